@@ -1,0 +1,115 @@
+"""Settings are frozen dataclasses. Each field is one flag, and one entry in a checkpoint."""
+
+import dataclasses
+import math
+import operator
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from earful.errors import UserError
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a setting means and which values it takes."""
+
+    help: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    choices: tuple[str, ...] = ()
+    parse: Callable[[str], Any] | None = None  # For text that the field's type does not explain.
+    architecture: bool = False  # Weights trained with one value mean nothing with another.
+    needs: tuple[str, Callable[[Any], object]] | None = None  # When it has an effect: in words, as a test.
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a field of a `Settings` class. The keywords are those of `Rules`."""
+    return dataclasses.field(default=default, metadata={"rules": Rules(help, **rules)})
+
+
+def probability(default: float, help: str, **rules: Any) -> Any:
+    return setting(default, help, at_least=0, below=1, **rules)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def spell(value: Any) -> str:
+    """Write a value as one would type it."""
+    if isinstance(value, bool):
+        return str(int(value))
+    if isinstance(value, tuple | list):
+        return ",".join(f"({spell(v)})" if isinstance(v, tuple | list) else spell(v) for v in value)
+    return "none" if value in (None, "") else str(value)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Base of all settings. An instance that exists is valid."""
+
+    def __post_init__(self) -> None:
+        for name, rules in self.rules().items():
+            value = getattr(self, name)
+            for item in value if isinstance(value, tuple) else [value]:
+                if item is not None and (demand := _unmet_demand(item, rules)):
+                    raise UserError(f"{flag(name)} must be {demand}, not {spell(value)}.")
+        self.check()
+
+    def check(self) -> None:
+        """Raise `UserError` if the fields do not fit together."""
+
+    @classmethod
+    def rules(cls) -> dict[str, Rules]:
+        return {field.name: field.metadata["rules"] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def kind(cls, name: str) -> Any:
+        """The type of a field, without its `| None`."""
+        hint = typing.get_type_hints(cls)[name]
+        return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Pick this class's fields from parsed flags or stored values. Absent ones take their defaults."""
+        names = [name for name in cls.rules() if name in values]
+        return cls(**{name: _from_plain(values[name], cls.kind(name)) for name in names})
+
+    def to_values(self) -> dict[str, Any]:
+        """The fields as JSON holds them."""
+        return {name: _to_plain(getattr(self, name)) for name in self.rules()}
+
+
+def _unmet_demand(value: Any, rules: Rules) -> str | None:
+    if rules.choices and value not in rules.choices:
+        return "one of " + ", ".join(rules.choices)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    for words, holds, bound in (
+        ("at least", operator.ge, rules.at_least),
+        ("above", operator.gt, rules.above),
+        ("at most", operator.le, rules.at_most),
+        ("below", operator.lt, rules.below),
+    ):
+        if bound is not None and not holds(value, bound):
+            return f"{words} {bound}"
+    return None
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_to_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _from_plain(value: Any, kind: Any) -> Any:
+    if isinstance(value, list | tuple):
+        item_kind = next(iter(typing.get_args(kind)), None)
+        return tuple(_from_plain(item, item_kind) for item in value)
+    return Path(value) if kind is Path and value is not None else value

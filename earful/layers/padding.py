@@ -1,0 +1,25 @@
+"""Padded batches. `None` stands for "no padding" throughout, and costs nothing."""
+
+import torch
+from torch import Tensor
+
+
+def padding_mask(lengths: Tensor | None, size: int) -> Tensor | None:
+    """(batch,) lengths -> (batch, size), true where padded."""
+    return None if lengths is None else torch.arange(size, device=lengths.device) >= lengths[:, None]
+
+
+def zero_padding(x: Tensor, padding: Tensor | None) -> Tensor:
+    """`x` is (batch, time, channels)."""
+    return x if padding is None else x.masked_fill(padding[..., None], 0)
+
+
+def centre_over_time(x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | int]:
+    """Remove each row's mean over its own frames from `x`, (batch, time, channels).
+
+    Padded frames come back as zeros. Also returns the number of frames, shaped to divide sums over time.
+    """
+    padding = padding_mask(lengths, x.size(1))
+    count = x.size(1) if lengths is None else lengths.clamp(min=1)[:, None, None]
+    mean = zero_padding(x, padding).sum(1, keepdim=True) / count
+    return zero_padding(x - mean, padding), count

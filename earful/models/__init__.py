@@ -1,0 +1,1 @@
+"""Front ends, encoders, and the backbone that joins one of each."""

@@ -1,0 +1,124 @@
+"""The waveform convolutions of wav2vec 2.0, channels-last from end to end."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from earful.batch import FRAME_HOP
+from earful.config import Settings, setting
+from earful.errors import UserError
+from earful.layers.convolution import convolve_time
+from earful.layers.padding import centre_over_time
+from earful.layers.precision import LayerNorm
+from earful.layers.scale_grad import scale_grad
+from earful.models.backbone import Frontend
+from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, standard_layout
+from earful.progress import Clock
+
+
+@dataclass(frozen=True)
+class ConvFrontendConfig(Settings):
+    """Waveform convolutions"""
+
+    conv_feature_layers: ConvLayout = setting(
+        standard_layout(512), "(channels, kernel, stride) of each layer", parse=parse_layout, architecture=True
+    )
+    extractor_mode: str = setting(
+        "default",
+        "default: a GroupNorm after the first convolution; layer_norm: a LayerNorm after each",
+        choices=("default", "layer_norm"),
+        architecture=True,
+    )
+    conv_bias: bool = setting(False, "give the convolutions a bias", architecture=True)
+    conv_grad_scale: float = setting(
+        0.5, "factor on the first convolution's gradient, which overflows fp16 first; 1 is off", above=0, at_most=1
+    )
+
+    def check(self) -> None:
+        hop = math.prod(stride for _, _, stride in self.conv_feature_layers)
+        if hop != FRAME_HOP:
+            raise UserError(
+                f"The strides in --conv-feature-layers multiply to {hop}. Make that {FRAME_HOP}, for 50 Hz frames."
+            )
+
+
+class ConvBlock(nn.Module):
+    """Convolution, an optional LayerNorm, GELU."""
+
+    def __init__(self, conv: nn.Conv1d, layer_norm: bool, grad_scale: float) -> None:
+        super().__init__()
+        self.conv = conv
+        self.norm = LayerNorm(conv.out_channels) if layer_norm else nn.Identity()
+        self.grad_scale = grad_scale
+
+    def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        x = convolve_time(x, self.conv.weight, self.conv.bias, self.conv.stride[0])
+        x = scale_grad(x, self.grad_scale)
+        return F.gelu(self.norm(x).to(x.dtype))
+
+
+class GroupNormBlock(nn.Module):
+    """The first convolution, a GroupNorm with one group per channel, GELU.
+
+    A channel's variance over time is w Σ wᵀ, where Σ is the covariance of the waveform's patches. So
+    the norm is folded into per-utterance weights, and the model's largest activation is written once.
+    """
+
+    def __init__(self, conv: nn.Conv1d, grad_scale: float) -> None:
+        super().__init__()
+        self.conv = conv
+        self.norm = nn.GroupNorm(conv.out_channels, conv.out_channels)
+        self.grad_scale = grad_scale
+        if conv.bias is not None:
+            conv.bias.requires_grad_(False)  # The norm cancels it.
+
+    def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        (kernel,), (stride,) = self.conv.kernel_size, self.conv.stride
+        frames = None if lengths is None else (lengths - kernel) // stride + 1
+        # float64, as neighbouring samples are so alike that w Σ wᵀ cancels badly for a high-pass w.
+        patches, count = centre_over_time(x[..., 0].double().unfold(1, kernel, stride), frames)
+        covariance = patches.transpose(1, 2) @ patches / count  # (batch, kernel, kernel)
+        weight = self.conv.weight[:, 0].T.double()  # (kernel, channels)
+        variance = (covariance @ weight * weight).sum(1, keepdim=True)  # (batch, 1, channels)
+
+        # Folding puts the norm's parameters upstream of ScaleGrad, so undo it for them.
+        gain = scale_grad(self.norm.weight, 1 / self.grad_scale)
+        shift = scale_grad(self.norm.bias, 1 / self.grad_scale)
+        folded = (weight * gain * (variance + self.norm.eps).rsqrt()).to(x.dtype)
+
+        # The shift rides along as one more tap, on a constant input. That constant is as small as
+        # speech samples are, so this tap's gradient is not the first to overflow fp16.
+        constant = 1 / 64
+        patches = F.pad(patches.to(x.dtype), (0, 1), value=constant)
+        folded = torch.cat([folded, (shift / constant).expand(len(x), 1, -1)], dim=1)
+        return F.gelu(scale_grad(patches @ folded, self.grad_scale))
+
+
+class ConvFrontend(Frontend):
+    def __init__(self, config: ConvFrontendConfig, clock: Clock) -> None:
+        super().__init__()
+        self.count_frames = partial(count_frames, config.conv_feature_layers)
+        self.blocks = nn.ModuleList()
+        layer_norm = config.extractor_mode == "layer_norm"
+        width = 1
+        for channels, kernel, stride in config.conv_feature_layers:
+            conv = nn.Conv1d(width, channels, kernel, stride, bias=config.conv_bias)
+            nn.init.kaiming_normal_(conv.weight)
+            if self.blocks:
+                self.blocks.append(ConvBlock(conv, layer_norm, grad_scale=1))
+            elif layer_norm:
+                self.blocks.append(ConvBlock(conv, layer_norm, config.conv_grad_scale))
+            else:
+                self.blocks.append(GroupNormBlock(conv, config.conv_grad_scale))
+            width = channels
+        self.output_dim = width
+
+    def forward(self, waveforms: Tensor, lengths: Tensor | None) -> Tensor:
+        x = waveforms[..., None]
+        for block in self.blocks:
+            x = block(x, lengths)
+        return x

@@ -1,0 +1,1 @@
+"""Training losses. Each owns a backbone and a head."""

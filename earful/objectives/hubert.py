@@ -1,0 +1,119 @@
+"""HuBERT (Hsu et al., 2021): predict the cluster label of each masked frame."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from earful.batch import Batch, Loss, Statistics, TargetDrawer, Targets
+from earful.config import setting
+from earful.errors import UserError
+from earful.layers.precision import without_autocast
+from earful.models.backbone import Backbone
+from earful.objectives.masked_prediction import MaskedPrediction, MaskedPredictionConfig, histogram, perplexity
+from earful.objectives.masking import Masker, gather_frames, positions
+
+
+@dataclass(frozen=True)
+class HubertConfig(MaskedPredictionConfig):
+    """HuBERT"""
+
+    hubert_head: str = setting(
+        "cosine",
+        "cosine: similarity to label embeddings, as published; linear: icefall's variant",
+        choices=("cosine", "linear"),
+        architecture=True,
+    )
+    final_dim: int = setting(
+        256,
+        "width of the label embeddings",
+        at_least=1,
+        architecture=True,
+        needs=("--hubert-head cosine", lambda config: config.hubert_head == "cosine"),
+    )
+    num_classes: int | None = setting(
+        None, "rows of the head; none: as many as the labels have clusters", at_least=2, architecture=True
+    )
+    pred_masked_weight: float = setting(1.0, "weight of the loss on masked frames", at_least=0)
+    pred_nomask_weight: float = setting(0.0, "weight of the loss on unmasked frames", at_least=0)
+
+    def check(self) -> None:
+        if not self.pred_masked_weight and not self.pred_nomask_weight:
+            raise UserError("--pred-masked-weight and --pred-nomask-weight are both 0. Raise one of them.")
+
+
+class CosineHead(nn.Module):
+    def __init__(self, width: int, final_dim: int, num_classes: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(width, final_dim)
+        self.embeddings = nn.Parameter(torch.rand(num_classes, final_dim))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        projected = self.projection(hidden).float()
+        with without_autocast(hidden.device):
+            return F.normalize(projected, dim=-1) @ F.normalize(self.embeddings, dim=-1).T
+
+
+class Hubert(MaskedPrediction):
+    needs_labels = True
+
+    def __init__(self, config: HubertConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        assert config.num_classes is not None, "set from the labels before the model is built"
+        self.config = config
+        self.num_classes = config.num_classes
+        width = backbone.encoder.output_dim
+        self.head = (
+            CosineHead(width, config.final_dim, config.num_classes)
+            if config.hubert_head == "cosine"
+            else nn.Linear(width, config.num_classes)
+        )
+
+    def target_drawer(self) -> TargetDrawer:
+        return partial(_draw_targets, self.masker, self.config.pred_nomask_weight > 0)
+
+    def forward(self, batch: Batch) -> Loss:
+        drawn, count = batch.targets.tensors, batch.targets.count
+        _, hidden, penalty = self.masked_pass(batch)
+        masked_loss, predicted, labels = self._predict(hidden, drawn["labels"], drawn["masked"])
+        total = self.config.pred_masked_weight * masked_loss + penalty
+        statistics: Statistics = {
+            "accuracy": ((predicted == labels).sum(), count),
+            "loss_masked": (masked_loss, count),
+            "loss_feature_penalty": (penalty, count),
+            "label_shares": (histogram(labels, self.num_classes), count),
+            "prediction_shares": (histogram(predicted, self.num_classes), count),
+        }
+        if "unmasked" in drawn:
+            unmasked_loss, predicted, labels = self._predict(hidden, drawn["labels"], drawn["unmasked"])
+            total = total + self.config.pred_nomask_weight * unmasked_loss
+            statistics["loss_unmasked"] = (unmasked_loss, labels.numel())
+            statistics["accuracy_unmasked"] = ((predicted == labels).sum(), labels.numel())
+        return Loss(total, statistics)
+
+    def _predict(self, hidden: Tensor, labels: Tensor, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the summed loss, the predictions and the labels at `frames`."""
+        logits = self.head(gather_frames(hidden, frames)).flatten(0, 1).float() / self.config.logit_temp
+        labels = labels.gather(1, frames).flatten()
+        return F.cross_entropy(logits, labels, reduction="sum"), logits.argmax(1), labels
+
+    def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
+        return super().figures(means) | {
+            "trivial_accuracy": float(means["label_shares"].max()),
+            "prediction_perplexity": perplexity(means["prediction_shares"]),
+        }
+
+
+def _draw_targets(
+    masker: Masker, with_unmasked: bool, rows: int, samples: int, labels: np.ndarray | None, rng: np.random.Generator
+) -> Targets:
+    assert labels is not None
+    drawn = masker(rows, samples, rng)
+    time_mask = drawn["time_mask"].numpy()
+    drawn["labels"] = torch.from_numpy(labels[:, : time_mask.shape[1]].astype(np.int64))
+    if with_unmasked:
+        drawn["unmasked"] = positions(~time_mask)
+    return Targets(drawn, drawn["masked"].numel())

@@ -1,0 +1,47 @@
+"""What wav2vec 2.0 and HuBERT share: a masked pass through the backbone, and the feature penalty."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earful.batch import Batch
+from earful.config import setting
+from earful.models.backbone import Backbone, Embedded
+from earful.objective import Objective
+from earful.objectives.masking import MaskConfig, Masker
+
+
+@dataclass(frozen=True)
+class MaskedPredictionConfig(MaskConfig):
+    logit_temp: float = setting(0.1, "temperature that divides the logits", above=0)
+    feature_penalty: float = setting(10.0, "weight of the mean square of the front end's output", at_least=0)
+
+
+class MaskedPrediction(Objective):
+    def __init__(self, config: MaskedPredictionConfig, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.clock = backbone.clock
+        self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
+        self.penalty_weight = config.feature_penalty
+
+    def masked_pass(self, batch: Batch) -> tuple[Embedded, Tensor, Tensor]:
+        """Return the unmasked features, the encoder's output on masked ones, and the summed penalty."""
+        drawn = batch.targets.tensors
+        embedded = self.backbone.embed(batch.waveforms)
+        hidden = self.backbone.encode(embedded, drawn["time_mask"], drawn.get("channel_mask"))
+        penalty = embedded.raw.float().square().mean() * (self.penalty_weight * batch.targets.count)
+        return embedded, hidden, penalty
+
+
+def histogram(indices: Tensor, size: int) -> Tensor:
+    """`torch.bincount`, without its wait for the device."""
+    flat = indices.flatten()
+    return torch.zeros(size, device=flat.device).index_add_(0, flat, torch.ones(len(flat), device=flat.device))
+
+
+def perplexity(shares: np.ndarray) -> float:
+    """The perplexity of the distribution along the last axis, summed over any other axes."""
+    return float(np.exp(-(shares * np.log(np.maximum(shares, 1e-30))).sum(-1)).sum())

@@ -1,0 +1,67 @@
+"""Span masks, drawn in the data workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earful.config import Settings, setting
+
+
+@dataclass(frozen=True)
+class MaskConfig(Settings):
+    mask_prob: float = setting(
+        0.65, "spans × span length ÷ frames; spans overlap, so 0.65 masks about half", above=0, at_most=1
+    )
+    mask_length: int = setting(10, "frames per masked span", at_least=1)
+    mask_channel_prob: float = setting(0.0, "as --mask-prob, along the channels", at_least=0, at_most=1)
+    mask_channel_length: int = setting(
+        10,
+        "channels per masked span",
+        at_least=1,
+        needs=("--mask-channel-prob above 0", lambda config: config.mask_channel_prob),
+    )
+
+
+def span_mask(rows: int, size: int, prob: float, span: int, min_spans: int, rng: np.random.Generator) -> np.ndarray:
+    """Return a (rows, size) mask in which every row has the same number of true entries."""
+    mask = np.zeros((rows, size), dtype=bool)
+    for row in mask:
+        spans = min(size, max(min_spans, int(prob * size / span + rng.random())))
+        places = size - span if size - span > spans else min(spans + 1, size)
+        covered = rng.choice(places, spans, replace=False)[:, None] + np.arange(span)
+        row[covered[covered < size]] = True
+    fewest = mask.sum(1).min()
+    for row in mask:
+        masked = np.flatnonzero(row)
+        row[rng.choice(masked, len(masked) - fewest, replace=False)] = False
+    return mask
+
+
+def positions(mask: np.ndarray) -> Tensor:
+    """The (rows, count) indices of the true entries. With them the model needs no boolean indexing."""
+    return torch.from_numpy(np.nonzero(mask)[1].reshape(len(mask), -1).copy())
+
+
+def gather_frames(x: Tensor, frames: Tensor) -> Tensor:
+    """(rows, all frames, width), (rows, count) -> (rows, count, width)"""
+    return x.gather(1, frames[..., None].expand(-1, -1, x.size(2)))
+
+
+@dataclass(frozen=True)
+class Masker:
+    config: MaskConfig
+    count_frames: Callable[[int], int]
+    channels: int
+
+    def __call__(self, rows: int, samples: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        """Draw `time_mask`, its indices `masked`, and `channel_mask` if that is on."""
+        config = self.config
+        mask = span_mask(rows, self.count_frames(samples), config.mask_prob, config.mask_length, 2, rng)
+        drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask)}
+        if config.mask_channel_prob:
+            mask = span_mask(rows, self.channels, config.mask_channel_prob, config.mask_channel_length, 0, rng)
+            drawn["channel_mask"] = torch.from_numpy(mask)
+        return drawn

@@ -1,0 +1,121 @@
+"""wav2vec 2.0 (Baevski et al., 2020): tell a masked frame's quantised features from distractors."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from earful.batch import Batch, Loss, TargetDrawer, Targets
+from earful.config import probability, setting
+from earful.errors import UserError
+from earful.layers.dropout import dropout
+from earful.layers.precision import without_autocast
+from earful.models.backbone import Backbone
+from earful.objectives.masked_prediction import MaskedPrediction, MaskedPredictionConfig, histogram, perplexity
+from earful.objectives.masking import Masker, gather_frames
+from earful.objectives.quantiser import GumbelQuantiser, Quantised
+
+
+@dataclass(frozen=True)
+class Wav2Vec2Config(MaskedPredictionConfig):
+    """wav2vec 2.0"""
+
+    final_dim: int = setting(256, "width in which frames are compared", at_least=1, architecture=True)
+    latent_groups: int = setting(2, "codebooks", at_least=1, architecture=True)
+    latent_vars: int = setting(320, "entries per codebook", at_least=2, architecture=True)
+    latent_temp: tuple[float, ...] = setting(
+        (2.0, 0.5, 0.999995), "Gumbel temperature: start, floor, factor per update", above=0
+    )
+    num_negatives: int = setting(100, "distractors per masked frame", at_least=1)
+    diversity_weight: float = setting(0.1, "weight of the loss that keeps the codebook in use", at_least=0)
+    dropout_features: float = probability(0.1, "dropout on the quantiser's input")
+
+    def check(self) -> None:
+        if self.final_dim % self.latent_groups:
+            raise UserError(f"--final-dim {self.final_dim} must be a multiple of --latent-groups {self.latent_groups}.")
+        if len(self.latent_temp) != 3 or self.latent_temp[2] > 1:
+            raise UserError("--latent-temp takes start,floor,factor with a factor of at most 1, as in 2,0.5,0.999995.")
+
+
+class Wav2Vec2(MaskedPrediction):
+    def __init__(self, config: Wav2Vec2Config, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.config = config
+        self.quantiser = GumbelQuantiser(
+            backbone.frontend.output_dim, config.latent_groups, config.latent_vars, config.final_dim
+        )
+        self.target_projection = nn.Linear(config.final_dim, config.final_dim)
+        self.context_projection = nn.Linear(backbone.encoder.output_dim, config.final_dim)
+
+    def target_drawer(self) -> TargetDrawer:
+        return partial(_draw_targets, self.masker, self.config.num_negatives)
+
+    @property
+    def temperature(self) -> float:
+        start, floor, factor = self.config.latent_temp
+        return max(floor, start * factor**self.clock.progress.updates)
+
+    def forward(self, batch: Batch) -> Loss:
+        config, drawn, count = self.config, batch.targets.tensors, batch.targets.count
+        embedded, hidden, penalty = self.masked_pass(batch)
+        features = dropout(gather_frames(embedded.normed, drawn["masked"]), config.dropout_features, self.training)
+        quantised = self.quantiser(features, self.temperature)
+        logits, tied = self._contrast(gather_frames(hidden, drawn["masked"]), quantised, drawn["negatives"])
+        contrastive = -logits.log_softmax(-1)[..., 0].sum()
+
+        size = config.latent_groups * config.latent_vars
+        shares = quantised.logits.softmax(-1).mean((0, 1))  # (groups, entries)
+        soft_perplexity = (-(shares * (shares + 1e-7).log()).sum(-1)).exp().sum()
+        diversity = (size - soft_perplexity) * (config.diversity_weight * count / size)
+
+        # A frame whose negatives were all ruled out wins by default, which is not a correct answer.
+        correct = (logits[..., 0] > logits[..., 1:].amax(-1)) & ~tied.all(-1)
+        first_entries = torch.arange(0, size, config.latent_vars, device=logits.device)
+        code_counts = histogram(quantised.logits.argmax(-1) + first_entries, size).view_as(shares)
+        return Loss(
+            contrastive + diversity + penalty,
+            {
+                "accuracy": (correct.sum(), count),
+                "loss_contrastive": (contrastive, count),
+                "loss_diversity": (diversity, count),
+                "loss_feature_penalty": (penalty, count),
+                "prob_perplexity": (soft_perplexity * count, count),
+                "code_shares": (code_counts, count),
+                "tied_negatives": (tied.sum(), tied.numel()),
+            },
+        )
+
+    def _contrast(self, hidden: Tensor, quantised: Quantised, negatives: Tensor) -> tuple[Tensor, Tensor]:
+        """Return logits (rows, masked, 1 + negatives), the truth first, and which negatives share its codes."""
+        context = self.context_projection(hidden).float()
+        targets = self.target_projection(quantised.vectors).float()
+        with without_autocast(hidden.device):
+            # Every pair in one product: far smaller than a copy of the targets for each negative.
+            similarity = F.normalize(context, dim=-1) @ F.normalize(targets, dim=-1).transpose(1, 2)
+        negative_codes = gather_frames(quantised.codes, negatives.flatten(1)).unflatten(1, negatives.shape[1:])
+        tied = (negative_codes == quantised.codes[:, :, None]).all(-1)
+        true = similarity.diagonal(dim1=1, dim2=2)[..., None]
+        false = similarity.gather(2, negatives).masked_fill(tied, -torch.inf)
+        return torch.cat([true, false], dim=-1) / self.config.logit_temp, tied
+
+    def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
+        return super().figures(means) | {
+            "trivial_accuracy": 1 / (self.config.num_negatives + 1),
+            "code_perplexity": perplexity(means["code_shares"]),
+            "codebook_size": self.config.latent_groups * self.config.latent_vars,
+            "temperature": self.temperature,
+        }
+
+
+def _draw_targets(
+    masker: Masker, num_negatives: int, rows: int, samples: int, labels: np.ndarray | None, rng: np.random.Generator
+) -> Targets:
+    drawn = masker(rows, samples, rng)
+    masked = drawn["masked"].size(1)
+    # Uniform over the row's other masked frames: draw from one fewer, and step over the frame itself.
+    others = rng.integers(masked - 1, size=(rows, masked, num_negatives))
+    drawn["negatives"] = torch.from_numpy(others + (others >= np.arange(masked)[:, None]))
+    return Targets(drawn, rows * masked)

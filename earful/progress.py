@@ -1,0 +1,32 @@
+"""How far a run has come: the one input of every schedule."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    updates: int = 0  # Applied ones; `skipped` counts the others.
+    epochs: int = 0  # Completed ones.
+    batches: int = 0  # Micro-batches taken from the current epoch's plan, by all ranks together.
+    audio_seconds: float = 0.0
+    skipped: int = 0
+
+    @property
+    def epoch(self) -> int:
+        """The epoch, counted from 1, that the latest update belongs to."""
+        return self.epochs + 1 if self.batches or not self.epochs else self.epochs
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """Orders the checkpoints of a run."""
+        return self.epochs, self.batches
+
+
+@dataclass
+class Clock:
+    """Shared by the modules of one model, and set by the trainer before each update."""
+
+    progress: Progress = Progress()
+    # What the summed loss is multiplied by before the backward pass. A penalty that is added
+    # straight to a gradient must be multiplied by the same.
+    loss_weight: float = 1.0
