@@ -42,10 +42,6 @@ class Batch:
         tensors = {name: change(tensor) for name, tensor in self.targets.tensors.items()}
         return replace(self, waveforms=change(self.waveforms), targets=Targets(tensors, self.targets.count))
 
-    def pin_memory(self) -> Self:
-        """Called by torch's DataLoader."""
-        return self.map(Tensor.pin_memory)
-
 
 # name -> (sum, count). A sum may be a histogram. It stays on the device until it is logged.
 Statistics = dict[str, tuple[Tensor, float]]

@@ -24,8 +24,14 @@ class Rules:
     below: float | None = None
     choices: tuple[str, ...] = ()
     parse: Callable[[str], Any] | None = None  # For text that the field's type does not explain.
+    repeatable: bool = False  # A tuple that grows each time the flag is given.
     architecture: bool = False  # Weights trained with one value mean nothing with another.
-    needs: tuple[str, Callable[[Any], object]] | None = None  # When it has an effect: in words, as a test.
+    # When the setting has an effect: in words, and as a test on a namespace of all settings.
+    needs: tuple[str, Callable[[Any], object]] | None = None
+
+
+# Every setting of a run by name, as checkpoints store them.
+Values = dict[str, Any]
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
@@ -81,7 +87,7 @@ class Settings:
         names = [name for name in cls.rules() if name in values]
         return cls(**{name: _from_plain(values[name], cls.kind(name)) for name in names})
 
-    def to_values(self) -> dict[str, Any]:
+    def to_values(self) -> Values:
         """The fields as JSON holds them."""
         return {name: _to_plain(getattr(self, name)) for name in self.rules()}
 

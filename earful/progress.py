@@ -17,9 +17,9 @@ class Progress:
         return self.epochs + 1 if self.batches or not self.epochs else self.epochs
 
     @property
-    def position(self) -> tuple[int, int]:
+    def attempts(self) -> int:
         """Orders the checkpoints of a run."""
-        return self.epochs, self.batches
+        return self.updates + self.skipped
 
 
 @dataclass

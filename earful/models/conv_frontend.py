@@ -12,12 +12,16 @@ from earful.batch import FRAME_HOP
 from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.layers.convolution import convolve_time
+from earful.layers.magnitude_penalty import penalise_beyond
 from earful.layers.padding import centre_over_time
 from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
 from earful.models.backbone import Frontend
 from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, standard_layout
 from earful.progress import Clock
+
+_FP16_LIMIT = 1000  # Healthy outputs stay below 100, and fp16 ends at 65,504.
+_TRAINED = ("--feature-grad-mult above 0", lambda settings: settings.feature_grad_mult)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,13 @@ class ConvFrontendConfig(Settings):
     )
     conv_bias: bool = setting(False, "give the convolutions a bias", architecture=True)
     conv_grad_scale: float = setting(
-        0.5, "factor on the first convolution's gradient, which overflows fp16 first; 1 is off", above=0, at_most=1
+        0.5, "factor on the first convolution's gradient, which overflows fp16 first; 1 is off", above=0, at_most=1, needs=_TRAINED
+    )
+    conv_abs_limit: float | None = setting(
+        None,
+        f"penalise convolution outputs beyond this size; 0 is off; none: {_FP16_LIMIT} in fp16, otherwise off",
+        at_least=0,
+        needs=_TRAINED,
     )
 
     def check(self) -> None:
@@ -46,18 +56,31 @@ class ConvFrontendConfig(Settings):
             )
 
 
+@dataclass(frozen=True)
+class OverflowGuard:
+    """Changes the gradient of a convolution's output, and never its value."""
+
+    grad_scale: float
+    abs_limit: float | None
+    clock: Clock
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = scale_grad(x, self.grad_scale)
+        limit = _FP16_LIMIT if self.abs_limit is None and x.dtype == torch.float16 else self.abs_limit
+        return penalise_beyond(x, limit, self.clock.loss_weight) if limit else x
+
+
 class ConvBlock(nn.Module):
     """Convolution, an optional LayerNorm, GELU."""
 
-    def __init__(self, conv: nn.Conv1d, layer_norm: bool, grad_scale: float) -> None:
+    def __init__(self, conv: nn.Conv1d, layer_norm: bool, guard: OverflowGuard) -> None:
         super().__init__()
         self.conv = conv
         self.norm = LayerNorm(conv.out_channels) if layer_norm else nn.Identity()
-        self.grad_scale = grad_scale
+        self.guard = guard
 
     def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        x = convolve_time(x, self.conv.weight, self.conv.bias, self.conv.stride[0])
-        x = scale_grad(x, self.grad_scale)
+        x = self.guard(convolve_time(x, self.conv.weight, self.conv.bias, self.conv.stride[0]))
         return F.gelu(self.norm(x).to(x.dtype))
 
 
@@ -68,11 +91,11 @@ class GroupNormBlock(nn.Module):
     the norm is folded into per-utterance weights, and the model's largest activation is written once.
     """
 
-    def __init__(self, conv: nn.Conv1d, grad_scale: float) -> None:
+    def __init__(self, conv: nn.Conv1d, guard: OverflowGuard) -> None:
         super().__init__()
         self.conv = conv
         self.norm = nn.GroupNorm(conv.out_channels, conv.out_channels)
-        self.grad_scale = grad_scale
+        self.guard = guard
         if conv.bias is not None:
             conv.bias.requires_grad_(False)  # The norm cancels it.
 
@@ -86,8 +109,8 @@ class GroupNormBlock(nn.Module):
         variance = (covariance @ weight * weight).sum(1, keepdim=True)  # (batch, 1, channels)
 
         # Folding puts the norm's parameters upstream of ScaleGrad, so undo it for them.
-        gain = scale_grad(self.norm.weight, 1 / self.grad_scale)
-        shift = scale_grad(self.norm.bias, 1 / self.grad_scale)
+        gain = scale_grad(self.norm.weight, 1 / self.guard.grad_scale)
+        shift = scale_grad(self.norm.bias, 1 / self.guard.grad_scale)
         folded = (weight * gain * (variance + self.norm.eps).rsqrt()).to(x.dtype)
 
         # The shift rides along as one more tap, on a constant input. That constant is as small as
@@ -95,7 +118,7 @@ class GroupNormBlock(nn.Module):
         constant = 1 / 64
         patches = F.pad(patches.to(x.dtype), (0, 1), value=constant)
         folded = torch.cat([folded, (shift / constant).expand(len(x), 1, -1)], dim=1)
-        return F.gelu(scale_grad(patches @ folded, self.grad_scale))
+        return F.gelu(self.guard(patches @ folded))
 
 
 class ConvFrontend(Frontend):
@@ -108,12 +131,12 @@ class ConvFrontend(Frontend):
         for channels, kernel, stride in config.conv_feature_layers:
             conv = nn.Conv1d(width, channels, kernel, stride, bias=config.conv_bias)
             nn.init.kaiming_normal_(conv.weight)
-            if self.blocks:
-                self.blocks.append(ConvBlock(conv, layer_norm, grad_scale=1))
-            elif layer_norm:
-                self.blocks.append(ConvBlock(conv, layer_norm, config.conv_grad_scale))
+            first = not self.blocks
+            guard = OverflowGuard(config.conv_grad_scale if first else 1, config.conv_abs_limit, clock)
+            if first and not layer_norm:
+                self.blocks.append(GroupNormBlock(conv, guard))
             else:
-                self.blocks.append(GroupNormBlock(conv, config.conv_grad_scale))
+                self.blocks.append(ConvBlock(conv, layer_norm, guard))
             width = channels
         self.output_dim = width
 

@@ -106,6 +106,16 @@ class Hubert(MaskedPrediction):
             "prediction_perplexity": perplexity(means["prediction_shares"]),
         }
 
+    def collapse(self, figures: dict[str, float]) -> str | None:
+        if figures["prediction_perplexity"] >= 1.5:
+            return None
+        cause = (
+            "Nearly all frames have one label: check the audio, and run `earful label` again."
+            if figures["trivial_accuracy"] > 0.9
+            else "The likely cause is too high a learning rate, too short a warm-up or too little audio per update."
+        )
+        return f"The model predicts one label everywhere (prediction_perplexity {figures['prediction_perplexity']:.2f}). {cause}"
+
 
 def _draw_targets(
     masker: Masker, with_unmasked: bool, rows: int, samples: int, labels: np.ndarray | None, rng: np.random.Generator

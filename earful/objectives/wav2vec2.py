@@ -109,6 +109,16 @@ class Wav2Vec2(MaskedPrediction):
             "temperature": self.temperature,
         }
 
+    def collapse(self, figures: dict[str, float]) -> str | None:
+        groups, entries = self.config.latent_groups, self.config.latent_vars
+        if figures["code_perplexity"] >= groups * (1 + min(1, 0.1 * (entries - 1))):
+            return None
+        return (
+            f"The codebook has collapsed (code_perplexity {figures['code_perplexity']:.1f}, where {groups} is "
+            f"the least and {groups * entries} the most), which makes the loss look good. The likely cause is "
+            "too high a learning rate, too low a --diversity-weight, too small a --max-duration, or silent audio."
+        )
+
 
 def _draw_targets(
     masker: Masker, num_negatives: int, rows: int, samples: int, labels: np.ndarray | None, rng: np.random.Generator

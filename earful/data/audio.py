@@ -1,0 +1,63 @@
+"""Reading any stretch of an audio file as 16 kHz mono."""
+
+import math
+import os
+
+import numpy as np
+import soundfile
+import torch
+from torchaudio.functional import resample
+
+from earful.batch import SAMPLE_RATE
+
+ALL_CHANNELS = -1  # Their mean.
+_ROUNDING_SLACK = 16  # Samples by which a manifest's rounded duration may overstate a file's.
+_FILTER_MARGIN = 0.01  # Seconds read on either side, so that resampling has no edge effect.
+
+
+class UnreadableAudio(Exception):
+    """The message is the reason, without the path."""
+
+
+def read_audio(
+    path: str, start: int = 0, samples: int | None = None, channel: int = ALL_CHANNELS
+) -> np.ndarray:
+    """Return `samples` samples from `start`, both counted at 16 kHz. `None` reads to the end."""
+    try:
+        with soundfile.SoundFile(os.fsencode(path)) as file:
+            if samples is None:
+                samples = file.frames * SAMPLE_RATE // file.samplerate - start
+            audio = _read_window(file, start, samples, channel)
+    except (soundfile.LibsndfileError, ValueError, MemoryError) as error:
+        raise decoding_failure(path, error) from error
+    if len(audio) < samples - _ROUNDING_SLACK:
+        raise UnreadableAudio(f"the audio ends before {(start + samples) / SAMPLE_RATE:.2f} s, its stated length")
+    if not np.isfinite(audio).all():
+        raise UnreadableAudio("it has NaN or infinite samples")
+    return np.pad(audio, (0, samples - len(audio))) if len(audio) < samples else audio
+
+
+def _read_window(file: soundfile.SoundFile, start: int, samples: int, channel: int) -> np.ndarray:
+    if channel >= file.channels:
+        raise UnreadableAudio(f"it has no channel {channel}")
+    # The two rates share an instant once per period, and a window must begin on one.
+    periods_per_second = math.gcd(file.samplerate, SAMPLE_RATE)
+    period_in, period_out = file.samplerate // periods_per_second, SAMPLE_RATE // periods_per_second
+    margin = 0 if file.samplerate == SAMPLE_RATE else math.ceil(_FILTER_MARGIN * periods_per_second)
+    first = max(0, start // period_out - margin)
+    last = math.ceil((start + samples) / period_out) + margin
+    if first:
+        file.seek(min(first * period_in, file.frames))
+    channels = file.read((last - first) * period_in, dtype="float32", always_2d=True)
+    audio = channels.mean(1) if channel == ALL_CHANNELS and file.channels > 1 else channels[:, max(channel, 0)]
+    if margin and len(audio):
+        audio = resample(torch.from_numpy(audio), file.samplerate, SAMPLE_RATE, lowpass_filter_width=16).numpy()
+    return audio[start - first * period_out :][:samples]
+
+
+def decoding_failure(path: str, error: Exception) -> UnreadableAudio:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError as cause:  # libsndfile calls all of these "System error".
+        return UnreadableAudio(str(cause.strerror).lower())
+    return UnreadableAudio(f"it cannot be decoded ({getattr(error, 'error_string', str(error)).strip(' .')})")

@@ -1,0 +1,51 @@
+"""An epoch is a list of micro-batches, computed from the seed, the epoch and the cuts' lengths alone."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
+from earful.config import Settings, setting
+from earful.data.splits import SHORTEST_CLIP
+
+_GRID_STEPS_PER_OCTAVE = 8
+
+
+@dataclass(frozen=True)
+class PlanConfig(Settings):
+    """Micro-batches"""
+
+    max_duration: float = setting(
+        87.5, "most seconds of audio in one micro-batch; it decides the memory used", at_least=0.1
+    )
+    max_sample_size: int = setting(250_000, "crop longer cuts to this many samples", at_least=SHORTEST_CLIP)
+    random_crop: bool = setting(True, "crop at a random place; 0 keeps the start")
+
+
+@dataclass(frozen=True)
+class Planned:
+    rows: np.ndarray  # Into the cut table.
+    samples: int  # What each is cropped to.
+    seed: int
+
+
+def plan_epoch(lengths: np.ndarray, config: PlanConfig, seed: int, epoch: int) -> list[Planned]:
+    """Every cut appears once. The number of micro-batches is the same for every seed and epoch."""
+    rng = np.random.default_rng([seed, epoch])
+    budget = int(config.max_duration * SAMPLE_RATE)
+    cropped = _crop_lengths(lengths, min(config.max_sample_size, budget))
+    plan = []
+    for samples in np.unique(cropped).tolist():
+        bucket = rng.permutation(np.flatnonzero(cropped == samples))
+        for rows in np.array_split(bucket, math.ceil(len(bucket) / (budget // samples))):
+            plan.append(Planned(rows, samples, int(rng.integers(2**63))))
+    return [plan[index] for index in rng.permutation(len(plan))]
+
+
+def _crop_lengths(lengths: np.ndarray, longest: int) -> np.ndarray:
+    """Round down to a geometric grid. Few distinct shapes keep kernel caches and allocators warm."""
+    overhang = FRAME_WINDOW - FRAME_HOP
+    frames, most = (lengths - overhang) // FRAME_HOP, (longest - overhang) // FRAME_HOP
+    step = np.maximum(1, 2 ** np.log2(frames).astype(np.int64) // _GRID_STEPS_PER_OCTAVE)
+    return np.where(frames >= most, most, frames // step * step) * FRAME_HOP + overhang

@@ -1,0 +1,85 @@
+"""Which cuts a run trains and validates on."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from earful.batch import FRAME_WINDOW, SAMPLE_RATE
+from earful.config import Settings, setting
+from earful.data.cuts import CutTable, find_manifests, read_cuts
+from earful.errors import UserError, some_of
+
+logger = logging.getLogger(__name__)
+
+SHORTEST_CLIP = 4 * FRAME_WINDOW  # Four frames: two to mask and contrast, and some context.
+_HELD_OUT_SHARE = 0.03
+_HELD_OUT_SECONDS = 15 * 60
+
+
+@dataclass(frozen=True)
+class SplitConfig(Settings):
+    """Data"""
+
+    manifest_dir: Path = setting(
+        Path("data/manifests"),
+        "folder of *_cuts_train* and *_cuts_dev* manifests",
+        needs=("--train-cuts or --valid-cuts left out", lambda s: not (s.train_cuts and s.valid_cuts)),
+    )
+    train_cuts: tuple[Path, ...] = setting((), "training manifests, in place of those", repeatable=True)
+    valid_cuts: tuple[Path, ...] = setting((), "validation manifests, in place of those", repeatable=True)
+    min_keep_size: int = setting(32_000, "leave out cuts with fewer samples", at_least=SHORTEST_CLIP)
+    max_keep_size: int | None = setting(None, "leave out cuts with more samples", at_least=SHORTEST_CLIP)
+
+
+def read_splits(config: SplitConfig) -> tuple[CutTable, CutTable]:
+    """Return the training and the validation cuts."""
+    folder = config.manifest_dir
+    train_manifests = config.train_cuts or find_manifests(folder, "train")
+    if not train_manifests:
+        raise UserError(
+            f"{folder} has no manifest named *_cuts_train*.jsonl.gz. Run ./prepare.sh or `earful prepare`, "
+            "or name one with --train-cuts."
+        )
+    train = _within_limits(read_cuts(train_manifests), config, "training")
+    valid_manifests = config.valid_cuts or (find_manifests(folder, "dev") if folder.is_dir() else [])
+    if not valid_manifests:
+        held_out = _hold_out(train)
+        logger.info("There is no dev split, so %d cuts are held out of the training data.", held_out.sum())
+        return train.take(~held_out), train.take(held_out)
+    valid = _within_limits(read_cuts(valid_manifests), config, "validation")
+    if shared := sorted(set(valid.ids).intersection(train.ids)):
+        logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
+    return train, valid
+
+
+def _within_limits(cuts: CutTable, config: SplitConfig, role: str) -> CutTable:
+    kept = (cuts.samples >= config.min_keep_size) & (cuts.samples <= (config.max_keep_size or np.inf))
+    limits = f"--min-keep-size {config.min_keep_size}"
+    limits += f" and --max-keep-size {config.max_keep_size}" if config.max_keep_size else ""
+    if not kept.any():
+        raise UserError(
+            f"With {limits} no {role} cut is left: they have {cuts.samples.min()} to {cuts.samples.max()} "
+            "samples. Widen the limits."
+        )
+    if not kept.all():
+        logger.info("Left out of %s by %s: %s.", role, limits, cuts.take(~kept).describe())
+    return cuts.take(kept)
+
+
+def _hold_out(cuts: CutTable) -> np.ndarray:
+    """Choose by hash, whatever the seed: whole speakers if some are small enough, or else single cuts."""
+    if len(cuts) < 2:
+        raise UserError("One cut cannot serve for both training and validation. Add audio, or split it.")
+    wanted = min(_HELD_OUT_SHARE * cuts.seconds, _HELD_OUT_SECONDS) * SAMPLE_RATE
+    for keys, largest in ((cuts.speakers, 2 * wanted), (cuts.ids, cuts.samples.sum() / 2)):
+        names, group_of_cut = np.unique(keys, return_inverse=True)
+        sizes = np.bincount(group_of_cut, weights=cuts.samples)
+        order = np.argsort([hashlib.sha256(name.encode()).hexdigest() for name in names])
+        order = order[sizes[order] <= largest]
+        if sizes[order].sum() >= wanted:
+            break
+    enough = np.searchsorted(sizes[order].cumsum(), wanted) + 1
+    return np.isin(group_of_cut, order[:enough])

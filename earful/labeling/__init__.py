@@ -1,0 +1,1 @@
+"""Frame labels for HuBERT: features, k-means, and how well the clusters match phones."""

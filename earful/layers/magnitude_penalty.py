@@ -1,0 +1,27 @@
+"""A penalty on very large activations, added straight to their gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _PenaliseBeyond(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, limit: float, slope: float) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.limit, ctx.slope = limit, slope
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        return grad.add(x.hardshrink(ctx.limit).sign_(), alpha=ctx.slope), None, None
+
+
+def penalise_beyond(x: Tensor, limit: float, loss_weight: float) -> Tensor:
+    """Return `x`, and train as if the summed loss included Σ max(0, |x| / limit − 1).
+
+    `loss_weight` is what that loss is multiplied by before the backward pass.
+    """
+    return _PenaliseBeyond.apply(x, limit, loss_weight / limit) if x.requires_grad else x

@@ -1,0 +1,35 @@
+"""AdamW, with the settings of wav2vec 2.0 and HuBERT."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from earful.config import Settings, setting
+from earful.errors import UserError
+
+
+@dataclass(frozen=True)
+class AdamWConfig(Settings):
+    """AdamW"""
+
+    lr: float = setting(5e-4, "peak learning rate", above=0)
+    adam_betas: tuple[float, ...] = setting((0.9, 0.98), "decay of the two moments", at_least=0, below=1)
+    adam_eps: float = setting(1e-6, "added to the denominator", above=0)
+    weight_decay: float = setting(0.01, "decoupled weight decay", at_least=0)
+
+    def check(self) -> None:
+        if len(self.adam_betas) != 2:
+            raise UserError("--adam-betas takes two numbers, as in 0.9,0.98.")
+
+
+def adamw(config: AdamWConfig, groups: list[dict[str, nn.Parameter]]) -> torch.optim.Optimizer:
+    first, second = config.adam_betas
+    return torch.optim.AdamW(
+        [{"params": list(group.items())} for group in groups],
+        lr=config.lr,
+        betas=(first, second),
+        eps=config.adam_eps,
+        weight_decay=config.weight_decay,
+        fused=not any(parameter.is_meta for group in groups for parameter in group.values()),
+    )

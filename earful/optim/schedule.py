@@ -1,0 +1,42 @@
+"""Learning-rate schedules: a factor on the optimiser's rate, from the run's progress alone."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from earful.config import Settings, setting
+from earful.errors import UserError
+from earful.progress import Progress
+
+
+class Schedule(Protocol):
+    @property
+    def length(self) -> int | None:
+        """The number of updates that the schedule is laid out for, if it has an end."""
+
+    def factor(self, progress: Progress) -> float:
+        """The factor for the update that follows `progress`."""
+
+
+@dataclass(frozen=True)
+class LinearSchedule(Settings):
+    """Linear warm-up and decay"""
+
+    warmup_updates: int = setting(32_000, "updates over which the rate rises to its peak", at_least=0)
+    total_updates: int = setting(400_000, "the update at which the decay ends", at_least=1)
+    final_lr_factor: float = setting(0.0, "share of the peak rate left after the decay", at_least=0, at_most=1)
+
+    def check(self) -> None:
+        if self.warmup_updates >= self.total_updates:
+            raise UserError(
+                f"--warmup-updates {self.warmup_updates} must be below --total-updates {self.total_updates}."
+            )
+
+    @property
+    def length(self) -> int:
+        return self.total_updates
+
+    def factor(self, progress: Progress) -> float:
+        if progress.updates < self.warmup_updates:
+            return (progress.updates + 1) / self.warmup_updates
+        remaining = max(0, self.total_updates - progress.updates) / (self.total_updates - self.warmup_updates)
+        return self.final_lr_factor + (1 - self.final_lr_factor) * remaining

@@ -1,0 +1,33 @@
+"""Work done ahead of its use."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def prefetch(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int = 0
+) -> Generator[Result, None, None]:
+    """`map`, on `workers` threads that stay a bounded number of items ahead.
+
+    Decoding audio releases the GIL. Unlike processes, threads cannot outlive a killed run, copy a
+    large manifest, or exhaust shared memory.
+    """
+    if not workers:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(workers)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > max(ahead, 2 * workers):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
