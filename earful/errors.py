@@ -1,6 +1,12 @@
 """Errors that the command line shows as a message, without a traceback."""
 
-from collections.abc import Sequence
+import difflib
+import errno
+import re
+from collections.abc import Iterable, Sequence
+
+_OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|ALLOC_FAILED")
+_LOST_PEER = re.compile("Connection (closed|reset) by peer")
 
 
 class UserError(Exception):
@@ -11,3 +17,33 @@ def some_of(names: Sequence[object], limit: int = 5) -> str:
     """List the first few names, for a message that must stay short."""
     listed = ", ".join(str(name) for name in names[:limit])
     return listed if len(names) <= limit else f"{listed} and {len(names) - limit:,} more"
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append, or nothing."""
+    close = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for a failure that is no bug of ours. `None` means that a traceback is due."""
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted. Run the same command again to go on."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"Could not write {error.filename or 'a file'}: {error.strerror}. What was saved before is intact. "
+            "Free some disk space and run the same command again."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
+        return (
+            "Out of memory. Lower --max-duration (--update-duration keeps the audio per update), "
+            "or set --checkpoint-activations 1."
+        )
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
+        return "Another process of this job has gone. Its own message gives the cause."
+    return None

@@ -13,7 +13,6 @@ class Objective(nn.Module, ABC):
     """A backbone with a head and a loss."""
 
     clock: Clock
-    needs_labels = False
 
     @abstractmethod
     def target_drawer(self) -> TargetDrawer:

@@ -51,7 +51,17 @@ def new_sentence(rng: random.Random, used: set[str]) -> str:
 def speak(sentence: str, voice: str, stretch: float) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "speech.wav"))
-        command = ["flite", "-voice", voice, "--setf", f"duration_stretch={stretch}", "-t", sentence, "-o", path]
+        command = [
+            "flite",
+            "-voice",
+            voice,
+            "--setf",
+            f"duration_stretch={stretch}",
+            "-t",
+            sentence,
+            "-o",
+            path,
+        ]
         subprocess.run(command, check=True)
         return read_audio(path)
 

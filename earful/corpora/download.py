@@ -21,7 +21,15 @@ DOWNLOADS = {
     "mini-librispeech": (31, ("dev-clean-2", "train-clean-5")),
     "librispeech": (
         12,
-        ("dev-clean", "dev-other", "test-clean", "test-other", "train-clean-100", "train-clean-360", "train-other-500"),
+        (
+            "dev-clean",
+            "dev-other",
+            "test-clean",
+            "test-other",
+            "train-clean-100",
+            "train-clean-360",
+            "train-other-500",
+        ),
     ),
 }
 _ATTEMPTS = 5
@@ -85,7 +93,9 @@ def _append_rest(url: str, path: Path) -> None:
     have = have if response.status == http.HTTPStatus.PARTIAL_CONTENT else 0
     length = response.headers["Content-Length"]
     total = have + int(length) if length else None
-    bar = tqdm(desc=path.stem, total=total, initial=have, unit="B", unit_scale=True, disable=None, leave=False)
+    bar = tqdm(
+        desc=path.stem, total=total, initial=have, unit="B", unit_scale=True, disable=None, leave=False
+    )
     with response, bar, path.open("ab" if have else "wb") as file:
         while chunk := response.read1(2**20):
             bar.update(file.write(chunk))
@@ -112,6 +122,8 @@ def _unpack(archive: Path, split: Path) -> None:
             members.extractall(scratch, filter="data")
         (scratch / "LibriSpeech" / split.name).rename(split)
     except (tarfile.TarError, FileNotFoundError) as error:
-        raise UserError(f"{archive} is not the archive of a LibriSpeech split ({error}). Delete it.") from error
+        raise UserError(
+            f"{archive} is not the archive of a LibriSpeech split ({error}). Delete it."
+        ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -35,5 +35,7 @@ def read_folder(root: Path) -> Corpus:
     for path in paths:
         relative = path.relative_to(root)
         speaker = relative.parts[0] if len(relative.parts) > 1 else None
-        utterances.append(Utterance(path.stem if stems[path.stem] == 1 else relative.as_posix(), path, speaker))
+        utterances.append(
+            Utterance(path.stem if stems[path.stem] == 1 else relative.as_posix(), path, speaker)
+        )
     return Corpus(re.sub(r"[\W_]+", "-", root.name).strip("-") or "audio", {"train": utterances})

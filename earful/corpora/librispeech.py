@@ -22,10 +22,13 @@ def read_librispeech(name: str, splits: list[Path]) -> Corpus:
     corpus = Corpus(name, {})
     for split in splits:
         audio = find_files(split, AUDIO_SUFFIXES)
-        lines = {id: line for path in find_files(split, (".trans.txt",)) for id, line in _read_transcripts(path)}
+        lines = {
+            id: line for path in find_files(split, (".trans.txt",)) for id, line in _read_transcripts(path)
+        }
         texts = {id: text for id, (text, _) in lines.items()}
         corpus.splits[split.name] = [
-            Utterance(path.stem, path, path.relative_to(split).parts[0], texts.get(path.stem)) for path in audio
+            Utterance(path.stem, path, path.relative_to(split).parts[0], texts.get(path.stem))
+            for path in audio
         ]
         for id in sorted(lines.keys() - {path.stem for path in audio}):
             corpus.rejected[lines[id][1] / f"{id}.flac"] = "it has a transcript, but the audio is missing"

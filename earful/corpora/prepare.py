@@ -28,7 +28,9 @@ FORMAT_VERSION = 1
 _STAMP_SUFFIX = ".prepared.json"
 
 
-def prepare(source: str, manifest_dir: Path, download_dir: Path | None = None, mirror: str | None = None) -> None:
+def prepare(
+    source: str, manifest_dir: Path, download_dir: Path | None = None, mirror: str | None = None
+) -> None:
     corpus = _read_source(source, manifest_dir, download_dir, mirror)
     manifest_dir.mkdir(parents=True, exist_ok=True)
     stamp_path = manifest_dir / f"{corpus.name}{_STAMP_SUFFIX}"
@@ -40,14 +42,20 @@ def prepare(source: str, manifest_dir: Path, download_dir: Path | None = None, m
     names = {split: f"{corpus.name}_cuts_{split}.jsonl.gz" for split in corpus.splits}
     for name in set(names.values()).difference(stamp["manifests"]):
         if (manifest_dir / name).exists():
-            raise UserError(f"{manifest_dir / name} was not written by Earful. Choose another --manifest-dir.")
+            raise UserError(
+                f"{manifest_dir / name} was not written by Earful. Choose another --manifest-dir."
+            )
 
     usable, rejected = _audit(corpus)
     if not usable:
         reasons = [f"{path}: {reason}" for path, reason in rejected.items()]
         raise UserError(f"None of the audio in {source} is usable. {some_of(reasons, 3)}.")
     # Claim the names first: an interrupted run must know its own files, and must not pass as finished.
-    stamp = {"format_version": FORMAT_VERSION, "inputs": None, "manifests": [*stamp["manifests"], *names.values()]}
+    stamp = {
+        "format_version": FORMAT_VERSION,
+        "inputs": None,
+        "manifests": [*stamp["manifests"], *names.values()],
+    }
     atomic.write_json(stamp_path, stamp | {"rejected": rejected})
     for split, utterances in usable.items():
         write_manifest(manifest_dir / names[split], utterances)
@@ -76,7 +84,9 @@ def _read_source(source: str, manifest_dir: Path, download_dir: Path | None, mir
     root = Path(source).resolve()
     if not root.is_dir():
         problem = "is not a folder" if root.exists() else "does not exist"
-        raise UserError(f"{source} {problem}. Give a folder of audio, or one of: sample, {', '.join(DOWNLOADS)}.")
+        raise UserError(
+            f"{source} {problem}. Give a folder of audio, or one of: sample, {', '.join(DOWNLOADS)}."
+        )
     corpus = read_librispeech("librispeech", splits) if (splits := find_splits(root)) else read_folder(root)
     if not any(corpus.splits.values()):
         raise UserError(f"{source} holds no audio file ({' '.join(AUDIO_SUFFIXES)}). Check the path.")
@@ -101,7 +111,9 @@ def _audit(corpus: Corpus) -> tuple[dict[str, list[tuple[Utterance, AudioFacts]]
 
     ids = Counter(utterance.id for utterances in corpus.splits.values() for utterance in utterances)
     if repeated := [id for id, count in ids.items() if count > 1]:
-        raise UserError(f"Several audio files are named {some_of(repeated)}. Keep one of each, or rename them.")
+        raise UserError(
+            f"Several audio files are named {some_of(repeated)}. Keep one of each, or rename them."
+        )
     usable: dict[str, list[tuple[Utterance, AudioFacts]]] = {}
     rejected = {str(path): reason for path, reason in corpus.rejected.items()}
     for split, utterances in corpus.splits.items():

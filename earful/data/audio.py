@@ -31,7 +31,9 @@ def read_audio(
     except (soundfile.LibsndfileError, ValueError, MemoryError) as error:
         raise decoding_failure(path, error) from error
     if len(audio) < samples - _ROUNDING_SLACK:
-        raise UnreadableAudio(f"the audio ends before {(start + samples) / SAMPLE_RATE:.2f} s, its stated length")
+        raise UnreadableAudio(
+            f"the audio ends before {(start + samples) / SAMPLE_RATE:.2f} s, its stated length"
+        )
     if not np.isfinite(audio).all():
         raise UnreadableAudio("it has NaN or infinite samples")
     return np.pad(audio, (0, samples - len(audio))) if len(audio) < samples else audio
@@ -49,9 +51,13 @@ def _read_window(file: soundfile.SoundFile, start: int, samples: int, channel: i
     if first:
         file.seek(min(first * period_in, file.frames))
     channels = file.read((last - first) * period_in, dtype="float32", always_2d=True)
-    audio = channels.mean(1) if channel == ALL_CHANNELS and file.channels > 1 else channels[:, max(channel, 0)]
+    audio = (
+        channels.mean(1) if channel == ALL_CHANNELS and file.channels > 1 else channels[:, max(channel, 0)]
+    )
     if margin and len(audio):
-        audio = resample(torch.from_numpy(audio), file.samplerate, SAMPLE_RATE, lowpass_filter_width=16).numpy()
+        audio = resample(
+            torch.from_numpy(audio), file.samplerate, SAMPLE_RATE, lowpass_filter_width=16
+        ).numpy()
     return audio[start - first * period_out :][:samples]
 
 

@@ -115,7 +115,9 @@ def _parse_cut(cut: dict[str, Any]) -> _Cut:
     recording = cut["recording"]
     for transform in recording.get("transforms") or []:
         if transform["name"] != "Resample":
-            raise UserError(f"the {transform['name']} transform of cut {cut['id']} cannot be applied. {remedy}")
+            raise UserError(
+                f"the {transform['name']} transform of cut {cut['id']} cannot be applied. {remedy}"
+            )
     wanted = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
     source = next((s for s in recording["sources"] if set(wanted) <= set(s["channels"])), None)
     if source is None or source["type"] != "file" or len(wanted) not in (1, len(source["channels"])):

@@ -58,7 +58,9 @@ class LabelStore:
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The labels in {folder} are damaged ({error}). {_REMEDY}") from error
         ends = np.cumsum(list(lengths.values())).tolist()
-        self._spans = {id: (end - length, end) for (id, length), end in zip(lengths.items(), ends, strict=True)}
+        self._spans = {
+            id: (end - length, end) for (id, length), end in zip(lengths.items(), ends, strict=True)
+        }
 
     def __contains__(self, cut_id: str) -> bool:
         return cut_id in self._spans

@@ -21,7 +21,7 @@ class Share:
     """One rank's part of one update."""
 
     batches: list[Batch]  # Never empty: an idle rank gets one batch with a target count of 0.
-    unreadable: dict[str, str]  # path -> reason
+    unreadable: dict[str, str]  # cut id -> what is wrong
     taken: int  # Micro-batches that the update takes from the plan, on all ranks together.
 
 
@@ -37,14 +37,16 @@ class Loader:
     def plan(self, seed: int, epoch: int) -> list[Planned]:
         return plan_epoch(self.cuts.samples, self.config, seed, epoch)
 
-    def shares(self, plan: Sequence[Planned], rank: int = 0, ranks: int = 1, accum: int = 1) -> Iterator[Share]:
+    def shares(
+        self, plan: Sequence[Planned], rank: int = 0, ranks: int = 1, accum: int = 1
+    ) -> Iterator[Share]:
         """Yield this rank's share of each update. An update takes the next `ranks * accum` micro-batches."""
         with closing(prefetch(self._load, plan[rank::ranks], self.workers, ahead=accum)) as loaded:
             for first in range(0, len(plan), ranks * accum):
                 taken = min(ranks * accum, len(plan) - first)
                 mine = list(islice(loaded, len(range(rank, taken, ranks))))
                 batches = [batch for batch, _ in mine if batch is not None]
-                unreadable = {path: reason for _, failures in mine for path, reason in failures.items()}
+                unreadable = {id: reason for _, failures in mine for id, reason in failures.items()}
                 yield Share(batches or [self._filler()], unreadable, taken)
 
     def _load(self, planned: Planned) -> tuple[Batch | None, dict[str, str]]:
@@ -57,7 +59,7 @@ class Loader:
             try:
                 waveforms.append(self.cuts.audio(row, first * FRAME_HOP, planned.samples))
             except UnreadableAudio as error:
-                unreadable[self.cuts.paths[row]] = str(error)
+                unreadable[self.cuts.ids[row]] = f"{self.cuts.paths[row]} cannot be read: {error}"
                 continue
             ids.append(self.cuts.ids[row])
             if self.labels is not None:

@@ -42,7 +42,9 @@ class LabelConfig(Settings):
 def label(config: LabelConfig) -> None:
     manifests = find_manifests(config.manifest_dir)
     if not manifests:
-        raise UserError(f"{config.manifest_dir} has no *_cuts_*.jsonl.gz manifest. Run `earful prepare` first.")
+        raise UserError(
+            f"{config.manifest_dir} has no *_cuts_*.jsonl.gz manifest. Run `earful prepare` first."
+        )
     cuts = read_cuts(manifests)
     alignments = read_ctm(config.phones) if config.phones else None
     if alignments is not None and alignments.keys().isdisjoint(cuts.ids):
@@ -62,13 +64,23 @@ def label(config: LabelConfig) -> None:
     else:
         centroids = _fit(train, features, config)
         stream = _features_of(cuts, features, config.num_workers, "Labelling")
-        write_labels(config.label_dir, zip(cuts.ids, (_nearest(centroids, x) for x in stream), strict=True), info)
-        logger.info("%s: %d clusters at %d Hz, for %s.", config.label_dir, len(centroids), features.rate, cuts.describe())
+        write_labels(
+            config.label_dir, zip(cuts.ids, (_nearest(centroids, x) for x in stream), strict=True), info
+        )
+        logger.info(
+            "%s: %d clusters at %d Hz, for %s.",
+            config.label_dir,
+            len(centroids),
+            features.rate,
+            cuts.describe(),
+        )
     if alignments is not None:
         store = LabelStore(config.label_dir)
         scores = phone_scores(store, alignments)
         atomic.write_json(config.label_dir / "info.json", store.info | scores)
-        logger.info("PNMI %(pnmi).3f and phone purity %(phone_purity).3f, on %(aligned_cuts)d aligned cuts.", scores)
+        logger.info(
+            "PNMI %(pnmi).3f and phone purity %(phone_purity).3f, on %(aligned_cuts)d aligned cuts.", scores
+        )
 
 
 def _audio_fingerprint(cuts: CutTable) -> str:
@@ -93,7 +105,9 @@ def _fit(train: CutTable, features: Features, config: LabelConfig) -> torch.Tens
     logger.info("Fitting k-means on %s.", sample.describe())
     frames = np.concatenate(list(_features_of(sample, features, config.num_workers, "Sampling")))
     if len(frames) < config.num_clusters:
-        raise UserError(f"--num-clusters {config.num_clusters} exceeds the {len(frames)} frames to fit on. Lower it.")
+        raise UserError(
+            f"--num-clusters {config.num_clusters} exceeds the {len(frames)} frames to fit on. Lower it."
+        )
     kmeans = MiniBatchKMeans(
         config.num_clusters,
         batch_size=10_000,

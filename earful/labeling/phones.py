@@ -24,7 +24,9 @@ def read_ctm(path: Path) -> Alignments:
                 cut_id, _, start, duration, phone = line.split()[:5]
                 alignments[cut_id].append((float(start), float(start) + float(duration), phone))
             except ValueError:
-                raise UserError(f"{path}, line {number}: expected id, channel, start, duration, phone.") from None
+                raise UserError(
+                    f"{path}, line {number}: expected id, channel, start, duration, phone."
+                ) from None
     return alignments
 
 

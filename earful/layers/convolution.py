@@ -14,4 +14,6 @@ def convolve_time(
     """
     image = x.unsqueeze(1).permute(0, 3, 1, 2)  # (batch, channels, 1, time), without a copy
     kernel = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-    return F.conv2d(image, kernel, bias, (1, stride), (0, padding), groups=groups).permute(0, 2, 3, 1).squeeze(1)
+    return (
+        F.conv2d(image, kernel, bias, (1, stride), (0, padding), groups=groups).permute(0, 2, 3, 1).squeeze(1)
+    )

@@ -120,7 +120,10 @@ class Backbone(nn.Module):
         if self.frontend.count_frames(samples) < 1:
             raise UserError(f"waveforms has {samples} samples per row, too few for one frame.")
         if lengths is not None and (
-            lengths.shape != (rows,) or lengths.is_floating_point() or lengths.min() < 0 or lengths.max() > samples
+            lengths.shape != (rows,)
+            or lengths.is_floating_point()
+            or lengths.min() < 0
+            or lengths.max() > samples
         ):
             raise UserError(f"lengths must hold {rows} whole numbers of samples, each from 0 to {samples}.")
         if layer is not None and not 1 <= layer <= self.encoder.num_layers:

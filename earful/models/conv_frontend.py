@@ -29,7 +29,10 @@ class ConvFrontendConfig(Settings):
     """Waveform convolutions"""
 
     conv_feature_layers: ConvLayout = setting(
-        standard_layout(512), "(channels, kernel, stride) of each layer", parse=parse_layout, architecture=True
+        standard_layout(512),
+        "(channels, kernel, stride) of each layer",
+        parse=parse_layout,
+        architecture=True,
     )
     extractor_mode: str = setting(
         "default",
@@ -39,7 +42,11 @@ class ConvFrontendConfig(Settings):
     )
     conv_bias: bool = setting(False, "give the convolutions a bias", architecture=True)
     conv_grad_scale: float = setting(
-        0.5, "factor on the first convolution's gradient, which overflows fp16 first; 1 is off", above=0, at_most=1, needs=_TRAINED
+        0.5,
+        "factor on the first convolution's gradient, which overflows fp16 first; 1 is off",
+        above=0,
+        at_most=1,
+        needs=_TRAINED,
     )
     conv_abs_limit: float | None = setting(
         None,

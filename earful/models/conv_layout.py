@@ -29,7 +29,9 @@ def parse_layout(text: str) -> ConvLayout:
         isinstance(layer, tuple) and len(layer) == 3 and all(type(n) is int and n > 0 for n in layer)
         for layer in layers
     ):
-        raise ValueError("expected (channels, kernel, stride) triples, as in '[(512,10,5)] + [(512,3,2)] * 4'")
+        raise ValueError(
+            "expected (channels, kernel, stride) triples, as in '[(512,10,5)] + [(512,3,2)] * 4'"
+        )
     return tuple(layers)
 
 

@@ -92,7 +92,9 @@ class TransformerLayer(nn.Module):
         projected = self.qkv(x).unflatten(-1, (3, self.config.encoder_attention_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
         mixed = attend(query, key, value, padding, self.config.attention_dropout if self.training else 0)
-        return dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), self.config.dropout, self.training)
+        return dropout(
+            self.attention_out(mixed.transpose(1, 2).flatten(2)), self.config.dropout, self.training
+        )
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         hidden = dropout(F.gelu(self.expand(x)), self.config.activation_dropout, self.training)
@@ -118,7 +120,11 @@ class Transformer(Encoder):
         x = dropout(x, config.dropout, self.training)
         for block in self.layers[:layer]:
             # Drawn on the host, so that a GPU never has to be waited for.
-            if self.training and config.encoder_layerdrop and torch.rand((), device="cpu") < config.encoder_layerdrop:
+            if (
+                self.training
+                and config.encoder_layerdrop
+                and torch.rand((), device="cpu") < config.encoder_layerdrop
+            ):
                 continue
             if config.checkpoint_activations and self.training:
                 x = checkpoint(block, x, padding, use_reentrant=False)

@@ -13,7 +13,12 @@ from earful.config import setting
 from earful.errors import UserError
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
-from earful.objectives.masked_prediction import MaskedPrediction, MaskedPredictionConfig, histogram, perplexity
+from earful.objectives.masked_prediction import (
+    MaskedPrediction,
+    MaskedPredictionConfig,
+    histogram,
+    perplexity,
+)
 from earful.objectives.masking import Masker, gather_frames, positions
 
 
@@ -58,8 +63,6 @@ class CosineHead(nn.Module):
 
 
 class Hubert(MaskedPrediction):
-    needs_labels = True
-
     def __init__(self, config: HubertConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         assert config.num_classes is not None, "set from the labels before the model is built"
@@ -118,7 +121,12 @@ class Hubert(MaskedPrediction):
 
 
 def _draw_targets(
-    masker: Masker, with_unmasked: bool, rows: int, samples: int, labels: np.ndarray | None, rng: np.random.Generator
+    masker: Masker,
+    with_unmasked: bool,
+    rows: int,
+    samples: int,
+    labels: np.ndarray | None,
+    rng: np.random.Generator,
 ) -> Targets:
     assert labels is not None
     drawn = masker(rows, samples, rng)

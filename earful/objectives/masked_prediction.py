@@ -39,7 +39,9 @@ class MaskedPrediction(Objective):
 def histogram(indices: Tensor, size: int) -> Tensor:
     """`torch.bincount`, without its wait for the device."""
     flat = indices.flatten()
-    return torch.zeros(size, device=flat.device).index_add_(0, flat, torch.ones(len(flat), device=flat.device))
+    return torch.zeros(size, device=flat.device).index_add_(
+        0, flat, torch.ones(len(flat), device=flat.device)
+    )
 
 
 def perplexity(shares: np.ndarray) -> float:

@@ -25,7 +25,9 @@ class MaskConfig(Settings):
     )
 
 
-def span_mask(rows: int, size: int, prob: float, span: int, min_spans: int, rng: np.random.Generator) -> np.ndarray:
+def span_mask(
+    rows: int, size: int, prob: float, span: int, min_spans: int, rng: np.random.Generator
+) -> np.ndarray:
     """Return a (rows, size) mask in which every row has the same number of true entries."""
     mask = np.zeros((rows, size), dtype=bool)
     for row in mask:
@@ -62,6 +64,8 @@ class Masker:
         mask = span_mask(rows, self.count_frames(samples), config.mask_prob, config.mask_length, 2, rng)
         drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask)}
         if config.mask_channel_prob:
-            mask = span_mask(rows, self.channels, config.mask_channel_prob, config.mask_channel_length, 0, rng)
+            mask = span_mask(
+                rows, self.channels, config.mask_channel_prob, config.mask_channel_length, 0, rng
+            )
             drawn["channel_mask"] = torch.from_numpy(mask)
         return drawn

@@ -14,7 +14,12 @@ from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
-from earful.objectives.masked_prediction import MaskedPrediction, MaskedPredictionConfig, histogram, perplexity
+from earful.objectives.masked_prediction import (
+    MaskedPrediction,
+    MaskedPredictionConfig,
+    histogram,
+    perplexity,
+)
 from earful.objectives.masking import Masker, gather_frames
 from earful.objectives.quantiser import GumbelQuantiser, Quantised
 
@@ -35,9 +40,13 @@ class Wav2Vec2Config(MaskedPredictionConfig):
 
     def check(self) -> None:
         if self.final_dim % self.latent_groups:
-            raise UserError(f"--final-dim {self.final_dim} must be a multiple of --latent-groups {self.latent_groups}.")
+            raise UserError(
+                f"--final-dim {self.final_dim} must be a multiple of --latent-groups {self.latent_groups}."
+            )
         if len(self.latent_temp) != 3 or self.latent_temp[2] > 1:
-            raise UserError("--latent-temp takes start,floor,factor with a factor of at most 1, as in 2,0.5,0.999995.")
+            raise UserError(
+                "--latent-temp takes start,floor,factor with a factor of at most 1, as in 2,0.5,0.999995."
+            )
 
 
 class Wav2Vec2(MaskedPrediction):
@@ -61,7 +70,9 @@ class Wav2Vec2(MaskedPrediction):
     def forward(self, batch: Batch) -> Loss:
         config, drawn, count = self.config, batch.targets.tensors, batch.targets.count
         embedded, hidden, penalty = self.masked_pass(batch)
-        features = dropout(gather_frames(embedded.normed, drawn["masked"]), config.dropout_features, self.training)
+        features = dropout(
+            gather_frames(embedded.normed, drawn["masked"]), config.dropout_features, self.training
+        )
         quantised = self.quantiser(features, self.temperature)
         logits, tied = self._contrast(gather_frames(hidden, drawn["masked"]), quantised, drawn["negatives"])
         contrastive = -logits.log_softmax(-1)[..., 0].sum()
@@ -95,7 +106,9 @@ class Wav2Vec2(MaskedPrediction):
         with without_autocast(hidden.device):
             # Every pair in one product: far smaller than a copy of the targets for each negative.
             similarity = F.normalize(context, dim=-1) @ F.normalize(targets, dim=-1).transpose(1, 2)
-        negative_codes = gather_frames(quantised.codes, negatives.flatten(1)).unflatten(1, negatives.shape[1:])
+        negative_codes = gather_frames(quantised.codes, negatives.flatten(1)).unflatten(
+            1, negatives.shape[1:]
+        )
         tied = (negative_codes == quantised.codes[:, :, None]).all(-1)
         true = similarity.diagonal(dim1=1, dim2=2)[..., None]
         false = similarity.gather(2, negatives).masked_fill(tied, -torch.inf)
@@ -121,7 +134,12 @@ class Wav2Vec2(MaskedPrediction):
 
 
 def _draw_targets(
-    masker: Masker, num_negatives: int, rows: int, samples: int, labels: np.ndarray | None, rng: np.random.Generator
+    masker: Masker,
+    num_negatives: int,
+    rows: int,
+    samples: int,
+    labels: np.ndarray | None,
+    rng: np.random.Generator,
 ) -> Targets:
     drawn = masker(rows, samples, rng)
     masked = drawn["masked"].size(1)

@@ -34,5 +34,7 @@ def _parse(flag: str, rule: str) -> tuple[str, float]:
     except ValueError:
         factor = math.nan
     if not pattern or not 0 <= factor < math.inf:
-        raise UserError(f"{flag} takes PATTERN=FACTOR with a factor of at least 0, as in frontend=0.5; not {rule}.")
+        raise UserError(
+            f"{flag} takes PATTERN=FACTOR with a factor of at least 0, as in frontend=0.5; not {rule}."
+        )
     return pattern, factor

@@ -23,7 +23,9 @@ class LinearSchedule(Settings):
 
     warmup_updates: int = setting(32_000, "updates over which the rate rises to its peak", at_least=0)
     total_updates: int = setting(400_000, "the update at which the decay ends", at_least=1)
-    final_lr_factor: float = setting(0.0, "share of the peak rate left after the decay", at_least=0, at_most=1)
+    final_lr_factor: float = setting(
+        0.0, "share of the peak rate left after the decay", at_least=0, at_most=1
+    )
 
     def check(self) -> None:
         if self.warmup_updates >= self.total_updates:

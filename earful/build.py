@@ -1,0 +1,95 @@
+"""The only place where names become classes. A new component is one line in a table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from earful.config import Settings, Values, setting
+from earful.models.backbone import Backbone, BackboneConfig
+from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
+from earful.models.transformer import Transformer, TransformerConfig
+from earful.objective import Objective
+from earful.objectives.hubert import Hubert, HubertConfig
+from earful.objectives.wav2vec2 import Wav2Vec2, Wav2Vec2Config
+from earful.optim.adamw import AdamWConfig, adamw
+from earful.optim.schedule import LinearSchedule, Schedule
+from earful.presets import PRESETS
+from earful.progress import Clock
+from earful.training.checkpoint import read_checkpoint
+from earful.training.step import OptimizerFactory
+
+# flag -> name -> (its settings, what is built from them)
+COMPONENTS: dict[str, dict[str, tuple[type[Settings], Callable[..., Any]]]] = {
+    "frontend": {"conv": (ConvFrontendConfig, ConvFrontend)},
+    "encoder": {"transformer": (TransformerConfig, Transformer)},
+    "objective": {"hubert": (HubertConfig, Hubert), "wav2vec2": (Wav2Vec2Config, Wav2Vec2)},
+    "optimizer": {"adamw": (AdamWConfig, adamw)},
+    "scheduler": {"linear": (LinearSchedule, lambda schedule: schedule)},
+}
+# A loaded model may be trained inside another program, which expects plain gradients and every layer.
+_WITHOUT_TRAINING_TRICKS = {
+    "feature_grad_mult": 1.0,
+    "conv_grad_scale": 1.0,
+    "conv_abs_limit": 0.0,
+    "encoder_layerdrop": 0.0,
+}
+
+
+@dataclass(frozen=True)
+class Choices(Settings):
+    """What to train"""
+
+    preset: str = setting("base", "the defaults of all other flags", choices=tuple(PRESETS))
+    objective: str = setting("hubert", "the loss", choices=tuple(COMPONENTS["objective"]), architecture=True)
+    encoder: str = setting(
+        "transformer", "the encoder", choices=tuple(COMPONENTS["encoder"]), architecture=True
+    )
+    frontend: str = setting(
+        "conv", "from audio to frames", choices=tuple(COMPONENTS["frontend"]), architecture=True
+    )
+    optimizer: str = setting(
+        "adamw", "the optimiser", choices=tuple(COMPONENTS["optimizer"]), architecture=True
+    )
+    scheduler: str = setting("linear", "the learning-rate schedule", choices=tuple(COMPONENTS["scheduler"]))
+
+
+def section_of(kind: str, values: Values) -> type[Settings]:
+    return COMPONENTS[kind][values[kind]][0]
+
+
+def _build(kind: str, values: Values, *arguments: Any) -> Any:
+    section, make = COMPONENTS[kind][values[kind]]
+    return make(section.from_values(values), *arguments)
+
+
+def build_backbone(values: Values) -> Backbone:
+    clock = Clock()
+    frontend, encoder = _build("frontend", values, clock), _build("encoder", values, clock)
+    return Backbone(BackboneConfig.from_values(values), frontend, encoder, clock)
+
+
+def build_objective(values: Values) -> Objective:
+    return _build("objective", values, build_backbone(values))
+
+
+def build_optimizer(values: Values) -> OptimizerFactory:
+    return partial(_build, "optimizer", values)
+
+
+def build_schedule(values: Values) -> Schedule:
+    return _build("scheduler", values)
+
+
+def load_backbone(path: Path) -> Backbone:
+    checkpoint = read_checkpoint(path)
+    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
+        backbone = build_backbone(checkpoint["settings"] | _WITHOUT_TRAINING_TRICKS)
+    weights = checkpoint["model"].items()
+    backbone.load_state_dict(
+        {name.removeprefix("backbone."): w for name, w in weights if name.startswith("backbone.")}
+    )
+    return backbone.eval()

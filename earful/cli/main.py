@@ -1,0 +1,41 @@
+"""`earful COMMAND`. A command's module is imported only when it runs, so `earful --help` is instant."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from earful import __version__
+from earful.errors import UserError, explain, suggestion
+
+COMMANDS = {
+    "prepare": "check a corpus and write its manifests",
+    "label": "make HuBERT's frame labels with k-means",
+    "pretrain": "pretrain wav2vec 2.0 or HuBERT",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except (Exception, KeyboardInterrupt) as error:
+        if (message := explain(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help"):
+        print("usage: earful COMMAND [FLAGS]\n\nSelf-supervised speech pretraining.\n\ncommands:")
+        print("\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()))
+        print("\n`earful COMMAND --help` lists a command's flags.")
+    elif command == "--version":
+        print(f"earful {__version__}")
+    elif command in COMMANDS:
+        from earful.console import log_to_console
+
+        log_to_console()
+        importlib.import_module(f"earful.cli.{command}").run(arguments[1:])
+    else:
+        raise UserError(f"There is no command {command}.{suggestion(command, COMMANDS)} See `earful --help`.")

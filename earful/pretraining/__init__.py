@@ -1,0 +1,1 @@
+"""The pretraining job: from flags to a running trainer."""

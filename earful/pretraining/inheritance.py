@@ -1,0 +1,64 @@
+"""What a run may take over from a checkpoint: everything on a resume, the weights with --init-from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from earful.config import Values, flag, spell
+from earful.errors import UserError
+from earful.objective import Objective
+from earful.pretraining.settings import architecture_of, sections
+from earful.training.checkpoint import Checkpoint, read_checkpoint
+
+logger = logging.getLogger(__name__)
+
+_NOT_WORTH_A_NOTE = {"start_epoch", "start_batch", "dry_run", "print_diagnostics", "sanity_check", "exp_dir"}
+_DATA_NAMES = {"train": "training manifests", "valid": "validation manifests", "labels": "labels"}
+
+
+def check_resumable(path: Path, checkpoint: Checkpoint, values: Values, data: dict[str, Any]) -> None:
+    stored = checkpoint["settings"]
+    changed = {
+        name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
+        for name, value in values.items()
+        if name in stored and stored[name] != value and name not in _NOT_WORTH_A_NOTE
+    }
+    refused = [changed[name] for name in architecture_of(values, sections(values)) if name in changed]
+    for key, name in _DATA_NAMES.items():
+        before, now = checkpoint["data"].get(key), data.get(key)
+        if before and now and before["identity"] != now["identity"]:
+            refused.append(f"the {name} differ (were {_describe(before)}; are {_describe(now)})")
+    if refused:
+        raise UserError(
+            f"Cannot resume from {path}: {'; '.join(refused)}. Undo that, or begin a new run in another "
+            "--exp-dir, where --init-from can take over the weights."
+        )
+    if changed:
+        logger.warning("Flags have changed since %s: %s.", path.name, "; ".join(changed.values()))
+    if checkpoint["progress"]["batches"] and changed.keys() & {"max_duration", "max_sample_size", "seed"}:
+        logger.warning("That reorders the current epoch, so it will repeat some cuts and miss others.")
+
+
+def _describe(data: dict[str, Any]) -> str:
+    return f"{data['description']}, hash {data['identity'][:8]}"
+
+
+def initialise_from(path: Path, objective: Objective, values: Values, data: dict[str, Any]) -> None:
+    """Take the backbone, and the head too if it means the same thing here."""
+    checkpoint = read_checkpoint(path)
+    weights, own = checkpoint["model"], objective.state_dict()
+    labels = [(source.get("labels") or {}).get("identity") for source in (checkpoint["data"], data)]
+    if checkpoint["settings"]["objective"] != values["objective"]:
+        misfit = "it was trained with another objective"
+    elif {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in own.items()}:
+        misfit = "it has another shape"
+    elif labels[0] != labels[1]:
+        misfit = "it was trained on other labels"
+    else:
+        misfit = None
+    objective.load_state_dict(
+        own | {name: w for name, w in weights.items() if not misfit or name.startswith("backbone.")}
+    )
+    logger.info(
+        "Starting from the weights of %s.%s", path, f" The head is reset, as {misfit}." if misfit else ""
+    )

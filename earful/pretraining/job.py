@@ -1,0 +1,199 @@
+"""`earful pretrain`: what each process of the job does."""
+
+import logging
+import time
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from earful import __version__
+from earful.build import build_objective, build_optimizer, build_schedule
+from earful.config import Values, flag, spell
+from earful.console import log_to_console, log_to_file
+from earful.data.cuts import CutTable
+from earful.data.labels import LabelStore
+from earful.data.loader import Loader
+from earful.data.plan import PlanConfig
+from earful.data.splits import SplitConfig, read_splits
+from earful.errors import UserError, explain
+from earful.pretraining.inheritance import check_resumable, initialise_from
+from earful.pretraining.settings import audio_per_update, resolve
+from earful.training.average import ModelAverage
+from earful.training.checkpoint import Checkpoint, read_checkpoint
+from earful.training.diagnostics import diagnostics_table
+from earful.training.experiment import BEST, CheckpointConfig, Experiment, Start
+from earful.training.health import Health, HealthConfig
+from earful.training.launch import launch, outer_place
+from earful.training.signals import STOP_SIGNALS, StopRequest, handling
+from earful.training.state import RunState
+from earful.training.step import StepConfig, Stepper
+from earful.training.trainer import RunConfig, Trainer
+from earful.training.world import Place, World, join, leave
+
+logger = logging.getLogger(__name__)
+
+_DIAGNOSED_BATCHES = 5
+
+
+def pretrain(given: Values) -> None:
+    """`given` holds the flags that were typed, by setting name."""
+    if (place := outer_place()) and place.rank:
+        log_to_console(silent=True)
+    values = resolve(given)
+    if values["dry_run"] or values["print_diagnostics"]:
+        _inspect(values)
+    else:
+        launch(partial(_train, values), values["world_size"], values["master_port"])
+
+
+def _inspect(values: Values) -> None:
+    """Runs in one process, and writes nothing."""
+    state, train, _ = _assemble(values, join(Place()))
+    experiment = Experiment(Path(values["exp_dir"]), CheckpointConfig.from_values(values))
+    _take_up(experiment.find_start(), state)
+    if values["sanity_check"]:
+        _try_largest_batches(state.stepper, train)
+    if values["print_diagnostics"]:
+        shares = islice(
+            train.shares(train.plan(values["seed"], state.progress.epochs + 1)), _DIAGNOSED_BATCHES
+        )
+        logger.info("%s", diagnostics_table(state.stepper, [share.batches[0] for share in shares]))
+    else:
+        logger.info("The dry run found nothing wrong.")
+
+
+def _train(values: Values, place: Place) -> None:
+    if not logging.getLogger("earful").handlers:  # A spawned process.
+        log_to_console(silent=place.rank > 0)
+    config, stop_request = RunConfig.from_values(values), StopRequest()
+    experiment = Experiment(config.exp_dir, CheckpointConfig.from_values(values))
+    with ExitStack() as stack:
+        stack.enter_context(handling(STOP_SIGNALS, stop_request.receive))
+        stack.push(_log_failure)
+        world = join(place)
+        state, train, valid = _assemble(values, world)
+        if world.is_main:
+            stack.enter_context(experiment.locked())
+        start = world.gather(experiment.find_start() if world.is_main else Start(None))[0]
+        _begin(experiment, start, state)
+        if values["sanity_check"]:
+            _try_largest_batches(state.stepper, train)
+        health = Health(HealthConfig.from_values(values), state, experiment, len(train.cuts))
+        trainer = Trainer(
+            config, state, build_schedule(values), train, valid, experiment, health, stop_request
+        )
+        finished = trainer.run()
+        if world.is_main:
+            experiment.set_status("finished" if finished else "stopped")
+        if finished:
+            logger.info("Finished at update %d, as %s is reached.", state.progress.updates, trainer.ending())
+        else:
+            logger.info("Stopped on request at update %d. The same command resumes.", state.progress.updates)
+        leave(world)
+
+
+def _log_failure(kind: Any, error: BaseException | None, trace: Any) -> None:
+    if error is not None:
+        logger.error("%s", explain(error) or "The run failed.", exc_info=None if explain(error) else error)
+
+
+def _assemble(values: Values, world: World) -> tuple[RunState, Loader, Loader]:
+    splits = dict(zip(("train", "valid"), read_splits(SplitConfig.from_values(values)), strict=True))
+    data = {
+        name: {"identity": cuts.identity(), "description": cuts.describe()} for name, cuts in splits.items()
+    }
+    labels = None
+    if "num_classes" in values:
+        labels = _open_labels(values, *splits.values())
+        values = values | {"num_classes": values["num_classes"] or labels.num_clusters}
+        data["labels"] = labels.info | {
+            "description": f"{labels.num_clusters} clusters at {labels.rate:g} Hz"
+        }
+
+    torch.manual_seed(values["seed"])
+    objective = build_objective(values)
+    stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), world)
+    plan_config, on_gpu = PlanConfig.from_values(values), world.device.type == "cuda"
+    train, valid = (
+        Loader(cuts, labels, objective.target_drawer(), plan_config, values["num_workers"], pin_memory=on_gpu)
+        for cuts in splits.values()
+    )
+    state = RunState(stepper, ModelAverage(values["average_period"]), values, data, len(train.plan(0, 0)))
+    _describe(state)
+    return state, train, valid
+
+
+def _open_labels(values: Values, *splits: CutTable) -> LabelStore:
+    labels = LabelStore(Path(values["label_dir"]))
+    for cuts in splits:
+        labels.check_covers(cuts)
+    if values["num_classes"] and values["num_classes"] < labels.num_clusters:
+        raise UserError(
+            f"--num-classes {values['num_classes']} is below the {labels.num_clusters} clusters of {labels.folder}. "
+            "Leave the flag out."
+        )
+    return labels
+
+
+def _describe(state: RunState) -> None:
+    values, stepper = state.settings, state.stepper
+    parameters = sum(parameter.numel() for parameter in stepper.objective.parameters())
+    logger.info(
+        f"Model: {values['objective']} with {values['frontend']} and {values['encoder']}, preset {values['preset']}; "
+        f"{parameters / 1e6:.{1 if parameters > 1e7 else 2}f} M parameters ({parameters:,}); "
+        f"{str(stepper.dtype).removeprefix('torch.')} on {stepper.world.device.type}."
+    )
+    if values["feature_grad_mult"] == 0:
+        logger.info("The front end is frozen, as --feature-grad-mult is 0.")
+    logger.info("Data: %s.", "; ".join(f"{name}: {part['description']}" for name, part in state.data.items()))
+    logger.info(
+        f"Audio per update: up to {audio_per_update(values):,g} s (--world-size {values['world_size']} × "
+        f"--accum-grad {values['accum_grad']} × --max-duration {values['max_duration']:g}). "
+        f"An epoch has {state.plan_length:,} micro-batches."
+    )
+
+
+def _take_up(start: Start, state: RunState) -> Checkpoint | None:
+    values = state.settings
+    if start.path is None:
+        if values["init_from"]:
+            initialise_from(Path(values["init_from"]), state.stepper.objective, values, state.data)
+        return None
+    checkpoint = read_checkpoint(start.path)
+    check_resumable(start.path, checkpoint, values, state.data)
+    state.restore(checkpoint)
+    logger.info("Resuming from %s, at update %d.", start.path, state.progress.updates)
+    return checkpoint
+
+
+def _begin(experiment: Experiment, start: Start, state: RunState) -> None:
+    """Nothing in the folder changes until every rank has read the checkpoint and accepted it."""
+    world = state.stepper.world
+    checkpoint = _take_up(start, state)
+    world.sum(0)
+    if world.is_main:
+        log_to_file(experiment.folder / "log" / time.strftime("log-train-%Y-%m-%d-%H-%M-%S"))
+        flags = " ".join(f"{flag(name)} {spell(value)}" for name, value in state.settings.items())
+        logger.debug("Earful %s, torch %s. Settings: %s", __version__, torch.__version__, flags)
+        experiment.commit(start, checkpoint)
+        experiment.set_status("running")
+    if not world.gather((experiment.folder / BEST).exists())[0]:
+        state.best_valid_loss = None
+
+
+def _try_largest_batches(stepper: Stepper, train: Loader) -> None:
+    """Memory peaks with the most audio or, through attention, with the longest rows."""
+    plan = train.plan(0, 0)
+    largest = [max(plan, key=lambda planned: len(planned.rows) * planned.samples**power) for power in (1, 2)]
+    # The optimiser's moments do not exist before its first step, so reserve their room.
+    moments = (
+        [] if stepper.optimizer.state else [p.new_empty(2 * p.numel()) for p in stepper.parameters.values()]
+    )
+    for share in train.shares(largest):
+        stepper.accumulate(share.batches, max(1, share.batches[0].targets.count), alone=True)
+    del moments
+    logger.info("The largest micro-batches fit in memory.")

@@ -1,0 +1,60 @@
+"""What a run tells its user: metrics, log lines, and a progress bar on a terminal."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from earful.progress import Progress
+from earful.training.metrics import MetricsLog
+
+logger = logging.getLogger(__name__)
+
+_HEADLINES = ("loss", "accuracy", "code_perplexity", "lr", "grad_norm", "loss_scale")
+
+
+class Reporter:
+    def __init__(self, start: Progress, total_updates: int | None) -> None:
+        self.metrics: MetricsLog | None = None
+        self._bar = tqdm(disable=True)
+        self._total = total_updates
+        self._first = self._previous = (time.monotonic(), start)
+
+    @contextmanager
+    def writing_to(self, path: Path, tensorboard: bool) -> Iterator[None]:
+        """Outside this block, as on all ranks but the main one, nothing is written or drawn."""
+        start = self._first[1]
+        self.metrics = MetricsLog(path, start, tensorboard)
+        self._bar = tqdm(total=self._total, initial=start.updates, unit="update", disable=None, leave=False)
+        with closing(self.metrics), self._bar:
+            yield
+
+    def advance(self, progress: Progress) -> None:
+        speed = _speed(self._first, progress)
+        self._bar.set_postfix_str(f"epoch {progress.epoch}, {speed:,.0f} audio s/s", refresh=False)
+        self._bar.update()
+
+    def report(self, split: str, progress: Progress, figures: dict[str, float]) -> None:
+        parts = [f"{name} {figures[name]:.4g}" for name in _HEADLINES if name in figures]
+        if split == "train":
+            speed = _speed(self._previous, progress)
+            self._previous = (time.monotonic(), progress)
+            figures = figures | {"audio_seconds": progress.audio_seconds, "audio_seconds_per_second": speed}
+            parts += [f"{progress.skipped} skipped"] * bool(progress.skipped) + [f"{speed:,.0f} audio s/s"]
+            if self._total:
+                parts.append(f"{tqdm.format_interval(self._seconds_left(progress, self._total))} left")
+        logger.info("epoch %d, update %d, %s: %s", progress.epoch, progress.updates, split, ", ".join(parts))
+        if self.metrics:
+            self.metrics.write(split, progress, figures)
+
+    def _seconds_left(self, progress: Progress, total: int) -> float:
+        began, start = self._first
+        pace = (time.monotonic() - began) / max(1, progress.updates - start.updates)
+        return pace * max(0, total - progress.updates)
+
+
+def _speed(since: tuple[float, Progress], progress: Progress) -> float:
+    return (progress.audio_seconds - since[1].audio_seconds) / max(1e-9, time.monotonic() - since[0])

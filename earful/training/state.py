@@ -1,0 +1,71 @@
+"""Everything that changes during a run, and so everything that a checkpoint must hold."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from earful.config import Values
+from earful.progress import Progress
+from earful.training.average import ModelAverage
+from earful.training.checkpoint import Checkpoint
+from earful.training.loss_scale import LossScale
+from earful.training.step import Stepper
+
+
+@dataclass
+class RunState:
+    stepper: Stepper
+    average: ModelAverage
+    settings: Values
+    data: dict[str, Any]  # The identity of the cuts and labels.
+    plan_length: int  # Micro-batches per epoch.
+    best_valid_loss: float | None = None
+    health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
+
+    @property
+    def progress(self) -> Progress:
+        return self.stepper.objective.clock.progress
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        self.stepper.objective.clock.progress = progress
+
+    def to_checkpoint(self) -> Checkpoint:
+        stepper = self.stepper
+        return {
+            "model": stepper.objective.state_dict(),
+            "settings": self.settings,
+            "data": self.data,
+            "progress": asdict(self.progress),
+            "plan_length": self.plan_length,
+            # By name and without hyperparameters, so that --lr and --lr-mult may change on a resume.
+            "optimizer": {name: stepper.optimizer.state.get(p, {}) for name, p in stepper.parameters.items()},
+            "loss_scale": asdict(stepper.loss_scale) if stepper.loss_scale else None,
+            "model_avg": self.average.weights,
+            "model_avg_samples": self.average.samples,
+            "best_valid_loss": self.best_valid_loss,
+            "health": self.health,
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        stepper = self.stepper
+        stepper.objective.load_state_dict(checkpoint["model"])
+        optimizer = stepper.optimizer.state_dict()
+        optimizer["state"] = {
+            index: checkpoint["optimizer"][name]
+            for group in optimizer["param_groups"]
+            for index, name in zip(group["params"], group["param_names"], strict=True)
+            if checkpoint["optimizer"].get(name)
+        }
+        stepper.optimizer.load_state_dict(optimizer)
+        if stepper.loss_scale and checkpoint["loss_scale"]:
+            stepper.loss_scale = LossScale(**checkpoint["loss_scale"])
+        if stepper.world.is_main:
+            self.average.weights, self.average.samples = (
+                checkpoint["model_avg"],
+                checkpoint["model_avg_samples"],
+            )
+        self.best_valid_loss = checkpoint["best_valid_loss"]
+        self.health = checkpoint["health"]
+        # Another --max-duration makes another plan. Go on from the same share of the epoch.
+        batches = checkpoint["progress"]["batches"] * self.plan_length // checkpoint["plan_length"]
+        self.progress = Progress(**checkpoint["progress"] | {"batches": batches})

@@ -1,0 +1,160 @@
+"""One update: accumulate gradients over micro-batches and ranks, then clip and apply them."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from earful.batch import Batch, Loss, Statistics
+from earful.config import Settings, setting
+from earful.objective import Objective
+from earful.optim.multipliers import factors_by_name
+from earful.training.device import choose_dtype, keep_heap, seed_generators
+from earful.training.loss_scale import LossScale
+from earful.training.world import World
+
+OptimizerFactory = Callable[[list[dict[str, nn.Parameter]]], torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class StepConfig(Settings):
+    """Each update"""
+
+    precision: str = setting(
+        "auto",
+        "auto: bf16 where the hardware is fast at it, else fp16 on a GPU and fp32 on a CPU",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    use_fp16: bool = setting(False, "1 means --precision fp16")
+    clip_norm: float = setting(0.0, "largest norm of the gradient per target; 0 is off", at_least=0)
+    grad_mult: tuple[str, ...] = setting(
+        (),
+        "PATTERN=FACTOR: scale the gradients of the parameters whose names match, before clipping; "
+        "Adam undoes a constant factor, so this acts mostly through clipping",
+        repeatable=True,
+    )
+    lr_mult: tuple[str, ...] = setting((), "PATTERN=FACTOR: scale their learning rate", repeatable=True)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    statistics: list[Statistics]  # One per micro-batch of this rank.
+    gradient_norm: float
+    overflow_expected: bool  # The fp16 loss scale is still finding its level.
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.gradient_norm)
+
+
+class _TensorOutput(nn.Module):
+    """DDP finds the unused parameters by walking back from plain tensors."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Statistics]:
+        loss: Loss = self.objective(batch)
+        statistics = {"loss": (loss.total, batch.targets.count), **loss.statistics}
+        return loss.total, {name: (total.detach(), count) for name, (total, count) in statistics.items()}
+
+
+class Stepper:
+    def __init__(
+        self, config: StepConfig, objective: Objective, optimizer: OptimizerFactory, world: World
+    ) -> None:
+        self.config, self.world = config, world
+        self.objective = objective.to(world.device)
+        self.dtype = choose_dtype("fp16" if config.use_fp16 else config.precision, world.device)
+        self.loss_scale = LossScale() if self.dtype == torch.float16 else None
+        self.parameters = {name: p for name, p in objective.named_parameters() if p.requires_grad}
+        self.never_had_gradient = set(self.parameters)
+        self._grad_factors = factors_by_name("--grad-mult", config.grad_mult, self.parameters)
+
+        groups: dict[float, dict[str, nn.Parameter]] = {}
+        for name, factor in factors_by_name("--lr-mult", config.lr_mult, self.parameters).items():
+            groups.setdefault(factor, {})[name] = self.parameters[name]
+        self.optimizer = optimizer(list(groups.values()))
+        self.base_rate: float = self.optimizer.defaults["lr"]
+        self._rate_factors = list(groups)
+
+        self._local = _TensorOutput(objective)
+        self._synchronised: nn.Module = self._local
+        if world.size > 1:
+            # LayerDrop leaves each rank other parameters unused.
+            self._synchronised = DistributedDataParallel(
+                self._local, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+        if world.device.type == "cpu":
+            keep_heap()
+
+    @property
+    def scale(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0
+
+    def update(self, batches: Sequence[Batch], count: float, rate_factor: float) -> Outcome:
+        """`count` is the number of targets in the update, over all ranks."""
+        statistics = self.accumulate(batches, count)
+        norm = self.gradient_norm()
+        # The update's one wait for the device. Gradients are equal on all ranks, and so is the verdict.
+        outcome = Outcome(statistics, norm.item(), bool(self.loss_scale and not self.loss_scale.exhausted))
+        if outcome.applied:
+            self.apply(norm, rate_factor)
+        if self.loss_scale:
+            self.loss_scale.record(outcome.applied)
+        return outcome
+
+    def accumulate(self, batches: Sequence[Batch], count: float, alone: bool = False) -> list[Statistics]:
+        """Leave the gradient of (summed loss × loss scale / `count`). `alone` involves no other rank."""
+        model = self._local if alone else self._synchronised
+        weight = self.scale / count * (1 if alone else self.world.size)  # DDP divides by the world size.
+        self.objective.train().zero_grad()
+        statistics = []
+        for number, batch in enumerate(batches, 1):
+            self.objective.clock.loss_weight = weight if batch.targets.count else 0.0
+            held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
+            with model.no_sync() if held_back else nullcontext():  # type: ignore[operator]
+                total, batch_statistics = self._forward(model, batch)
+                (total * self.objective.clock.loss_weight).backward()
+            if batch.targets.count:
+                statistics.append(batch_statistics)
+        return statistics
+
+    def gradient_norm(self) -> Tensor:
+        """Apply --grad-mult, and return the norm without the loss scale."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is None:  # A dropped layer. With zeros its moments and weights decay as usual.
+                parameter.grad = torch.zeros_like(parameter)
+                continue
+            self.never_had_gradient.discard(name)
+            if self._grad_factors[name] != 1:
+                parameter.grad.mul_(self._grad_factors[name])
+        return nn.utils.get_total_norm(self._gradients()) / self.scale
+
+    def apply(self, norm: Tensor, rate_factor: float) -> None:
+        if self.config.clip_norm:
+            torch._foreach_mul_(self._gradients(), (self.config.clip_norm / norm).clamp(max=1) / self.scale)
+        elif self.scale != 1:
+            torch._foreach_div_(self._gradients(), self.scale)
+        for group, factor in zip(self.optimizer.param_groups, self._rate_factors, strict=True):
+            group["lr"] = self.base_rate * rate_factor * factor
+        self.optimizer.step()
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> Statistics:
+        self.objective.eval()
+        return self._forward(self._local, batch)[1]
+
+    def _forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Statistics]:
+        device = self.world.device
+        seed_generators(batch.seed, device)
+        with nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype):
+            return model(batch.map(lambda tensor: tensor.to(device, non_blocking=True)))
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]

@@ -1,0 +1,203 @@
+"""The training loop."""
+
+import logging
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from earful.config import Settings, setting
+from earful.data.loader import Loader, Share
+from earful.optim.schedule import Schedule
+from earful.training.experiment import BEST, Experiment
+from earful.training.health import Health
+from earful.training.metrics import Tally
+from earful.training.reporter import Reporter
+from earful.training.signals import StopRequest
+from earful.training.state import RunState
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunConfig(Settings):
+    """The run"""
+
+    exp_dir: Path = setting(Path("exp/hubert"), "folder for checkpoints, logs and metrics")
+    world_size: int = setting(1, "processes to start, one per GPU; torchrun and srun set it", at_least=1)
+    master_port: int | None = setting(
+        None,
+        "port on which the processes meet; none: no fixed port",
+        at_least=1,
+        at_most=65_535,
+        needs=("--world-size above 1", lambda settings: settings.world_size > 1),
+    )
+    accum_grad: int = setting(1, "micro-batches per process and update", at_least=1)
+    update_duration: float | None = setting(
+        None, "seconds of audio per update, from which --accum-grad follows", above=0
+    )
+    num_epochs: int | None = setting(None, "stop after this epoch", at_least=1)
+    max_updates: int | None = setting(
+        None, "stop after this update; the schedule stays, so the run can be extended", at_least=1
+    )
+    seed: int = setting(42, "for the weights, the order, crops, masks and dropout", at_least=0, below=2**63)
+    num_workers: int = setting(2, "threads per process that read audio", at_least=0)
+    log_interval: int = setting(50, "updates between log lines", at_least=1)
+    valid_interval: int = setting(
+        0, "also validate every so many updates; 0: after each epoch only", at_least=0
+    )
+    tensorboard: bool = setting(True, "write TensorBoard events")
+    dry_run: bool = setting(False, "check flags and data, describe the run, and stop")
+
+
+@dataclass
+class Trainer:
+    config: RunConfig
+    state: RunState
+    schedule: Schedule
+    train: Loader
+    valid: Loader
+    experiment: Experiment
+    health: Health
+    stop_request: StopRequest
+
+    def __post_init__(self) -> None:
+        self.stepper, self.world = self.state.stepper, self.state.stepper.world
+        self._reporter = Reporter(self.state.progress, self._last_update())
+        self._tally = Tally()
+        self._latest_update: dict[str, float] = {}  # Figures that wait for the next log line.
+        self._saved_at = time.monotonic()
+
+    def run(self) -> bool:
+        """Return whether the run reached its end, as opposed to being asked to stop."""
+        writing = self._reporter.writing_to(self.experiment.metrics, self.config.tensorboard)
+        with writing if self.world.is_main else nullcontext():
+            while not self.ending():
+                if not self._run_epoch():
+                    return False
+        return True
+
+    def ending(self) -> str | None:
+        """The limit that the run has reached, if any."""
+        config, progress, length = self.config, self.state.progress, self.schedule.length
+        if config.max_updates and progress.updates >= config.max_updates:
+            return f"--max-updates {config.max_updates}"
+        if config.num_epochs and progress.epochs >= config.num_epochs:
+            return f"--num-epochs {config.num_epochs}"
+        no_limit = not config.max_updates and not config.num_epochs
+        if length and progress.updates >= length and (no_limit or self.schedule.factor(progress) == 0):
+            return f"--total-updates {length}"
+        return None
+
+    def _run_epoch(self) -> bool:
+        config, world, progress = self.config, self.world, self.state.progress
+        plan = self.train.plan(config.seed, progress.epochs + 1)[progress.batches :]
+        for share in self.train.shares(plan, world.rank, world.size, config.accum_grad):
+            # Whatever one rank alone knows is settled here, so all take the same branches below.
+            count, seconds, unreadable, stop, timer = world.sum(
+                sum(batch.targets.count for batch in share.batches),
+                sum(batch.seconds for batch in share.batches if batch.targets.count),
+                len(share.unreadable),
+                bool(self.stop_request),
+                world.is_main and self._timer_is_due(),
+            )
+            if stop or timer:
+                self._save([f"checkpoint-{self.state.progress.updates}.pt"])
+            if stop:
+                return False
+            if unreadable:
+                self.health.check_unreadable(share.unreadable)
+            applied = self._update(share, count, seconds)
+            self._keep_records(applied)
+            if self.ending():
+                break
+        return True
+
+    def _update(self, share: Share, count: float, seconds: float) -> bool:
+        before = self.state.progress
+        rate_factor = self.schedule.factor(before)
+        outcome = self.health.guarded_update(share.batches, count, rate_factor) if count else None
+        after = replace(before, batches=before.batches + share.taken)
+        if after.batches == self.state.plan_length:
+            after = replace(after, epochs=after.epochs + 1, batches=0)
+        if outcome is None or not outcome.applied:
+            self.state.progress = replace(after, skipped=after.skipped + 1)
+            return False
+        self.state.progress = replace(
+            after, updates=after.updates + 1, audio_seconds=after.audio_seconds + seconds
+        )
+        self._tally.add(outcome.statistics)
+        self._latest_update = {"lr": self.stepper.base_rate * rate_factor, "grad_norm": outcome.gradient_norm}
+        if self.world.is_main:
+            self.state.average.sample(self.stepper.objective, self.state.progress.updates)
+        self._reporter.advance(self.state.progress)
+        return True
+
+    def _keep_records(self, applied: bool) -> None:
+        progress = self.state.progress
+
+        def every(interval: int) -> bool:
+            return applied and interval > 0 and progress.updates % interval == 0
+
+        epoch_ended, run_ended = progress.batches == 0, self.ending() is not None
+        names = [f"checkpoint-{progress.updates}.pt"] if every(self.experiment.config.save_every_n) else []
+        if epoch_ended:
+            names.append(f"epoch-{progress.epochs}.pt")
+        if every(self.config.log_interval):
+            self._log()
+        if epoch_ended or run_ended or every(self.config.valid_interval):
+            self._log()
+            loss, best = self._validate(), self.state.best_valid_loss
+            if math.isfinite(loss) and (best is None or loss < best):
+                self.state.best_valid_loss = loss
+                names.append(BEST)
+        if names or run_ended:
+            self._save(names)
+
+    def _log(self) -> None:
+        if not self._latest_update:
+            return
+        figures = self.stepper.objective.figures(self._tally.take_means(self.world)) | self._latest_update
+        figures["skipped"] = self.state.progress.skipped
+        if self.stepper.loss_scale:
+            figures["loss_scale"] = self.stepper.scale
+        self._latest_update = {}
+        self._reporter.report("train", self.state.progress, figures)
+        self.health.check_collapse(figures)
+
+    def _validate(self) -> float:
+        """Always the same crops and masks, whatever the seed and the number of ranks."""
+        tally, unreadable = Tally(), {}
+        for share in self.valid.shares(self.valid.plan(seed=0, epoch=0), self.world.rank, self.world.size):
+            tally.add(self.stepper.evaluate(batch) for batch in share.batches if batch.targets.count)
+            unreadable |= share.unreadable
+        self.health.check_unreadable(unreadable)
+        if not (means := tally.take_means(self.world)):
+            return math.nan
+        figures = self.stepper.objective.figures(means)
+        self._reporter.report("valid", self.state.progress, figures)
+        return figures["loss"]
+
+    def _save(self, names: list[str]) -> None:
+        self._log()  # A resumed run could not log the updates since the last line.
+        if self.world.is_main:
+            self.experiment.save(self.state.to_checkpoint(), names)
+        self._saved_at = time.monotonic()
+
+    def _timer_is_due(self) -> bool:
+        return 0 < 60 * self.experiment.config.save_every_minutes <= time.monotonic() - self._saved_at
+
+    def _last_update(self) -> int | None:
+        """For the time left. It assumes that no update is skipped."""
+        config, progress, plan_length = self.config, self.state.progress, self.state.plan_length
+        limits = [config.max_updates] if config.max_updates else []
+        if config.num_epochs:
+            per_update = self.world.size * config.accum_grad
+            this_epoch = math.ceil((plan_length - progress.batches) / per_update)
+            later_epochs = (config.num_epochs - progress.epochs - 1) * math.ceil(plan_length / per_update)
+            limits.append(progress.updates + this_epoch + later_epochs)
+        length = self.schedule.length
+        if length and (not limits or self.schedule.factor(replace(progress, updates=length)) == 0):
+            limits.append(length)
+        return min(limits, default=None)
