@@ -52,7 +52,7 @@ def spell(value: Any) -> str:
     if isinstance(value, bool):
         return str(int(value))
     if isinstance(value, tuple | list):
-        return ",".join(f"({spell(v)})" if isinstance(v, tuple | list) else spell(v) for v in value)
+        return ",".join(f"({spell(v)})" if isinstance(v, tuple | list) else spell(v) for v in value) or "none"
     return "none" if value in (None, "") else str(value)
 
 

@@ -34,8 +34,8 @@ def explain(error: BaseException) -> str | None:
         return "Interrupted. Run the same command again to go on."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
-            f"Could not write {error.filename or 'a file'}: {error.strerror}. What was saved before is intact. "
-            "Free some disk space and run the same command again."
+            f"Could not write {error.filename or 'a file'}: {error.strerror}. What was saved before is "
+            "intact. Free some disk space and run the same command again."
         )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."

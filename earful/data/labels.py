@@ -87,6 +87,6 @@ class LabelStore:
         seconds = cuts.samples / SAMPLE_RATE
         for row in np.flatnonzero(abs(counts / self.rate - seconds) > _LENGTH_SLACK):
             raise UserError(
-                f"Cut {cuts.ids[row]} lasts {seconds[row]:.2f} s, but its {counts[row]} labels in {self.folder} "
-                f"cover {counts[row] / self.rate:.2f} s at {self.rate:g} Hz. {_REMEDY}"
+                f"Cut {cuts.ids[row]} lasts {seconds[row]:.2f} s, but its {counts[row]} labels in "
+                f"{self.folder} cover {counts[row] / self.rate:.2f} s at {self.rate:g} Hz. {_REMEDY}"
             )

@@ -50,7 +50,8 @@ class ConvFrontendConfig(Settings):
     )
     conv_abs_limit: float | None = setting(
         None,
-        f"penalise convolution outputs beyond this size; 0 is off; none: {_FP16_LIMIT} in fp16, otherwise off",
+        f"penalise convolution outputs beyond this size; 0 is off; none: {_FP16_LIMIT} in fp16, otherwise "
+        "off",
         at_least=0,
         needs=_TRAINED,
     )
@@ -59,7 +60,8 @@ class ConvFrontendConfig(Settings):
         hop = math.prod(stride for _, _, stride in self.conv_feature_layers)
         if hop != FRAME_HOP:
             raise UserError(
-                f"The strides in --conv-feature-layers multiply to {hop}. Make that {FRAME_HOP}, for 50 Hz frames."
+                f"The strides in --conv-feature-layers multiply to {hop}. Make that {FRAME_HOP}, for 50 Hz "
+                "frames."
             )
 
 

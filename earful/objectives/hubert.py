@@ -110,14 +110,14 @@ class Hubert(MaskedPrediction):
         }
 
     def collapse(self, figures: dict[str, float]) -> str | None:
-        if figures["prediction_perplexity"] >= 1.5:
+        if (spread := figures["prediction_perplexity"]) >= 1.5:
             return None
         cause = (
             "Nearly all frames have one label: check the audio, and run `earful label` again."
             if figures["trivial_accuracy"] > 0.9
-            else "The likely cause is too high a learning rate, too short a warm-up or too little audio per update."
+            else "The likely cause is a high learning rate, a short warm-up or little audio per update."
         )
-        return f"The model predicts one label everywhere (prediction_perplexity {figures['prediction_perplexity']:.2f}). {cause}"
+        return f"The model predicts one label everywhere (prediction_perplexity {spread:.2f}). {cause}"
 
 
 def _draw_targets(

@@ -100,7 +100,7 @@ class Wav2Vec2(MaskedPrediction):
         )
 
     def _contrast(self, hidden: Tensor, quantised: Quantised, negatives: Tensor) -> tuple[Tensor, Tensor]:
-        """Return logits (rows, masked, 1 + negatives), the truth first, and which negatives share its codes."""
+        """Return logits (rows, masked, 1 + negatives), the truth first, and the negatives tied with it."""
         context = self.context_projection(hidden).float()
         targets = self.target_projection(quantised.vectors).float()
         with without_autocast(hidden.device):
@@ -127,9 +127,10 @@ class Wav2Vec2(MaskedPrediction):
         if figures["code_perplexity"] >= groups * (1 + min(1, 0.1 * (entries - 1))):
             return None
         return (
-            f"The codebook has collapsed (code_perplexity {figures['code_perplexity']:.1f}, where {groups} is "
-            f"the least and {groups * entries} the most), which makes the loss look good. The likely cause is "
-            "too high a learning rate, too low a --diversity-weight, too small a --max-duration, or silent audio."
+            f"The codebook has collapsed (code_perplexity {figures['code_perplexity']:.1f}, where {groups} "
+            f"is the least and {groups * entries} the most), which makes the loss look good. The likely "
+            "cause is too high a learning rate, too low a --diversity-weight, too small a --max-duration, "
+            "or silent audio."
         )
 
 

@@ -133,8 +133,8 @@ def _open_labels(values: Values, *splits: CutTable) -> LabelStore:
         labels.check_covers(cuts)
     if values["num_classes"] and values["num_classes"] < labels.num_clusters:
         raise UserError(
-            f"--num-classes {values['num_classes']} is below the {labels.num_clusters} clusters of {labels.folder}. "
-            "Leave the flag out."
+            f"--num-classes {values['num_classes']} is below the {labels.num_clusters} clusters of "
+            f"{labels.folder}. Leave the flag out."
         )
     return labels
 
@@ -143,9 +143,9 @@ def _describe(state: RunState) -> None:
     values, stepper = state.settings, state.stepper
     parameters = sum(parameter.numel() for parameter in stepper.objective.parameters())
     logger.info(
-        f"Model: {values['objective']} with {values['frontend']} and {values['encoder']}, preset {values['preset']}; "
-        f"{parameters / 1e6:.{1 if parameters > 1e7 else 2}f} M parameters ({parameters:,}); "
-        f"{str(stepper.dtype).removeprefix('torch.')} on {stepper.world.device.type}."
+        f"Model: {values['objective']} with {values['frontend']} and {values['encoder']}, preset "
+        f"{values['preset']}; {parameters / 1e6:.{1 if parameters > 1e7 else 2}f} M parameters "
+        f"({parameters:,}); {str(stepper.dtype).removeprefix('torch.')} on {stepper.world.device.type}."
     )
     if values["feature_grad_mult"] == 0:
         logger.info("The front end is frozen, as --feature-grad-mult is 0.")

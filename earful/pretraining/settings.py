@@ -86,8 +86,8 @@ def resolve(given: Values) -> Values:
     for name, value in inherited.items():
         if values.get(name) != value:
             raise UserError(
-                f"--init-from {given['init_from']} has {flag(name)} {spell(value)}, not {spell(values.get(name))}. "
-                "Leave the flag out: the architecture comes from the checkpoint."
+                f"--init-from {given['init_from']} has {flag(name)} {spell(value)}, not "
+                f"{spell(values.get(name))}. Leave the flag out: the architecture comes from the checkpoint."
             )
     _refuse_idle_flags(given, values)
     if (
@@ -100,8 +100,8 @@ def resolve(given: Values) -> Values:
     seconds, published = audio_per_update(values), default["update_duration"]
     if published and seconds < published / 4:
         logger.warning(
-            "An update holds at most %g s of audio, where the published run has %g s. With so little the preset's "
-            "learning rate may diverge or collapse: --update-duration %g restores it.",
+            "An update holds at most %g s of audio, where the published run has %g s. With so little the "
+            "preset's learning rate may diverge or collapse: --update-duration %g restores it.",
             seconds,
             published,
             published,

@@ -88,9 +88,9 @@ class Health:
                 logger.warning("Skipping cut %s, as %s.", cut_id, failures[cut_id])
         if len(self._unreadable) > self._unreadable_budget:
             raise UserError(
-                f"{len(self._unreadable)} cuts cannot be read: {some_of(sorted(self._unreadable))}. The limit is "
-                f"--max-unreadable {self.config.max_unreadable}, or half of the corpus. Restore the audio files "
-                "that the log names, or raise the limit."
+                f"{len(self._unreadable)} cuts cannot be read: {some_of(sorted(self._unreadable))}. The "
+                f"limit is --max-unreadable {self.config.max_unreadable}, or half of the corpus. Restore "
+                "the audio files that the log names, or raise the limit."
             )
 
     def check_collapse(self, figures: dict[str, float]) -> None:
@@ -104,8 +104,9 @@ class Health:
         lasted = updates - memory.setdefault("collapsed_since", updates)
         if lasted >= self.config.collapse_patience and self._warned_of_collapse:
             raise UserError(
-                f"Stopped, as the model has been collapsed since update {memory['collapsed_since']}. {diagnosis} "
-                "Go back to an earlier checkpoint with other flags, or train on with --collapse-patience 0."
+                f"Stopped, as the model has been collapsed since update {memory['collapsed_since']}. "
+                f"{diagnosis} Go back to an earlier checkpoint with other flags, or train on with "
+                "--collapse-patience 0."
             )
         if lasted >= self.config.collapse_patience / 2 and not self._warned_of_collapse:
             self._warned_of_collapse = True

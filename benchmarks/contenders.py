@@ -1,0 +1,100 @@
+"""One training update of Earful and of its peers, on equal terms.
+
+All use the Base sizes, dropout 0.1, no LayerDrop, fused AdamW, and masks that were drawn beforehand
+wherever the library allows it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
+from earful.build import COMPONENTS, Choices, build_objective, build_optimizer
+from earful.objectives.masking import span_mask
+from earful.presets import preset_values
+from earful.training.step import StepConfig, Stepper
+from earful.training.world import World
+
+Update = Callable[[], object]
+_CLASSES = 504
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int
+    seconds: float
+    device: torch.device
+    precision: str
+
+    @property
+    def samples(self) -> int:
+        return int(self.seconds * SAMPLE_RATE)
+
+    @property
+    def frames(self) -> int:
+        return (self.samples - 400) // FRAME_HOP + 1
+
+    def audio(self) -> Tensor:
+        return 0.1 * torch.randn(self.rows, self.samples)
+
+
+def earful(load: Workload, **flags: Any) -> Update:
+    """The trainer's own `Stepper`, with the preset's settings."""
+    choices = Choices.from_values(flags).to_values()
+    values = preset_values(choices["preset"], [choices[kind] for kind in COMPONENTS]) | choices
+    values |= {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision} | flags
+    objective = build_objective(values)
+    stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), World(load.device))
+    rng = np.random.default_rng(0)
+    labels = rng.integers(_CLASSES, size=(load.rows, load.frames))
+    batch = Batch(load.audio(), objective.target_drawer()(load.rows, load.samples, labels, rng))
+    return lambda: stepper.update([batch], batch.targets.count, rate_factor=0.01)
+
+
+def transformers_wav2vec2(load: Workload) -> Update:
+    from transformers import Wav2Vec2Config, Wav2Vec2ForPreTraining
+
+    model = Wav2Vec2ForPreTraining(Wav2Vec2Config(layerdrop=0, activation_dropout=0, feat_proj_dropout=0.1))
+    rng = np.random.default_rng(0)
+    mask = span_mask(load.rows, load.frames, 0.65, 10, 2, rng)
+    negatives = [
+        rng.choice(np.flatnonzero(row), (load.frames, 100)) + number * load.frames
+        for number, row in enumerate(mask)
+    ]
+    inputs = {
+        "input_values": load.audio(),
+        "mask_time_indices": torch.from_numpy(mask),
+        "sampled_negative_indices": torch.from_numpy(np.stack(negatives)),
+    }
+    return _peer_update(load, model, lambda: model(**{k: v.to(load.device) for k, v in inputs.items()}).loss)
+
+
+def torchaudio_hubert(load: Workload) -> Update:
+    from torchaudio.models import hubert_pretrain_base
+
+    model = hubert_pretrain_base(encoder_layer_drop=0, num_classes=_CLASSES)
+    audio, labels = load.audio(), torch.randint(_CLASSES, (load.rows, load.frames))
+
+    def loss() -> Tensor:
+        logits, _, penalty = model(audio.to(load.device), labels.to(load.device))
+        return -logits.float().log_softmax(-1)[:, 0].sum() + 10 * len(logits) * penalty
+
+    return _peer_update(load, model, loss)
+
+
+def _peer_update(load: Workload, model: nn.Module, loss: Callable[[], Tensor]) -> Update:
+    model.to(load.device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-6, (0.9, 0.98), 1e-6, fused=True)
+
+    def update() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(load.device.type, torch.bfloat16, enabled=load.precision == "bf16"):
+            total = loss()
+        total.backward()
+        optimizer.step()
+
+    return update

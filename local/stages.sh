@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# Kaldi-style options and stages, for prepare.sh and run.sh. Source it before leaving the caller's folder.
+
+caller_dir=$PWD
+extra=()
+
+fail() {
+  echo "Error: $*" >&2
+  exit 1
+}
+
+# The script's opening comment is its help.
+print_help() {
+  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$(basename "$0")"
+}
+
+# Set the variables named in $options from --name VALUE or --name=VALUE. Other words go to $extra.
+parse_options() {
+  local name
+  while (($#)); do
+    if [[ "$1" == -h || "$1" == --help ]]; then
+      print_help
+      exit 0
+    fi
+    name=${1%%=*}
+    name=${name#--}
+    name=${name//-/_}
+    if [[ "$1" != --* || " ${options:?} " != *" $name "* ]]; then
+      extra+=("$1")
+    elif [[ "$1" == *=* ]]; then
+      printf -v "$name" %s "${1#*=}"
+    else
+      [[ $# -gt 1 && "$2" != --* ]] || fail "$1 needs a value. See $0 --help."
+      printf -v "$name" %s "$2"
+      shift
+    fi
+    shift
+  done
+}
+
+# Check $stage and $stop_stage against the last stage that there is.
+check_stages() {
+  [[ "${stage:?}" =~ ^(0|-?[1-9][0-9]*)$ && "${stop_stage:?}" =~ ^(0|[1-9][0-9]*)$ ]] ||
+    fail "--stage and --stop-stage take whole numbers. See $0 --help."
+  ((stage <= $1)) || fail "There is no stage $stage: the last is $1. See $0 --help."
+  ((stage <= stop_stage)) || fail "--stage $stage comes after --stop-stage $stop_stage, so nothing would run."
+  ((stage >= 0)) || stage=0
+  ((stop_stage <= $1)) || stop_stage=$1
+}
+
+# Announce stage $1, if it is selected.
+begin_stage() {
+  ((stage <= $1 && $1 <= stop_stage)) || return 1
+  printf '\n== %s, stage %s: %s\n' "$(basename "$0")" "$1" "$2"
+}
+
+# A path as the caller meant it, although the scripts run in the recipe's root.
+from_caller() {
+  if [[ "$1" == /* || "$caller_dir" -ef . ]]; then echo "$1"; else echo "$caller_dir/$1"; fi
+}
+
+# Settle $corpus, $data_dir and $exp_dir. Each corpus but the sample gets subfolders of its own.
+choose_folders() {
+  local subfolder
+  case "${corpus:?}" in
+    sample) subfolder="" ;;
+    mini-librispeech | librispeech) subfolder="/$corpus" ;;
+    *)
+      corpus=$(from_caller "$corpus")
+      [[ -d "$corpus" ]] ||
+        fail "--corpus $corpus is not a folder. Give one, or sample, mini-librispeech or librispeech."
+      subfolder="/$(basename "$(cd "$corpus" && pwd)")"
+      ;;
+  esac
+  if [[ -n "${data_dir:-}" ]]; then data_dir=$(from_caller "$data_dir"); else data_dir="data$subfolder"; fi
+  if [[ -n "${exp_dir:-}" ]]; then exp_dir=$(from_caller "$exp_dir"); else exp_dir="exp$subfolder"; fi
+}

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Usage: ./prepare.sh [OPTIONS] [FLAGS]
+#
+# Makes manifests and labels. Finished work is skipped while its inputs stay the same.
+#
+# Stages:
+#   0  download the corpus if need be, check its audio, write lhotse cut manifests (earful prepare)
+#   1  cluster MFCC frames into HuBERT's labels (earful label)
+#
+# Options:
+#   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
+#                       a LibriSpeech folder, or any folder of audio
+#   --stage N           the first stage to run
+#   --stop-stage N      the last stage to run
+#   --data-dir PATH     default: data for the sample, otherwise data/CORPUS
+#   --exp-dir PATH      accepted so that run.sh's options fit here too; nothing is written to it
+#
+# With one stage selected, further FLAGS go to its command:
+#   ./prepare.sh --stage 1 --num-clusters 200
+set -euo pipefail
+# shellcheck source=local/stages.sh
+source "$(dirname "$0")/local/stages.sh"
+cd "$(dirname "$0")"
+source local/environment.sh
+
+corpus=sample stage=0 stop_stage=100 data_dir="" exp_dir=""
+options="corpus stage stop_stage data_dir exp_dir"
+parse_options "$@"
+check_stages 1
+((${#extra[@]} == 0 || stage == stop_stage)) ||
+  fail "${extra[0]} is not an option of prepare.sh. To pass it on, select one stage. See $0 --help."
+choose_folders
+use_environment ""
+
+if begin_stage 0 "manifests"; then
+  python -m earful prepare "$corpus" --manifest-dir "$data_dir/manifests" ${extra[@]+"${extra[@]}"}
+fi
+
+if begin_stage 1 "labels"; then
+  python -m earful label \
+    --manifest-dir "$data_dir/manifests" \
+    --label-dir "$data_dir/labels" \
+    ${extra[@]+"${extra[@]}"}
+fi

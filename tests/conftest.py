@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from kit import CLUSTERS, melody, pretrain_flags, write_audio
+
+from earful.cli.main import main
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """Exact repeatability is promised on a CPU only."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("EARFUL_TEST_DATA"):
+        pytest.skip("EARFUL_TEST_DATA does not name the folder of real speech and reference outputs")
+    return Path(os.environ["EARFUL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Prepared and labelled: 24 clips of 2 to 20 s, some of equal length so that they share batches."""
+    root = tmp_path_factory.mktemp("corpus")
+    lengths = [*np.geomspace(2, 20, 10), *[2.1, 2.5, 3] * 4, 5, 5]
+    for number, seconds in enumerate(lengths):
+        write_audio(root / f"audio/clip{number:02}.wav", melody(seconds, number))
+    folders = ["--manifest-dir", str(root / "manifests")]
+    main(["prepare", str(root / "audio"), *folders])
+    main(["label", *folders, "--label-dir", str(root / "labels"), "--num-clusters", str(CLUSTERS)])
+    return root
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. A traceback fails the test, and so does an unexpected status."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        assert bool(status) == fails, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def exp(tmp_path):
+    return tmp_path / "exp"
+
+
+@pytest.fixture
+def train(cli, corpus, exp):
+    def run(exp_dir=exp, data=corpus, fails=False, **changes):
+        return cli(*pretrain_flags(data, exp_dir, **changes), fails=fails)
+
+    return run

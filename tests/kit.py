@@ -1,0 +1,135 @@
+"""Tiny models, batches and corpora, and ways to run the command line."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+
+from earful.batch import Batch
+from earful.build import Choices, build_objective, build_optimizer
+from earful.config import flag, spell
+from earful.models.conv_layout import standard_layout
+from earful.training.step import StepConfig, Stepper
+from earful.training.world import World
+
+ROOT = Path(__file__).parents[1]
+OBJECTIVES = ["hubert", "wav2vec2"]
+CLUSTERS = 12
+MICRO = {
+    "conv_feature_layers": standard_layout(16),
+    "encoder_layers": 2,
+    "encoder_embed_dim": 32,
+    "encoder_ffn_embed_dim": 64,
+    "encoder_attention_heads": 2,
+    "conv_pos": 8,
+    "conv_pos_groups": 2,
+    "final_dim": 16,
+}
+NO_DROPOUT = dict.fromkeys(
+    ["dropout", "attention_dropout", "dropout_input", "dropout_features", "encoder_layerdrop"], 0.0
+)
+
+
+def settings(**changes):
+    heads = {"num_classes": CLUSTERS, "latent_vars": 8, "num_negatives": 10, "precision": "fp32"}
+    return Choices.from_values(changes).to_values() | MICRO | NO_DROPOUT | heads | changes
+
+
+def make_objective(**changes):
+    torch.manual_seed(0)
+    return build_objective(settings(**changes))
+
+
+def make_stepper(device="cpu", **changes):
+    values = settings(**changes)
+    world = World(torch.device(device))
+    return Stepper(StepConfig.from_values(values), make_objective(**changes), build_optimizer(values), world)
+
+
+def make_batch(objective, rows=2, samples=16_080, seed=0, gain=0.1):
+    rng = np.random.default_rng(seed)
+    audio = torch.from_numpy(gain * rng.standard_normal((rows, samples), dtype=np.float32))
+    labels = rng.integers(CLUSTERS, size=(rows, samples // 320))
+    return Batch(audio, objective.target_drawer()(rows, samples, labels, rng), seed)
+
+
+def gradients(module):
+    return {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
+
+
+def assert_near(actual, reference, name="", relative=1e-4, absolute=1e-5):
+    assert actual.shape == reference.shape, name
+    error = (actual.double() - reference.double()).norm()
+    assert error <= relative * reference.double().norm() + absolute, f"{name}: off by {error:.3g}"
+
+
+def melody(seconds, seed=0, rate=16_000):
+    """Tones that change every 0.2 s, over a little noise: enough structure to cluster and to learn."""
+    rng = np.random.default_rng(seed)
+    pitches = rng.choice(200 * 1.4 ** np.arange(8), int(seconds * 5) + 1).repeat(rate // 5)[
+        : int(seconds * rate)
+    ]
+    return 0.2 * np.sin(2 * np.pi * pitches.cumsum() / rate) + 0.01 * rng.standard_normal(len(pitches))
+
+
+def write_audio(path, audio, rate=16_000, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, audio, rate, **options)
+    return path
+
+
+def as_flags(values):
+    return [
+        word for name, value in values.items() if value is not None for word in (flag(name), spell(value))
+    ]
+
+
+def pretrain_flags(corpus, exp_dir, **changes):
+    """A run of a few seconds. `None` leaves a flag out."""
+    values = {"preset": "tiny", "manifest_dir": corpus / "manifests", "exp_dir": exp_dir, **MICRO}
+    values |= {"precision": "fp32", "log_interval": 1, "tensorboard": False, "warmup_updates": 5}
+    if changes.get("objective", "hubert") == "hubert":
+        values["label_dir"] = corpus / "labels"
+    return ["pretrain", *as_flags(values | changes)]
+
+
+def start(arguments, launcher=(), **variables):
+    """The command line in a process group of its own, with the faults of planted.py at hand."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.Popen(
+        [sys.executable, *launcher, ROOT / "tests/planted.py", *map(str, arguments)],
+        env=environment | {"GLOO_SOCKET_IFNAME": "lo"} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0, timeout=240):
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise
+    assert process.returncode == status, output
+    return output
+
+
+def metrics(exp_dir, split):
+    lines = map(json.loads, (exp_dir / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["split"] == split]
+
+
+def stored(path):
+    return torch.load(path, weights_only=True)
+
+
+def assert_same_weights(first, second):
+    for key in ("model", "model_avg"):
+        torch.testing.assert_close(stored(first)[key], stored(second)[key], rtol=0, atol=0)

@@ -1,0 +1,166 @@
+"""Real processes: the result does not depend on how many there are, or on being killed."""
+
+import os
+import random
+import signal
+import socket
+import time
+from functools import cache
+
+import pytest
+import torch
+from kit import OBJECTIVES, assert_same_weights, finish, metrics, pretrain_flags, start, stored
+
+from earful.training.metrics import read_metrics
+
+pytestmark = pytest.mark.slow
+
+FLAGS = {
+    **dict.fromkeys(["dropout", "attention_dropout", "dropout_input"], 0.1),
+    "encoder_layerdrop": 0.3,
+    "max_sample_size": 320_000,
+    "max_duration": 20,
+    "max_updates": 20,
+    "average_period": 3,
+}
+
+
+@pytest.fixture(scope="module", params=OBJECTIVES)
+def objective(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def command(corpus, objective):
+    return lambda exp, **changes: pretrain_flags(corpus, exp, objective=objective, **FLAGS | changes)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(command, tmp_path_factory):
+    @cache
+    def run(world_size):
+        exp = tmp_path_factory.mktemp("uninterrupted")
+        flags = command(exp, world_size=world_size, accum_grad=4 // world_size)
+        finish(start(flags, PLANT=f"save_first_gradient {exp / 'gradient'}"))
+        assert stored(exp / "last.pt")["plan_length"] % 4 == 1, "the last update should leave a rank idle"
+        return exp
+
+    return run
+
+
+def gradient_error(exp, reference):
+    ours, theirs = (
+        torch.cat([g.flatten() for g in stored(e / "gradient").values()]) for e in (exp, reference)
+    )
+    return (ours - theirs).norm() / theirs.norm()
+
+
+def assert_same_losses(exp, reference):
+    for split in ("train", "valid"):
+        expected = {line["update"]: line["loss"] for line in metrics(reference, split)}
+        losses = {line["update"]: line["loss"] for line in metrics(exp, split) if line["update"] in expected}
+        assert losses == pytest.approx(expected, abs=1e-3)
+    assert len(metrics(exp, "train")) == 20
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def wait_for_update(exp, update, process):
+    while max((line["update"] for line in read_metrics(exp / "metrics.jsonl")), default=0) < update:
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.005)
+
+
+def test_two_ranks_give_the_result_of_one(uninterrupted):
+    assert gradient_error(uninterrupted(2), uninterrupted(1)) < 1e-5
+    assert_same_losses(uninterrupted(2), uninterrupted(1))
+
+
+def test_the_plain_mean_over_ranks_would_not(command, uninterrupted, exp):
+    flags = command(exp, world_size=2, accum_grad=2, max_updates=1)
+    finish(start(flags, PLANT=f"plain_mean {exp / 'gradient'}"))
+    assert gradient_error(exp, uninterrupted(1)) > 1e-3
+
+
+def test_two_torchrun_nodes_with_activation_checkpointing(command, uninterrupted, exp):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    flags = command(exp, update_duration=80, checkpoint_activations=True)
+    plant = f"save_first_gradient {exp / 'gradient'}"
+    for node in [start(flags, [*torchrun, f"--node-rank={rank}"], PLANT=plant) for rank in range(2)]:
+        finish(node)
+    assert gradient_error(exp, uninterrupted(1)) < 1e-5
+    assert_same_losses(exp, uninterrupted(1))
+
+
+def test_resuming_under_srun_on_another_world_size(command, uninterrupted, exp):
+    finish(start(command(exp, accum_grad=4, max_updates=6)))
+    job = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_TASKS_PER_NODE": "2(x2)", "MASTER_ADDR": "127.0.0.1"}
+    job["MASTER_PORT"] = free_port()
+    for task in [start(command(exp), SLURM_PROCID=str(n), SLURM_LOCALID=str(n % 2), **job) for n in range(4)]:
+        finish(task)
+    assert_same_losses(exp, uninterrupted(1))
+
+
+@pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (2, 2)])
+def test_sigkill_at_any_moment_changes_nothing(command, uninterrupted, exp, world_size, workers):
+    flags = command(
+        exp, world_size=world_size, accum_grad=4 // world_size, num_workers=workers, save_every_n=3
+    )
+    finish(start(flags, PLANT="killed_while_saving 2 writing"), -signal.SIGKILL)
+    finish(start(flags, PLANT="killed_while_saving 1 linking"), -signal.SIGKILL)
+    for update in (7, 12):
+        process = start(flags)
+        wait_for_update(exp, update, process)
+        time.sleep(random.uniform(0, 0.1))
+        process.kill()  # The launcher alone. Its output closes only when its ranks have gone too.
+        finish(process, -signal.SIGKILL, timeout=30)
+    finish(start(flags))
+    reference = uninterrupted(world_size)
+    assert_same_weights(exp / "last.pt", reference / "last.pt")
+    assert {path.name for path in reference.glob("*.pt")} <= {path.name for path in exp.glob("*.pt")}
+    for split in ("train", "valid"):
+        ours, theirs = (
+            [(line["update"], line["loss"]) for line in metrics(e, split)] for e in (exp, reference)
+        )
+        assert ours == theirs
+
+
+def test_signals_stop_the_run_with_a_checkpoint_of_the_current_update(command, uninterrupted, exp):
+    flags = command(exp, world_size=2, accum_grad=2)
+    for update, send, number in (
+        (1, os.kill, signal.SIGTERM),
+        (6, os.kill, signal.SIGUSR1),
+        (11, os.killpg, signal.SIGINT),
+    ):
+        process = start(flags)
+        wait_for_update(exp, update, process)
+        send(process.pid, number)
+        output = finish(process, timeout=30)
+        current = metrics(exp, "train")[-1]["update"]
+        assert f"Stopped on request at update {current}" in output and "Traceback" not in output
+        assert stored(exp / f"checkpoint-{current}.pt")["progress"]["updates"] == current
+        assert (exp / "status").read_text() == "stopped\n"
+    finish(start(flags))
+    assert_same_weights(exp / "last.pt", uninterrupted(2) / "last.pt")
+
+
+def test_two_runs_cannot_share_a_folder(command, exp):
+    flags = command(exp, max_updates=10**6)
+    first = start(flags)
+    try:
+        wait_for_update(exp, 1, first)
+        first.send_signal(signal.SIGSTOP)
+        assert "Another run is using" in finish(start(flags), 1)
+    finally:
+        first.kill()
+        first.communicate()

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch.nn.functional as F
+from kit import OBJECTIVES, assert_near, make_batch, make_objective
+
+from earful.data.splits import SHORTEST_CLIP
+from earful.objectives.masking import span_mask
+from earful.progress import Progress
+
+
+def test_masks_are_seeded_equal_in_count_and_cover_about_half():
+    first, again, other = (span_mask(4, 800, 0.65, 10, 2, np.random.default_rng(seed)) for seed in (0, 0, 1))
+    assert (first == again).all() and (first != other).any()
+    assert len(set(first.sum(1))) == 1
+    assert 0.42 < first.mean() < 0.52
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("span", [1, 10])
+def test_clips_as_short_as_one_span_train(name, span):
+    objective = make_objective(objective=name, mask_length=span)
+    for samples in range(SHORTEST_CLIP, 4400, 320):
+        batch = make_batch(objective, samples=samples, seed=samples)
+        assert batch.targets.count >= 4
+        assert objective(batch).total.isfinite()
+
+
+def test_negatives_are_other_masked_frames_of_the_row():
+    drawn = make_batch(make_objective(objective="wav2vec2", num_negatives=500)).targets.tensors
+    masked = drawn["masked"].size(1)
+    for frame in range(masked):
+        assert set(drawn["negatives"][0, frame].tolist()) == set(range(masked)) - {frame}
+
+
+def test_gumbel_temperature_follows_the_updates():
+    objective = make_objective(objective="wav2vec2")
+    for updates, expected in ((0, 2), (100_000, 2 * 0.999995**100_000), (400_000, 0.5)):
+        objective.clock.progress = Progress(updates=updates)
+        assert objective.temperature == pytest.approx(expected)
+
+
+def test_a_collapsed_codebook_does_not_count_as_accurate():
+    objective = make_objective(objective="wav2vec2")
+    objective.quantiser.scorer.bias.data[::8] = 1000
+    loss = objective(make_batch(objective))
+    figures = objective.figures({name: (x / n).detach().numpy() for name, (x, n) in loss.statistics.items()})
+    assert figures["loss_contrastive"] == figures["accuracy"] == 0
+    assert figures["code_perplexity"] == pytest.approx(2)
+    assert "collapsed" in objective.collapse(figures)
+
+
+def test_linear_head_with_both_weights_is_the_plain_formula():
+    objective = make_objective(hubert_head="linear", pred_masked_weight=0.7, pred_nomask_weight=0.2)
+    batch = make_batch(objective)
+    mask, labels = batch.targets.tensors["time_mask"], batch.targets.tensors["labels"]
+    embedded = objective.backbone.embed(batch.waveforms)
+    logits = objective.head(objective.backbone.encode(embedded, mask)) / 0.1
+    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+    expected = (
+        0.7 * losses[mask].sum() + 0.2 * losses[~mask].sum() + 10 * mask.sum() * embedded.raw.square().mean()
+    )
+    assert_near(objective(batch).total, expected)
