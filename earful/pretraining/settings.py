@@ -123,7 +123,7 @@ def _complete(values: Values) -> Values:
 
 def _backbone_architecture(checkpoint: Path) -> Values:
     stored = read_checkpoint(checkpoint, verify=False)["settings"]
-    parts = [BackboneConfig, section_of("frontend", stored), section_of("encoder", stored)]
+    parts: list[type[Settings]] = [BackboneConfig, section_of("frontend", stored), section_of("encoder", stored)]
     return architecture_of(_complete(stored), parts) | {
         kind: stored[kind] for kind in ("frontend", "encoder")
     }

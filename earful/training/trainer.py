@@ -168,7 +168,7 @@ class Trainer:
 
     def _validate(self) -> float:
         """Always the same crops and masks, whatever the seed and the number of ranks."""
-        tally, unreadable = Tally(), {}
+        tally, unreadable = Tally(), dict[str, str]()
         for share in self.valid.shares(self.valid.plan(seed=0, epoch=0), self.world.rank, self.world.size):
             tally.add(self.stepper.evaluate(batch) for batch in share.batches if batch.targets.count)
             unreadable |= share.unreadable
