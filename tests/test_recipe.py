@@ -1,0 +1,68 @@
+"""The shell scripts and the installed package, as a user meets them."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from kit import MICRO, ROOT, as_flags, metrics
+
+
+def run(*command, cwd, status=0, **variables):
+    environment = os.environ | variables
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--stage 99", "no stage 99"),
+        ("--stage two", "whole numbers"),
+        ("--stage 1 --stop-stage 0", "nothing would run"),
+        ("--corpus", "needs a value"),
+        ("--corpus nowhere", "is not a folder"),
+        ("--max-updates 5", "--max-updates is not an option"),
+    ],
+)
+@pytest.mark.parametrize("script", ["run.sh", "prepare.sh"])
+def test_scripts_explain_mistakes(tmp_path, script, arguments, message):
+    assert message in run(ROOT / script, *arguments.split(), cwd=tmp_path, status=1)
+
+
+def test_help_lists_the_stages(tmp_path):
+    assert "1  pretrain HuBERT" in run(ROOT / "run.sh", "--help", cwd=tmp_path)
+    assert "1  cluster MFCC" in run(ROOT / "prepare.sh", "--help", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_stages_run_from_another_folder_and_skip_finished_work(corpus, tmp_path):
+    def stage(number, *flags):
+        folders = ["--corpus", os.path.relpath(corpus / "audio", tmp_path), "--data-dir", "d a", "--exp-dir=e x"]
+        return run(ROOT / "run.sh", *folders, "--stage", number, "--stop-stage", number, *flags, cwd=tmp_path)
+
+    short = as_flags(MICRO | {"max_updates": 3})
+    stage(1, *short)
+    summary = stage(2, *short).partition("== Results")[2]
+    for name in ("hubert", "wav2vec2"):
+        assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
+        assert f"{name}/last.pt" in summary
+    assert stage(0).count("up to date") == 2
+    assert "Saved" not in stage(1, *short)
+
+
+@pytest.mark.slow
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    shutil.copytree(ROOT / "earful", tmp_path / "source/earful")
+    for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "source", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("source/dist/*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", wheel, cwd=tmp_path)
+    installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
+    assert str(tmp_path) in run(sys.executable, "-c", "import earful; print(earful.__file__)", **installed)
+    for command in ("prepare sample", "label --fit-duration 60", "pretrain --preset tiny --max-updates 2"):
+        run(tmp_path / "site/bin/earful", *command.split(), **installed)
+    assert (tmp_path / "exp/hubert/last.pt").exists()
