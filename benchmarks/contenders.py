@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
-from earful.build import COMPONENTS, Choices, build_objective, build_optimizer
+from earful.build import COMPONENTS, build_objective, build_optimizer, choose
 from earful.objectives.masking import span_mask
 from earful.presets import preset_values
 from earful.training.step import StepConfig, Stepper
@@ -44,7 +44,7 @@ class Workload:
 
 def earful(load: Workload, **flags: Any) -> Update:
     """The trainer's own `Stepper`, with the preset's settings."""
-    choices = Choices.from_values(flags).to_values()
+    choices = choose(flags)
     values = preset_values(choices["preset"], [choices[kind] for kind in COMPONENTS]) | choices
     values |= {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision} | flags
     objective = build_objective(values)

@@ -1,6 +1,5 @@
 """The only place where names become classes. A new component is one line in a table."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,24 +10,33 @@ import torch
 from earful.config import Settings, Values, setting
 from earful.models.backbone import Backbone, BackboneConfig
 from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
+from earful.models.fbank_frontend import FbankFrontend, FbankFrontendConfig
 from earful.models.transformer import Transformer, TransformerConfig
+from earful.models.zipformer.config import ZipformerConfig
+from earful.models.zipformer.encoder import Zipformer
 from earful.objective import Objective
 from earful.objectives.hubert import Hubert, HubertConfig
 from earful.objectives.wav2vec2 import Wav2Vec2, Wav2Vec2Config
 from earful.optim.adamw import AdamWConfig, adamw
-from earful.optim.schedule import LinearSchedule, Schedule
+from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
+from earful.optim.schedule import Eden, LinearSchedule, Schedule
 from earful.presets import PRESETS
 from earful.progress import Clock
 from earful.training.checkpoint import read_checkpoint
 from earful.training.step import OptimizerFactory
 
-# flag -> name -> (its settings, what is built from them)
-COMPONENTS: dict[str, dict[str, tuple[type[Settings], Callable[..., Any]]]] = {
-    "frontend": {"conv": (ConvFrontendConfig, ConvFrontend)},
-    "encoder": {"transformer": (TransformerConfig, Transformer)},
+Component = tuple[type[Settings], Any]  # Its settings, and the callable that builds it from them.
+
+# flag -> name -> component
+COMPONENTS: dict[str, dict[str, Component]] = {
+    "frontend": {"conv": (ConvFrontendConfig, ConvFrontend), "fbank": (FbankFrontendConfig, FbankFrontend)},
+    "encoder": {"transformer": (TransformerConfig, Transformer), "zipformer": (ZipformerConfig, Zipformer)},
     "objective": {"hubert": (HubertConfig, Hubert), "wav2vec2": (Wav2Vec2Config, Wav2Vec2)},
-    "optimizer": {"adamw": (AdamWConfig, adamw)},
-    "scheduler": {"linear": (LinearSchedule, lambda schedule: schedule)},
+    "optimizer": {"adamw": (AdamWConfig, adamw), "scaled-adam": (ScaledAdamConfig, ScaledAdam)},
+    "scheduler": {
+        "linear": (LinearSchedule, lambda schedule: schedule),
+        "eden": (Eden, lambda schedule: schedule),
+    },
 }
 # A loaded model may be trained inside another program, which expects plain gradients and every layer.
 _WITHOUT_TRAINING_TRICKS = {
@@ -52,9 +60,23 @@ class Choices(Settings):
         "conv", "from audio to frames", choices=tuple(COMPONENTS["frontend"]), architecture=True
     )
     optimizer: str = setting(
-        "adamw", "the optimiser", choices=tuple(COMPONENTS["optimizer"]), architecture=True
+        "adamw",
+        "by default scaled-adam for the Zipformer or with --base-lr, else adamw",
+        choices=tuple(COMPONENTS["optimizer"]),
+        architecture=True,
     )
-    scheduler: str = setting("linear", "the learning-rate schedule", choices=tuple(COMPONENTS["scheduler"]))
+    scheduler: str = setting(
+        "linear", "by default eden with scaled-adam, else linear", choices=tuple(COMPONENTS["scheduler"])
+    )
+
+
+def choose(given: Values) -> Values:
+    """The choices, with the optimiser and the schedule that go with the other flags."""
+    # icefall trains both encoders with ScaledAdam, and --base-lr is how its users ask for that.
+    scaled = given.get("encoder") == "zipformer" or "base_lr" in given
+    optimizer = given.get("optimizer", "scaled-adam" if scaled else "adamw")
+    usual = {"optimizer": optimizer, "scheduler": "eden" if optimizer == "scaled-adam" else "linear"}
+    return Choices.from_values(usual | given).to_values()
 
 
 def section_of(kind: str, values: Values) -> type[Settings]:
@@ -68,7 +90,8 @@ def _build(kind: str, values: Values, *arguments: Any) -> Any:
 
 def build_backbone(values: Values) -> Backbone:
     clock = Clock()
-    frontend, encoder = _build("frontend", values, clock), _build("encoder", values, clock)
+    encoder = _build("encoder", values, clock)
+    frontend = _build("frontend", values, clock, encoder.input_dim)
     return Backbone(BackboneConfig.from_values(values), frontend, encoder, clock)
 
 

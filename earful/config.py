@@ -24,6 +24,7 @@ class Rules:
     below: float | None = None
     choices: tuple[str, ...] = ()
     parse: Callable[[str], Any] | None = None  # For text that the field's type does not explain.
+    alias: str | None = None  # Another toolkit's flag for the same thing.
     repeatable: bool = False  # A tuple that grows each time the flag is given.
     architecture: bool = False  # Weights trained with one value mean nothing with another.
     # When the setting has an effect: in words, and as a test on a namespace of all settings.

@@ -10,6 +10,12 @@ from earful.config import Values
 from earful.models.conv_layout import standard_layout
 
 _NO_DROPOUT = {"dropout_input": 0.0, "dropout_features": 0.0, "dropout": 0.0, "attention_dropout": 0.0}
+_ZIPFORMER = {"hubert_head": "linear"}
+_FBANK = {
+    "feature_penalty": 0.0,
+    "feature_grad_mult": 1.0,
+}  # Its output is normalised, and needs no restraint.
+_SCALED_ADAM = {"clip_norm": 0.0}  # It clips by itself.
 
 PRESETS: dict[str, dict[str, Values]] = {
     # Minutes of audio on a laptop: for the sample and for tests.
@@ -42,6 +48,21 @@ PRESETS: dict[str, dict[str, Values]] = {
             "num_negatives": 20,
             "latent_temp": (2.0, 0.5, 0.999),
         },
+        "fbank": {**_FBANK, "num_mel_bins": 40, "fbank_channels": (4, 8, 16), "ref_duration": 1.0},
+        "zipformer": {
+            **_ZIPFORMER,
+            "downsampling_factor": (1, 2),
+            "num_encoder_layers": (1,),
+            "encoder_dim": (64, 96),
+            "encoder_unmasked_dim": (64,),
+            "feedforward_dim": (128, 192),
+            "num_heads": (2,),
+            "query_head_dim": (16,),
+            "cnn_module_kernel": (15,),
+            "ref_duration": 1.0,
+        },
+        "scaled-adam": _SCALED_ADAM,
+        "eden": {"warmup_batches": 100.0, "lr_batches": 500.0, "lr_epochs": 100.0, "max_updates": 1500},
         "adamw": {"lr": 2e-3},
         "linear": {"warmup_updates": 100, "total_updates": 1500, "final_lr_factor": 0.05},
     },
@@ -67,19 +88,45 @@ PRESETS: dict[str, dict[str, Values]] = {
             "conv_pos_groups": 8,
             "encoder_layerdrop": 0.0,
         },
-        "hubert": {"mask_prob": 0.65, "mask_length": 5},
+        # Short crops put more speakers in a batch, and the unmasked loss gets the convolutions going early.
+        "hubert": {
+            "mask_length": 5,
+            "max_sample_size": 32_080,
+            "pred_nomask_weight": 0.5,
+            "feature_penalty": 1.0,
+        },
         "wav2vec2": {
             "mask_length": 5,
             "latent_vars": 64,
             "num_negatives": 50,
             "latent_temp": (2.0, 0.5, 0.9995),
         },
+        "fbank": {**_FBANK, "num_mel_bins": 40, "fbank_channels": (8, 16, 32), "ref_duration": 4.0},
+        "zipformer": {
+            **_ZIPFORMER,
+            "downsampling_factor": (1, 2, 4, 2),
+            "num_encoder_layers": (1,),
+            "encoder_dim": (96, 128, 192, 128),
+            "encoder_unmasked_dim": (96,),
+            "feedforward_dim": (192, 256, 384, 256),
+            "num_heads": (4,),
+            "query_head_dim": (16,),
+            "cnn_module_kernel": (15,),
+            "ref_duration": 4.0,
+        },
+        "scaled-adam": _SCALED_ADAM,
+        "eden": {"warmup_batches": 200.0, "lr_batches": 1000.0, "lr_epochs": 100.0, "max_updates": 2500},
         "adamw": {"lr": 1e-3},
-        "linear": {"warmup_updates": 200, "total_updates": 3000, "final_lr_factor": 0.05},
+        "adamw hubert": {"lr": 2e-3},
+        "linear": {"warmup_updates": 200, "total_updates": 2500, "final_lr_factor": 0.05},
     },
     "base": {
         "hubert": {"update_duration": 32 * 87.5, "mask_prob": 0.8, "clip_norm": 10.0},
         "wav2vec2": {"update_duration": 64 * 87.5},
+        "zipformer": {**_ZIPFORMER, "max_duration": 300.0, "update_duration": 4800.0},
+        "fbank": _FBANK,
+        "scaled-adam": _SCALED_ADAM,
+        "eden": {"num_epochs": 100},
     },
     "large": {
         "": {
@@ -114,6 +161,17 @@ PRESETS: dict[str, dict[str, Values]] = {
             "lr": 5e-3,
             "total_updates": 1_000_000,
         },
+        # No large Zipformer is published for pretraining. This one is about the large Transformer's size.
+        "zipformer": {
+            **_ZIPFORMER,
+            "num_encoder_layers": (2, 2, 4, 5, 4, 2),
+            "encoder_dim": (256, 512, 768, 1024, 768, 512),
+            "encoder_unmasked_dim": (256, 256, 384, 384, 384, 256),
+            "feedforward_dim": (768, 1024, 2048, 3072, 2048, 1024),
+        },
+        "fbank": _FBANK,
+        "scaled-adam": _SCALED_ADAM,
+        "eden": {"num_epochs": 100},
     },
 }
 

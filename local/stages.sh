@@ -54,6 +54,23 @@ begin_stage() {
   printf '\n== %s, stage %s: %s\n' "$(basename "$0")" "$1" "$2"
 }
 
+# Run a command, pass on any signal that the script gets, and end the script after such a signal.
+supervised() {
+  local child status=0 signalled=""
+  "$@" <&0 &
+  child=$!
+  trap 'signalled=1; kill -TERM "$child" 2>/dev/null' TERM INT USR1 HUP
+  # A trapped signal ends `wait` early, while the child is still saving its checkpoint.
+  until wait "$child" && status=0 || { status=$? && ! kill -0 "$child" 2>/dev/null; }; do :; done
+  trap - TERM INT USR1 HUP
+  [[ -z "$signalled" ]] || exit "$status"
+  return "$status"
+}
+
+python() {
+  supervised "$(type -P python)" "$@"
+}
+
 # A path as the caller meant it, although the scripts run in the recipe's root.
 from_caller() {
   if [[ "$1" == /* || "$caller_dir" -ef . ]]; then echo "$1"; else echo "$caller_dir/$1"; fi

@@ -23,6 +23,9 @@ _RENAMES = [
     (r"^encoder\.layers\.(\d+)\.(fc1|feed_forward\.intermediate_dense)", _LAYER + ".expand"),
     (r"^encoder\.layers\.(\d+)\.(fc2|feed_forward\.output_dense)", _LAYER + ".contract"),
     (r"^encoder\.layers\.(\d+)\.final_layer_norm", _LAYER + ".feed_forward_norm"),
+    (r"^encoder\.encoders\.(\d)\.(encoder\.)?", r"backbone.encoder.stacks.\1."),
+    (r"bypass_scale$", "scale"),
+    (r"downsample\.bias$", "downsample_logits"),
     (r"^quantizer\.(vars|codevectors)", "quantiser.codebook"),
     (r"^quantizer\.weight_proj", "quantiser.scorer"),
     (r"^project_q", "target_projection"),
@@ -33,7 +36,9 @@ _RENAMES = [
 
 def translate(tensors, objective):
     own = objective.state_dict()
-    final = "context_projection" if "context_projection.weight" in own else "head.projection"
+    final = next(
+        name for name in ("context_projection", "head.projection", "head") if f"{name}.weight" in own
+    )
     renamed = {}
     for name, tensor in tensors.items():
         for pattern, replacement in _RENAMES:

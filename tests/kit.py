@@ -10,10 +10,11 @@ import numpy as np
 import soundfile
 import torch
 
-from earful.batch import Batch
-from earful.build import Choices, build_objective, build_optimizer
+from earful.batch import Batch, Targets
+from earful.build import build_objective, build_optimizer, choose
 from earful.config import flag, spell
 from earful.models.conv_layout import standard_layout
+from earful.objectives.masking import positions
 from earful.training.step import StepConfig, Stepper
 from earful.training.world import World
 
@@ -21,23 +22,42 @@ ROOT = Path(__file__).parents[1]
 OBJECTIVES = ["hubert", "wav2vec2"]
 CLUSTERS = 12
 MICRO = {
-    "conv_feature_layers": standard_layout(16),
-    "encoder_layers": 2,
-    "encoder_embed_dim": 32,
-    "encoder_ffn_embed_dim": 64,
-    "encoder_attention_heads": 2,
-    "conv_pos": 8,
-    "conv_pos_groups": 2,
-    "final_dim": 16,
+    "conv": {"conv_feature_layers": standard_layout(16)},
+    "fbank": {"num_mel_bins": 23, "fbank_channels": (2, 4, 8)},
+    "transformer": {
+        "encoder_layers": 2,
+        "encoder_embed_dim": 32,
+        "encoder_ffn_embed_dim": 64,
+        "encoder_attention_heads": 2,
+        "conv_pos": 8,
+        "conv_pos_groups": 2,
+        "final_dim": 16,
+    },
+    "zipformer": {
+        "downsampling_factor": (1, 4, 2),
+        "num_encoder_layers": (1,),
+        "encoder_dim": (16, 24, 20),
+        "encoder_unmasked_dim": (12,),
+        "feedforward_dim": (24,),
+        "num_heads": (2,),
+        "query_head_dim": (8,),
+        "value_head_dim": (4,),
+        "cnn_module_kernel": (7,),
+    },
 }
 NO_DROPOUT = dict.fromkeys(
     ["dropout", "attention_dropout", "dropout_input", "dropout_features", "encoder_layerdrop"], 0.0
 )
 
 
+def micro(changes):
+    choices = choose({name: value for name, value in changes.items() if name != "preset"})
+    return MICRO[choices["frontend"]] | MICRO[choices["encoder"]]
+
+
 def settings(**changes):
     heads = {"num_classes": CLUSTERS, "latent_vars": 8, "num_negatives": 10, "precision": "fp32"}
-    return Choices.from_values(changes).to_values() | MICRO | NO_DROPOUT | heads | changes
+    return choose(changes) | micro(changes) | NO_DROPOUT | heads | changes
 
 
 def make_objective(**changes):
@@ -56,6 +76,11 @@ def make_batch(objective, rows=2, samples=16_080, seed=0, gain=0.1):
     audio = torch.from_numpy(gain * rng.standard_normal((rows, samples), dtype=np.float32))
     labels = rng.integers(CLUSTERS, size=(rows, samples // 320))
     return Batch(audio, objective.target_drawer()(rows, samples, labels, rng), seed)
+
+
+def masked_batch(waveforms, mask, **tensors):
+    drawn = {"time_mask": mask, "masked": positions(mask.numpy()), **tensors}
+    return Batch(waveforms, Targets(drawn, int(mask.sum())))
 
 
 def gradients(module):
@@ -91,8 +116,10 @@ def as_flags(values):
 
 def pretrain_flags(corpus, exp_dir, **changes):
     """A run of a few seconds. `None` leaves a flag out."""
-    values = {"preset": "tiny", "manifest_dir": corpus / "manifests", "exp_dir": exp_dir, **MICRO}
-    values |= {"precision": "fp32", "log_interval": 1, "tensorboard": False, "warmup_updates": 5}
+    values = {"preset": "tiny", "manifest_dir": corpus / "manifests", "exp_dir": exp_dir, **micro(changes)}
+    values |= {"precision": "fp32", "log_interval": 1, "tensorboard": False}
+    scheduler = choose(changes | {"preset": "tiny"})["scheduler"]
+    values["warmup_batches" if scheduler == "eden" else "warmup_updates"] = 5
     if changes.get("objective", "hubert") == "hubert":
         values["label_dir"] = corpus / "labels"
     return ["pretrain", *as_flags(values | changes)]

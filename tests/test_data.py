@@ -14,7 +14,7 @@ from earful import UserError
 from earful.batch import Targets
 from earful.data.audio import UnreadableAudio, read_audio
 from earful.data.cuts import find_manifests, read_cuts
-from earful.data.labels import LabelStore, write_labels
+from earful.data.labels import read_labels, write_labels
 from earful.data.loader import Loader
 from earful.data.plan import PlanConfig, plan_epoch
 from earful.data.splits import SplitConfig, read_splits
@@ -74,7 +74,7 @@ def test_crops_keep_audio_and_labels_aligned(cli, tmp_path, rate):
     write_audio(tmp_path / "audio/a.wav", np.arange(80_000) / 80_000, subtype="FLOAT")
     cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
     write_labels(tmp_path, [("a", np.arange(5 * rate - 1))], {"num_clusters": 500, "label_rate": rate})
-    loader = Loader(read_cuts(find_manifests(tmp_path)), LabelStore(tmp_path), keep_labels, PlanConfig(2))
+    loader = Loader(read_cuts(find_manifests(tmp_path)), read_labels(tmp_path), keep_labels, PlanConfig(2))
     starts = set()
     for epoch in range(10):
         (batch,) = next(loader.shares(loader.plan(0, epoch))).batches
@@ -85,11 +85,11 @@ def test_crops_keep_audio_and_labels_aligned(cli, tmp_path, rate):
 
 
 def test_labels_that_do_not_fit_are_refused(corpus, tmp_path):
-    cuts, real = read_cuts(find_manifests(corpus / "manifests")), LabelStore(corpus / "labels")
+    cuts, real = read_cuts(find_manifests(corpus / "manifests")), read_labels(corpus / "labels")
 
     def store(ids=cuts.ids, **changes):
         write_labels(tmp_path, ((id, real[id]) for id in ids), real.info | changes)
-        return LabelStore(tmp_path)
+        return read_labels(tmp_path)
 
     store().check_covers(cuts)
     with pytest.raises(UserError, match="no labels for the cuts clip00"):
@@ -100,7 +100,7 @@ def test_labels_that_do_not_fit_are_refused(corpus, tmp_path):
         store(num_clusters=2).at_frames("clip09", 0, 900)
     (tmp_path / "labels.bin").write_bytes(b"\0\0")
     with pytest.raises(UserError, match="damaged"):
-        LabelStore(tmp_path)
+        read_labels(tmp_path)
 
 
 def test_lhotse_cuts_read_as_lhotse_reads_them(tmp_path):

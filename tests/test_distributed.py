@@ -9,30 +9,30 @@ from functools import cache
 
 import pytest
 import torch
-from kit import OBJECTIVES, assert_same_weights, finish, metrics, pretrain_flags, start, stored
+from kit import assert_same_weights, finish, metrics, pretrain_flags, start, stored
 
 from earful.training.metrics import read_metrics
 
 pytestmark = pytest.mark.slow
 
 FLAGS = {
-    **dict.fromkeys(["dropout", "attention_dropout", "dropout_input"], 0.1),
-    "encoder_layerdrop": 0.3,
+    "dropout_input": 0.1,
     "max_sample_size": 320_000,
     "max_duration": 20,
     "max_updates": 20,
     "average_period": 3,
 }
+RANDOM_TRANSFORMER = {"dropout": 0.1, "attention_dropout": 0.1, "encoder_layerdrop": 0.3}
+MODELS = {
+    "hubert": {"objective": "hubert", **RANDOM_TRANSFORMER},
+    "wav2vec2": {"objective": "wav2vec2", **RANDOM_TRANSFORMER},
+    "zipformer": {"encoder": "zipformer", "frontend": "fbank"},
+}
 
 
-@pytest.fixture(scope="module", params=OBJECTIVES)
-def objective(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def command(corpus, objective):
-    return lambda exp, **changes: pretrain_flags(corpus, exp, objective=objective, **FLAGS | changes)
+@pytest.fixture(scope="module", params=MODELS)
+def command(corpus, request):
+    return lambda exp, **changes: pretrain_flags(corpus, exp, **MODELS[request.param] | FLAGS | changes)
 
 
 @pytest.fixture(scope="module")

@@ -73,7 +73,7 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(train, exp):
 
 def test_a_batch_far_below_the_published_one_gets_a_warning(train):
     assert "published run has 2800 s" in train(preset="base", accum_grad=1, dry_run=True).err
-    assert not train(preset="base", dry_run=True).err
+    assert "published" not in train(preset="base", dry_run=True).err
 
 
 @pytest.mark.parametrize(

@@ -4,25 +4,26 @@ import numpy as np
 import pytest
 from kit import CLUSTERS
 
-from earful.data.labels import LabelStore, write_labels
+from earful.data.labels import read_labels, write_labels
 from earful.labeling.phones import phone_scores
 
 
 def test_labels_are_repeatable_and_skipped_until_an_input_changes(cli, corpus, tmp_path):
     command = ("label", "--manifest-dir", corpus / "manifests", "--label-dir", tmp_path, "--num-clusters")
     cli(*command, CLUSTERS, "--num-workers", 0)
-    store = LabelStore(tmp_path)
+    store = read_labels(tmp_path)
     assert (store.num_clusters, store.rate, len(store["clip00"])) == (CLUSTERS, 100, 198)
-    assert store.identity == LabelStore(corpus / "labels").identity
+    assert store.identity == read_labels(corpus / "labels").identity
     assert "up to date" in cli(*command, CLUSTERS).out
+    assert "up to date" in cli(*command[:-1]).out
     assert "Fitting k-means on 1 cuts" in cli(*command, 5, "--fit-duration", 1).out
-    assert LabelStore(tmp_path)["clip09"].max() == 4
+    assert read_labels(tmp_path)["clip09"].max() == 4
 
 
 @pytest.mark.parametrize(("labels", "pnmi", "purity"), [([0, 1, 2, 2], 1, 1), ([0, 1, 0, 1], 0, 0.5)])
 def test_phone_scores(tmp_path, labels, pnmi, purity):
     write_labels(tmp_path, [("a", np.repeat(labels, 10))], {"num_clusters": 3, "label_rate": 100})
-    scores = phone_scores(LabelStore(tmp_path), {"a": [(0.01, 0.21, "AA"), (0.21, 0.41, "B")]})
+    scores = phone_scores(read_labels(tmp_path), {"a": [(0.01, 0.21, "AA"), (0.21, 0.41, "B")]})
     assert (scores["pnmi"], scores["phone_purity"]) == pytest.approx((pnmi, purity))
 
 

@@ -4,12 +4,10 @@ import pytest
 import torch
 import torchaudio
 from foreign_names import translate
-from kit import CLUSTERS, MICRO, assert_near, gradients, make_batch, make_objective
+from kit import CLUSTERS, MICRO, assert_near, gradients, make_batch, make_objective, masked_batch
 from safetensors.torch import load_file
 
-from earful.batch import Batch, Targets
 from earful.objectives import quantiser
-from earful.objectives.masking import positions
 
 VARIANTS = {
     "post-norm": {"extractor_mode": "default", "layer_norm_first": False, "conv_bias": False},
@@ -27,11 +25,6 @@ def fairseq_case(shared, name, **changes):
     objective = make_objective(objective=name, conv_grad_scale=1, feature_grad_mult=0.1, **changes)
     objective.load_state_dict(translate(weights, objective))
     return objective, load_file(shared / f"reference/fairseq-{name}.safetensors")
-
-
-def masked_batch(waveforms, mask, **tensors):
-    drawn = {"time_mask": mask, "masked": positions(mask.numpy()), **tensors}
-    return Batch(waveforms, Targets(drawn, int(mask.sum())))
 
 
 def assert_gradients(objective, reference):
@@ -135,7 +128,7 @@ def test_torchaudio_hubert(variant, monkeypatch):
         no_mask_overlap=False,
         no_mask_channel_overlap=False,
         extractor_mode="layer_norm" if variant["layer_norm_first"] else "group_norm",
-        extractor_conv_layer_config=list(MICRO["conv_feature_layers"]),
+        extractor_conv_layer_config=list(MICRO["conv"]["conv_feature_layers"]),
         extractor_conv_bias=variant["conv_bias"],
         encoder_layer_norm_first=variant["layer_norm_first"],
         encoder_embed_dim=32,

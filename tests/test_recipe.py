@@ -4,9 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
-from kit import MICRO, ROOT, as_flags, metrics
+from kit import ROOT, as_flags, metrics, micro
 
 
 def run(*command, cwd, status=0, **variables):
@@ -40,17 +41,41 @@ def test_help_lists_the_stages(tmp_path):
 @pytest.mark.slow
 def test_stages_run_from_another_folder_and_skip_finished_work(corpus, tmp_path):
     def stage(number, *flags):
-        folders = ["--corpus", os.path.relpath(corpus / "audio", tmp_path), "--data-dir", "d a", "--exp-dir=e x"]
+        folders = [
+            "--corpus",
+            os.path.relpath(corpus / "audio", tmp_path),
+            "--data-dir",
+            "d a",
+            "--exp-dir=e x",
+        ]
         return run(ROOT / "run.sh", *folders, "--stage", number, "--stop-stage", number, *flags, cwd=tmp_path)
 
-    short = as_flags(MICRO | {"max_updates": 3})
+    short = as_flags(micro({}) | {"max_updates": 3})
     stage(1, *short)
+    stage(3, "--max-updates", 3)
     summary = stage(2, *short).partition("== Results")[2]
-    for name in ("hubert", "wav2vec2"):
+    for name in ("hubert", "wav2vec2", "zipformer"):
         assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
         assert f"{name}/last.pt" in summary
     assert stage(0).count("up to date") == 2
     assert "Saved" not in stage(1, *short)
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_script_stops_the_trainer_and_the_data_stays(corpus, tmp_path):
+    shutil.copytree(corpus / "audio", tmp_path / "audio")
+    command = [ROOT / "run.sh", "--corpus=audio", "--data-dir=data", "--exp-dir=exp", "--preset=tiny"]
+    status = tmp_path / "exp/hubert/status"
+    for _ in range(2):
+        script = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+        while not status.exists() or status.read_text() != "running\n":
+            assert script.poll() is None
+            time.sleep(0.1)
+        script.terminate()
+        assert script.wait(timeout=60) == 0 and status.read_text() == "stopped\n"
+        output, _ = script.communicate()
+        (tmp_path / "audio/clip03.wav").unlink(missing_ok=True)
+    assert "Keeping" in output and "Resuming" in output and "stage 2" not in output
 
 
 @pytest.mark.slow

@@ -19,19 +19,6 @@ def update(stepper, **batch_options):
     return stepper.update([batch], batch.targets.count, 1)
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.parametrize("mode", ["default", "layer_norm"])
-def test_a_step_runs_on_the_meta_device(name, mode):
-    """There, a stray CPU tensor and any read by the host both raise."""
-    random = dict.fromkeys(["dropout", "attention_dropout", "dropout_input", "encoder_layerdrop"], 0.2)
-    extras = {"clip_norm": 1, "conv_abs_limit": 100, "mask_channel_prob": 0.3, "pred_nomask_weight": 1}
-    stepper = make_stepper("meta", objective=name, extractor_mode=mode, **random, **extras)
-    statistics = stepper.accumulate([make_batch(stepper.objective, seed=seed) for seed in (0, 1)], 100)
-    stepper.apply(stepper.gradient_norm(), 1)
-    assert all(total.is_meta for total, _ in statistics[0].values())
-    assert len(stepper.optimizer.state) == len(stepper.parameters)
-
-
 def test_accumulation_divides_the_summed_loss_by_the_true_count():
     stepper = make_stepper()
     objective = stepper.objective

@@ -1,6 +1,7 @@
 """Whole runs in this process: what they write, and how they resume."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -104,6 +105,36 @@ def test_a_flipped_byte_in_the_newest_checkpoint_falls_back(train, exp):
     (exp / "last.pt").write_bytes(content)
     assert "Going on from checkpoint-2.pt" in train(max_updates=4, save_every_n=2).err
     assert_same_weights(exp / "last.pt", original)
+
+
+def test_damage_to_the_pickle_falls_back_too(train, exp):
+    train(max_updates=4, save_every_n=2)
+    with (exp / "last.pt").open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(4096))
+    assert "Going on from checkpoint-2.pt" in train(max_updates=4, save_every_n=2).err
+
+
+def test_a_failure_in_validation_costs_no_training(train, exp, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("earful.training.step.Stepper.evaluate", Mock(side_effect=MemoryError))
+        train(num_epochs=1, fails=True)
+    assert names(exp) == ["epoch-1", "last"] and (exp / "status").read_text() == "failed\n"
+    train(num_epochs=1)
+    assert len(metrics(exp, "valid")) == 1 and "best-valid-loss" in names(exp)
+
+
+def test_old_epochs_are_thinned_out(train, exp):
+    train(num_epochs=23, keep_last_epochs=2, max_sample_size=1600)
+    assert sorted(int(path.stem[6:]) for path in exp.glob("epoch-*")) == [*range(1, 11), 20, 22, 23]
+
+
+def test_init_from_needs_a_new_folder_and_its_source_only_once(train, exp, tmp_path):
+    train(max_updates=1)
+    assert "another --exp-dir" in train(init_from=exp / "last.pt", fails=True).err
+    train(tmp_path / "new", init_from=exp / "last.pt", max_updates=1)
+    shutil.rmtree(exp)
+    assert "Resuming" in train(tmp_path / "new", init_from=exp / "last.pt", max_updates=2).out
 
 
 def test_a_run_with_only_damaged_checkpoints_does_not_begin_again(train, exp):

@@ -35,6 +35,7 @@ class Parser(argparse.ArgumentParser):
                     kind = section.kind(name)
                     group.add_argument(
                         flag(name),
+                        *([rules.alias] if rules.alias else []),
                         type=partial(_parse, kind, rules, optional=getattr(section, name) is None),
                         action="extend" if rules.repeatable else "store",
                         metavar="|".join(rules.choices) or _placeholder(kind),

@@ -46,6 +46,14 @@ def prepare(
                 f"{manifest_dir / name} was not written by Earful. Choose another --manifest-dir."
             )
 
+    origin = str(Path(source).resolve()) if source not in ("sample", *DOWNLOADS) else source
+    if stamp.get("source", origin) != origin:
+        logger.warning(
+            "Replacing the manifests of %s in %s, which came from %s.",
+            corpus.name,
+            manifest_dir,
+            stamp["source"],
+        )
     usable, rejected = _audit(corpus)
     if not usable:
         reasons = [f"{path}: {reason}" for path, reason in rejected.items()]
@@ -53,6 +61,7 @@ def prepare(
     # Claim the names first: an interrupted run must know its own files, and must not pass as finished.
     stamp = {
         "format_version": FORMAT_VERSION,
+        "source": origin,
         "inputs": None,
         "manifests": [*stamp["manifests"], *names.values()],
     }

@@ -4,16 +4,18 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
 from earful.data.audio import ALL_CHANNELS, read_audio
 from earful.errors import UserError
+
+Parsed = TypeVar("Parsed")
 
 
 class _Cut(NamedTuple):
@@ -73,7 +75,7 @@ def read_cuts(manifests: Sequence[Path]) -> CutTable:
     """Read manifests into one table, sorted by id. A cut that several of them list is kept once."""
     cuts: dict[str, _Cut] = {}
     for manifest in manifests:
-        for cut in _read_manifest(manifest):
+        for cut in read_manifest(manifest, _parse_cut):
             if cuts.setdefault(cut.id, cut)[2:] != cut[2:]:
                 raise UserError(
                     f"{manifest} gives the id {cut.id} to a second piece of audio ({cut.path}; the first is "
@@ -88,7 +90,7 @@ def read_cuts(manifests: Sequence[Path]) -> CutTable:
     )
 
 
-def _read_manifest(path: Path) -> Iterator[_Cut]:
+def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
     if not path.is_file():
         raise UserError(f"The manifest {path} does not exist. Check the path, or run `earful prepare`.")
     number = 0
@@ -96,7 +98,7 @@ def _read_manifest(path: Path) -> Iterator[_Cut]:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):  # noqa: B007
                 if line.strip():
-                    yield _parse_cut(json.loads(line))
+                    yield parse(json.loads(line))
     except UserError as error:
         raise UserError(f"{path}, line {number}: {error}") from None
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:

@@ -39,24 +39,36 @@ def write_labels(folder: Path, labelled: Iterable[tuple[str, np.ndarray]], info:
     )
 
 
+def read_labels(folder: Path) -> "LabelStore":
+    if not (folder / "info.json").is_file():
+        raise UserError(f"There are no labels in {folder}: it has no info.json. {_REMEDY}")
+    try:
+        info = json.loads((folder / "info.json").read_text())
+        if info["format_version"] > FORMAT_VERSION:
+            raise UserError(f"The labels in {folder} come from a newer Earful. Upgrade it.")
+        lengths = json.loads((folder / "index.json").read_text())
+        labels = np.memmap(folder / "labels.bin", _DTYPE, mode="r")
+        if len(labels) != sum(lengths.values()):
+            raise ValueError("labels.bin does not have the size that index.json states")
+        return LabelStore(labels, lengths, info, str(folder))
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"The labels in {folder} are damaged ({error}). {_REMEDY}") from error
+
+
 class LabelStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        if not (folder / "info.json").is_file():
-            raise UserError(f"There are no labels in {folder}: it has no info.json. {_REMEDY}")
-        try:
-            self.info: dict[str, Any] = json.loads((folder / "info.json").read_text())
-            if self.info["format_version"] > FORMAT_VERSION:
-                raise UserError(f"The labels in {folder} come from a newer Earful. Upgrade it.")
-            self.num_clusters: int = self.info["num_clusters"]
-            self.rate: float = self.info["label_rate"]
-            self.identity: str = self.info["identity"]
-            lengths: dict[str, int] = json.loads((folder / "index.json").read_text())
-            self._labels = np.memmap(folder / "labels.bin", _DTYPE, mode="r")
-            if len(self._labels) != sum(lengths.values()):
-                raise ValueError("labels.bin does not have the size that index.json states")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"The labels in {folder} are damaged ({error}). {_REMEDY}") from error
+    def __init__(
+        self,
+        labels: np.ndarray,
+        lengths: dict[str, int],
+        info: dict[str, Any],
+        origin: str,
+        remedy: str = _REMEDY,
+    ) -> None:
+        """`labels` holds those of all cuts end to end, in the order of `lengths`."""
+        self._labels, self.info, self.origin, self._remedy = labels, info, origin, remedy
+        self.num_clusters: int = info["num_clusters"]
+        self.rate: float = info["label_rate"]
+        self.identity: str = info["identity"]
         ends = np.cumsum(list(lengths.values())).tolist()
         self._spans = {
             id: (end - length, end) for (id, length), end in zip(lengths.items(), ends, strict=True)
@@ -74,19 +86,19 @@ class LabelStore:
         labels = self[cut_id].take(indices, mode="clip")
         if labels.max() >= self.num_clusters:
             raise UserError(
-                f"Cut {cut_id} has the label {labels.max()}, but {self.folder} states "
-                f"{self.num_clusters} clusters. {_REMEDY}"
+                f"Cut {cut_id} has the label {labels.max()}, but {self.origin} states "
+                f"{self.num_clusters} clusters. {self._remedy}"
             )
         return labels
 
     def check_covers(self, cuts: CutTable) -> None:
         """Refuse labels that were made for other audio, or at another rate than they state."""
         if missing := [cut_id for cut_id in cuts.ids if cut_id not in self]:
-            raise UserError(f"{self.folder} has no labels for the cuts {some_of(missing)}. {_REMEDY}")
+            raise UserError(f"{self.origin} has no labels for the cuts {some_of(missing)}. {self._remedy}")
         counts = np.array([end - start for start, end in map(self._spans.__getitem__, cuts.ids)])
         seconds = cuts.samples / SAMPLE_RATE
         for row in np.flatnonzero(abs(counts / self.rate - seconds) > _LENGTH_SLACK):
             raise UserError(
                 f"Cut {cuts.ids[row]} lasts {seconds[row]:.2f} s, but its {counts[row]} labels in "
-                f"{self.folder} cover {counts[row] / self.rate:.2f} s at {self.rate:g} Hz. {_REMEDY}"
+                f"{self.origin} cover {counts[row] / self.rate:.2f} s at {self.rate:g} Hz. {self._remedy}"
             )

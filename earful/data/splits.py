@@ -30,21 +30,37 @@ class SplitConfig(Settings):
     )
     train_cuts: tuple[Path, ...] = setting((), "training manifests, in place of those", repeatable=True)
     valid_cuts: tuple[Path, ...] = setting((), "validation manifests, in place of those", repeatable=True)
+    full_libri: bool = setting(
+        True, "0 trains on train-clean-100 alone", needs=("--train-cuts left out", lambda s: not s.train_cuts)
+    )
     min_keep_size: int = setting(32_000, "leave out cuts with fewer samples", at_least=SHORTEST_CLIP)
     max_keep_size: int | None = setting(None, "leave out cuts with more samples", at_least=SHORTEST_CLIP)
 
 
+def split_manifests(config: SplitConfig) -> tuple[list[Path], list[Path]]:
+    """The training manifests, and the validation manifests if there are any."""
+    folder, split = config.manifest_dir, "train" if config.full_libri else "train-clean-100"
+    train = list(config.train_cuts) or find_manifests(folder, split)
+    if not train:
+        others = [path.name for path in find_manifests(folder)]
+        remedy = (
+            f"Name one of {some_of(others)} with --train-cuts"
+            if others
+            else "Run ./prepare.sh or `earful prepare`"
+        )
+        raise UserError(f"{folder} has no manifest named *_cuts_{split}*.jsonl.gz. {remedy}.")
+    return train, list(config.valid_cuts) or (find_manifests(folder, "dev") if folder.is_dir() else [])
+
+
 def read_splits(config: SplitConfig) -> tuple[CutTable, CutTable]:
     """Return the training and the validation cuts."""
-    folder = config.manifest_dir
-    train_manifests = config.train_cuts or find_manifests(folder, "train")
-    if not train_manifests:
-        raise UserError(
-            f"{folder} has no manifest named *_cuts_train*.jsonl.gz. Run ./prepare.sh or `earful prepare`, "
-            "or name one with --train-cuts."
+    train_manifests, valid_manifests = split_manifests(config)
+    logger.info("Manifests: %s.", some_of([path.name for path in train_manifests + valid_manifests], 8))
+    if {path.name.startswith("sample_cuts_") for path in train_manifests} == {True, False}:
+        logger.warning(
+            "The synthetic sample is among the training data. Give your corpus a --manifest-dir of its own."
         )
     train = _within_limits(read_cuts(train_manifests), config, "training")
-    valid_manifests = config.valid_cuts or (find_manifests(folder, "dev") if folder.is_dir() else [])
     if not valid_manifests:
         held_out = _hold_out(train)
         logger.info("There is no dev split, so %d cuts are held out of the training data.", held_out.sum())

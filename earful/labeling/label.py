@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from earful import atomic
 from earful.batch import SAMPLE_RATE
-from earful.config import Settings, setting
+from earful.config import Settings, Values, setting
 from earful.data.audio import UnreadableAudio
 from earful.data.cuts import CutTable, find_manifests, read_cuts
-from earful.data.labels import MOST_CLUSTERS, LabelStore, write_labels
+from earful.data.labels import MOST_CLUSTERS, read_labels, write_labels
 from earful.errors import UserError
 from earful.labeling.features import Features, mfcc_features
 from earful.labeling.phones import phone_scores, read_ctm
@@ -39,7 +39,17 @@ class LabelConfig(Settings):
     num_workers: int = setting(2, "threads that decode audio and compute features", at_least=0)
 
 
-def label(config: LabelConfig) -> None:
+def label(given: Values) -> None:
+    """Flags that were not typed keep the values of the labels that are there, which a run may depend on."""
+    try:
+        earlier = read_labels(LabelConfig.from_values(given).label_dir).info
+        given = {"num_clusters": earlier["num_clusters"], **earlier["source"], **given}
+    except UserError:
+        pass
+    _label(LabelConfig.from_values(given))
+
+
+def _label(config: LabelConfig) -> None:
     manifests = find_manifests(config.manifest_dir)
     if not manifests:
         raise UserError(
@@ -75,7 +85,7 @@ def label(config: LabelConfig) -> None:
             cuts.describe(),
         )
     if alignments is not None:
-        store = LabelStore(config.label_dir)
+        store = read_labels(config.label_dir)
         scores = phone_scores(store, alignments)
         atomic.write_json(config.label_dir / "info.json", store.info | scores)
         logger.info(
@@ -93,7 +103,7 @@ def _audio_fingerprint(cuts: CutTable) -> str:
 
 def _already_labelled(folder: Path, info: dict[str, Any]) -> bool:
     try:
-        return info.items() <= LabelStore(folder).info.items()
+        return info.items() <= read_labels(folder).info.items()
     except UserError:
         return False
 

@@ -19,9 +19,9 @@ class _PenaliseBeyond(torch.autograd.Function):
         return grad.add(x.hardshrink(ctx.limit).sign_(), alpha=ctx.slope), None, None
 
 
-def penalise_beyond(x: Tensor, limit: float, loss_weight: float) -> Tensor:
-    """Return `x`, and train as if the summed loss included Σ max(0, |x| / limit − 1).
+def penalise_beyond(x: Tensor, limit: float, slope: float) -> Tensor:
+    """Return `x`, and train as if the loss included slope · Σ max(0, |x| − limit).
 
-    `loss_weight` is what that loss is multiplied by before the backward pass.
+    To mean the same at any batch size and loss scale, `slope` must include `Clock.loss_weight`.
     """
-    return _PenaliseBeyond.apply(x, limit, loss_weight / limit) if x.requires_grad else x
+    return _PenaliseBeyond.apply(x, limit, slope) if x.requires_grad else x

@@ -23,3 +23,17 @@ def centre_over_time(x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor 
     count = x.size(1) if lengths is None else lengths.clamp(min=1)[:, None, None]
     mean = zero_padding(x, padding).sum(1, keepdim=True) / count
     return zero_padding(x - mean, padding), count
+
+
+def standardise_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
+    centred, count = centre_over_time(x, lengths)
+    return centred * (centred.square().sum(1, keepdim=True) / count + 1e-5).rsqrt()
+
+
+def extend_with_edges(x: Tensor, lengths: Tensor | None, before: int, after: int) -> Tensor:
+    """Lengthen (batch, time, channels) by repeating each row's first frame and its own last one."""
+    frames = torch.arange(-before, x.size(1) + after, device=x.device)
+    if lengths is None:
+        return x.index_select(1, frames.clamp(0, x.size(1) - 1)) if before or after else x
+    frames = frames.minimum(lengths[:, None] - 1).clamp(min=0)
+    return x.gather(1, frames[..., None].expand(-1, -1, x.size(2)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from earful.config import Settings, probability, setting
 from earful.errors import UserError
 from earful.layers.dropout import dropout
-from earful.layers.padding import centre_over_time, padding_mask, zero_padding
+from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
 from earful.progress import Clock
@@ -26,15 +26,23 @@ class BackboneConfig(Settings):
     feature_grad_mult: float = setting(0.1, "factor on the front end's gradient; 0 freezes it", at_least=0)
 
 
+@dataclass(frozen=True)
+class Frames:
+    features: Tensor  # (batch, frames, output_dim)
+    # (batch, frames, target_dim): each frame alone and unmasked. `None` if the features are just that.
+    targets: Tensor | None = None
+
+
 class Frontend(nn.Module, ABC):
     """Turns 16 kHz audio into frames at 50 Hz."""
 
     output_dim: int
+    target_dim: int
     count_frames: Callable[[Any], Any]  # Samples -> frames, for ints and tensors. It holds no weights.
 
     @abstractmethod
-    def forward(self, waveforms: Tensor, lengths: Tensor | None) -> Tensor:
-        """(batch, samples) -> (batch, frames, output_dim)"""
+    def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
+        """`waveforms` is (batch, samples). No frame may reveal a masked one, windows' overlap aside."""
 
 
 class Encoder(nn.Module, ABC):
@@ -51,6 +59,7 @@ class Encoder(nn.Module, ABC):
 class Embedded:
     raw: Tensor  # (batch, frames, front end's width): what the feature penalty reads.
     normed: Tensor  # The same after LayerNorm.
+    targets: Tensor  # What a quantiser reads.
     lengths: Tensor | None
 
 
@@ -68,13 +77,16 @@ class Backbone(nn.Module):
         if config.feature_grad_mult == 0:
             frontend.requires_grad_(False)
 
-    def embed(self, waveforms: Tensor, lengths: Tensor | None = None) -> Embedded:
+    def embed(
+        self, waveforms: Tensor, lengths: Tensor | None = None, time_mask: Tensor | None = None
+    ) -> Embedded:
         if self.config.do_normalize:
-            centred, count = centre_over_time(waveforms[..., None], lengths)
-            waveforms = (centred * (centred.square().sum(1, keepdim=True) / count + 1e-5).rsqrt())[..., 0]
-        raw = scale_grad(self.frontend(waveforms, lengths), self.config.feature_grad_mult)
+            waveforms = standardise_over_time(waveforms[..., None], lengths)[..., 0]
+        frames: Frames = self.frontend(waveforms, lengths, time_mask)
+        raw = scale_grad(frames.features, self.config.feature_grad_mult)
+        normed = self.norm(raw)
         frame_lengths = None if lengths is None else self.frontend.count_frames(lengths).clamp(min=0)
-        return Embedded(raw, self.norm(raw), frame_lengths)
+        return Embedded(raw, normed, normed if frames.targets is None else frames.targets, frame_lengths)
 
     def encode(
         self,

@@ -16,7 +16,7 @@ from earful.layers.magnitude_penalty import penalise_beyond
 from earful.layers.padding import centre_over_time
 from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
-from earful.models.backbone import Frontend
+from earful.models.backbone import Frames, Frontend
 from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, standard_layout
 from earful.progress import Clock
 
@@ -76,7 +76,7 @@ class OverflowGuard:
     def __call__(self, x: Tensor) -> Tensor:
         x = scale_grad(x, self.grad_scale)
         limit = _FP16_LIMIT if self.abs_limit is None and x.dtype == torch.float16 else self.abs_limit
-        return penalise_beyond(x, limit, self.clock.loss_weight) if limit else x
+        return penalise_beyond(x, limit, self.clock.loss_weight / limit) if limit else x
 
 
 class ConvBlock(nn.Module):
@@ -131,7 +131,7 @@ class GroupNormBlock(nn.Module):
 
 
 class ConvFrontend(Frontend):
-    def __init__(self, config: ConvFrontendConfig, clock: Clock) -> None:
+    def __init__(self, config: ConvFrontendConfig, clock: Clock, encoder_dim: int) -> None:
         super().__init__()
         self.count_frames = partial(count_frames, config.conv_feature_layers)
         self.blocks = nn.ModuleList()
@@ -147,10 +147,10 @@ class ConvFrontend(Frontend):
             else:
                 self.blocks.append(ConvBlock(conv, layer_norm, guard))
             width = channels
-        self.output_dim = width
+        self.output_dim = self.target_dim = width
 
-    def forward(self, waveforms: Tensor, lengths: Tensor | None) -> Tensor:
+    def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
         x = waveforms[..., None]
         for block in self.blocks:
             x = block(x, lengths)
-        return x
+        return Frames(x)

@@ -15,6 +15,7 @@ from earful.layers.convolution import convolve_time
 from earful.layers.dropout import dropout
 from earful.layers.padding import padding_mask, zero_padding
 from earful.layers.precision import LayerNorm
+from earful.layers.timetable import chance
 from earful.models.backbone import Encoder
 from earful.progress import Clock
 
@@ -119,12 +120,7 @@ class Transformer(Encoder):
             x = self.norm(x)
         x = dropout(x, config.dropout, self.training)
         for block in self.layers[:layer]:
-            # Drawn on the host, so that a GPU never has to be waited for.
-            if (
-                self.training
-                and config.encoder_layerdrop
-                and torch.rand((), device="cpu") < config.encoder_layerdrop
-            ):
+            if self.training and chance(config.encoder_layerdrop):
                 continue
             if config.checkpoint_activations and self.training:
                 x = checkpoint(block, x, padding, use_reentrant=False)

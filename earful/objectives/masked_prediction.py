@@ -16,7 +16,9 @@ from earful.objectives.masking import MaskConfig, Masker
 @dataclass(frozen=True)
 class MaskedPredictionConfig(MaskConfig):
     logit_temp: float = setting(0.1, "temperature that divides the logits", above=0)
-    feature_penalty: float = setting(10.0, "weight of the mean square of the front end's output", at_least=0)
+    feature_penalty: float = setting(
+        10.0, "weight of the mean square of the front end's output", at_least=0, alias="--loss-weights"
+    )
 
 
 class MaskedPrediction(Objective):
@@ -28,9 +30,9 @@ class MaskedPrediction(Objective):
         self.penalty_weight = config.feature_penalty
 
     def masked_pass(self, batch: Batch) -> tuple[Embedded, Tensor, Tensor]:
-        """Return the unmasked features, the encoder's output on masked ones, and the summed penalty."""
+        """Return the front end's output, the encoder's, and the summed penalty."""
         drawn = batch.targets.tensors
-        embedded = self.backbone.embed(batch.waveforms)
+        embedded = self.backbone.embed(batch.waveforms, time_mask=drawn["time_mask"])
         hidden = self.backbone.encode(embedded, drawn["time_mask"], drawn.get("channel_mask"))
         penalty = embedded.raw.float().square().mean() * (self.penalty_weight * batch.targets.count)
         return embedded, hidden, penalty

@@ -54,7 +54,7 @@ class Wav2Vec2(MaskedPrediction):
         super().__init__(config, backbone)
         self.config = config
         self.quantiser = GumbelQuantiser(
-            backbone.frontend.output_dim, config.latent_groups, config.latent_vars, config.final_dim
+            backbone.frontend.target_dim, config.latent_groups, config.latent_vars, config.final_dim
         )
         self.target_projection = nn.Linear(config.final_dim, config.final_dim)
         self.context_projection = nn.Linear(backbone.encoder.output_dim, config.final_dim)
@@ -71,7 +71,7 @@ class Wav2Vec2(MaskedPrediction):
         config, drawn, count = self.config, batch.targets.tensors, batch.targets.count
         embedded, hidden, penalty = self.masked_pass(batch)
         features = dropout(
-            gather_frames(embedded.normed, drawn["masked"]), config.dropout_features, self.training
+            gather_frames(embedded.targets, drawn["masked"]), config.dropout_features, self.training
         )
         quantised = self.quantiser(features, self.temperature)
         logits, tied = self._contrast(gather_frames(hidden, drawn["masked"]), quantised, drawn["negatives"])

@@ -42,3 +42,25 @@ class LinearSchedule(Settings):
             return (progress.updates + 1) / self.warmup_updates
         remaining = max(0, self.total_updates - progress.updates) / (self.total_updates - self.warmup_updates)
         return self.final_lr_factor + (1 - self.final_lr_factor) * remaining
+
+
+@dataclass(frozen=True)
+class Eden(Settings):
+    """Eden"""
+
+    lr_batches: float = setting(7500.0, "updates after which the rate falls as their inverse root", above=0)
+    lr_epochs: float = setting(10.5, "epochs after which it also falls as their inverse root", above=0)
+    warmup_batches: float = setting(5000.0, "updates of warm-up", at_least=0)
+    warmup_start: float = setting(
+        0.0, "share of the rate that the warm-up starts from", at_least=0, at_most=1
+    )
+
+    @property
+    def length(self) -> None:
+        return None
+
+    def factor(self, progress: Progress) -> float:
+        update = progress.updates + 1
+        decay = (1 + (update / self.lr_batches) ** 2) * (1 + (progress.epochs / self.lr_epochs) ** 2)
+        warmth = update / self.warmup_batches if update < self.warmup_batches else 1
+        return decay**-0.25 * (self.warmup_start + (1 - self.warmup_start) * warmth)

@@ -18,6 +18,11 @@ _DATA_NAMES = {"train": "training manifests", "valid": "validation manifests", "
 
 def check_resumable(path: Path, checkpoint: Checkpoint, values: Values, data: dict[str, Any]) -> None:
     stored = checkpoint["settings"]
+    if values["init_from"] not in (None, stored["init_from"]):
+        raise UserError(
+            f"--init-from begins a new run, but {path.parent} holds one that began otherwise. Give another "
+            "--exp-dir."
+        )
     changed = {
         name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
         for name, value in values.items()

@@ -2,11 +2,11 @@
 
 import logging
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,8 +14,7 @@ from earful import __version__
 from earful.build import build_objective, build_optimizer, build_schedule
 from earful.config import Values, flag, spell
 from earful.console import log_to_console, log_to_file
-from earful.data.cuts import CutTable
-from earful.data.labels import LabelStore
+from earful.data.label_source import LabelSource, open_labels
 from earful.data.loader import Loader
 from earful.data.plan import PlanConfig
 from earful.data.splits import SplitConfig, read_splits
@@ -36,7 +35,7 @@ from earful.training.world import Place, World, join, leave
 
 logger = logging.getLogger(__name__)
 
-_DIAGNOSED_BATCHES = 5
+_INSPECTED_BATCHES = 5
 
 
 def pretrain(given: Values) -> None:
@@ -57,13 +56,20 @@ def _inspect(values: Values) -> None:
     _take_up(experiment.find_start(), state)
     if values["sanity_check"]:
         _try_largest_batches(state.stepper, train)
-    if values["print_diagnostics"]:
-        shares = islice(
-            train.shares(train.plan(values["seed"], state.progress.epochs + 1)), _DIAGNOSED_BATCHES
+    shares = list(
+        islice(train.shares(train.plan(values["seed"], state.progress.epochs + 1)), _INSPECTED_BATCHES)
+    )
+    unreadable = [problem for share in shares for problem in share.unreadable.values()]
+    if not any(share.batches[0].targets.count for share in shares):
+        raise UserError(
+            f"{unreadable[0]}; nor can any other file tried. If the audio moved, run `earful prepare` again."
         )
+    for problem in unreadable:
+        logger.warning("%s.", problem)
+    if values["print_diagnostics"]:
         logger.info("%s", diagnostics_table(state.stepper, [share.batches[0] for share in shares]))
     else:
-        logger.info("The dry run found nothing wrong.")
+        logger.info("The dry run is done: the run can start.")
 
 
 def _train(values: Values, place: Place) -> None:
@@ -72,14 +78,15 @@ def _train(values: Values, place: Place) -> None:
     config, stop_request = RunConfig.from_values(values), StopRequest()
     experiment = Experiment(config.exp_dir, CheckpointConfig.from_values(values))
     with ExitStack() as stack:
+        world = join(place)  # It may wait long for the others, and a signal must still end that.
         stack.enter_context(handling(STOP_SIGNALS, stop_request.receive))
-        stack.push(_log_failure)
-        world = join(place)
         state, train, valid = _assemble(values, world)
         if world.is_main:
             stack.enter_context(experiment.locked())
         start = world.gather(experiment.find_start() if world.is_main else Start(None))[0]
         _begin(experiment, start, state)
+        if world.is_main:
+            stack.enter_context(_recording_failure(experiment))
         if values["sanity_check"]:
             _try_largest_batches(state.stepper, train)
         health = Health(HealthConfig.from_values(values), state, experiment, len(train.cuts))
@@ -96,19 +103,28 @@ def _train(values: Values, place: Place) -> None:
         leave(world)
 
 
-def _log_failure(kind: Any, error: BaseException | None, trace: Any) -> None:
-    if error is not None:
-        logger.error("%s", explain(error) or "The run failed.", exc_info=None if explain(error) else error)
+@contextmanager
+def _recording_failure(experiment: Experiment) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logger.error("%s", explain(error) or "The run failed.", exc_info=not explain(error))
+        with suppress(OSError):
+            experiment.set_status("failed")
+        raise
 
 
 def _assemble(values: Values, world: World) -> tuple[RunState, Loader, Loader]:
-    splits = dict(zip(("train", "valid"), read_splits(SplitConfig.from_values(values)), strict=True))
+    split_config = SplitConfig.from_values(values)
+    splits = dict(zip(("train", "valid"), read_splits(split_config), strict=True))
     data = {
         name: {"identity": cuts.identity(), "description": cuts.describe()} for name, cuts in splits.items()
     }
     labels = None
     if "num_classes" in values:
-        labels = _open_labels(values, *splits.values())
+        labels = open_labels(LabelSource.from_values(values), split_config, values["num_classes"])
+        for cuts in splits.values():
+            labels.check_covers(cuts)
         values = values | {"num_classes": values["num_classes"] or labels.num_clusters}
         data["labels"] = labels.info | {
             "description": f"{labels.num_clusters} clusters at {labels.rate:g} Hz"
@@ -124,19 +140,11 @@ def _assemble(values: Values, world: World) -> tuple[RunState, Loader, Loader]:
     )
     state = RunState(stepper, ModelAverage(values["average_period"]), values, data, len(train.plan(0, 0)))
     _describe(state)
-    return state, train, valid
-
-
-def _open_labels(values: Values, *splits: CutTable) -> LabelStore:
-    labels = LabelStore(Path(values["label_dir"]))
-    for cuts in splits:
-        labels.check_covers(cuts)
-    if values["num_classes"] and values["num_classes"] < labels.num_clusters:
-        raise UserError(
-            f"--num-classes {values['num_classes']} is below the {labels.num_clusters} clusters of "
-            f"{labels.folder}. Leave the flag out."
+    if train.cuts.seconds < audio_per_update(values):
+        logger.warning(
+            "The training data is less than that, so every update is a whole epoch. Try a smaller --preset."
         )
-    return labels
+    return state, train, valid
 
 
 def _describe(state: RunState) -> None:
@@ -147,6 +155,7 @@ def _describe(state: RunState) -> None:
         f"{values['preset']}; {parameters / 1e6:.{1 if parameters > 1e7 else 2}f} M parameters "
         f"({parameters:,}); {str(stepper.dtype).removeprefix('torch.')} on {stepper.world.device.type}."
     )
+    logger.info(f"Optimiser: {values['optimizer']} at {stepper.base_rate:g}, {values['scheduler']} schedule.")
     if values["feature_grad_mult"] == 0:
         logger.info("The front end is frozen, as --feature-grad-mult is 0.")
     logger.info("Data: %s.", "; ".join(f"{name}: {part['description']}" for name, part in state.data.items()))

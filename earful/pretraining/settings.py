@@ -1,47 +1,26 @@
 """From the flags that were given to the value of every setting."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from earful.build import COMPONENTS, Choices, section_of
-from earful.config import Settings, Values, flag, setting, spell
+from earful.build import COMPONENTS, Choices, choose, section_of
+from earful.config import Settings, Values, flag, spell
+from earful.data.label_source import LabelSource
 from earful.data.plan import PlanConfig
 from earful.data.splits import SplitConfig
 from earful.errors import UserError
 from earful.models.backbone import BackboneConfig
 from earful.presets import preset_values
+from earful.pretraining.icefall import MAY_BE_IDLE, IcefallOnly
 from earful.training.checkpoint import read_checkpoint
-from earful.training.experiment import CheckpointConfig
+from earful.training.experiment import LAST, CheckpointConfig
 from earful.training.health import HealthConfig
 from earful.training.launch import outer_place
 from earful.training.step import StepConfig
 from earful.training.trainer import RunConfig
 
 logger = logging.getLogger(__name__)
-
-# icefall accepts these whether or not they do anything, so commands written for it contain them.
-_ICEFALL_FLAGS = {"untie_final_proj", "dropout_features", "final_dim", "mask_channel_length", "master_port"}
-
-
-@dataclass(frozen=True)
-class LabelSource(Settings):
-    """Labels"""
-
-    label_dir: Path = setting(
-        Path("data/labels"),
-        "what `earful label` wrote",
-        needs=("--objective hubert", lambda settings: settings.objective == "hubert"),
-    )
-
-
-@dataclass(frozen=True)
-class IcefallOnly(Settings):
-    """Accepted for icefall's sake"""
-
-    untie_final_proj: bool = setting(False, "no effect", needs=("several label sets", lambda settings: False))
-
 
 _COMMON = (
     RunConfig,
@@ -73,15 +52,17 @@ def architecture_of(values: Values, parts: list[type[Settings]]) -> Values:
 
 def defaults(given: Values) -> Values:
     """What the run would use, given only the choices among these flags."""
-    choices = Choices.from_values(given).to_values()
+    choices = choose(given)
     preset = preset_values(choices["preset"], [choices[kind] for kind in COMPONENTS])
-    return _complete(preset | choices | {"exp_dir": f"exp/{choices['objective']}"})
+    return _complete(preset | choices | {"exp_dir": _usual_folder(choices)})
 
 
 def resolve(given: Values) -> Values:
     """Flags override the preset. Refuses impossible values, and flags that would have no effect."""
-    inherited = _backbone_architecture(Path(given["init_from"])) if given.get("init_from") else {}
+    inherited = _backbone_architecture(given) if given.get("init_from") else {}
     default = defaults(inherited | given)
+    if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
+        default |= {"num_epochs": None, "max_updates": None}
     values = _complete(default | inherited | given | _world_size(given))
     for name, value in inherited.items():
         if values.get(name) != value:
@@ -113,6 +94,16 @@ def audio_per_update(values: Values) -> float:
     return values["world_size"] * values["accum_grad"] * values["max_duration"]
 
 
+def _usual_folder(choices: Values) -> str:
+    """The names that run.sh uses."""
+    name = (
+        choices["objective"]
+        if choices["encoder"] == "transformer"
+        else f"{choices['encoder']}-{choices['objective']}"
+    )
+    return f"exp/{name.removesuffix('-hubert')}-{choices['frontend']}".removesuffix("-conv")
+
+
 def _complete(values: Values) -> Values:
     return {
         name: value
@@ -121,9 +112,16 @@ def _complete(values: Values) -> Values:
     }
 
 
-def _backbone_architecture(checkpoint: Path) -> Values:
+def _backbone_architecture(given: Values) -> Values:
+    checkpoint, own = Path(given["init_from"]), Path(given.get("exp_dir") or defaults(given)["exp_dir"], LAST)
+    if own.exists() and not checkpoint.exists():  # A run that has begun no longer needs its source.
+        checkpoint = own
     stored = read_checkpoint(checkpoint, verify=False)["settings"]
-    parts: list[type[Settings]] = [BackboneConfig, section_of("frontend", stored), section_of("encoder", stored)]
+    parts: list[type[Settings]] = [
+        BackboneConfig,
+        section_of("frontend", stored),
+        section_of("encoder", stored),
+    ]
     return architecture_of(_complete(stored), parts) | {
         kind: stored[kind] for kind in ("frontend", "encoder")
     }
@@ -155,7 +153,7 @@ def _refuse_idle_flags(given: Values, values: Values) -> None:
             lacking = need[0]
         else:
             continue
-        if name not in _ICEFALL_FLAGS:
+        if name not in MAY_BE_IDLE:
             raise UserError(f"{flag(name)} has no effect in this run: it needs {lacking}. Leave it out.")
         logger.warning("%s has no effect in this run: it needs %s.", flag(name), lacking)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from earful import atomic
-from earful.errors import UserError
+from earful.errors import UserError, explain
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
@@ -41,9 +41,11 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
                 raise DamagedCheckpoint(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=not verify)
     except pickle.UnpicklingError:
+        if not verify:
+            return read_checkpoint(path)  # Only the checksums can tell a damaged file from a foreign one.
         checkpoint = None
-    except (zipfile.BadZipFile, RuntimeError, EOFError, ValueError, LookupError) as error:
-        if isinstance(error, RuntimeError) and "allocate" in str(error):
+    except Exception as error:  # Damage can surface as nearly any error.
+        if explain(error):
             raise
         raise DamagedCheckpoint(path) from error
     if not isinstance(checkpoint, dict) or not {"format_version", "model", "settings"} <= checkpoint.keys():

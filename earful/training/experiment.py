@@ -35,7 +35,12 @@ class CheckpointConfig(Settings):
     save_every_minutes: float = setting(
         30.0, "also write one after so long without any; 0 is never", at_least=0
     )
-    keep_last_k: int = setting(5, "checkpoint-N.pt files to keep; epoch-N.pt files all stay", at_least=1)
+    keep_last_k: int = setting(5, "checkpoint-N.pt files to keep", at_least=1)
+    keep_last_epochs: int = setting(
+        30,
+        "epoch-N.pt files to keep, besides epochs 1 to 9, 10, 20 ... 100, 200 ...; 0 keeps all",
+        at_least=0,
+    )
     average_period: int = setting(200, "updates between samples of the model average; 0 is off", at_least=0)
 
 
@@ -114,15 +119,22 @@ class Experiment:
         write_checkpoint(self.folder / LAST, checkpoint | {"names": list(names)})
         for name in names:
             atomic.link(self.folder / LAST, self.folder / name)
-        logger.info("Saved %s.", ", ".join(str(self.folder / name) for name in names or [LAST]))
-        numbered = [path for path in self._checkpoints() if path.name.startswith("checkpoint-")]
-        numbered.sort(key=lambda path: int(path.stem.removeprefix("checkpoint-")))
-        for path in numbered[: -self.config.keep_last_k]:
+        for _, path in self._numbered("checkpoint-")[: -self.config.keep_last_k]:
             path.unlink()
+        for epoch, path in self._numbered("epoch-")[: -self.config.keep_last_epochs]:
+            if len(str(epoch).rstrip("0")) > 1:  # A small corpus has thousands of epochs.
+                path.unlink()
 
-    def newest_until(self, attempts: int) -> Path | None:
+    def way_back(self, attempts: int) -> str:
+        """Name the newest checkpoint of no more than `attempts` updates, and how to go back to it."""
         earlier = [path for path, progress in self._survey()[0].items() if progress.attempts <= attempts]
-        return earlier[-1] if earlier else None
+        if not earlier:
+            return "none"
+        kind, _, number = earlier[-1].stem.partition("-")
+        if kind not in ("epoch", "checkpoint") or number == "0":
+            return f"{earlier[-1]} (use --init-from and another --exp-dir)"
+        request = f"--start-epoch {int(number) + 1}" if kind == "epoch" else f"--start-batch {number}"
+        return f"{earlier[-1]} (use {request}{', and delete start.json' * self._applied_start.exists()})"
 
     def set_status(self, status: str) -> None:
         """For scripts, which cannot tell a finished run from a stopped one by its exit status."""
@@ -130,6 +142,10 @@ class Experiment:
 
     def _checkpoints(self) -> list[Path]:
         return [path for path in self.folder.glob("*.pt") if _CHECKPOINT_NAME.fullmatch(path.name)]
+
+    def _numbered(self, prefix: str) -> list[tuple[int, Path]]:
+        paths = [path for path in self._checkpoints() if path.name.startswith(prefix)]
+        return sorted((int(path.stem.removeprefix(prefix)), path) for path in paths)
 
     def _survey(self) -> tuple[dict[Path, Progress], list[Path]]:
         """The checkpoints that open, oldest first, and those that do not."""

@@ -129,13 +129,13 @@ class Health:
             with atomic.replacing(folder / "bad-batch.pt") as scratch:
                 torch.save(asdict(batch), scratch)
         healthy = self.world.gather(
-            self.experiment.newest_until(self._faults[0]) if self.world.is_main else None
+            self.experiment.way_back(self._faults[0]) if self.world.is_main else None
         )[0]
         precision = "--precision bf16 or " if self.stepper.loss_scale else ""
         return (
             f"Stopped, as {len(self._faults)} recent updates were non-finite. It begins in {place}.\n"
             f"  Cuts: {some_of(batch.cut_ids, 20)}\n"
             f"  Saved: {folder / 'bad-model.pt'} and {folder / 'bad-batch.pt'}\n"
-            f"  Last healthy checkpoint: {healthy or 'none'}\n"
-            f"Go back to it with --start-epoch or --start-batch, and try {precision}a lower learning rate."
+            f"  Last healthy checkpoint: {healthy}\n"
+            f"Go back, and try {precision}a lower learning rate."
         )

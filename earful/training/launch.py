@@ -1,6 +1,7 @@
 """Starting a job's processes, or joining those that torchrun or srun started."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import re
@@ -18,6 +19,8 @@ from pathlib import Path
 from earful.errors import UserError, explain
 from earful.training.signals import STOP_SIGNALS, handling
 from earful.training.world import Place
+
+logger = logging.getLogger(__name__)
 
 Job = Callable[[Place], None]
 
@@ -41,6 +44,12 @@ def launch(job: Job, world_size: int, master_port: int | None) -> None:
             os.environ["MASTER_ADDR"] = _first_slurm_node()
         job_port = 20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10_000
         os.environ.setdefault("MASTER_PORT", str(master_port or job_port))
+        logger.info(
+            "Waiting for %d processes at %s:%s.",
+            place.size,
+            os.environ["MASTER_ADDR"],
+            os.environ["MASTER_PORT"],
+        )
         job(place)
     elif world_size == 1:
         job(Place())
@@ -63,19 +72,31 @@ def _spawn(job: Job, places: list[Place]) -> None:
     context = multiprocessing.get_context("spawn")
     ranks: dict[Connection, BaseProcess] = {}
 
-    def pass_on(_: int) -> None:
+    stops = []
+
+    def pass_on(number: int) -> None:
+        stops.append(number)
         for process in ranks.values():
             process.terminate()
 
     try:
-        for place in places:
-            reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=_run_rank, args=(job, place, writer), name=f"Rank {place.rank}")
-            process.start()
-            ranks[reader] = process
-            writer.close()
         with handling(STOP_SIGNALS, pass_on):
+            # The ranks inherit this, so a Ctrl-C during their imports prints no tracebacks.
+            on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            for place in places:
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(
+                    target=_run_rank, args=(job, place, writer), name=f"Rank {place.rank}"
+                )
+                process.start()
+                ranks[reader] = process
+                writer.close()
+            signal.signal(signal.SIGINT, on_interrupt)
             _supervise(ranks)
+    except UserError:
+        if stops and any(-(rank.exitcode or 0) in STOP_SIGNALS for rank in ranks.values()):
+            raise KeyboardInterrupt from None  # Training had not begun.
+        raise
     finally:
         for rank in ranks.values():
             rank.kill()

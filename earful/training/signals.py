@@ -4,7 +4,9 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup a closed terminal must not stop the run.
+    STOP_SIGNALS.append(signal.SIGHUP)
 
 
 @contextmanager

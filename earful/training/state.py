@@ -19,6 +19,7 @@ class RunState:
     data: dict[str, Any]  # The identity of the cuts and labels.
     plan_length: int  # Micro-batches per epoch.
     best_valid_loss: float | None = None
+    awaiting_validation: list[str] | None = None  # The names under which this state was saved before it.
     health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
 
     @property
@@ -43,6 +44,7 @@ class RunState:
             "model_avg": self.average.weights,
             "model_avg_samples": self.average.samples,
             "best_valid_loss": self.best_valid_loss,
+            "awaiting_validation": self.awaiting_validation,
             "health": self.health,
         }
 
@@ -65,6 +67,7 @@ class RunState:
                 checkpoint["model_avg_samples"],
             )
         self.best_valid_loss = checkpoint["best_valid_loss"]
+        self.awaiting_validation = checkpoint["awaiting_validation"]
         self.health = checkpoint["health"]
         # Another --max-duration makes another plan. Go on from the same share of the epoch.
         batches = checkpoint["progress"]["batches"] * self.plan_length // checkpoint["plan_length"]

@@ -29,7 +29,7 @@ class StepConfig(Settings):
         "auto: bf16 where the hardware is fast at it, else fp16 on a GPU and fp32 on a CPU",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
-    use_fp16: bool = setting(False, "1 means --precision fp16")
+    use_fp16: bool | None = setting(None, "as in icefall: 1 means --precision fp16, and 0 fp32")
     clip_norm: float = setting(0.0, "largest norm of the gradient per target; 0 is off", at_least=0)
     grad_mult: tuple[str, ...] = setting(
         (),
@@ -70,7 +70,10 @@ class Stepper:
     ) -> None:
         self.config, self.world = config, world
         self.objective = objective.to(world.device)
-        self.dtype = choose_dtype("fp16" if config.use_fp16 else config.precision, world.device)
+        by_icefall_flag = {None: "auto", True: "fp16", False: "fp32"}[config.use_fp16]
+        self.dtype = choose_dtype(
+            by_icefall_flag if config.precision == "auto" else config.precision, world.device
+        )
         self.loss_scale = LossScale() if self.dtype == torch.float16 else None
         self.parameters = {name: p for name, p in objective.named_parameters() if p.requires_grad}
         self.never_had_gradient = set(self.parameters)

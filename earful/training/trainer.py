@@ -10,7 +10,7 @@ from pathlib import Path
 from earful.config import Settings, setting
 from earful.data.loader import Loader, Share
 from earful.optim.schedule import Schedule
-from earful.training.experiment import BEST, Experiment
+from earful.training.experiment import BEST, LAST, Experiment
 from earful.training.health import Health
 from earful.training.metrics import Tally
 from earful.training.reporter import Reporter
@@ -73,10 +73,11 @@ class Trainer:
         """Return whether the run reached its end, as opposed to being asked to stop."""
         writing = self._reporter.writing_to(self.experiment.metrics, self.config.tensorboard)
         with writing if self.world.is_main else nullcontext():
+            self._validate_if_due()
             while not self.ending():
                 if not self._run_epoch():
                     return False
-        return True
+        return not self._asked_to_stop()
 
     def ending(self) -> str | None:
         """The limit that the run has reached, if any."""
@@ -147,13 +148,23 @@ class Trainer:
         if every(self.config.log_interval):
             self._log()
         if epoch_ended or run_ended or every(self.config.valid_interval):
-            self._log()
-            loss, best = self._validate(), self.state.best_valid_loss
-            if math.isfinite(loss) and (best is None or loss < best):
-                self.state.best_valid_loss = loss
-                names.append(BEST)
+            self.state.awaiting_validation = names
         if names or run_ended:
-            self._save(names)
+            self._save(names)  # First, so that a failure or a stop in validation costs no training.
+        self._validate_if_due()
+
+    def _validate_if_due(self) -> None:
+        if (names := self.state.awaiting_validation) is None:
+            return
+        self._log()
+        if (loss := self._validate()) is None:
+            return
+        self.state.awaiting_validation, best = None, self.state.best_valid_loss
+        if math.isfinite(loss) and (best is None or loss < best):
+            self.state.best_valid_loss = loss
+            self._save([*names, BEST], announce=False)
+        elif self.ending():
+            self._save(names, announce=False)
 
     def _log(self) -> None:
         if not self._latest_update:
@@ -166,10 +177,12 @@ class Trainer:
         self._reporter.report("train", self.state.progress, figures)
         self.health.check_collapse(figures)
 
-    def _validate(self) -> float:
-        """Always the same crops and masks, whatever the seed and the number of ranks."""
+    def _validate(self) -> float | None:
+        """Always the same crops and masks, whatever the seed and the number of ranks. `None` on a stop."""
         tally, unreadable = Tally(), dict[str, str]()
         for share in self.valid.shares(self.valid.plan(seed=0, epoch=0), self.world.rank, self.world.size):
+            if self._asked_to_stop():
+                return None
             tally.add(self.stepper.evaluate(batch) for batch in share.batches if batch.targets.count)
             unreadable |= share.unreadable
         self.health.check_unreadable(unreadable)
@@ -179,11 +192,18 @@ class Trainer:
         self._reporter.report("valid", self.state.progress, figures)
         return figures["loss"]
 
-    def _save(self, names: list[str]) -> None:
+    def _save(self, names: list[str], announce: bool = True) -> None:
         self._log()  # A resumed run could not log the updates since the last line.
         if self.world.is_main:
             self.experiment.save(self.state.to_checkpoint(), names)
+        if announce:
+            logger.info(
+                "Saved %s.", ", ".join(str(self.experiment.folder / name) for name in names or [LAST])
+            )
         self._saved_at = time.monotonic()
+
+    def _asked_to_stop(self) -> bool:
+        return self.world.sum(bool(self.stop_request))[0] > 0
 
     def _timer_is_due(self) -> bool:
         return 0 < 60 * self.experiment.config.save_every_minutes <= time.monotonic() - self._saved_at

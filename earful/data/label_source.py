@@ -1,0 +1,98 @@
+"""A run's labels come from a folder that `earful label` wrote or, as in icefall, from the cuts."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earful.batch import FRAME_RATE
+from earful.config import Settings, setting
+from earful.data.cuts import read_manifest
+from earful.data.labels import MOST_CLUSTERS, LabelStore, read_labels
+from earful.data.splits import SplitConfig, split_manifests
+from earful.errors import UserError
+
+_USUAL_FOLDER = Path("data/labels")
+_ICEFALL_CLASSES = 504  # 500 clusters, and fairseq's 4 special symbols.
+_FOR_HUBERT = ("--objective hubert", lambda settings: settings.objective == "hubert")
+
+
+@dataclass(frozen=True)
+class LabelSource(Settings):
+    """Labels"""
+
+    label_dir: Path | None = setting(
+        None,
+        f"what `earful label` wrote; none: the cuts' custom.kmeans, or else {_USUAL_FOLDER}",
+        needs=_FOR_HUBERT,
+    )
+    label_rate: float | None = setting(
+        None,
+        f"labels per second; none: what the folder states, or {FRAME_RATE} for custom.kmeans",
+        above=0,
+        needs=_FOR_HUBERT,
+    )
+
+
+def open_labels(source: LabelSource, splits: SplitConfig, num_classes: int | None) -> LabelStore:
+    train, valid = split_manifests(splits)
+    if source.label_dir is None and next(read_manifest(train[0], _kmeans_text), None) is not None:
+        return _read_from_cuts(
+            train + valid, source.label_rate or FRAME_RATE, num_classes or _ICEFALL_CLASSES
+        )
+    labels = read_labels(source.label_dir or _USUAL_FOLDER)
+    if source.label_rate not in (None, labels.rate):
+        raise UserError(
+            f"--label-rate is {source.label_rate:g}, but {labels.origin} is at {labels.rate:g} Hz. Leave "
+            "the flag out."
+        )
+    if num_classes and num_classes < labels.num_clusters:
+        raise UserError(
+            f"--num-classes {num_classes} is below the {labels.num_clusters} clusters of {labels.origin}. "
+            "Leave the flag out."
+        )
+    return labels
+
+
+def _kmeans_text(cut: dict[str, Any]) -> str | None:
+    return (cut.get("custom") or {}).get("kmeans")
+
+
+def _read_from_cuts(manifests: Sequence[Path], rate: float, num_classes: int) -> LabelStore:
+    by_id: dict[str, np.ndarray] = {}
+
+    def parse(cut: dict[str, Any]) -> None:
+        if (text := _kmeans_text(cut)) is None:
+            return
+        try:
+            labels = np.array(text.split(), dtype=np.int64)
+        except (ValueError, AttributeError, OverflowError):
+            raise UserError(
+                f"custom.kmeans of cut {cut['id']} is not whole numbers between spaces."
+            ) from None
+        if len(wrong := labels[(labels < 0) | (labels >= min(num_classes, MOST_CLUSTERS))]):
+            raise UserError(
+                f"cut {cut['id']} has the label {wrong[0]}, outside 0 to {num_classes - 1}. Check "
+                "--num-classes."
+            )
+        if not np.array_equal(by_id.setdefault(str(cut["id"]), labels.astype(np.uint16)), labels):
+            raise UserError(f"cut {cut['id']} has other labels in another manifest. Keep one of the two.")
+
+    for manifest in manifests:
+        for _ in read_manifest(manifest, parse):
+            pass
+    lengths = {cut_id: len(by_id[cut_id]) for cut_id in sorted(by_id)}
+    labels = np.concatenate([by_id[cut_id] for cut_id in lengths])
+    identity = hashlib.sha256(labels.data).hexdigest()[:16]
+    info = {
+        "num_clusters": num_classes,
+        "label_rate": rate,
+        "source": {"features": "custom.kmeans"},
+        "identity": identity,
+    }
+    return LabelStore(
+        labels, lengths, info, "custom.kmeans", "Check --label-rate and the manifests, or give --label-dir."
+    )

@@ -1,0 +1,126 @@
+"""The Zipformer's regularisers. Each is the identity, and in training sometimes alters the gradient.
+
+Their corrections are proportional to the incoming gradient, so no loss scale or normalisation affects them.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from earful.layers.timetable import Scheduled, Timetable, chance
+
+Range = tuple[float, float]
+_TINY = 1e-20
+_BALANCER_STRENGTH = 0.04
+_USUAL_CHANCE: Scheduled = {0: 0.5, 8000: 0.125}
+# The published rule drops to a tenth of this while a tensor is within its limit. That saves time and
+# changes little, but it is state that ranks would have to agree on.
+_WHITEN_CHANCE = 0.25
+_SOFT_LIMIT_CHANCE = 0.6
+
+
+class _AlterGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, alter: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.alter = alter
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        return ctx.alter(x, grad).to(grad.dtype), None
+
+
+def balanced_gradient(x: Tensor, grad: Tensor, positive: Range, magnitude: Range) -> Tensor:
+    """Push each channel's share of positive values, and its mean magnitude, back into their ranges."""
+    # For a normal distribution, these are limits on mean / deviation and on the RMS.
+    low, high = (0.8139535143 / 2 * math.log((2 * p + 1e-10) / (2 - 2 * p + 1e-10)) for p in positive)
+    rms_low, rms_high = (1.25331413732 * size for size in magnitude)
+    x, axes = x.float(), tuple(range(x.dim() - 1))
+    mean, square = x.mean(axes), x.square().mean(axes)
+    rms, deviation = square.clamp(min=_TINY).sqrt(), (square - mean**2).clamp(min=_TINY).sqrt()
+    ratio = mean / deviation
+    skewed, sized = (ratio - ratio.clamp(low, high)).sign(), (rms - rms.clamp(rms_low, rms_high)).sign()
+
+    # The penalty's gradient is offset + slope · x in each channel. Both are scaled by deviation² / rms
+    # here, which cancels below and keeps a constant channel from overflowing.
+    variance_share = (deviation / rms) ** 2
+    offset = skewed * rms / deviation
+    slope = (sized * variance_share - skewed * ratio) / rms
+    size = (skewed**2 + (sized * variance_share) ** 2).sqrt().clamp(min=_TINY)
+    push = torch.addcmul(offset / size, x, slope / size)
+    push.mul_(square - mean**2 > _TINY)  # A constant channel has no direction to be pushed in.
+    return torch.addcmul(grad, grad.abs(), push, value=_BALANCER_STRENGTH)
+
+
+def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: float, strength: float) -> Tensor:
+    """Push the covariance of each group of channels towards a multiple of the identity."""
+    channels = x.size(-1)
+    centred = x.float().reshape(-1, groups, channels // groups).transpose(0, 1)  # (groups, frames, size)
+    centred = centred - centred.mean(1, keepdim=True)
+    covariance = centred.mT @ centred
+    covariance = covariance / covariance.diagonal(dim1=1, dim2=2).sum().clamp(
+        min=_TINY
+    )  # The trace is now 1.
+    squares = covariance.square().sum()
+    push = (centred @ covariance - centred * squares).transpose(0, 1).reshape(x.shape)
+    length = strength * torch.linalg.vector_norm(grad, dtype=torch.float32) * (channels * squares >= limit)
+    return torch.addcmul(grad, push, length / (push.norm() + _TINY))
+
+
+def limited_gradient(value: Tensor, grad: Tensor, low: float, high: float) -> Tensor:
+    """Reverse the gradient wherever descent would lead further out of the range."""
+    return torch.where(((value < low) & (grad > 0)) | ((value > high) & (grad < 0)), -grad, grad)
+
+
+class Balancer(nn.Module):
+    def __init__(
+        self,
+        timetable: Timetable,
+        positive: tuple[Scheduled, Scheduled],
+        magnitude: tuple[Scheduled, Scheduled],
+        probability: Scheduled = _USUAL_CHANCE,
+    ) -> None:
+        super().__init__()
+        self.now, self.positive, self.magnitude, self.probability = (
+            timetable.now,
+            positive,
+            magnitude,
+            probability,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Channels are the last axis."""
+        if not (self.training and chance(self.now(self.probability))):
+            return x
+        positive, magnitude = (
+            (self.now(low), self.now(high)) for low, high in (self.positive, self.magnitude)
+        )
+        return _AlterGradient.apply(x, partial(balanced_gradient, positive=positive, magnitude=magnitude))
+
+
+class Whiten(nn.Module):
+    def __init__(
+        self, timetable: Timetable, limit: Scheduled, groups: int = 1, strength: float = 0.01
+    ) -> None:
+        super().__init__()
+        self.now, self.limit, self.groups, self.strength = timetable.now, limit, groups, strength
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and chance(_WHITEN_CHANCE)):
+            return x
+        alter = partial(
+            whitened_gradient, groups=self.groups, limit=self.now(self.limit), strength=self.strength
+        )
+        return _AlterGradient.apply(x, alter)
+
+
+def softly_limited(parameter: Tensor, low: float, high: float, training: bool) -> Tensor:
+    if not (training and chance(_SOFT_LIMIT_CHANCE)):
+        return parameter
+    return _AlterGradient.apply(parameter, partial(limited_gradient, low=low, high=high))

@@ -1,0 +1,35 @@
+"""The Zipformer's activations: softplus(x − shift) − 0.08 x − offset."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from earful.layers.precision import without_autocast
+
+_LEAK = 0.08
+
+
+class _Swoosh(torch.autograd.Function):
+    """Keeps only its input for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shift: float, offset: float) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.shift = shift
+        with without_autocast(x.device):
+            return F.softplus(x - shift).sub_(x, alpha=_LEAK).sub_(offset)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        return (x - ctx.shift).sigmoid_().sub_(_LEAK).mul_(grad), None, None
+
+
+def swoosh_l(x: Tensor) -> Tensor:
+    return _Swoosh.apply(x, 4.0, 0.035)
+
+
+def swoosh_r(x: Tensor) -> Tensor:
+    return _Swoosh.apply(x, 1.0, 0.313261687)

@@ -1,0 +1,144 @@
+"""Log-mel features and the Zipformer's Conv2dSubsampling, on the frames of the waveform convolutions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchaudio.functional import melscale_fbanks
+
+from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
+from earful.config import setting
+from earful.errors import UserError
+from earful.layers.bias_norm import BiasNorm
+from earful.layers.dropout import add_branch, dropout_over_time, kept_rows
+from earful.layers.padding import extend_with_edges, padding_mask, standardise_over_time
+from earful.layers.precision import without_autocast
+from earful.layers.regularisers import Balancer, Whiten
+from earful.layers.scale_grad import scale_grad
+from earful.layers.scaled_linear import scaled_linear
+from earful.layers.swoosh import swoosh_l, swoosh_r
+from earful.layers.timetable import Timetable, TimetableConfig
+from earful.models.backbone import Frames, Frontend
+from earful.progress import Clock
+
+_MEL_HOP = FRAME_HOP // 2  # So mel frame 2t has exactly the window of frame t.
+_FFT_SIZE = 512
+_POWER_FLOOR = 1e-7  # About the noise of 16-bit audio.
+_TYPICAL_LOG_POWER, _TYPICAL_SPREAD = -5.0, 4.0
+_CONTEXT = 4  # Mel frames that the three convolutions use up on each side.
+
+
+@dataclass(frozen=True)
+class FbankFrontendConfig(TimetableConfig):
+    """Filter banks"""
+
+    num_mel_bins: int = setting(80, "mel bands", at_least=7, at_most=112, architecture=True)
+    fbank_channels: tuple[int, ...] = setting(
+        (8, 32, 128), "channels of the three subsampling convolutions", at_least=1, architecture=True
+    )
+    fbank_dropout: float = setting(0.1, "dropout on the output, shared over time", at_least=0, below=1)
+
+    def check(self) -> None:
+        if len(self.fbank_channels) != 3:
+            raise UserError("--fbank-channels takes three numbers, as in 8,32,128.")
+
+
+class LogMel(nn.Module):
+    window: Tensor
+    bands: Tensor
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        with torch.device("cpu"):
+            bands = melscale_fbanks(_FFT_SIZE // 2 + 1, 20, SAMPLE_RATE / 2 - 400, bins, SAMPLE_RATE)
+        self.register_buffer("bands", bands, persistent=False)
+        self.register_buffer("window", torch.hann_window(FRAME_WINDOW, periodic=False), persistent=False)
+
+    def forward(self, waveforms: Tensor) -> Tensor:
+        """(batch, samples) -> (batch, 100 Hz frames, bins), with speech near zero mean and unit spread."""
+        with without_autocast(waveforms.device):
+            frames = waveforms.float().unfold(1, FRAME_WINDOW, _MEL_HOP)
+            spectrum = torch.fft.rfft((frames - frames.mean(-1, keepdim=True)) * self.window, _FFT_SIZE)
+            power = (spectrum.real.square() + spectrum.imag.square()) @ self.bands.float()
+        return (((power + _POWER_FLOOR).log() - _TYPICAL_LOG_POWER) / _TYPICAL_SPREAD).to(waveforms.dtype)
+
+
+class ImageConv(nn.Conv2d):
+    """For (batch, time, frequency, channels)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class ConvNeXt(nn.Module):
+    def __init__(self, channels: int, timetable: Timetable) -> None:
+        super().__init__()
+        self.now = timetable.now
+        self.depthwise_conv = ImageConv(channels, channels, 7, padding=3, groups=channels)
+        self.expand = nn.Linear(channels, 3 * channels)
+        self.contract = scaled_linear(3 * channels, channels, 0.01)
+        self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
+        self.balance = Balancer(timetable, (0.4, 0.6), (1, 6))
+        self.whiten = Whiten(timetable, 5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)))))
+        kept = kept_rows(x, self.now({0: 0.2, 20_000: 0.015}), self.training)
+        return self.whiten(self.balance(add_branch(x, branch, kept)))
+
+
+class FbankFrontend(Frontend):
+    """A frame here sees five more on each side, which would give masked frames away twice over.
+
+    So the mask is applied to the mel frames, before any convolution. And wav2vec 2.0's targets are the
+    mel frames themselves: convolved ones could be made to encode their visible neighbours.
+    """
+
+    def __init__(self, config: FbankFrontendConfig, clock: Clock, encoder_dim: int) -> None:
+        super().__init__()
+        self.config = config
+        self.output_dim, self.target_dim = encoder_dim, config.num_mel_bins
+        self.count_frames = _count_frames
+        timetable = Timetable(clock, config.ref_duration)
+        first, second, third = config.fbank_channels
+        self.log_mel = LogMel(config.num_mel_bins)
+        self.convs = nn.ModuleList(
+            [
+                ImageConv(1, first, 3, padding=(0, 1)),
+                ImageConv(first, second, 3, stride=2),
+                ImageConv(second, third, 3, stride=(1, 2)),
+            ]
+        )
+        self.balancers = nn.ModuleList(Balancer(timetable, (0.05, 0.95), (0.2, most)) for most in (1, 4, 4))
+        self.convnext = ConvNeXt(third, timetable)
+        self.out = nn.Linear(third * (((config.num_mel_bins - 1) // 2 - 1) // 2), encoder_dim)
+        self.whiten = Whiten(timetable, {0: 4, 20_000: 8}, strength=0.02)
+        self.norm = BiasNorm(encoder_dim)
+
+    def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
+        mel = self.log_mel(waveforms)
+        frame_lengths = None if lengths is None else _count_frames(lengths)
+        targets = None
+        if time_mask is not None:
+            targets = standardise_over_time(mel[:, ::2], frame_lengths)
+            mel = mel.masked_fill(_overlapping_mel_frames(time_mask)[:, : mel.size(1), None], 0)
+        mel_lengths = None if lengths is None else (lengths - FRAME_WINDOW) // _MEL_HOP + 1
+        x = extend_with_edges(mel, mel_lengths, _CONTEXT, _CONTEXT)[..., None]
+        for conv, balance in zip(self.convs, self.balancers, strict=True):
+            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if conv is self.convs[0] else 1)))
+        if (padding := padding_mask(frame_lengths, x.size(1))) is not None:
+            x = x.masked_fill(padding[..., None, None], 0)
+        x = self.norm(self.whiten(self.out(self.convnext(x).flatten(2))))
+        return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
+
+
+def _count_frames(samples: Any) -> Any:
+    return (samples - FRAME_WINDOW) // FRAME_HOP + 1
+
+
+def _overlapping_mel_frames(time_mask: Tensor) -> Tensor:
+    """An odd mel frame straddles two frames, and is hidden if either is."""
+    straddling = time_mask | F.pad(time_mask[:, 1:], (0, 1))
+    return torch.stack([time_mask, straddling], dim=-1).flatten(1)

@@ -1,0 +1,104 @@
+"""A chain of stacks, each at its own frame rate and width. All take and return 50 Hz."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from earful.layers.dropout import dropout
+from earful.layers.padding import extend_with_edges, padding_mask
+from earful.layers.timetable import Timetable
+from earful.models.backbone import Encoder
+from earful.models.zipformer.attention import position_table
+from earful.models.zipformer.config import ZipformerConfig
+from earful.models.zipformer.layer import Bypass, ZipformerLayer
+from earful.progress import Clock
+
+_POSITION_DROPOUT = 0.15
+_FEATURE_MASK_CHANCE = 0.125
+_LAYER_SKIP_WARM_UP = 4000
+
+
+class Stack(nn.Module):
+    def __init__(self, config: ZipformerConfig, index: int, timetable: Timetable) -> None:
+        super().__init__()
+        self.config = config
+        self.sizes = sizes = config.stacks()[index]
+        self.layers = nn.ModuleList()
+        for number in range(sizes.num_encoder_layers):
+            # Skipping is relaxed one layer after another, from the input on.
+            begin, end = (
+                _LAYER_SKIP_WARM_UP * (index + 1 + n / sizes.num_encoder_layers) / (len(config.stacks()) + 1)
+                for n in (number, number + 1)
+            )
+            skip = {begin: 0.5, end: 0.035 * math.sqrt(sizes.downsampling_factor)}
+            self.layers.append(ZipformerLayer(sizes, config.pos_dim, timetable, skip))
+            self.layers[-1].load_state_dict(self.layers[0].state_dict())  # As published, all start alike.
+        if sizes.downsampling_factor > 1:
+            self.downsample_logits = nn.Parameter(torch.zeros(sizes.downsampling_factor))
+            self.out_combiner = Bypass(sizes.encoder_dim, timetable)
+
+    def forward(self, x: Tensor, lengths: Tensor | None, kept_halves: Tensor | None) -> Tensor:
+        factor, frames = self.sizes.downsampling_factor, x.size(1)
+        x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
+        if factor == 1:
+            return self._run_layers(x, lengths, kept_halves)
+        groups = extend_with_edges(x, lengths, 0, -frames % factor).unflatten(1, (-1, factor))
+        reduced = (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
+        reduced = self._run_layers(reduced, None if lengths is None else -(-lengths // factor), kept_halves)
+        repeated = reduced[:, :, None].expand(-1, -1, factor, -1).flatten(1, 2)
+        return self.out_combiner(x, repeated[:, :frames])
+
+    def _run_layers(self, x: Tensor, lengths: Tensor | None, kept_halves: Tensor | None) -> Tensor:
+        padding, mask = padding_mask(lengths, x.size(1)), self._feature_mask(kept_halves)
+        positions = position_table(x.size(1), self.config.pos_dim, x.device).to(x.dtype)
+        positions = dropout(positions, _POSITION_DROPOUT, self.training)
+        x = x if mask is None else x * mask
+        for layer in self.layers:
+            if self.config.checkpoint_activations and self.training:
+                x = checkpoint(layer, x, positions, padding, use_reentrant=False)
+            else:
+                x = layer(x, positions, padding)
+            x = x if mask is None else x * mask
+        return x
+
+    def _feature_mask(self, kept_halves: Tensor | None) -> Tensor | None:
+        """(batch, 1, 2) -> (batch, 1, width): each bit covers half of the channels that may be masked."""
+        width, spared = self.sizes.encoder_dim, self.sizes.encoder_unmasked_dim
+        if kept_halves is None or spared == width:
+            return None
+        first = (width - spared) // 2
+        halves = [
+            kept_halves[..., :1].expand(-1, -1, first),
+            kept_halves[..., 1:].expand(-1, -1, width - spared - first),
+        ]
+        return F.pad(torch.cat(halves, dim=-1), (spared, 0), value=1)
+
+
+class Zipformer(Encoder):
+    def __init__(self, config: ZipformerConfig, clock: Clock) -> None:
+        super().__init__()
+        widths = [stack.encoder_dim for stack in config.stacks()]
+        self.input_dim, self.output_dim, self.num_layers = widths[0], max(widths), len(widths)
+        timetable = Timetable(clock, config.ref_duration)
+        self.stacks = nn.ModuleList(Stack(config, index, timetable) for index in range(len(widths)))
+
+    def forward(self, x: Tensor, lengths: Tensor | None, layer: int | None = None) -> Tensor:
+        kept_halves = None
+        if self.training:  # The second half is kept only if the first is.
+            kept_halves = (
+                (torch.rand(len(x), 1, 2, device=x.device) >= _FEATURE_MASK_CHANCE).to(x.dtype).cumprod(-1)
+            )
+        outputs = []
+        for stack in self.stacks[:layer]:
+            x = stack(x, lengths, kept_halves)
+            outputs.append(x)
+        if layer is not None:
+            return x
+        # Each channel comes from the last stack that has it.
+        for output in reversed(outputs):
+            if output.size(2) > x.size(2):
+                x = torch.cat([x, output[..., x.size(2) :]], dim=-1)
+        return x

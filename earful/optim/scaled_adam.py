@@ -1,0 +1,165 @@
+"""ScaledAdam (Yao et al., 2024): steps in proportion to each tensor's RMS, whose size is learned apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from earful.config import Settings, setting
+
+_BETA1, _BETA2, _EPSILON = 0.9, 0.98, 1e-8
+_SCALAR_RATE, _SCALAR_MAX = 0.1, 10.0  # A scalar is a tensor of one element. Sizes learn at its rate too.
+_MIN_RMS, _MAX_RMS = 1e-5, 3.0
+_SIZE_PERIOD, _CLIPPING_PERIOD = 4, 100
+_EARLY_THRESHOLDS = {10: 4, 20: 10, 40: 20}  # step -> rank of the norm that stands in for the median
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class ScaledAdamConfig(Settings):
+    """ScaledAdam"""
+
+    base_lr: float = setting(0.045, "learning rate, relative to each tensor's RMS", above=0)
+    clipping_scale: float = setting(
+        2.0, "clip at this multiple of the recent median norm; 0 is off", at_least=0
+    )
+
+
+class _Packing:
+    """Lays tensors out as the rows of one matrix, so that an operation on all of them is one kernel."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        device = tensors[0].device
+        self.shapes = [tensor.shape for tensor in tensors]
+        self.rows = [-(-tensor.numel() // _BLOCK) for tensor in tensors]
+        self.sizes = torch.tensor([float(tensor.numel()) for tensor in tensors], device=device)
+        self._owner = torch.arange(len(tensors)).repeat_interleave(torch.tensor(self.rows)).to(device)
+        self._fill = [tensor.new_zeros(-tensor.numel() % _BLOCK) for tensor in tensors]
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        pieces = [
+            part
+            for tensor, fill in zip(tensors, self._fill, strict=True)
+            for part in (tensor.flatten(), fill)
+        ]
+        return torch.cat([piece for piece in pieces if len(piece)]).view(-1, _BLOCK)
+
+    def views(self, packed: Tensor) -> list[Tensor]:
+        parts = zip(packed.split(self.rows), self.shapes, strict=True)
+        return [rows.flatten()[: shape.numel()].view(shape) for rows, shape in parts]
+
+    def total(self, per_row: Tensor) -> Tensor:
+        """(rows,) -> (tensors,)"""
+        return torch.zeros_like(self.sizes).index_add_(0, self._owner, per_row)
+
+    def squares(self, packed: Tensor) -> Tensor:
+        return self.total(torch.linalg.vector_norm(packed, dim=1).square())
+
+    def spread(self, per_tensor: Tensor) -> Tensor:
+        """(tensors,) -> (rows, 1)"""
+        return per_tensor[self._owner, None]
+
+
+class ScaledAdam(torch.optim.Optimizer):
+    """Groups differ in their rate only: clipping spans them all. Every gradient must exist and be finite."""
+
+    def __init__(self, config: ScaledAdamConfig, groups: list[dict[str, nn.Parameter]]) -> None:
+        super().__init__([{"params": list(group.items())} for group in groups], {"lr": config.base_lr})
+        self._clipping_scale = config.clipping_scale
+        self._parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        self._packing = _Packing(self._parameters)
+        self._is_scalar = self._packing.sizes == 1
+        self._scalars = [parameter for parameter in self._parameters if parameter.numel() == 1]
+        self._packed: dict[str, Tensor] = {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._packed = {}
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        packing, state = self._packing, self._packed or self._pack_state()
+        step = int(state["step"])
+        grad = packing.pack([parameter.grad for parameter in self._parameters])
+        weights = packing.pack(self._parameters)
+        rate = torch.cat(
+            [weights.new_full((len(group["params"]),), group["lr"]) for group in self.param_groups]
+        )
+        if self._clipping_scale and step:
+            grad.mul_(self._clipping_factor(grad, step))
+        correction = 1 - _BETA2 ** (step + 1)
+
+        momentum = state["momentum"].mul_(_BETA1)
+        state["size_gradients"][:, step % _SIZE_PERIOD] = packing.total(torch.linalg.vecdot(weights, grad))
+        if step % _SIZE_PERIOD == _SIZE_PERIOD - 1:
+            state["rms"].copy_((packing.squares(weights) / packing.sizes).sqrt())
+            momentum.addcmul_(weights, packing.spread(self._growth(rate, correction)), value=1 - _BETA1)
+
+        second_moment = state["second_moment"].mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
+        root = correction**0.5 if correction < 0.99 else 1.0
+        denominator = torch.sqrt(second_moment, out=weights).add_(_EPSILON * root)
+        step_size = rate * root * torch.where(self._is_scalar, _SCALAR_RATE, state["rms"].clamp(min=_MIN_RMS))
+        momentum.addcmul_(grad.div_(denominator), packing.spread(step_size), value=_BETA1 - 1)
+
+        torch._foreach_add_(
+            self._parameters, [self.state[parameter]["momentum"] for parameter in self._parameters]
+        )
+        if self._scalars:
+            torch._foreach_clamp_min_(self._scalars, -_SCALAR_MAX)
+            torch._foreach_clamp_max_(self._scalars, _SCALAR_MAX)
+        state["step"].add_(1)
+
+    def _growth(self, rate: Tensor, correction: float) -> Tensor:
+        """The relative change of each tensor's size."""
+        rms, gradients = self._packed["rms"], self._packed["size_gradients"]
+        moment = self._packed["size_moment"].lerp_(gradients.square().mean(1), 1 - _BETA2**_SIZE_PERIOD)
+        growth = -rate * (_SCALAR_RATE * correction**0.5) * gradients.sum(1) / (moment.sqrt() + _EPSILON)
+        growth = growth.masked_fill(rms < _MIN_RMS, 0).clamp(-0.1, 0.1).minimum((_MAX_RMS - rms) / rms)
+        return growth.masked_fill(self._is_scalar, 0)
+
+    def _clipping_factor(self, grad: Tensor, step: int) -> Tensor:
+        norms, median = self._packed["norms"], self._packed["median_norm"]
+        weight = torch.where(self._is_scalar, _SCALAR_RATE, self._packed["rms"])
+        norm = (weight.square() * self._packing.squares(grad)).sum().sqrt()
+        norms[step % _CLIPPING_PERIOD] = norm
+        if step in _EARLY_THRESHOLDS:  # Doubled, as so few norms are a poor guide.
+            median.copy_(2 * norms[1 : step + 1].sort().values[_EARLY_THRESHOLDS[step]])
+        elif step % _CLIPPING_PERIOD == 0:
+            median.copy_(norms.sort().values[_CLIPPING_PERIOD // 2])
+        # There is no median before step 10, nor just after clipping was turned on in mid-run.
+        return torch.where(median > 0, self._clipping_scale * median / (norm + 1e-20), 1).clamp(max=1)
+
+    def _pack_state(self) -> dict[str, Tensor]:
+        """Join loaded or fresh state. Each parameter's entry becomes a view, and is saved as usual."""
+        like = self._parameters[0]
+        fresh = {
+            "step": torch.tensor(0),
+            "norms": like.new_zeros(_CLIPPING_PERIOD),
+            "median_norm": like.new_zeros(()),
+        }
+        loaded = next((entry for entry in self.state.values() if entry), fresh)
+        shared = {name: loaded[name] for name in fresh}
+        entries = [self.state[parameter] or _fresh_state(parameter) for parameter in self._parameters]
+        views: dict[str, Sequence[Tensor]] = {}
+        for name in ("momentum", "second_moment"):
+            self._packed[name] = self._packing.pack([entry[name] for entry in entries])
+            views[name] = self._packing.views(self._packed[name])
+        for name in ("rms", "size_moment", "size_gradients"):
+            self._packed[name] = torch.stack([entry[name] for entry in entries])
+            views[name] = self._packed[name].unbind()
+        for index, parameter in enumerate(self._parameters):
+            self.state[parameter] = shared | {name: parts[index] for name, parts in views.items()}
+        self._packed |= shared
+        return self._packed
+
+
+def _fresh_state(parameter: Tensor) -> dict[str, Tensor]:
+    return {
+        "momentum": torch.zeros_like(parameter),
+        "second_moment": torch.zeros_like(parameter),
+        "rms": parameter.square().mean().sqrt(),
+        "size_moment": parameter.new_zeros(()),
+        "size_gradients": parameter.new_zeros(_SIZE_PERIOD),
+    }
