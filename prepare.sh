@@ -6,6 +6,7 @@
 # Stages:
 #   0  download the corpus if need be, check its audio, write lhotse cut manifests (earful prepare)
 #   1  cluster MFCC frames into HuBERT's labels (earful label)
+#   2  train a BPE model on the transcripts, if there are any (earful bpe)
 #
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
@@ -26,7 +27,7 @@ source local/environment.sh
 corpus=sample stage=0 stop_stage=100 data_dir="" exp_dir=""
 options="corpus stage stop_stage data_dir exp_dir"
 parse_options "$@"
-check_stages 1
+check_stages 2
 ((${#extra[@]} == 0 || stage == stop_stage)) ||
   fail "${extra[0]} is not an option of prepare.sh. To pass it on, select one stage. See $0 --help."
 choose_folders
@@ -41,4 +42,15 @@ if begin_stage 1 "labels"; then
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$data_dir/labels" \
     ${extra[@]+"${extra[@]}"}
+fi
+
+if begin_stage 2 "BPE model"; then
+  if python local/has_transcripts.py "$data_dir/manifests"; then
+    python -m earful bpe \
+      --manifest-dir "$data_dir/manifests" \
+      --bpe-model "$data_dir/bpe.model" \
+      ${extra[@]+"${extra[@]}"}
+  else
+    echo "Skipped, as $data_dir/manifests has no training transcripts."
+  fi
 fi

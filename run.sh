@@ -5,17 +5,21 @@
 #
 # Stages:
 #   0  prepare manifests and labels (prepare.sh)
-#   1  pretrain HuBERT
+#   1  pretrain HuBERT, iteration 1
 #   2  pretrain wav2vec 2.0
-#   3  pretrain HuBERT with the Zipformer
+#   3  pretrain HuBERT with the Zipformer, iteration 1
+#   4  relabel with a middle layer of iteration 1
+#   5  pretrain HuBERT, iteration 2
+#   6  fine-tune iteration 2 with CTC, if the corpus has transcripts
+#   7  decode the dev and test splits
 #
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
 #                       a LibriSpeech folder, or any folder of audio
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or
 #                       more on a GPU, otherwise small
-#   --encoder NAME      transformer (stages 1 and 2) or zipformer (stage 3, and stage 2 with the
-#                       Zipformer); default: all three stages
+#   --encoder NAME      transformer (skips stage 3) or zipformer (skips stage 1), for all other
+#                       stages; default: the Transformer, and stage 3 as well
 #   --frontend NAME     conv (the default) or fbank
 #   --world-size N      GPUs to use on this machine
 #   --stage N           the first stage to run
@@ -23,7 +27,7 @@
 #   --data-dir PATH     default: data for the sample, otherwise data/CORPUS
 #   --exp-dir PATH      default: exp for the sample, otherwise exp/CORPUS
 #
-# With one training stage selected, further FLAGS go to the trainer (see hubert/pretrain.py --help):
+# With one stage after 0 selected, further FLAGS go to its command (see hubert/pretrain.py --help):
 #   ./run.sh --stage 1 --stop-stage 1 --max-updates 200
 # The published 960 h recipe:
 #   ./run.sh --corpus librispeech --preset base --world-size 8
@@ -36,7 +40,7 @@ source local/environment.sh
 corpus=sample preset="" encoder="" frontend=conv world_size="" stage=0 stop_stage=100 data_dir="" exp_dir=""
 options="corpus preset encoder frontend world_size stage stop_stage data_dir exp_dir"
 parse_options "$@"
-check_stages 3
+check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
   fail "${extra[0]} is not an option of run.sh: see $0 --help. For a flag of the trainer, select one" \
     "stage, as in --stage 1 --stop-stage 1. For one of earful prepare or label, use ./prepare.sh."
@@ -68,8 +72,18 @@ fi
 
 suffix=""
 if [[ "$frontend" != conv ]]; then suffix="-$frontend"; fi
+recipe=hubert prefix=""
+if [[ "$encoder" == zipformer ]]; then recipe=zipformer prefix=zipformer-; fi
+iteration1="$exp_dir/$recipe$suffix"
+iteration2="$exp_dir/$recipe-iter2$suffix"
+finetuned="$exp_dir/${prefix}finetune$suffix"
+new_labels="$data_dir/labels-$recipe$suffix"
 
-if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT"; then
+# As published: 250k updates in iteration 1, then 500 clusters. Small corpora get fewer.
+first_length=() clusters=100
+if [[ "$preset" == @(base|large) ]]; then first_length=(--total-updates 250000) clusters=500; fi
+
+if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   out="$exp_dir/hubert$suffix"
   python hubert/pretrain.py \
     --objective hubert \
@@ -79,16 +93,15 @@ if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT"; then
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$data_dir/labels" \
     --exp-dir "$out" \
+    ${first_length[@]+"${first_length[@]}"} \
     ${extra[@]+"${extra[@]}"}
   end_if_stopped "$out"
 fi
 
 if begin_stage 2 "pretrain wav2vec 2.0"; then
-  out="$exp_dir/wav2vec2$suffix"
-  if [[ "$encoder" == zipformer ]]; then out="$exp_dir/zipformer-wav2vec2$suffix"; fi
-  python hubert/pretrain.py \
+  out="$exp_dir/${prefix}wav2vec2$suffix"
+  python "$recipe/pretrain.py" \
     --objective wav2vec2 \
-    --encoder "${encoder:-transformer}" \
     --frontend "$frontend" \
     --preset "$preset" \
     ${world_size:+--world-size "$world_size"} \
@@ -98,7 +111,7 @@ if begin_stage 2 "pretrain wav2vec 2.0"; then
   end_if_stopped "$out"
 fi
 
-if [[ "$encoder" != transformer ]] && begin_stage 3 "pretrain HuBERT with the Zipformer"; then
+if [[ "$encoder" != transformer ]] && begin_stage 3 "pretrain HuBERT with the Zipformer, iteration 1"; then
   out="$exp_dir/zipformer$suffix"
   python zipformer/pretrain.py \
     --objective hubert \
@@ -110,6 +123,54 @@ if [[ "$encoder" != transformer ]] && begin_stage 3 "pretrain HuBERT with the Zi
     --exp-dir "$out" \
     ${extra[@]+"${extra[@]}"}
   end_if_stopped "$out"
+fi
+
+if begin_stage 4 "relabel"; then
+  python -m earful label \
+    --checkpoint "$iteration1/last.pt" \
+    --num-clusters "$clusters" \
+    ${world_size:+--world-size "$world_size"} \
+    --manifest-dir "$data_dir/manifests" \
+    --label-dir "$new_labels" \
+    ${extra[@]+"${extra[@]}"}
+fi
+
+if begin_stage 5 "pretrain HuBERT, iteration 2"; then
+  python "$recipe/pretrain.py" \
+    --objective hubert \
+    --frontend "$frontend" \
+    --preset "$preset" \
+    ${world_size:+--world-size "$world_size"} \
+    --manifest-dir "$data_dir/manifests" \
+    --label-dir "$new_labels" \
+    --exp-dir "$iteration2" \
+    ${extra[@]+"${extra[@]}"}
+  end_if_stopped "$iteration2"
+fi
+
+if ((stop_stage >= 6)) && ! python local/has_transcripts.py "$data_dir/manifests"; then
+  printf '\nThe corpus has no transcripts, so there is nothing to fine-tune on or to decode.\n'
+  stop_stage=5
+fi
+
+if begin_stage 6 "fine-tune"; then
+  python "$recipe/finetune.py" \
+    --pretrained-dir "$iteration2/last.pt" \
+    ${world_size:+--world-size "$world_size"} \
+    --manifest-dir "$data_dir/manifests" \
+    --exp-dir "$finetuned" \
+    ${extra[@]+"${extra[@]}"}
+  end_if_stopped "$finetuned"
+fi
+
+if begin_stage 7 "decode"; then
+  for cuts in "$data_dir"/manifests/*_cuts_{dev,test}*.jsonl.gz; do
+    [[ -f "$cuts" ]] || continue
+    python "$recipe/decode.py" \
+      --exp-dir "$finetuned" \
+      --cuts "$cuts" \
+      ${extra[@]+"${extra[@]}"}
+  done
 fi
 
 python -m local.summarize "$corpus" "$exp_dir"

@@ -50,7 +50,7 @@ def earful(load: Workload, **flags: Any) -> Update:
     objective = build_objective(values)
     stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), World(load.device))
     rng = np.random.default_rng(0)
-    labels = rng.integers(_CLASSES, size=(load.rows, load.frames))
+    labels = list(rng.integers(_CLASSES, size=(load.rows, load.frames)))
     batch = Batch(load.audio(), objective.target_drawer()(load.rows, load.samples, labels, rng))
     return lambda: stepper.update([batch], batch.targets.count, rate_factor=0.01)
 

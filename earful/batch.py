@@ -1,8 +1,8 @@
 """The values that pass from the data workers to an objective, and from there to the trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -14,20 +14,28 @@ FRAME_RATE = SAMPLE_RATE // FRAME_HOP
 
 
 @dataclass(frozen=True)
+class Transcript:
+    samples: int  # The length of its audio, without padding.
+    tokens: Sequence[int]
+    text: str
+
+
+@dataclass(frozen=True)
 class Targets:
     """What an objective drew for one micro-batch: masks, negatives, labels."""
 
     tensors: dict[str, Tensor]
     count: int  # The number of terms in the summed loss.
+    transcripts: tuple[Transcript, ...] = ()
 
 
-# (rows, samples per row, labels of shape (rows, frames) or None, generator) -> targets
-TargetDrawer = Callable[[int, int, np.ndarray | None, np.random.Generator], Targets]
+# (rows, samples per row, each row's frame labels or transcript, generator) -> targets
+TargetDrawer = Callable[[int, int, Sequence[Any], np.random.Generator], Targets]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch. Its rows are cropped to one length, so there is no padding."""
+    """One micro-batch. Only rows with transcripts are padded."""
 
     waveforms: Tensor  # (rows, samples)
     targets: Targets
@@ -36,11 +44,11 @@ class Batch:
 
     @property
     def seconds(self) -> float:
-        return self.waveforms.numel() / SAMPLE_RATE
+        return (sum(row.samples for row in self.targets.transcripts) or self.waveforms.numel()) / SAMPLE_RATE
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         tensors = {name: change(tensor) for name, tensor in self.targets.tensors.items()}
-        return replace(self, waveforms=change(self.waveforms), targets=Targets(tensors, self.targets.count))
+        return replace(self, waveforms=change(self.waveforms), targets=replace(self.targets, tensors=tensors))
 
 
 # name -> (sum, count). A sum may be a histogram. It stays on the device until it is logged.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from earful.config import Settings, Values, setting
+from earful.data.vocabulary import Vocabulary
+from earful.errors import UserError
 from earful.models.backbone import Backbone, BackboneConfig
 from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
 from earful.models.fbank_frontend import FbankFrontend, FbankFrontendConfig
@@ -16,26 +18,33 @@ from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.encoder import Zipformer
 from earful.objective import Objective
 from earful.objectives.hubert import Hubert, HubertConfig
+from earful.objectives.recogniser import Recogniser, RecogniserConfig
 from earful.objectives.wav2vec2 import Wav2Vec2, Wav2Vec2Config
 from earful.optim.adamw import AdamWConfig, adamw
 from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
-from earful.optim.schedule import Eden, LinearSchedule, Schedule
+from earful.optim.schedule import Eden, LinearSchedule, Schedule, ThreeStageSchedule
 from earful.presets import PRESETS
 from earful.progress import Clock
-from earful.training.checkpoint import read_checkpoint
+from earful.training.checkpoint import Checkpoint, read_checkpoint
 from earful.training.step import OptimizerFactory
 
+RECOGNITION = "recognition"  # The objective of fine-tuning.
 Component = tuple[type[Settings], Any]  # Its settings, and the callable that builds it from them.
 
 # flag -> name -> component
 COMPONENTS: dict[str, dict[str, Component]] = {
     "frontend": {"conv": (ConvFrontendConfig, ConvFrontend), "fbank": (FbankFrontendConfig, FbankFrontend)},
     "encoder": {"transformer": (TransformerConfig, Transformer), "zipformer": (ZipformerConfig, Zipformer)},
-    "objective": {"hubert": (HubertConfig, Hubert), "wav2vec2": (Wav2Vec2Config, Wav2Vec2)},
+    "objective": {
+        "hubert": (HubertConfig, Hubert),
+        "wav2vec2": (Wav2Vec2Config, Wav2Vec2),
+        RECOGNITION: (RecogniserConfig, Recogniser),
+    },
     "optimizer": {"adamw": (AdamWConfig, adamw), "scaled-adam": (ScaledAdamConfig, ScaledAdam)},
     "scheduler": {
         "linear": (LinearSchedule, lambda schedule: schedule),
         "eden": (Eden, lambda schedule: schedule),
+        "three-stage": (ThreeStageSchedule, lambda schedule: schedule),
     },
 }
 # A loaded model may be trained inside another program, which expects plain gradients and every layer.
@@ -61,22 +70,25 @@ class Choices(Settings):
     )
     optimizer: str = setting(
         "adamw",
-        "by default scaled-adam for the Zipformer or with --base-lr, else adamw",
+        "by default scaled-adam to pretrain a Zipformer or with --base-lr, else adamw",
         choices=tuple(COMPONENTS["optimizer"]),
         architecture=True,
     )
     scheduler: str = setting(
-        "linear", "by default eden with scaled-adam, else linear", choices=tuple(COMPONENTS["scheduler"])
+        "linear",
+        "by default eden with scaled-adam, else linear or, to fine-tune, three-stage",
+        choices=tuple(COMPONENTS["scheduler"]),
     )
 
 
 def choose(given: Values) -> Values:
     """The choices, with the optimiser and the schedule that go with the other flags."""
+    finetuning = given.get("objective") == RECOGNITION
     # icefall trains both encoders with ScaledAdam, and --base-lr is how its users ask for that.
-    scaled = given.get("encoder") == "zipformer" or "base_lr" in given
+    scaled = "base_lr" in given or (given.get("encoder") == "zipformer" and not finetuning)
     optimizer = given.get("optimizer", "scaled-adam" if scaled else "adamw")
-    usual = {"optimizer": optimizer, "scheduler": "eden" if optimizer == "scaled-adam" else "linear"}
-    return Choices.from_values(usual | given).to_values()
+    scheduler = "eden" if optimizer == "scaled-adam" else "three-stage" if finetuning else "linear"
+    return Choices.from_values({"optimizer": optimizer, "scheduler": scheduler} | given).to_values()
 
 
 def section_of(kind: str, values: Values) -> type[Settings]:
@@ -95,8 +107,8 @@ def build_backbone(values: Values) -> Backbone:
     return Backbone(BackboneConfig.from_values(values), frontend, encoder, clock)
 
 
-def build_objective(values: Values) -> Objective:
-    return _build("objective", values, build_backbone(values))
+def build_objective(values: Values, vocabulary: Vocabulary | None = None) -> Objective:
+    return _build("objective", values, build_backbone(values), *([vocabulary] if vocabulary else []))
 
 
 def build_optimizer(values: Values) -> OptimizerFactory:
@@ -116,3 +128,15 @@ def load_backbone(path: Path) -> Backbone:
         {name.removeprefix("backbone."): w for name, w in weights if name.startswith("backbone.")}
     )
     return backbone.eval()
+
+
+def load_recogniser(checkpoint: Checkpoint, path: Path) -> Recogniser:
+    if checkpoint["settings"]["objective"] != RECOGNITION:
+        raise UserError(
+            f"{path} is pretrained only, and cannot recognise speech. Run `earful finetune` on it first."
+        )
+    stored = checkpoint["data"]["vocabulary"]
+    recogniser = build_objective(checkpoint["settings"], Vocabulary(stored["tokens"], stored["bpe_model"]))
+    assert isinstance(recogniser, Recogniser)
+    recogniser.load_state_dict(checkpoint["model"])
+    return recogniser.eval()

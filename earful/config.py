@@ -88,9 +88,23 @@ class Settings:
         names = [name for name in cls.rules() if name in values]
         return cls(**{name: _from_plain(values[name], cls.kind(name)) for name in names})
 
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> Self:
+        """As `from_values`, but a flag that would have no effect is refused."""
+        settings = cls.from_values(given)
+        for name, rules in cls.rules().items():
+            if name in given and (lacking := unmet_need(rules, settings.to_values())):
+                raise UserError(f"{flag(name)} has no effect here: it needs {lacking}. Leave it out.")
+        return settings
+
     def to_values(self) -> Values:
         """The fields as JSON holds them."""
         return {name: _to_plain(getattr(self, name)) for name in self.rules()}
+
+
+def unmet_need(rules: Rules, values: Values) -> str | None:
+    """What a setting lacks to have any effect."""
+    return rules.needs[0] if rules.needs and not rules.needs[1](types.SimpleNamespace(**values)) else None
 
 
 def _unmet_demand(value: Any, rules: Rules) -> str | None:

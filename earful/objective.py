@@ -20,10 +20,19 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Loss:
-        """Return the loss summed over the batch's targets. The statistics include `accuracy`."""
+        """Return the loss summed over the batch's targets."""
+
+    @property
+    def partly_frozen(self) -> bool:
+        """Whether trainable parameters are, for now, meant to get no gradient."""
+        return False
+
+    def take_examples(self) -> list[str]:
+        """Lines for the log, gathered in validation."""
+        return []
 
     def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
-        """Turn the means of the statistics into what is logged. Override it to reduce histograms."""
+        """Turn the means of the statistics into what is logged, which must include `accuracy`."""
         return {name: float(mean) for name, mean in means.items() if mean.ndim == 0}
 
     def collapse(self, figures: dict[str, float]) -> str | None:

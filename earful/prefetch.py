@@ -1,8 +1,9 @@
 """Work done ahead of its use."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import repeat
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -31,3 +32,11 @@ def prefetch(
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Advance an iterator, which never yields `None`, on another thread."""
+    for item in prefetch(lambda _: next(items, None), repeat(None), workers=1):
+        if item is None:
+            return
+        yield item

@@ -1,7 +1,7 @@
 """Defaults by size. Base and large are the published settings.
 
-A preset maps a condition to settings. The condition is a set of choices that must all hold, and later
-entries override earlier ones. What no entry sets keeps the default of its dataclass, which is Base's.
+A preset maps conditions to settings. A condition names choices that must all hold (a|b is either), and
+later entries override earlier ones. What no entry sets keeps its dataclass's default, which is Base's.
 """
 
 from collections.abc import Collection
@@ -175,11 +175,73 @@ PRESETS: dict[str, dict[str, Values]] = {
     },
 }
 
+# Laid over the preset. For base these are wav2vec 2.0's published settings, which large borrows.
+FINETUNING: dict[str, Values] = {
+    "": {
+        **_NO_DROPOUT,
+        "activation_dropout": 0.1,
+        "min_keep_size": 1600,
+        "full_libri": False,
+        "clip_norm": 0.0,
+        "adam_eps": 1e-8,
+        "weight_decay": 0.0,
+        "collapse_patience": 0,
+    },
+    "base|large": {
+        "max_duration": 200.0,
+        "update_duration": 1600.0,
+        "mask_prob": 0.65,
+        "mask_channel_prob": 0.5,
+        "mask_channel_length": 64,
+        "encoder_layerdrop": 0.1,
+        "feature_grad_mult": 0.0,
+        "base_lr": 0.001,
+    },
+    "base|large 1h": {
+        "total_updates": 13_000,
+        "lr": 5e-5,
+        "freeze_finetune_updates": 10_000,
+        "mask_channel_prob": 0.25,
+    },
+    "base|large 10h": {
+        "total_updates": 20_000,
+        "lr": 5e-5,
+        "freeze_finetune_updates": 10_000,
+        "encoder_layerdrop": 0.05,
+    },
+    "base|large 100h": {"total_updates": 80_000, "lr": 3e-5},
+    "base|large eden": {"lr_batches": 100_000.0, "lr_epochs": 100.0, "warmup_batches": 0.0},
+    "base|large scratch": {
+        "feature_grad_mult": 1.0,
+        "freeze_finetune_updates": 0,
+        "lr": 3e-4,
+        "base_lr": 0.045,
+    },
+    "tiny|small": {
+        "mask_prob": 0.1,
+        "mask_length": 5,
+        "total_updates": 1500,
+        "base_lr": 0.02,
+        "clip_norm": 10.0,
+    },
+    "tiny": {"lr": 2e-3, "joiner_dim": 64},
+    "small": {"lr": 1e-3, "joiner_dim": 128, "max_duration": 40.0},
+}
+
 
 def preset_values(preset: str, chosen: Collection[str]) -> Values:
     """`chosen` holds the names of the run's components."""
+    return _matching(PRESETS[preset], chosen)
+
+
+def finetuning_values(chosen: Collection[str]) -> Values:
+    """`chosen` also holds the preset, the subset, and `pretrained` or `scratch`."""
+    return _matching(FINETUNING, chosen)
+
+
+def _matching(table: dict[str, Values], chosen: Collection[str]) -> Values:
     values: Values = {}
-    for condition, settings in PRESETS[preset].items():
-        if set(condition.split()).issubset(chosen):
+    for condition, settings in table.items():
+        if all(set(word.split("|")).intersection(chosen) for word in condition.split()):
             values |= settings
     return values

@@ -1,5 +1,6 @@
-"""Print the validation results of each experiment in a folder. Usage: CORPUS EXP_DIR"""
+"""Print the results of each experiment in a folder. Usage: CORPUS EXP_DIR"""
 
+import json
 import math
 import sys
 from pathlib import Path
@@ -7,26 +8,46 @@ from pathlib import Path
 from earful.training.metrics import read_metrics
 
 
-def summarize(corpus: str, exp_dir: Path) -> None:
-    rows = [["experiment", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]]
+def pretraining_rows(exp_dir: Path) -> list[list[str]]:
+    rows = []
     for path in sorted(exp_dir.glob("*/metrics.jsonl")):
-        lines = [line for line in read_metrics(path) if line["split"] == "valid"]
+        lines = [
+            line for line in read_metrics(path) if line["split"] == "valid" and "trivial_accuracy" in line
+        ]
         if lines:
             first, last = (
                 {name: math.nan if x is None else x for name, x in lines[i].items()} for i in (0, -1)
             )
-            loss = f"{first['loss']:.2f} -> {last['loss']:.2f}" if len(lines) > 1 else f"{last['loss']:.2f}"
+            loss = f"{first['loss']:.2f} -> {last['loss']:.2f}"
             accuracies = [f"{last[name]:.1%}" for name in ("accuracy", "trivial_accuracy")]
             rows.append(
                 [path.parent.name, str(last["update"]), loss, *accuracies, str(path.with_name("last.pt"))]
             )
-    if len(rows) == 1:
-        return
-    print("\n== Results on " + ("the sample (synthetic speech)" if corpus == "sample" else corpus))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
+    return rows
+
+
+def decoding_rows(exp_dir: Path) -> list[list[str]]:
+    rows = []
+    for path in sorted(exp_dir.glob("*/decode/*/scores.json")):
+        scores = json.loads(path.read_text())
+        rates = [f"{scores[name]:.1%}" for name in ("wer", "cer")]
+        rows.append([path.parents[2].name, *rates, str(scores["words"]), str(path.parent)])
+    return rows
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in [[""] * len(header), header, *rows] if rows else []:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    print(f"\nThe loss is the first validation's, then the last's. Curves: tensorboard --logdir {exp_dir}")
+
+
+def summarize(corpus: str, exp_dir: Path) -> None:
+    if any(exp_dir.glob("*/metrics.jsonl")):
+        print("\n== Results on " + ("the sample (synthetic speech)" if corpus == "sample" else corpus))
+        header = ["pretraining", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]
+        print_table(header, pretraining_rows(exp_dir))
+        print_table(["recogniser", "WER", "CER", "words", "hypotheses and errors"], decoding_rows(exp_dir))
+        print(f"\nCurves: tensorboard --logdir {exp_dir}")
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from earful.batch import Targets
 from earful.data.audio import UnreadableAudio, read_audio
 from earful.data.cuts import find_manifests, read_cuts
 from earful.data.labels import read_labels, write_labels
-from earful.data.loader import Loader
-from earful.data.plan import PlanConfig, plan_epoch
+from earful.data.loader import CroppingLoader
+from earful.data.plan import CropConfig, plan_epoch
 from earful.data.splits import SplitConfig, read_splits
 
 
@@ -38,7 +38,7 @@ def test_any_window_is_a_slice_of_the_16_khz_mono_signal(tmp_path, rate):
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.integers(1600, 500_000), min_size=1, max_size=80), st.floats(0.1, 100), st.integers(0, 99))
 def test_a_plan_holds_every_cut_once_within_the_cap(lengths, max_duration, seed):
-    lengths, config = np.array(lengths), PlanConfig(max_duration=max_duration)
+    lengths, config = np.array(lengths), CropConfig(max_duration=max_duration)
     plan = plan_epoch(lengths, config, seed, 1)
     assert sorted(np.concatenate([planned.rows for planned in plan])) == list(range(len(lengths)))
     assert len(plan) == len(plan_epoch(lengths, config, 0, 0))
@@ -51,7 +51,7 @@ def test_a_plan_holds_every_cut_once_within_the_cap(lengths, max_duration, seed)
 def test_plans_differ_by_seed_and_epoch_alone():
     def order(seed, epoch):
         return [
-            p.rows.tolist() for p in plan_epoch(np.arange(32_000, 300_000, 999), PlanConfig(), seed, epoch)
+            p.rows.tolist() for p in plan_epoch(np.arange(32_000, 300_000, 999), CropConfig(), seed, epoch)
         ]
 
     assert order(1, 1) == order(1, 1)
@@ -61,7 +61,8 @@ def test_plans_differ_by_seed_and_epoch_alone():
 @pytest.mark.parametrize(("ranks", "accum"), [(1, 4), (2, 2), (4, 1)])
 def test_updates_take_the_same_micro_batches_on_any_number_of_ranks(corpus, ranks, accum):
     cuts = read_cuts(find_manifests(corpus / "manifests"))
-    loader = Loader(cuts, None, keep_labels, PlanConfig(max_duration=20), workers=2)
+    loader = CroppingLoader(cuts, keep_labels, CropConfig(max_duration=20))
+    loader.workers = 2
     plan = loader.plan(0, 1)[:9]
     updates = zip(*(loader.shares(plan, rank, ranks, accum) for rank in range(ranks)), strict=True)
     seeds = [{b.seed for share in shares for b in share.batches if b.targets.count} for shares in updates]
@@ -74,7 +75,9 @@ def test_crops_keep_audio_and_labels_aligned(cli, tmp_path, rate):
     write_audio(tmp_path / "audio/a.wav", np.arange(80_000) / 80_000, subtype="FLOAT")
     cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
     write_labels(tmp_path, [("a", np.arange(5 * rate - 1))], {"num_clusters": 500, "label_rate": rate})
-    loader = Loader(read_cuts(find_manifests(tmp_path)), read_labels(tmp_path), keep_labels, PlanConfig(2))
+    loader = CroppingLoader(
+        read_cuts(find_manifests(tmp_path)), keep_labels, CropConfig(2), read_labels(tmp_path)
+    )
     starts = set()
     for epoch in range(10):
         (batch,) = next(loader.shares(loader.plan(0, epoch))).batches
@@ -82,25 +85,6 @@ def test_crops_keep_audio_and_labels_aligned(cli, tmp_path, rate):
         np.testing.assert_allclose(labels / rate, 5 * batch.waveforms[0, ::320][: len(labels)], atol=1e-4)
         starts.add(labels[0])
     assert len(starts) > 5
-
-
-def test_labels_that_do_not_fit_are_refused(corpus, tmp_path):
-    cuts, real = read_cuts(find_manifests(corpus / "manifests")), read_labels(corpus / "labels")
-
-    def store(ids=cuts.ids, **changes):
-        write_labels(tmp_path, ((id, real[id]) for id in ids), real.info | changes)
-        return read_labels(tmp_path)
-
-    store().check_covers(cuts)
-    with pytest.raises(UserError, match="no labels for the cuts clip00"):
-        store(cuts.ids[1:]).check_covers(cuts)
-    with pytest.raises(UserError, match="at 50 Hz"):
-        store(label_rate=50).check_covers(cuts)
-    with pytest.raises(UserError, match="states 2 clusters"):
-        store(num_clusters=2).at_frames("clip09", 0, 900)
-    (tmp_path / "labels.bin").write_bytes(b"\0\0")
-    with pytest.raises(UserError, match="damaged"):
-        read_labels(tmp_path)
 
 
 def test_lhotse_cuts_read_as_lhotse_reads_them(tmp_path):

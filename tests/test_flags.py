@@ -9,7 +9,7 @@ from kit import ROOT
 
 import earful
 from earful.build import build_objective
-from earful.pretraining.settings import audio_per_update, resolve
+from earful.job.settings import audio_per_update, resolve
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from kit import ROOT, stored
 
 from earful.data.labels import read_labels
-from earful.pretraining.settings import resolve
+from earful.job.settings import resolve
 
 USERS_COMMAND = """--world-size 4 --num-epochs 100 --start-epoch 30 --use-fp16 1
     --exp-dir zipformer/exp3/pretrain --manifest-dir data/raw --full-libri 1 --max-duration 300
@@ -67,9 +67,9 @@ def test_labels_in_the_cuts_need_no_label_dir(train, raw, exp):
     ("change", "flags", "message"),
     [
         (str, {"label_rate": 100}, "Check --label-rate"),
-        (str, {"num_classes": 5}, "outside 0 to 4"),
+        (str, {"num_classes": 5}, "out of range"),
         (lambda text: text + " x", {}, "line 1: custom.kmeans of cut clip00 is not whole numbers"),
-        (lambda text: "-1 " + text, {}, "has the label -1"),
+        (lambda text: "-1 " + text, {}, "from 0 to 65,535"),
         (lambda text: None if len(text) > 1500 else text, {}, "no labels for the cuts"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import argparse
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,12 +26,14 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
         )
 
-    def add_settings(self, sections: Iterable[type[Settings]], defaults: Values) -> None:
+    def add_settings(
+        self, sections: Iterable[type[Settings]], defaults: Values | None = None, without: Container[str] = ()
+    ) -> None:
         """A flag that several sections declare is added once."""
         for section in sections:
             group = self.add_argument_group(section.__doc__)
             for name, rules in section.rules().items():
-                if flag(name) not in self._option_string_actions:
+                if flag(name) not in self._option_string_actions and name not in without:
                     kind = section.kind(name)
                     group.add_argument(
                         flag(name),
@@ -39,7 +41,7 @@ class Parser(argparse.ArgumentParser):
                         type=partial(_parse, kind, rules, optional=getattr(section, name) is None),
                         action="extend" if rules.repeatable else "store",
                         metavar="|".join(rules.choices) or _placeholder(kind),
-                        help=f"{rules.help} (default: {spell(defaults.get(name))})",
+                        help=f"{rules.help} (default: {spell((defaults or {}).get(name, getattr(section, name)))})",
                     )
 
     def given(self, arguments: Sequence[str]) -> Values:

@@ -1,12 +1,13 @@
 from earful.cli.flags import Parser
+from earful.inference import InferenceConfig
 from earful.labeling.label import LabelConfig, label
 
 
 def run(arguments: list[str]) -> None:
     parser = Parser(
         "label",
-        "Cluster MFCC frames with k-means, and store each cut's labels. Where --label-dir already has "
-        "labels, their settings are the defaults.",
+        "Cluster MFCC frames, or a model's, with k-means and store each cut's labels. The same command again "
+        "resumes. Where --label-dir already has such labels, their settings are the defaults.",
     )
-    parser.add_settings([LabelConfig], LabelConfig().to_values())
+    parser.add_settings([LabelConfig, InferenceConfig])
     label(parser.given(arguments))

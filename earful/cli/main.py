@@ -11,6 +11,10 @@ COMMANDS = {
     "prepare": "check a corpus and write its manifests",
     "label": "make HuBERT's frame labels with k-means",
     "pretrain": "pretrain wav2vec 2.0 or HuBERT",
+    "bpe": "train a sentencepiece model on the transcripts",
+    "finetune": "train a recogniser, with CTC or a transducer",
+    "decode": "measure a recogniser's word error rate",
+    "transcribe": "print the words in audio files",
 }
 
 

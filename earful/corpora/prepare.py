@@ -5,7 +5,9 @@ import hashlib
 import json
 import logging
 import os
+from bisect import bisect
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 from tqdm import tqdm
@@ -25,6 +27,8 @@ from earful.prefetch import prefetch
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_SUBSET_SOURCE = "train-clean-100"
+_SUBSET_HOURS = {"finetune-1h": 1.0, "finetune-10h": 10.0}  # Not named train*, which pretraining reads.
 _STAMP_SUFFIX = ".prepared.json"
 
 
@@ -39,7 +43,8 @@ def prepare(
     if stamp["inputs"] == inputs and all((manifest_dir / name).exists() for name in stamp["manifests"]):
         logger.info("The manifests of %s in %s are up to date.", corpus.name, manifest_dir)
         return
-    names = {split: f"{corpus.name}_cuts_{split}.jsonl.gz" for split in corpus.splits}
+    splits = [*corpus.splits, *(_SUBSET_HOURS if _SUBSET_SOURCE in corpus.splits else ())]
+    names = {split: f"{corpus.name}_cuts_{split}.jsonl.gz" for split in splits}
     for name in set(names.values()).difference(stamp["manifests"]):
         if (manifest_dir / name).exists():
             raise UserError(
@@ -58,6 +63,7 @@ def prepare(
     if not usable:
         reasons = [f"{path}: {reason}" for path, reason in rejected.items()]
         raise UserError(f"None of the audio in {source} is usable. {some_of(reasons, 3)}.")
+    usable |= _subsets(usable.get(_SUBSET_SOURCE, []))
     # Claim the names first: an interrupted run must know its own files, and must not pass as finished.
     stamp = {
         "format_version": FORMAT_VERSION,
@@ -134,6 +140,17 @@ def _audit(corpus: Corpus) -> tuple[dict[str, list[tuple[Utterance, AudioFacts]]
             else:
                 usable.setdefault(split, []).append((utterance, result))
     return usable, rejected
+
+
+def _subsets(source: list[tuple[Utterance, AudioFacts]]) -> dict[str, list[tuple[Utterance, AudioFacts]]]:
+    """The same on every machine, and each holds the smaller ones."""
+    shuffled = sorted(source, key=lambda item: hashlib.sha256(item[0].id.encode()).digest())
+    ends = list(accumulate(facts.frames / facts.rate / 3600 for _, facts in shuffled))
+    return {
+        name: shuffled[: bisect(ends, hours)]
+        for name, hours in _SUBSET_HOURS.items()
+        if ends and ends[0] <= hours < ends[-1]
+    }
 
 
 def _write_rejections(manifest_dir: Path) -> None:

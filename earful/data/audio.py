@@ -2,6 +2,8 @@
 
 import math
 import os
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import soundfile
@@ -9,6 +11,7 @@ import torch
 from torchaudio.functional import resample
 
 from earful.batch import SAMPLE_RATE
+from earful.errors import UserError
 
 ALL_CHANNELS = -1  # Their mean.
 _ROUNDING_SLACK = 16  # Samples by which a manifest's rounded duration may overstate a file's.
@@ -17,6 +20,36 @@ _FILTER_MARGIN = 0.01  # Seconds read on either side, so that resampling has no 
 
 class UnreadableAudio(Exception):
     """The message is the reason, without the path."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A stretch of a file, for jobs that cannot go on without it."""
+
+    path: str
+    samples: int
+    start: int = 0
+    channel: int = ALL_CHANNELS
+
+    @classmethod
+    def of_file(cls, path: str) -> Self:
+        try:
+            info = soundfile.info(os.fsencode(path))
+        except soundfile.LibsndfileError as error:
+            raise UserError(
+                f"Cannot read {path}: {decoding_failure(path, error)}. Check the file."
+            ) from error
+        return cls(path, info.frames * SAMPLE_RATE // info.samplerate)
+
+    def read(self, offset: int = 0, samples: int | None = None) -> np.ndarray:
+        try:
+            return read_audio(
+                self.path, self.start + offset, self.samples if samples is None else samples, self.channel
+            )
+        except UnreadableAudio as error:
+            raise UserError(
+                f"Cannot read {self.path}: {error}. Restore the file, or leave it out."
+            ) from error
 
 
 def read_audio(

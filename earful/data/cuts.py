@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
-from earful.data.audio import ALL_CHANNELS, read_audio
+from earful.data.audio import ALL_CHANNELS, Clip, read_audio
 from earful.errors import UserError
 
 Parsed = TypeVar("Parsed")
@@ -21,6 +21,7 @@ Parsed = TypeVar("Parsed")
 class _Cut(NamedTuple):
     id: str
     speaker: str
+    text: str
     path: str
     channel: int
     start: int
@@ -30,7 +31,8 @@ class _Cut(NamedTuple):
 @dataclass(frozen=True)
 class CutTable:
     ids: np.ndarray
-    speakers: np.ndarray  # Empty where unknown.
+    speakers: np.ndarray  # Empty where unknown, like `texts`.
+    texts: np.ndarray
     paths: np.ndarray
     channels: np.ndarray
     starts: np.ndarray  # At 16 kHz, like `samples`.
@@ -39,7 +41,7 @@ class CutTable:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, rows: np.ndarray) -> Self:
+    def take(self, rows: np.ndarray | list[bool]) -> Self:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
 
     @property
@@ -55,6 +57,9 @@ class CutTable:
         digest = hashlib.sha256("\n".join(self.ids).encode())
         digest.update(np.stack([self.channels, self.starts, self.samples]).astype("<i8").tobytes())
         return digest.hexdigest()[:16]
+
+    def clip(self, row: int) -> Clip:
+        return Clip(self.paths[row], int(self.samples[row]), int(self.starts[row]), int(self.channels[row]))
 
     def audio(self, row: int, offset: int = 0, samples: int | None = None) -> np.ndarray:
         samples = int(self.samples[row]) - offset if samples is None else samples
@@ -76,7 +81,7 @@ def read_cuts(manifests: Sequence[Path]) -> CutTable:
     cuts: dict[str, _Cut] = {}
     for manifest in manifests:
         for cut in read_manifest(manifest, _parse_cut):
-            if cuts.setdefault(cut.id, cut)[2:] != cut[2:]:
+            if cuts.setdefault(cut.id, cut)[3:] != cut[3:]:
                 raise UserError(
                     f"{manifest} gives the id {cut.id} to a second piece of audio ({cut.path}; the first is "
                     f"in {cuts[cut.id].path}). Labels are stored by id, so make the ids unique."
@@ -85,8 +90,8 @@ def read_cuts(manifests: Sequence[Path]) -> CutTable:
         raise UserError(f"There are no cuts in {', '.join(map(str, manifests))}. Prepare the corpus again.")
     columns = list(zip(*sorted(cuts.values()), strict=True))
     return CutTable(
-        *(np.array(column, dtype=np.dtypes.StringDType()) for column in columns[:3]),
-        *(np.array(column, dtype=np.int64) for column in columns[3:]),
+        *(np.array(column, dtype=np.dtypes.StringDType()) for column in columns[:4]),
+        *(np.array(column, dtype=np.int64) for column in columns[4:]),
     )
 
 
@@ -126,9 +131,11 @@ def _parse_cut(cut: dict[str, Any]) -> _Cut:
         raise UserError(f"cut {cut['id']} is not one channel, or all channels, of one audio file. {remedy}")
     if cut["start"] < 0 or cut["duration"] <= 0:
         raise UserError(f"cut {cut['id']} has a negative start or no duration. Remove it.")
+    supervisions = sorted(cut.get("supervisions") or [], key=lambda supervision: supervision["start"])
     return _Cut(
+        text=" ".join(supervision["text"] for supervision in supervisions if supervision.get("text")),
         id=str(cut["id"]),
-        speaker=str(next((s["speaker"] for s in cut.get("supervisions") or [] if s.get("speaker")), "")),
+        speaker=str(next((s["speaker"] for s in supervisions if s.get("speaker")), "")),
         path=source["source"],
         channel=source["channels"].index(wanted[0]) if len(wanted) == 1 else ALL_CHANNELS,
         start=round(cut["start"] * SAMPLE_RATE),

@@ -1,6 +1,5 @@
 """A run's labels come from a folder that `earful label` wrote or, as in icefall, from the cuts."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from earful.batch import FRAME_RATE
 from earful.config import Settings, setting
 from earful.data.cuts import read_manifest
-from earful.data.labels import MOST_CLUSTERS, LabelStore, read_labels
+from earful.data.labels import LabelStore, labels_in_memory, parse_labels, read_labels
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
 
@@ -67,32 +66,15 @@ def _read_from_cuts(manifests: Sequence[Path], rate: float, num_classes: int) ->
     def parse(cut: dict[str, Any]) -> None:
         if (text := _kmeans_text(cut)) is None:
             return
-        try:
-            labels = np.array(text.split(), dtype=np.int64)
-        except (ValueError, AttributeError, OverflowError):
-            raise UserError(
-                f"custom.kmeans of cut {cut['id']} is not whole numbers between spaces."
-            ) from None
-        if len(wrong := labels[(labels < 0) | (labels >= min(num_classes, MOST_CLUSTERS))]):
-            raise UserError(
-                f"cut {cut['id']} has the label {wrong[0]}, outside 0 to {num_classes - 1}. Check "
-                "--num-classes."
-            )
-        if not np.array_equal(by_id.setdefault(str(cut["id"]), labels.astype(np.uint16)), labels):
+        if (labels := parse_labels(text)) is None:
+            raise UserError(f"custom.kmeans of cut {cut['id']} is not whole numbers from 0 to 65,535.")
+        if not np.array_equal(by_id.setdefault(str(cut["id"]), labels), labels):
             raise UserError(f"cut {cut['id']} has other labels in another manifest. Keep one of the two.")
 
     for manifest in manifests:
         for _ in read_manifest(manifest, parse):
             pass
-    lengths = {cut_id: len(by_id[cut_id]) for cut_id in sorted(by_id)}
-    labels = np.concatenate([by_id[cut_id] for cut_id in lengths])
-    identity = hashlib.sha256(labels.data).hexdigest()[:16]
-    info = {
-        "num_clusters": num_classes,
-        "label_rate": rate,
-        "source": {"features": "custom.kmeans"},
-        "identity": identity,
-    }
-    return LabelStore(
-        labels, lengths, info, "custom.kmeans", "Check --label-rate and the manifests, or give --label-dir."
+    info = {"num_clusters": num_classes, "label_rate": rate, "source": {"features": "custom.kmeans"}}
+    return labels_in_memory(
+        by_id, info, "custom.kmeans", "Check --label-rate, --num-classes and the manifests."
     )

@@ -16,7 +16,9 @@ from earful.errors import UserError, some_of
 FORMAT_VERSION = 1
 _DTYPE = np.dtype("<u2")
 MOST_CLUSTERS = 2**16
-_LENGTH_SLACK = 0.05  # Seconds. A feature's window leaves the last few milliseconds without a label.
+_SCAN_BLOCK = 2**22
+_MOST_FOR_ONE_LABEL = 0.9
+_LENGTH_SLACK = 0.03  # Seconds. A feature's window leaves the last few milliseconds without a label.
 _REMEDY = "Run `earful label` on these manifests, or name other labels with --label-dir."
 
 
@@ -55,6 +57,25 @@ def read_labels(folder: Path) -> "LabelStore":
         raise UserError(f"The labels in {folder} are damaged ({error}). {_REMEDY}") from error
 
 
+def parse_labels(text: str) -> np.ndarray | None:
+    """`None` unless the text is storable whole numbers between spaces."""
+    try:
+        labels = np.array(text.split(), dtype=np.int64)
+    except (ValueError, AttributeError, OverflowError):
+        return None
+    return labels.astype(_DTYPE) if ((labels >= 0) & (labels < MOST_CLUSTERS)).all() else None
+
+
+def labels_in_memory(
+    by_id: dict[str, np.ndarray], info: dict[str, Any], origin: str, remedy: str
+) -> "LabelStore":
+    lengths = {cut_id: len(by_id[cut_id]) for cut_id in sorted(by_id)}
+    labels = np.concatenate([by_id[cut_id] for cut_id in lengths])
+    return LabelStore(
+        labels, lengths, info | {"identity": hashlib.sha256(labels.data).hexdigest()[:16]}, origin, remedy
+    )
+
+
 class LabelStore:
     def __init__(
         self,
@@ -83,22 +104,39 @@ class LabelStore:
     def at_frames(self, cut_id: str, first: int, count: int) -> np.ndarray:
         """The labels of `count` 50 Hz frames."""
         indices = (np.arange(first, first + count) * self.rate // FRAME_RATE).astype(np.int64)
-        labels = self[cut_id].take(indices, mode="clip")
-        if labels.max() >= self.num_clusters:
-            raise UserError(
-                f"Cut {cut_id} has the label {labels.max()}, but {self.origin} states "
-                f"{self.num_clusters} clusters. {self._remedy}"
-            )
-        return labels
+        return self[cut_id].take(indices, mode="clip")
 
-    def check_covers(self, cuts: CutTable) -> None:
-        """Refuse labels that were made for other audio, or at another rate than they state."""
+    def check_usable(self, *splits: CutTable) -> None:
+        """Refuse labels that would train silently and teach nothing."""
+        counts = np.zeros(MOST_CLUSTERS, dtype=np.int64)
+        for cuts in splits:
+            self._check_lengths(cuts)
+        for first in range(0, len(self._labels), _SCAN_BLOCK):
+            counts += np.bincount(self._labels[first : first + _SCAN_BLOCK], minlength=MOST_CLUSTERS)
+        if counts[self.num_clusters :].any():
+            cut_id = next(id for id in self._spans if self[id].max(initial=0) >= self.num_clusters)
+            raise UserError(
+                f"Cut {cut_id} has the label {self[cut_id].max()}, which is out of range: {self.origin} "
+                f"states {self.num_clusters} clusters. {self._remedy}"
+            )
+        if (share := counts.max() / counts.sum()) > _MOST_FOR_ONE_LABEL:
+            raise UserError(
+                f"Nearly all labels in {self.origin} are the same: {share:.1%} are {counts.argmax()}. The "
+                "audio may be silent, or the model that made them collapsed. Check those, and label again."
+            )
+
+    def _check_lengths(self, cuts: CutTable) -> None:
         if missing := [cut_id for cut_id in cuts.ids if cut_id not in self]:
             raise UserError(f"{self.origin} has no labels for the cuts {some_of(missing)}. {self._remedy}")
         counts = np.array([end - start for start, end in map(self._spans.__getitem__, cuts.ids)])
         seconds = cuts.samples / SAMPLE_RATE
-        for row in np.flatnonzero(abs(counts / self.rate - seconds) > _LENGTH_SLACK):
+        wrong = np.flatnonzero(
+            (abs(counts / self.rate - seconds) > _LENGTH_SLACK + 1 / self.rate) | (counts == 0)
+        )
+        if len(wrong):
+            row = wrong[seconds[wrong].argmax()]
             raise UserError(
-                f"Cut {cuts.ids[row]} lasts {seconds[row]:.2f} s, but its {counts[row]} labels in "
-                f"{self.origin} cover {counts[row] / self.rate:.2f} s at {self.rate:g} Hz. {self._remedy}"
+                f"The labels of {len(wrong):,} of {len(cuts):,} cuts in {self.origin} do not fit their "
+                f"audio at {self.rate:g} Hz. Cut {cuts.ids[row]} has {counts[row]} for {seconds[row]:.2f} "
+                f"s, which implies {counts[row] / seconds[row]:.0f} Hz. {self._remedy}"
             )

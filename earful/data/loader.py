@@ -1,18 +1,20 @@
 """Turning the plan into micro-batches, and dealing those out to the ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
-from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE, Batch, TargetDrawer, Targets
+from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE, Batch, TargetDrawer, Transcript
 from earful.data.audio import UnreadableAudio
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore
-from earful.data.plan import PlanConfig, Planned, plan_epoch
+from earful.data.plan import CropConfig, PlanConfig, Planned, plan_epoch
 from earful.prefetch import prefetch
 
 
@@ -25,14 +27,13 @@ class Share:
     taken: int  # Micro-batches that the update takes from the plan, on all ranks together.
 
 
-@dataclass(frozen=True)
-class Loader:
+@dataclass
+class Loader(ABC):
     cuts: CutTable
-    labels: LabelStore | None
     draw_targets: TargetDrawer
     config: PlanConfig
-    workers: int = 0
-    pin_memory: bool = False
+    workers = 0
+    pin_memory = False
 
     def plan(self, seed: int, epoch: int) -> list[Planned]:
         return plan_epoch(self.cuts.samples, self.config, seed, epoch)
@@ -49,30 +50,64 @@ class Loader:
                 unreadable = {id: reason for _, failures in mine for id, reason in failures.items()}
                 yield Share(batches or [self._filler()], unreadable, taken)
 
+    @abstractmethod
+    def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+        """A cut's audio, brought to `samples`, and its labels."""
+
+    @abstractmethod
+    def _filler_labels(self) -> Any:
+        """Any labels that suit one second of audio."""
+
     def _load(self, planned: Planned) -> tuple[Batch | None, dict[str, str]]:
         rng = np.random.default_rng(planned.seed)
-        waveforms, labels, ids, unreadable = [], [], [], {}
+        examples, unreadable = {}, {}
         for row in planned.rows.tolist():
-            # Crops begin on a frame, so that audio and labels stay aligned.
-            spare_frames = (self.cuts.samples[row] - planned.samples) // FRAME_HOP
-            first = int(rng.integers(spare_frames + 1)) if self.config.random_crop else 0
             try:
-                waveforms.append(self.cuts.audio(row, first * FRAME_HOP, planned.samples))
+                examples[self.cuts.ids[row]] = self._example(row, planned.samples, rng)
             except UnreadableAudio as error:
                 unreadable[self.cuts.ids[row]] = f"{self.cuts.paths[row]} cannot be read: {error}"
-                continue
-            ids.append(self.cuts.ids[row])
-            if self.labels is not None:
-                labels.append(self.labels.at_frames(ids[-1], first, planned.samples // FRAME_HOP))
-        if not waveforms:
+        if not examples:
             return None, unreadable
-        targets = self.draw_targets(len(ids), planned.samples, np.stack(labels) if labels else None, rng)
-        batch = Batch(torch.from_numpy(np.stack(waveforms)), targets, planned.seed, tuple(ids))
+        waveforms, labels = zip(*examples.values(), strict=True)
+        targets = self.draw_targets(len(examples), planned.samples, labels, rng)
+        batch = Batch(torch.from_numpy(np.stack(waveforms)), targets, planned.seed, tuple(examples))
         return batch.map(torch.Tensor.pin_memory) if self.pin_memory else batch, unreadable
 
     def _filler(self) -> Batch:
         """DDP needs a backward pass from every rank, also from one that the update has no audio for."""
         rng = np.random.default_rng(0)
         noise = 0.1 * rng.standard_normal((1, SAMPLE_RATE), dtype=np.float32)
-        targets = self.draw_targets(1, SAMPLE_RATE, np.zeros((1, FRAME_RATE), dtype=np.int64), rng)
-        return Batch(torch.from_numpy(noise), Targets(targets.tensors, count=0))
+        targets = self.draw_targets(1, SAMPLE_RATE, [self._filler_labels()], rng)
+        return Batch(torch.from_numpy(noise), replace(targets, count=0))
+
+
+@dataclass
+class CroppingLoader(Loader):
+    """For pretraining: a batch's rows are cropped to one length, so there is no padding."""
+
+    config: CropConfig
+    labels: LabelStore | None = None
+
+    def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+        # Crops begin on a frame, so that audio and labels stay aligned.
+        spare_frames = (self.cuts.samples[row] - samples) // FRAME_HOP
+        first = int(rng.integers(spare_frames + 1)) if self.config.random_crop else 0
+        labels = self.labels and self.labels.at_frames(self.cuts.ids[row], first, samples // FRAME_HOP)
+        return self.cuts.audio(row, first * FRAME_HOP, samples), labels
+
+    def _filler_labels(self) -> np.ndarray:
+        return np.zeros(FRAME_RATE, dtype=np.int64)
+
+
+@dataclass
+class PaddingLoader(Loader):
+    """For fine-tuning: whole cuts, with their transcripts."""
+
+    transcripts: Sequence[Transcript]
+
+    def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Transcript]:
+        audio = self.cuts.audio(row)
+        return np.pad(audio, (0, samples - len(audio))), self.transcripts[row]
+
+    def _filler_labels(self) -> Transcript:
+        return Transcript(SAMPLE_RATE, [1], "")

@@ -10,6 +10,7 @@ from earful.config import Settings, setting
 from earful.data.splits import SHORTEST_CLIP
 
 _GRID_STEPS_PER_OCTAVE = 8
+_OVERHANG = FRAME_WINDOW - FRAME_HOP
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,35 @@ class PlanConfig(Settings):
     max_duration: float = setting(
         87.5, "most seconds of audio in one micro-batch; it decides the memory used", at_least=0.1
     )
+
+    def batch_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """What each cut is padded to. No cut may be longer than `max_duration`."""
+        frames = -(-(lengths - _OVERHANG) // FRAME_HOP)
+        step = _grid_step(frames)
+        return np.minimum(
+            -(-frames // step) * step * FRAME_HOP + _OVERHANG, int(self.max_duration * SAMPLE_RATE)
+        )
+
+
+@dataclass(frozen=True)
+class CropConfig(PlanConfig):
+    """Micro-batches"""
+
     max_sample_size: int = setting(250_000, "crop longer cuts to this many samples", at_least=SHORTEST_CLIP)
     random_crop: bool = setting(True, "crop at a random place; 0 keeps the start")
+
+    def batch_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """What each cut is cropped to."""
+        longest = min(self.max_sample_size, int(self.max_duration * SAMPLE_RATE))
+        frames, most = (lengths - _OVERHANG) // FRAME_HOP, (longest - _OVERHANG) // FRAME_HOP
+        step = _grid_step(frames)
+        return np.where(frames >= most, most, frames // step * step) * FRAME_HOP + _OVERHANG
 
 
 @dataclass(frozen=True)
 class Planned:
     rows: np.ndarray  # Into the cut table.
-    samples: int  # What each is cropped to.
+    samples: int  # What each is cropped or padded to.
     seed: int
 
 
@@ -34,18 +56,15 @@ def plan_epoch(lengths: np.ndarray, config: PlanConfig, seed: int, epoch: int) -
     """Every cut appears once. The number of micro-batches is the same for every seed and epoch."""
     rng = np.random.default_rng([seed, epoch])
     budget = int(config.max_duration * SAMPLE_RATE)
-    cropped = _crop_lengths(lengths, min(config.max_sample_size, budget))
+    rounded = config.batch_lengths(lengths)
     plan = []
-    for samples in np.unique(cropped).tolist():
-        bucket = rng.permutation(np.flatnonzero(cropped == samples))
+    for samples in np.unique(rounded).tolist():
+        bucket = rng.permutation(np.flatnonzero(rounded == samples))
         for rows in np.array_split(bucket, math.ceil(len(bucket) / (budget // samples))):
             plan.append(Planned(rows, samples, int(rng.integers(2**63))))
     return [plan[index] for index in rng.permutation(len(plan))]
 
 
-def _crop_lengths(lengths: np.ndarray, longest: int) -> np.ndarray:
-    """Round down to a geometric grid. Few distinct shapes keep kernel caches and allocators warm."""
-    overhang = FRAME_WINDOW - FRAME_HOP
-    frames, most = (lengths - overhang) // FRAME_HOP, (longest - overhang) // FRAME_HOP
-    step = np.maximum(1, 2 ** np.log2(frames).astype(np.int64) // _GRID_STEPS_PER_OCTAVE)
-    return np.where(frames >= most, most, frames // step * step) * FRAME_HOP + overhang
+def _grid_step(frames: np.ndarray) -> np.ndarray:
+    """Lengths lie on a geometric grid. Few distinct shapes keep kernel caches and allocators warm."""
+    return np.maximum(1, 2 ** np.log2(frames).astype(np.int64) // _GRID_STEPS_PER_OCTAVE)

@@ -31,7 +31,9 @@ class SplitConfig(Settings):
     train_cuts: tuple[Path, ...] = setting((), "training manifests, in place of those", repeatable=True)
     valid_cuts: tuple[Path, ...] = setting((), "validation manifests, in place of those", repeatable=True)
     full_libri: bool = setting(
-        True, "0 trains on train-clean-100 alone", needs=("--train-cuts left out", lambda s: not s.train_cuts)
+        True,
+        "1: all training manifests; 0: train-clean-100 alone",
+        needs=("--train-cuts left out", lambda s: not s.train_cuts),
     )
     min_keep_size: int = setting(32_000, "leave out cuts with fewer samples", at_least=SHORTEST_CLIP)
     max_keep_size: int | None = setting(None, "leave out cuts with more samples", at_least=SHORTEST_CLIP)
@@ -52,26 +54,33 @@ def split_manifests(config: SplitConfig) -> tuple[list[Path], list[Path]]:
     return train, list(config.valid_cuts) or (find_manifests(folder, "dev") if folder.is_dir() else [])
 
 
-def read_splits(config: SplitConfig) -> tuple[CutTable, CutTable]:
-    """Return the training and the validation cuts."""
+def read_splits(config: SplitConfig, transcribed: bool = False) -> tuple[CutTable, CutTable]:
+    """Return the training and the validation cuts: all, or those with a transcript."""
     train_manifests, valid_manifests = split_manifests(config)
     logger.info("Manifests: %s.", some_of([path.name for path in train_manifests + valid_manifests], 8))
     if {path.name.startswith("sample_cuts_") for path in train_manifests} == {True, False}:
         logger.warning(
             "The synthetic sample is among the training data. Give your corpus a --manifest-dir of its own."
         )
-    train = _within_limits(read_cuts(train_manifests), config, "training")
+    train = _within_limits(read_cuts(train_manifests), config, "training", transcribed)
     if not valid_manifests:
         held_out = _hold_out(train)
         logger.info("There is no dev split, so %d cuts are held out of the training data.", held_out.sum())
         return train.take(~held_out), train.take(held_out)
-    valid = _within_limits(read_cuts(valid_manifests), config, "validation")
+    valid = _within_limits(read_cuts(valid_manifests), config, "validation", transcribed)
     if shared := sorted(set(valid.ids).intersection(train.ids)):
         logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
     return train, valid
 
 
-def _within_limits(cuts: CutTable, config: SplitConfig, role: str) -> CutTable:
+def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: bool) -> CutTable:
+    if transcribed and (bare := cuts.texts == "").any():
+        if bare.all():
+            raise UserError(f"No {role} cut has a transcript. Fine-tuning needs a transcribed corpus.")
+        logger.warning(
+            "These %s cuts have no transcript, and are left out: %s.", role, some_of(cuts.ids[bare].tolist())
+        )
+        cuts = cuts.take(~bare)
     kept = (cuts.samples >= config.min_keep_size) & (cuts.samples <= (config.max_keep_size or np.inf))
     limits = f"--min-keep-size {config.min_keep_size}"
     limits += f" and --max-keep-size {config.max_keep_size}" if config.max_keep_size else ""

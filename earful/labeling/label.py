@@ -1,29 +1,29 @@
-"""`earful label`: fit k-means on a bounded sample, then label every cut as a stream."""
+"""`earful label`: make or import the labels of a manifest folder."""
 
 import hashlib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from sklearn.cluster import MiniBatchKMeans
-from tqdm import tqdm
-
 from earful import atomic
-from earful.batch import SAMPLE_RATE
-from earful.config import Settings, Values, setting
-from earful.data.audio import UnreadableAudio
+from earful.config import Settings, Values, flag, setting
+from earful.console import log_to_console
 from earful.data.cuts import CutTable, find_manifests, read_cuts
 from earful.data.labels import MOST_CLUSTERS, read_labels, write_labels
 from earful.errors import UserError
-from earful.labeling.features import Features, mfcc_features
+from earful.inference import InferenceConfig
+from earful.labeling.clustering import Clustering
+from earful.labeling.fairseq_labels import read_fairseq_labels
+from earful.labeling.features import mfcc_features, model_features
 from earful.labeling.phones import phone_scores, read_ctm
-from earful.prefetch import prefetch
+from earful.training.launch import launch, outer_place, outer_world_size
+from earful.training.world import Place, World, join, leave
 
 logger = logging.getLogger(__name__)
+
+_CLUSTERING = ("k-means, which --from-fairseq replaces", lambda settings: not settings.from_fairseq)
 
 
 @dataclass(frozen=True)
@@ -32,65 +32,124 @@ class LabelConfig(Settings):
 
     manifest_dir: Path = setting(Path("data/manifests"), "every *_cuts_* manifest here is labelled")
     label_dir: Path = setting(Path("data/labels"), "where the labels go")
-    num_clusters: int = setting(100, "k of k-means", at_least=2, at_most=MOST_CLUSTERS)
-    fit_duration: float = setting(3600.0, "seconds of training audio that k-means is fitted on", above=0)
+    checkpoint: Path | None = setting(None, "cluster a layer of this model; none: MFCC", needs=_CLUSTERING)
+    layer: int | None = setting(
+        None,
+        "Transformer layer or Zipformer stack, from 1; none: the middle one",
+        at_least=1,
+        needs=("--checkpoint", lambda settings: settings.checkpoint),
+    )
+    num_clusters: int | None = setting(
+        None, "k of k-means; none: 100 for MFCC, 500 for a model", at_least=2, at_most=MOST_CLUSTERS
+    )
+    fit_duration: float = setting(3600.0, "seconds of training audio to fit on", above=0, needs=_CLUSTERING)
+    seed: int = setting(42, "for the sample and for k-means", at_least=0, below=2**32, needs=_CLUSTERING)
+    world_size: int = setting(
+        1, "processes to share the labelling, one per GPU", at_least=1, needs=_CLUSTERING
+    )
+    num_workers: int = setting(
+        2,
+        "threads that compute MFCC",
+        at_least=0,
+        needs=("MFCC", lambda s: not s.checkpoint and not s.from_fairseq),
+    )
+    from_fairseq: tuple[Path, ...] = setting((), "import NAME.tsv and the NAME.km beside it", repeatable=True)
+    label_rate: float | None = setting(
+        None,
+        "their rate in Hz; none: 50 or 100, whichever fits",
+        above=0,
+        needs=("--from-fairseq", lambda s: s.from_fairseq),
+    )
     phones: Path | None = setting(None, "phone alignments (CTM) to report PNMI and purity against")
-    seed: int = setting(42, "for the sample and for k-means", at_least=0, below=2**32)
-    num_workers: int = setting(2, "threads that decode audio and compute features", at_least=0)
 
 
 def label(given: Values) -> None:
-    """Flags that were not typed keep the values of the labels that are there, which a run may depend on."""
+    if (place := outer_place()) and place.rank:
+        log_to_console(silent=True)
+    config = LabelConfig.from_flags(given | outer_world_size(given.get("world_size")))
+    for name in InferenceConfig.rules():
+        if name in given and not config.checkpoint:
+            raise UserError(f"{flag(name)} has no effect here: it needs --checkpoint. Leave it out.")
+    config = LabelConfig.from_values(_earlier_settings(config) | given)
+    launch(partial(_run_rank, config, InferenceConfig.from_flags(given)), config.world_size, None)
+
+
+def _earlier_settings(config: LabelConfig) -> Values:
+    """Untyped flags keep the values of like labels that are there already: a run may depend on those."""
+    info = _stored_info(config.label_dir)
+    kind = "model" if config.checkpoint else "mfcc"
+    if config.from_fairseq or not info or info["source"]["features"] != kind:
+        return {}
+    return {"num_clusters": info["num_clusters"], **info["source"]}
+
+
+def _stored_info(folder: Path) -> dict[str, Any]:
     try:
-        earlier = read_labels(LabelConfig.from_values(given).label_dir).info
-        given = {"num_clusters": earlier["num_clusters"], **earlier["source"], **given}
+        return read_labels(folder).info
     except UserError:
-        pass
-    _label(LabelConfig.from_values(given))
+        return {}
 
 
-def _label(config: LabelConfig) -> None:
+def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> None:
     manifests = find_manifests(config.manifest_dir)
     if not manifests:
         raise UserError(
             f"{config.manifest_dir} has no *_cuts_*.jsonl.gz manifest. Run `earful prepare` first."
         )
-    cuts = read_cuts(manifests)
+    cuts, train = read_cuts(manifests), read_cuts(find_manifests(config.manifest_dir, "train") or manifests)
     alignments = read_ctm(config.phones) if config.phones else None
     if alignments is not None and alignments.keys().isdisjoint(cuts.ids):
         raise UserError(f"No id in {config.phones} is that of a cut, such as {cuts.ids[0]}. Check the file.")
-    train = read_cuts(find_manifests(config.manifest_dir, "train") or manifests)
-    features = mfcc_features()
-    source = features.source | {
-        "cuts": cuts.identity(),
-        "audio": _audio_fingerprint(cuts),
-        "fitted_on": train.identity(),
-        "fit_duration": config.fit_duration,
-        "seed": config.seed,
-    }
-    info = {"num_clusters": config.num_clusters, "label_rate": features.rate, "source": source}
-    if _already_labelled(config.label_dir, info):
-        logger.info("The labels in %s are up to date.", config.label_dir)
+    world = join(place)
+    if config.from_fairseq:
+        _import(config, cuts, train)
     else:
-        centroids = _fit(train, features, config)
-        stream = _features_of(cuts, features, config.num_workers, "Labelling")
-        write_labels(
-            config.label_dir, zip(cuts.ids, (_nearest(centroids, x) for x in stream), strict=True), info
-        )
-        logger.info(
-            "%s: %d clusters at %d Hz, for %s.",
-            config.label_dir,
-            len(centroids),
-            features.rate,
-            cuts.describe(),
-        )
-    if alignments is not None:
+        _cluster(config, inference, cuts, train, world)
+    if alignments is not None and world.is_main:
         store = read_labels(config.label_dir)
         scores = phone_scores(store, alignments)
         atomic.write_json(config.label_dir / "info.json", store.info | scores)
         logger.info(
             "PNMI %(pnmi).3f and phone purity %(phone_purity).3f, on %(aligned_cuts)d aligned cuts.", scores
         )
+    leave(world)
+
+
+def _import(config: LabelConfig, cuts: CutTable, train: CutTable) -> None:
+    store = read_fairseq_labels(config.from_fairseq, cuts, config.label_rate, config.num_clusters)
+    labelled = cuts.take([cut_id in store for cut_id in cuts.ids])
+    store.check_usable(train, labelled)
+    write_labels(config.label_dir, ((cut_id, store[cut_id]) for cut_id in labelled.ids), store.info)
+    _announce(config.label_dir, store.info, labelled)
+
+
+def _cluster(
+    config: LabelConfig, inference: InferenceConfig, cuts: CutTable, train: CutTable, world: World
+) -> None:
+    if config.checkpoint:
+        features = model_features(config.checkpoint, config.layer, inference, world.device)
+    else:
+        features = mfcc_features(config.num_workers)
+    source = features.source | {
+        "cuts": cuts.identity(),
+        "audio": world.gather(world.is_main and _audio_fingerprint(cuts))[0],
+        "fitted_on": train.identity(),
+        "fit_duration": config.fit_duration,
+        "seed": config.seed,
+    }
+    clusters = config.num_clusters or (500 if config.checkpoint else 100)
+    info = {"num_clusters": clusters, "label_rate": features.rate, "source": source}
+    if world.gather(info.items() <= _stored_info(config.label_dir).items())[0]:
+        logger.info("The labels in %s are up to date.", config.label_dir)
+    else:
+        Clustering(features, config.label_dir, info, world).run(train, cuts)
+        _announce(config.label_dir, info, cuts)
+
+
+def _announce(folder: Path, info: dict[str, Any], cuts: CutTable) -> None:
+    logger.info(
+        f"{folder}: {info['num_clusters']} clusters at {info['label_rate']:g} Hz, for {cuts.describe()}."
+    )
 
 
 def _audio_fingerprint(cuts: CutTable) -> str:
@@ -99,47 +158,3 @@ def _audio_fingerprint(cuts: CutTable) -> str:
         status = path.stat() if path.exists() else None
         digest.update(ascii(status and (status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()[:16]
-
-
-def _already_labelled(folder: Path, info: dict[str, Any]) -> bool:
-    try:
-        return info.items() <= read_labels(folder).info.items()
-    except UserError:
-        return False
-
-
-def _fit(train: CutTable, features: Features, config: LabelConfig) -> torch.Tensor:
-    order = np.random.default_rng(config.seed).permutation(len(train))
-    enough = np.searchsorted(train.samples[order].cumsum(), config.fit_duration * SAMPLE_RATE) + 1
-    sample = train.take(order[:enough])
-    logger.info("Fitting k-means on %s.", sample.describe())
-    frames = np.concatenate(list(_features_of(sample, features, config.num_workers, "Sampling")))
-    if len(frames) < config.num_clusters:
-        raise UserError(
-            f"--num-clusters {config.num_clusters} exceeds the {len(frames)} frames to fit on. Lower it."
-        )
-    kmeans = MiniBatchKMeans(
-        config.num_clusters,
-        batch_size=10_000,
-        n_init=3,
-        max_no_improvement=100,
-        reassignment_ratio=0,
-        compute_labels=False,
-        random_state=config.seed,
-    )
-    return torch.from_numpy(kmeans.fit(frames).cluster_centers_)
-
-
-def _nearest(centroids: torch.Tensor, frames: np.ndarray) -> np.ndarray:
-    return torch.cdist(torch.from_numpy(frames), centroids).argmin(1).numpy()
-
-
-def _features_of(cuts: CutTable, features: Features, workers: int, activity: str) -> Iterator[np.ndarray]:
-    def extract(row: int) -> np.ndarray:
-        try:
-            return features.extract(cuts.audio(row))
-        except UnreadableAudio as error:
-            raise UserError(f"Cannot read {cuts.paths[row]}: {error}. Run `earful prepare` again.") from error
-
-    results = prefetch(extract, range(len(cuts)), workers)
-    yield from tqdm(results, activity, len(cuts), unit="cut", disable=None, leave=False)

@@ -1,5 +1,6 @@
 """HuBERT (Hsu et al., 2021): predict the cluster label of each masked frame."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -125,13 +126,12 @@ def _draw_targets(
     with_unmasked: bool,
     rows: int,
     samples: int,
-    labels: np.ndarray | None,
+    labels: Sequence[np.ndarray],
     rng: np.random.Generator,
 ) -> Targets:
-    assert labels is not None
     drawn = masker(rows, samples, rng)
     time_mask = drawn["time_mask"].numpy()
-    drawn["labels"] = torch.from_numpy(labels[:, : time_mask.shape[1]].astype(np.int64))
+    drawn["labels"] = torch.from_numpy(np.stack(labels)[:, : time_mask.shape[1]].astype(np.int64))
     if with_unmasked:
         drawn["unmasked"] = positions(~time_mask)
     return Targets(drawn, drawn["masked"].numel())

@@ -13,7 +13,7 @@ from earful.config import Settings, setting
 @dataclass(frozen=True)
 class MaskConfig(Settings):
     mask_prob: float = setting(
-        0.65, "spans × span length ÷ frames; spans overlap, so 0.65 masks about half", above=0, at_most=1
+        0.65, "spans × span length ÷ frames; spans overlap, so 0.65 masks about half", at_least=0, at_most=1
     )
     mask_length: int = setting(10, "frames per masked span", at_least=1)
     mask_channel_prob: float = setting(0.0, "as --mask-prob, along the channels", at_least=0, at_most=1)

@@ -139,7 +139,7 @@ def _draw_targets(
     num_negatives: int,
     rows: int,
     samples: int,
-    labels: np.ndarray | None,
+    labels: object,
     rng: np.random.Generator,
 ) -> Targets:
     drawn = masker(rows, samples, rng)

@@ -64,3 +64,18 @@ class Eden(Settings):
         decay = (1 + (update / self.lr_batches) ** 2) * (1 + (progress.epochs / self.lr_epochs) ** 2)
         warmth = update / self.warmup_batches if update < self.warmup_batches else 1
         return decay**-0.25 * (self.warmup_start + (1 - self.warmup_start) * warmth)
+
+
+@dataclass(frozen=True)
+class ThreeStageSchedule(Settings):
+    """Warm-up for 10% of the updates, hold for 40%, then exponential decay"""
+
+    total_updates: int = setting(80_000, "the update at which the decay ends", at_least=1)
+
+    @property
+    def length(self) -> int:
+        return self.total_updates
+
+    def factor(self, progress: Progress) -> float:
+        done = min(1, progress.updates / self.total_updates)
+        return 0.01 + 0.99 * done / 0.1 if done < 0.1 else 0.05 ** max(0, 2 * done - 1)

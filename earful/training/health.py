@@ -57,7 +57,7 @@ class Health:
         with probe.watching(self.stepper.objective) if self.config.inf_check else nullcontext():
             outcome = self.stepper.update(batches, count, rate_factor)
         if outcome.applied:
-            self._updates_made += 1
+            self._updates_made += not self.stepper.objective.partly_frozen
             if self._updates_made == _UPDATES_TO_GET_A_GRADIENT and self.stepper.never_had_gradient:
                 names = some_of(sorted(self.stepper.never_had_gradient), 20)
                 logger.warning("These trainable parameters have had no gradient so far: %s.", names)

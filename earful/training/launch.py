@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from earful.console import log_to_console
 from earful.errors import UserError, explain
 from earful.training.signals import STOP_SIGNALS, handling
 from earful.training.world import Place
@@ -36,6 +37,15 @@ def outer_place() -> Place | None:
         per_node = int(re.split(r"\D", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
         return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node)
     return None
+
+
+def outer_world_size(given: int | None) -> dict[str, int]:
+    """The --world-size that torchrun or srun dictates, as a setting."""
+    if (place := outer_place()) is None:
+        return {}
+    if given not in (None, place.size):
+        raise UserError(f"--world-size is {given}, but the job has {place.size} processes. Leave it out.")
+    return {"world_size": place.size}
 
 
 def launch(job: Job, world_size: int, master_port: int | None) -> None:
@@ -130,6 +140,7 @@ def _describe_exit(name: str, code: int) -> str:
 
 def _run_rank(job: Job, place: Place, report: Connection) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    log_to_console(silent=place.rank > 0)
     try:
         job(place)
     except BaseException as error:

@@ -13,7 +13,17 @@ from earful.training.metrics import MetricsLog
 
 logger = logging.getLogger(__name__)
 
-_HEADLINES = ("loss", "accuracy", "code_perplexity", "lr", "grad_norm", "loss_scale")
+_HEADLINES = (
+    "loss",
+    "accuracy",
+    "wer",
+    "cer",
+    "blank_share",
+    "code_perplexity",
+    "lr",
+    "grad_norm",
+    "loss_scale",
+)
 
 
 class Reporter:

@@ -190,6 +190,8 @@ class Trainer:
             return math.nan
         figures = self.stepper.objective.figures(means)
         self._reporter.report("valid", self.state.progress, figures)
+        for example in self.stepper.objective.take_examples():
+            logger.info("  %s", example)
         return figures["loss"]
 
     def _save(self, names: list[str], announce: bool = True) -> None:

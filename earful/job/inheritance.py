@@ -6,23 +6,30 @@ from typing import Any
 
 from earful.config import Values, flag, spell
 from earful.errors import UserError
+from earful.job.settings import architecture_of, sections
 from earful.objective import Objective
-from earful.pretraining.settings import architecture_of, sections
 from earful.training.checkpoint import Checkpoint, read_checkpoint
 
 logger = logging.getLogger(__name__)
 
 _NOT_WORTH_A_NOTE = {"start_epoch", "start_batch", "dry_run", "print_diagnostics", "sanity_check", "exp_dir"}
-_DATA_NAMES = {"train": "training manifests", "valid": "validation manifests", "labels": "labels"}
+_DATA_NAMES = {
+    "train": "training manifests",
+    "valid": "validation manifests",
+    "labels": "labels",
+    "vocabulary": "tokens",
+    "transcripts": "transcripts",
+}
 
 
 def check_resumable(path: Path, checkpoint: Checkpoint, values: Values, data: dict[str, Any]) -> None:
     stored = checkpoint["settings"]
-    if values["init_from"] not in (None, stored["init_from"]):
-        raise UserError(
-            f"--init-from begins a new run, but {path.parent} holds one that began otherwise. Give another "
-            "--exp-dir."
-        )
+    for name in ("init_from", "pretrained_dir"):
+        if values.get(name) not in (None, stored.get(name)):
+            raise UserError(
+                f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give "
+                "another --exp-dir."
+            )
     changed = {
         name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
         for name, value in values.items()
@@ -52,13 +59,16 @@ def initialise_from(path: Path, objective: Objective, values: Values, data: dict
     """Take the backbone, and the head too if it means the same thing here."""
     checkpoint = read_checkpoint(path)
     weights, own = checkpoint["model"], objective.state_dict()
-    labels = [(source.get("labels") or {}).get("identity") for source in (checkpoint["data"], data)]
+    labels = [
+        (source.get("labels") or source.get("vocabulary") or {}).get("identity")
+        for source in (checkpoint["data"], data)
+    ]
     if checkpoint["settings"]["objective"] != values["objective"]:
         misfit = "it was trained with another objective"
     elif {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in own.items()}:
         misfit = "it has another shape"
     elif labels[0] != labels[1]:
-        misfit = "it was trained on other labels"
+        misfit = "it was trained on other labels or tokens"
     else:
         misfit = None
     objective.load_state_dict(

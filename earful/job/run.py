@@ -1,4 +1,4 @@
-"""`earful pretrain`: what each process of the job does."""
+"""What each process of a training job does."""
 
 import logging
 import time
@@ -11,16 +11,15 @@ from pathlib import Path
 import torch
 
 from earful import __version__
-from earful.build import build_objective, build_optimizer, build_schedule
+from earful.build import RECOGNITION, build_optimizer, build_schedule
 from earful.config import Values, flag, spell
 from earful.console import log_to_console, log_to_file
-from earful.data.label_source import LabelSource, open_labels
 from earful.data.loader import Loader
-from earful.data.plan import PlanConfig
-from earful.data.splits import SplitConfig, read_splits
 from earful.errors import UserError, explain
-from earful.pretraining.inheritance import check_resumable, initialise_from
-from earful.pretraining.settings import audio_per_update, resolve
+from earful.job.finetuning import finetuning_task
+from earful.job.inheritance import check_resumable, initialise_from
+from earful.job.pretraining import pretraining_task
+from earful.job.settings import audio_per_update, resolve, starting_weights
 from earful.training.average import ModelAverage
 from earful.training.checkpoint import Checkpoint, read_checkpoint
 from earful.training.diagnostics import diagnostics_table
@@ -38,7 +37,7 @@ logger = logging.getLogger(__name__)
 _INSPECTED_BATCHES = 5
 
 
-def pretrain(given: Values) -> None:
+def train(given: Values) -> None:
     """`given` holds the flags that were typed, by setting name."""
     if (place := outer_place()) and place.rank:
         log_to_console(silent=True)
@@ -46,7 +45,7 @@ def pretrain(given: Values) -> None:
     if values["dry_run"] or values["print_diagnostics"]:
         _inspect(values)
     else:
-        launch(partial(_train, values), values["world_size"], values["master_port"])
+        launch(partial(_run_rank, values), values["world_size"], values["master_port"])
 
 
 def _inspect(values: Values) -> None:
@@ -72,9 +71,7 @@ def _inspect(values: Values) -> None:
         logger.info("The dry run is done: the run can start.")
 
 
-def _train(values: Values, place: Place) -> None:
-    if not logging.getLogger("earful").handlers:  # A spawned process.
-        log_to_console(silent=place.rank > 0)
+def _run_rank(values: Values, place: Place) -> None:
     config, stop_request = RunConfig.from_values(values), StopRequest()
     experiment = Experiment(config.exp_dir, CheckpointConfig.from_values(values))
     with ExitStack() as stack:
@@ -115,29 +112,14 @@ def _recording_failure(experiment: Experiment) -> Iterator[None]:
 
 
 def _assemble(values: Values, world: World) -> tuple[RunState, Loader, Loader]:
-    split_config = SplitConfig.from_values(values)
-    splits = dict(zip(("train", "valid"), read_splits(split_config), strict=True))
-    data = {
-        name: {"identity": cuts.identity(), "description": cuts.describe()} for name, cuts in splits.items()
-    }
-    labels = None
-    if "num_classes" in values:
-        labels = open_labels(LabelSource.from_values(values), split_config, values["num_classes"])
-        for cuts in splits.values():
-            labels.check_covers(cuts)
-        values = values | {"num_classes": values["num_classes"] or labels.num_clusters}
-        data["labels"] = labels.info | {
-            "description": f"{labels.num_clusters} clusters at {labels.rate:g} Hz"
-        }
-
     torch.manual_seed(values["seed"])
-    objective = build_objective(values)
-    stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), world)
-    plan_config, on_gpu = PlanConfig.from_values(values), world.device.type == "cuda"
-    train, valid = (
-        Loader(cuts, labels, objective.target_drawer(), plan_config, values["num_workers"], pin_memory=on_gpu)
-        for cuts in splits.values()
-    )
+    task = (finetuning_task if values["objective"] == RECOGNITION else pretraining_task)(values)
+    values, train, valid, data = task.values, task.train, task.valid, {}
+    for name, loader in (("train", train), ("valid", valid)):
+        loader.workers, loader.pin_memory = values["num_workers"], world.device.type == "cuda"
+        data[name] = {"identity": loader.cuts.identity(), "description": loader.cuts.describe()}
+    data |= task.data
+    stepper = Stepper(StepConfig.from_values(values), task.objective, build_optimizer(values), world)
     state = RunState(stepper, ModelAverage(values["average_period"]), values, data, len(train.plan(0, 0)))
     _describe(state)
     if train.cuts.seconds < audio_per_update(values):
@@ -169,8 +151,8 @@ def _describe(state: RunState) -> None:
 def _take_up(start: Start, state: RunState) -> Checkpoint | None:
     values = state.settings
     if start.path is None:
-        if values["init_from"]:
-            initialise_from(Path(values["init_from"]), state.stepper.objective, values, state.data)
+        if source := starting_weights(values):
+            initialise_from(source, state.stepper.objective, values, state.data)
         return None
     checkpoint = read_checkpoint(start.path)
     check_resumable(start.path, checkpoint, values, state.data)

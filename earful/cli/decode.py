@@ -1,0 +1,11 @@
+from earful.cli.flags import Parser
+from earful.decoding.decode import DecodeConfig, decode
+from earful.decoding.transcriber import SearchConfig
+from earful.decoding.weights import WeightsConfig
+from earful.inference import InferenceConfig
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser("decode", "Transcribe a manifest; write hypotheses, aligned errors and scores.json.")
+    parser.add_settings([WeightsConfig, DecodeConfig, SearchConfig, InferenceConfig])
+    decode(parser.given(arguments))

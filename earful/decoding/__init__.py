@@ -1,0 +1,1 @@
+"""From a fine-tuned checkpoint to words, and their error rate."""

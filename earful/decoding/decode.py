@@ -1,0 +1,86 @@
+"""`earful decode`: transcribe a manifest, and score the result."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from earful import atomic
+from earful.config import Settings, Values, setting
+from earful.data.cuts import read_cuts
+from earful.data.scoring import aligned_errors, count_errors
+from earful.data.text import normalise
+from earful.decoding.transcriber import Transcriber
+from earful.decoding.weights import WeightsConfig, read_weights
+from earful.errors import UserError, some_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DecodeConfig(Settings):
+    """Data and results"""
+
+    cuts: Path | None = setting(None, "the manifest to decode")
+    out_dir: Path | None = setting(None, "none: decode/MANIFEST-HEAD-METHOD beside the checkpoint")
+    encoder: str | None = setting(
+        None, "if given, what the checkpoint must have", choices=("transformer", "zipformer")
+    )
+
+
+def decode(given: Values) -> None:
+    config, weights = DecodeConfig.from_flags(given), WeightsConfig.from_flags(given)
+    if config.cuts is None:
+        raise UserError("Name the manifest to decode with --cuts.")
+    cuts = read_cuts([config.cuts])
+    if (bare := cuts.texts == "").all():
+        raise UserError(
+            f"{config.cuts} has no transcripts to score against. Use `earful transcribe` for such audio."
+        )
+    if bare.any():
+        logger.warning(
+            "These cuts have no transcript, and are not scored: %s.", some_of(cuts.ids[bare].tolist())
+        )
+    checkpoint, path = read_weights(weights)
+    if config.encoder not in (None, encoder := checkpoint["settings"]["encoder"]):
+        raise UserError(
+            f"{path} has a {encoder}, not a {config.encoder}. Use `earful decode`, which takes either."
+        )
+    transcriber = Transcriber(checkpoint, path, given)
+
+    order = np.argsort(-cuts.samples, kind="stable").tolist()  # Like lengths share a batch.
+    texts = tqdm(
+        transcriber.transcribe(map(cuts.clip, order)), "Decoding", len(cuts), disable=None, leave=False
+    )
+    heard = dict(sorted(zip(cuts.ids[order], texts, strict=True)))
+    pairs = {id: (normalise(text), heard[id]) for id, text in zip(cuts.ids, cuts.texts, strict=True) if text}
+    counts = count_errors(pairs.values())
+    if not counts["words"]:
+        raise UserError(f"The transcripts in {config.cuts} have no words. Check them.")
+    scores = {
+        "wer": counts["errors"] / counts["words"],
+        "cer": counts["character_errors"] / counts["characters"],
+    }
+
+    method = "lm" if transcriber.search.lm else transcriber.search.decoding_method
+    name = f"{config.cuts.name.partition('.jsonl')[0].rpartition('_cuts_')[2]}-{transcriber.head}-{method}"
+    folder = config.out_dir or path.parent / "decode" / (
+        name + f"-epoch-{weights.epoch}-avg-{weights.avg}" * bool(weights.epoch)
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    atomic.write_text(folder / "hypotheses.txt", "".join(f"{id}\t{text}\n" for id, text in heard.items()))
+    atomic.write_text(
+        folder / "errors.txt", "".join(f"{id}\t{aligned_errors(*pair)}\n" for id, pair in pairs.items())
+    )
+    settings = (
+        config.to_values() | weights.to_values() | transcriber.search.to_values() | {"head": transcriber.head}
+    )
+    atomic.write_json(
+        folder / "scores.json", {**scores, **counts, "utterances": len(pairs), "settings": settings}
+    )
+    logger.info(
+        f"WER {scores['wer']:.2%} ({counts['errors']:,} errors in {counts['words']:,} words), CER "
+        f"{scores['cer']:.2%}. See {folder}."
+    )

@@ -1,0 +1,71 @@
+"""Which weights decode: one checkpoint, or an average over epochs as in icefall."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from earful.config import Settings, setting
+from earful.errors import UserError
+from earful.training.checkpoint import Checkpoint, read_checkpoint
+from earful.training.experiment import LAST
+
+logger = logging.getLogger(__name__)
+
+_WITH_EPOCH = ("--epoch", lambda settings: settings.epoch)
+
+
+@dataclass(frozen=True)
+class WeightsConfig(Settings):
+    """The model"""
+
+    checkpoint: Path | None = setting(None, "a fine-tuned checkpoint")
+    exp_dir: Path | None = setting(None, "or a fine-tuning folder; without --epoch, its last.pt")
+    epoch: int | None = setting(
+        None, "the last epoch to average", at_least=1, needs=("--exp-dir", lambda settings: settings.exp_dir)
+    )
+    avg: int = setting(1, "the number of epochs to average", at_least=1, needs=_WITH_EPOCH)
+    use_averaged_model: bool = setting(
+        True, "1: the running average over those epochs; 0: the mean of their checkpoints", needs=_WITH_EPOCH
+    )
+
+    def check(self) -> None:
+        if (self.checkpoint is None) == (self.exp_dir is None):
+            raise UserError("Name the model with either --checkpoint or --exp-dir.")
+        if self.epoch and self.avg > self.epoch:
+            raise UserError(
+                f"--avg {self.avg} reaches back before epoch 1. Lower it to at most {self.epoch}."
+            )
+
+
+def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:
+    """Return a checkpoint whose `model` holds the chosen weights, and the file that it is based on."""
+    if config.exp_dir is None or config.epoch is None:
+        path = config.checkpoint or Path(config.exp_dir or "", LAST)
+        return read_checkpoint(path), path
+    before, *averaged = (
+        config.exp_dir / f"epoch-{n}.pt" for n in range(config.epoch - config.avg, config.epoch + 1)
+    )
+    last = read_checkpoint(averaged[-1])
+    if config.use_averaged_model:
+        first = (
+            read_checkpoint(before)
+            if config.epoch > config.avg
+            else {"model_avg": {}, "model_avg_samples": 0}
+        )
+        early, late = first["model_avg_samples"], last["model_avg_samples"]
+        if late > early:
+            # Both are means since the run began, so the stretch between them follows by subtraction.
+            weights = {
+                name: (mean.double() * late - (first["model_avg"][name].double() * early if early else 0))
+                / (late - early)
+                for name, mean in last["model_avg"].items()
+            }
+            return last | {"model": weights}, averaged[-1]
+        logger.warning(
+            "The running average has no sample in these epochs, so their checkpoints are averaged."
+        )
+    sums = {name: weight.double() for name, weight in last["model"].items()}
+    for path in averaged[:-1]:
+        for name, weight in read_checkpoint(path)["model"].items():
+            sums[name] += weight
+    return last | {"model": {name: total / config.avg for name, total in sums.items()}}, averaged[-1]

@@ -1,0 +1,59 @@
+"""fairseq's pairs of a .tsv (a root, then one audio path per line) and a .km (one line of labels per path)."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from earful.data.cuts import CutTable
+from earful.data.labels import LabelStore, labels_in_memory, parse_labels
+from earful.errors import UserError
+
+_USUAL_RATES = (50, 100)
+
+
+def read_fairseq_labels(
+    tsv_files: Sequence[Path], cuts: CutTable, rate: float | None, clusters: int | None
+) -> LabelStore:
+    """A line belongs to the cut whose id is its relative path, or else its file's stem."""
+    samples = dict(zip(cuts.ids, cuts.samples.tolist(), strict=True))
+    by_id: dict[str, np.ndarray] = {}
+    for tsv in tsv_files:
+        for number, audio, labels in _read_pair(tsv):
+            cut_id = next((name for name in (audio, PurePosixPath(audio).stem) if name in samples), None)
+            if cut_id and not np.array_equal(by_id.setdefault(cut_id, labels), labels):
+                raise UserError(f"{tsv}, line {number} gives cut {cut_id} a second set of labels. Keep one.")
+    if not any(map(len, by_id.values())):
+        raise UserError(
+            f"No file in {tsv_files[0]} has the id of a cut, such as {cuts.ids[0]}. Check --manifest-dir."
+        )
+    implied = 16_000 * sum(map(len, by_id.values())) / sum(samples[cut_id] for cut_id in by_id)
+    info = {
+        "num_clusters": clusters or 1 + max(int(labels.max(initial=0)) for labels in by_id.values()),
+        "label_rate": rate or min(_USUAL_RATES, key=lambda usual: abs(usual - implied)),
+        "source": {"features": "fairseq"},
+    }
+    origin = ", ".join(str(tsv.with_suffix(".km")) for tsv in tsv_files)
+    return labels_in_memory(by_id, info, origin, "Check the pairs, --label-rate and --num-clusters.")
+
+
+def _read_pair(tsv: Path) -> Iterator[tuple[int, str, np.ndarray]]:
+    km = tsv.with_suffix(".km")
+    for path in (tsv, km):
+        if not path.is_file():
+            raise UserError(f"{path} does not exist. --from-fairseq takes NAME.tsv, with NAME.km beside it.")
+    with (
+        tsv.open(encoding="utf-8-sig", errors="replace") as paths,
+        km.open(encoding="utf-8-sig", errors="replace") as lines,
+    ):
+        next(paths, None)  # The root folder.
+        for number, (entry, text) in enumerate(zip_longest(paths, lines, fillvalue=""), 1):
+            if bool(entry.strip()) != bool(text.strip()):
+                raise UserError(
+                    f"{km} and {tsv} part ways at line {number} of the labels. Each path needs one line."
+                )
+            if (labels := parse_labels(text)) is None:
+                raise UserError(f"{km}, line {number} is not whole numbers from 0 to 65,535. Check the file.")
+            if entry.strip():
+                yield number + 1, entry.strip().split("\t")[0], labels

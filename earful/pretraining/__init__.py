@@ -1,1 +1,0 @@
-"""The pretraining job: from flags to a running trainer."""
