@@ -2,10 +2,11 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import lhotse
 import numpy as np
 import pytest
 import torch
-from kit import CLUSTERS, melody, pretrain_flags, write_audio
+from kit import CLUSTERS, finetune_flags, melody, pretrain_flags, write_audio
 
 from earful.cli.main import main
 
@@ -31,7 +32,10 @@ def shared():
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    """Prepared and labelled: 24 clips of 2 to 20 s, some of equal length so that they share batches."""
+    """Prepared and labelled, and with arbitrary words in transcribed/.
+
+    It has 24 clips of 2 to 20 s, some of equal length so that they share batches.
+    """
     root = tmp_path_factory.mktemp("corpus")
     lengths = [*np.geomspace(2, 20, 10), *[2.1, 2.5, 3] * 4, 5, 5]
     for number, seconds in enumerate(lengths):
@@ -39,6 +43,12 @@ def corpus(tmp_path_factory):
     folders = ["--manifest-dir", str(root / "manifests")]
     main(["prepare", str(root / "audio"), *folders])
     main(["label", *folders, "--label-dir", str(root / "labels"), "--num-clusters", str(CLUSTERS)])
+    cuts = list(lhotse.load_manifest(root / "manifests/audio_cuts_train.jsonl.gz"))
+    rng = np.random.default_rng(0)
+    for cut in cuts:
+        cut.supervisions[0].text = " ".join(rng.choice(["DO", "RE", "MI", "FA", "SOL"], int(cut.duration)))
+    (root / "transcribed").mkdir()
+    lhotse.CutSet(cuts).to_file(root / "transcribed/audio_cuts_train.jsonl.gz")
     return root
 
 
@@ -69,5 +79,13 @@ def exp(tmp_path):
 def train(cli, corpus, exp):
     def run(exp_dir=exp, data=corpus, fails=False, **changes):
         return cli(*pretrain_flags(data, exp_dir, **changes), fails=fails)
+
+    return run
+
+
+@pytest.fixture
+def finetune(cli, corpus, exp):
+    def run(exp_dir=exp, fails=False, **changes):
+        return cli(*finetune_flags(corpus, exp_dir, **changes), fails=fails)
 
     return run

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +125,39 @@ def pretrain_flags(corpus, exp_dir, **changes):
     if changes.get("objective", "hubert") == "hubert":
         values["label_dir"] = corpus / "labels"
     return ["pretrain", *as_flags(values | changes)]
+
+
+def finetune_flags(corpus, exp_dir, **changes):
+    values = {
+        "manifest_dir": corpus / "transcribed",
+        "exp_dir": exp_dir,
+        "max_duration": 21,
+        "total_updates": 40,
+    }
+    values |= {"precision": "fp32", "log_interval": 1, "tensorboard": False}
+    if "pretrained_dir" not in changes:
+        values |= {"preset": "tiny", **micro(changes), "final_dim": None}
+    return ["finetune", *as_flags(values | changes)]
+
+
+def write_arpa(path, sentences):
+    """A bigram model with absolute discounting."""
+    pairs = Counter(pair for text in sentences for pair in pairwise(["<s>", *text.split(), "</s>"]))
+    words, contexts, followers = Counter({"<unk>": 1, "<s>": 1}), Counter(), Counter()
+    for (first, second), count in pairs.items():
+        words[second] += count
+        contexts[first] += count
+        followers[first] += 1
+    unigram = {word: count / words.total() for word, count in words.items()}
+    spare = {word: 0.5 * followers[word] / contexts[word] if contexts[word] else 1 for word in words}
+    lines = ["\\data\\", f"ngram 1={len(words)}", f"ngram 2={len(pairs)}", "", "\\1-grams:"]
+    lines += [f"{np.log10(unigram[word]):.5f}\t{word}\t{np.log10(spare[word]):.5f}" for word in words]
+    lines += ["", "\\2-grams:"]
+    for (first, second), count in pairs.items():
+        probability = (count - 0.5) / contexts[first] + spare[first] * unigram[second]
+        lines.append(f"{np.log10(probability):.5f}\t{first} {second}")
+    path.write_text("\n".join([*lines, "", "\\end\\", ""]))
+    return path
 
 
 def start(arguments, launcher=(), **variables):

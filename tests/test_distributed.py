@@ -5,11 +5,19 @@ import random
 import signal
 import socket
 import time
-from functools import cache
 
 import pytest
 import torch
-from kit import assert_same_weights, finish, metrics, pretrain_flags, start, stored
+from kit import (
+    OBJECTIVES,
+    assert_same_weights,
+    finetune_flags,
+    finish,
+    metrics,
+    pretrain_flags,
+    start,
+    stored,
+)
 
 from earful.training.metrics import read_metrics
 
@@ -30,20 +38,35 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def command(corpus, request):
-    return lambda exp, **changes: pretrain_flags(corpus, exp, **MODELS[request.param] | FLAGS | changes)
+both_objectives = pytest.mark.parametrize("model", OBJECTIVES)
+every_model = pytest.mark.parametrize("model", [*MODELS, "recogniser"])
+
+
+@pytest.fixture
+def command(corpus, model):
+    if model == "recogniser":
+        own = {"use_ctc": True, "use_transducer": True, "freeze_finetune_updates": 3, "max_sample_size": None}
+        return lambda exp, **changes: finetune_flags(
+            corpus, exp, **RANDOM_TRANSFORMER | FLAGS | own | changes
+        )
+    return lambda exp, **changes: pretrain_flags(corpus, exp, **MODELS[model] | FLAGS | changes)
 
 
 @pytest.fixture(scope="module")
-def uninterrupted(command, tmp_path_factory):
-    @cache
+def finished_runs():
+    return {}
+
+
+@pytest.fixture
+def uninterrupted(command, model, finished_runs, tmp_path_factory):
     def run(world_size):
-        exp = tmp_path_factory.mktemp("uninterrupted")
-        flags = command(exp, world_size=world_size, accum_grad=4 // world_size)
-        finish(start(flags, PLANT=f"save_first_gradient {exp / 'gradient'}"))
-        assert stored(exp / "last.pt")["plan_length"] % 4 == 1, "the last update should leave a rank idle"
-        return exp
+        if (model, world_size) not in finished_runs:
+            exp = tmp_path_factory.mktemp("uninterrupted")
+            flags = command(exp, world_size=world_size, accum_grad=4 // world_size)
+            finish(start(flags, PLANT=f"save_first_gradient {exp / 'gradient'}"))
+            assert stored(exp / "last.pt")["plan_length"] % 4 == 1, "an epoch's end should leave a rank idle"
+            finished_runs[model, world_size] = exp
+        return finished_runs[model, world_size]
 
     return run
 
@@ -75,17 +98,20 @@ def wait_for_update(exp, update, process):
         time.sleep(0.005)
 
 
+@every_model
 def test_two_ranks_give_the_result_of_one(uninterrupted):
     assert gradient_error(uninterrupted(2), uninterrupted(1)) < 1e-5
     assert_same_losses(uninterrupted(2), uninterrupted(1))
 
 
+@both_objectives
 def test_the_plain_mean_over_ranks_would_not(command, uninterrupted, exp):
     flags = command(exp, world_size=2, accum_grad=2, max_updates=1)
     finish(start(flags, PLANT=f"plain_mean {exp / 'gradient'}"))
     assert gradient_error(exp, uninterrupted(1)) > 1e-3
 
 
+@both_objectives
 def test_two_torchrun_nodes_with_activation_checkpointing(command, uninterrupted, exp):
     torchrun = [
         "-m",
@@ -102,6 +128,7 @@ def test_two_torchrun_nodes_with_activation_checkpointing(command, uninterrupted
     assert_same_losses(exp, uninterrupted(1))
 
 
+@both_objectives
 def test_resuming_under_srun_on_another_world_size(command, uninterrupted, exp):
     finish(start(command(exp, accum_grad=4, max_updates=6)))
     job = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_TASKS_PER_NODE": "2(x2)", "MASTER_ADDR": "127.0.0.1"}
@@ -111,7 +138,10 @@ def test_resuming_under_srun_on_another_world_size(command, uninterrupted, exp):
     assert_same_losses(exp, uninterrupted(1))
 
 
-@pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (2, 2)])
+@pytest.mark.parametrize(
+    ("model", "world_size", "workers"),
+    [*((name, 2, 2) for name in OBJECTIVES), *((name, 1, 0) for name in [*MODELS, "recogniser"])],
+)
 def test_sigkill_at_any_moment_changes_nothing(command, uninterrupted, exp, world_size, workers):
     flags = command(
         exp, world_size=world_size, accum_grad=4 // world_size, num_workers=workers, save_every_n=3
@@ -135,6 +165,7 @@ def test_sigkill_at_any_moment_changes_nothing(command, uninterrupted, exp, worl
         assert ours == theirs
 
 
+@both_objectives
 def test_signals_stop_the_run_with_a_checkpoint_of_the_current_update(command, uninterrupted, exp):
     flags = command(exp, world_size=2, accum_grad=2)
     for update, send, number in (
@@ -154,6 +185,7 @@ def test_signals_stop_the_run_with_a_checkpoint_of_the_current_update(command, u
     assert_same_weights(exp / "last.pt", uninterrupted(2) / "last.pt")
 
 
+@pytest.mark.parametrize("model", ["hubert"])
 def test_two_runs_cannot_share_a_folder(command, exp):
     flags = command(exp, max_updates=10**6)
     first = start(flags)

@@ -2,9 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from kit import CLUSTERS
+from kit import CLUSTERS, as_flags, finish, start
 
 from earful.data.labels import read_labels, write_labels
+from earful.labeling import clustering
 from earful.labeling.phones import phone_scores
 
 
@@ -42,3 +43,51 @@ def test_pnmi_on_real_speech(cli, shared, tmp_path):
         "label", "--manifest-dir", tmp_path, "--label-dir", tmp_path, "--phones", shared / "speech/phones.ctm"
     )
     assert json.loads((tmp_path / "info.json").read_text())["pnmi"] == pytest.approx(0.33, abs=0.03)
+
+
+@pytest.fixture
+def relabel(train, corpus, exp):
+    def command(label_dir, encoder="transformer"):
+        train(max_updates=1, encoder=encoder)
+        flags = {"checkpoint": exp / "last.pt", "layer": 2, "num_clusters": 8, "fit_duration": 20}
+        return ["label", *as_flags(flags | {"manifest_dir": corpus / "manifests", "label_dir": label_dir})]
+
+    return command
+
+
+@pytest.mark.parametrize("encoder", ["transformer", "zipformer"])
+def test_a_models_layer_gives_labels_that_train(cli, train, relabel, tmp_path, encoder):
+    cli(*relabel(tmp_path / "batched", encoder))
+    cli(*relabel(tmp_path / "single", encoder), "--max-duration", 1)
+    batched, single = read_labels(tmp_path / "batched"), read_labels(tmp_path / "single")
+    assert (batched.rate, len(batched["clip00"])) == (50, 99)
+    assert np.mean(batched["clip12"] == single["clip12"]) > 0.95
+    assert (
+        "8 clusters at 50 Hz" in train(tmp_path / "second", label_dir=tmp_path / "batched", max_updates=1).out
+    )
+    assert "is beyond the" in cli(*relabel(tmp_path / "deep", encoder), "--layer", 9, fails=True).err
+
+
+def test_interrupted_labelling_resumes(cli, relabel, tmp_path, monkeypatch):
+    cli(*relabel(tmp_path / "whole"))
+    save = clustering._save
+
+    def until_the_fifth_shard(path, **arrays):
+        if path.name == "5.npz":
+            raise KeyboardInterrupt
+        save(path, **arrays)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(clustering, "_save", until_the_fifth_shard)
+        cli(*relabel(tmp_path / "parts"), fails=True)
+    out = cli(*relabel(tmp_path / "parts")).out
+    assert "5 of 16 shards" in out and "Fitting" not in out
+    assert read_labels(tmp_path / "parts").identity == read_labels(tmp_path / "whole").identity
+    assert not list((tmp_path / "parts").glob(".*"))
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_labels_of_one(relabel, tmp_path):
+    for ranks in (1, 2):
+        finish(start([*relabel(tmp_path / str(ranks)), "--world-size", ranks]))
+    assert read_labels(tmp_path / "1").identity == read_labels(tmp_path / "2").identity

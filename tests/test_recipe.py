@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from kit import ROOT, as_flags, metrics, micro
+from kit import ROOT, metrics
 
 
 def run(*command, cwd, status=0, **variables):
@@ -39,26 +39,23 @@ def test_help_lists_the_stages(tmp_path):
 
 
 @pytest.mark.slow
-def test_stages_run_from_another_folder_and_skip_finished_work(corpus, tmp_path):
+def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(tmp_path):
     def stage(number, *flags):
-        folders = [
-            "--corpus",
-            os.path.relpath(corpus / "audio", tmp_path),
-            "--data-dir",
-            "d a",
-            "--exp-dir=e x",
-        ]
-        return run(ROOT / "run.sh", *folders, "--stage", number, "--stop-stage", number, *flags, cwd=tmp_path)
+        selection = ["--data-dir", "d a", "--exp-dir=e x", "--stage", number, "--stop-stage", number]
+        return run(ROOT / "run.sh", *selection, *flags, cwd=tmp_path)
 
-    short = as_flags(micro({}) | {"max_updates": 3})
-    stage(1, *short)
-    stage(3, "--max-updates", 3)
-    summary = stage(2, *short).partition("== Results")[2]
-    for name in ("hubert", "wav2vec2", "zipformer"):
+    for number in (1, 2, 3):
+        stage(number, "--max-updates", 3)
+    stage(4, "--fit-duration", 60)
+    for number in (5, 6):
+        stage(number, "--max-updates", 3)
+    summary = stage(7).partition("== Results on the sample (synthetic speech)")[2]
+    for name in ("hubert", "wav2vec2", "zipformer", "hubert-iter2"):
         assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
         assert f"{name}/last.pt" in summary
-    assert stage(0).count("up to date") == 2
-    assert "Saved" not in stage(1, *short)
+    assert "finetune/decode/test-ctc-greedy_search" in summary
+    assert stage(0).count("up to date") == 3
+    assert "Saved" not in stage(1, "--max-updates", 3)
 
 
 @pytest.mark.slow

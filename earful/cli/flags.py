@@ -34,14 +34,14 @@ class Parser(argparse.ArgumentParser):
             group = self.add_argument_group(section.__doc__)
             for name, rules in section.rules().items():
                 if flag(name) not in self._option_string_actions and name not in without:
-                    kind = section.kind(name)
+                    kind, default = section.kind(name), (defaults or {}).get(name, getattr(section, name))
                     group.add_argument(
                         flag(name),
                         *([rules.alias] if rules.alias else []),
                         type=partial(_parse, kind, rules, optional=getattr(section, name) is None),
                         action="extend" if rules.repeatable else "store",
                         metavar="|".join(rules.choices) or _placeholder(kind),
-                        help=f"{rules.help} (default: {spell((defaults or {}).get(name, getattr(section, name)))})",
+                        help=f"{rules.help} (default: {spell(default)})",
                     )
 
     def given(self, arguments: Sequence[str]) -> Values:

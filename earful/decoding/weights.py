@@ -47,11 +47,9 @@ def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:
     )
     last = read_checkpoint(averaged[-1])
     if config.use_averaged_model:
-        first = (
-            read_checkpoint(before)
-            if config.epoch > config.avg
-            else {"model_avg": {}, "model_avg_samples": 0}
-        )
+        first: Checkpoint = {"model_avg_samples": 0}
+        if config.epoch > config.avg:
+            first = read_checkpoint(before)
         early, late = first["model_avg_samples"], last["model_avg_samples"]
         if late > early:
             # Both are means since the run began, so the stretch between them follows by subtraction.

@@ -1,4 +1,4 @@
-"""fairseq's pairs of a .tsv (a root, then one audio path per line) and a .km (one line of labels per path)."""
+"""fairseq's labels: a .tsv (a root, then an audio path per line) and a .km (a line of labels per path)."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest

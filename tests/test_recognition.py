@@ -1,0 +1,57 @@
+"""Recognisers that really learn the bundled sample. One model per encoder carries both heads."""
+
+import json
+
+import numpy as np
+import pytest
+from kit import write_arpa, write_audio
+
+from earful.cli.main import main
+from earful.data.cuts import find_manifests, read_cuts
+from earful.data.scoring import count_errors
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sample")
+    main(["prepare", "sample", "--manifest-dir", str(folder)])
+    write_arpa(folder / "lm.arpa", read_cuts(find_manifests(folder, "train")).texts)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["transformer", "zipformer"])
+def recogniser(sample, request):
+    exp = sample / request.param
+    model = f"--preset tiny --encoder {request.param} --frontend fbank --use-ctc 1 --use-transducer 1 --ctc-loss-scale 1"
+    main(["finetune", *model.split(), "--total-updates=700", f"--manifest-dir={sample}", f"--exp-dir={exp}"])
+    return exp / "last.pt"
+
+
+def test_both_heads_learn_and_better_searches_do_no_harm(cli, sample, recogniser, tmp_path):
+    def wer(*flags):
+        cli(
+            "decode",
+            "--checkpoint",
+            recogniser,
+            "--cuts",
+            *find_manifests(sample, "dev"),
+            "--out-dir",
+            tmp_path,
+            *flags,
+        )
+        return json.loads((tmp_path / "scores.json").read_text())["wer"]
+
+    greedy = {head: wer("--head", head) for head in ("ctc", "transducer")}
+    for head in greedy:
+        assert wer("--head", head, "--decoding-method", "beam_search") <= greedy[head] < 0.3
+    assert wer("--lm", sample / "lm.arpa") < greedy["ctc"]
+
+
+def test_a_long_recording_loses_and_doubles_nothing_at_the_joins(cli, sample, recogniser, tmp_path):
+    cuts = read_cuts(find_manifests(sample, "dev"))
+    audio = write_audio(tmp_path / "long.flac", np.concatenate([cuts.audio(row) for row in range(len(cuts))]))
+    heard = cli("transcribe", recogniser, audio, "--lm", sample / "lm.arpa").out.split("\t")[1].strip()
+    counts = count_errors([(" ".join(cuts.texts), heard)])
+    assert counts["insertions"] == counts["deletions"] == 0
