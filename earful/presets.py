@@ -62,7 +62,7 @@ PRESETS: dict[str, dict[str, Values]] = {
             "ref_duration": 1.0,
         },
         "scaled-adam": _SCALED_ADAM,
-        "eden": {"warmup_batches": 100.0, "lr_batches": 500.0, "lr_epochs": 100.0, "max_updates": 1500},
+        "eden": {"warmup_batches": 100.0, "lr_batches": 500.0, "lr_epochs": 100.0, "max_updates": 1000},
         "adamw": {"lr": 2e-3},
         "linear": {"warmup_updates": 100, "total_updates": 1500, "final_lr_factor": 0.05},
     },
@@ -220,11 +220,11 @@ FINETUNING: dict[str, Values] = {
     "tiny|small": {
         "mask_prob": 0.1,
         "mask_length": 5,
-        "total_updates": 1500,
+        "total_updates": 3000,
         "base_lr": 0.02,
         "clip_norm": 10.0,
     },
-    "tiny": {"lr": 2e-3, "joiner_dim": 64},
+    "tiny": {"lr": 3e-3, "joiner_dim": 64, "mask_prob": 0.0, "activation_dropout": 0.0, "fbank_dropout": 0.0},
     "small": {"lr": 1e-3, "joiner_dim": 128, "max_duration": 40.0},
 }
 

@@ -24,8 +24,9 @@ def sample(tmp_path_factory):
 @pytest.fixture(scope="module", params=["transformer", "zipformer"])
 def recogniser(sample, request):
     exp = sample / request.param
-    model = f"--preset tiny --encoder {request.param} --frontend fbank --use-ctc 1 --use-transducer 1 --ctc-loss-scale 1"
-    main(["finetune", *model.split(), "--total-updates=700", f"--manifest-dir={sample}", f"--exp-dir={exp}"])
+    model = f"--preset tiny --encoder {request.param} --frontend fbank --total-updates 700"
+    heads = "--use-ctc 1 --use-transducer 1 --ctc-loss-scale 1"
+    main(["finetune", *model.split(), *heads.split(), f"--manifest-dir={sample}", f"--exp-dir={exp}"])
     return exp / "last.pt"
 
 
