@@ -62,9 +62,10 @@ PRESETS: dict[str, dict[str, Values]] = {
             "ref_duration": 1.0,
         },
         "scaled-adam": _SCALED_ADAM,
-        "eden": {"warmup_batches": 100.0, "lr_batches": 500.0, "lr_epochs": 100.0, "max_updates": 1000},
+        "eden": {"warmup_batches": 100.0, "lr_batches": 500.0, "lr_epochs": 100.0, "max_updates": 600},
         "adamw": {"lr": 2e-3},
         "linear": {"warmup_updates": 100, "total_updates": 1500, "final_lr_factor": 0.05},
+        "linear wav2vec2": {"total_updates": 800},
     },
     # Hours of audio on a CPU or one small GPU.
     "small": {

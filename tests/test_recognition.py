@@ -23,11 +23,14 @@ def sample(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["transformer", "zipformer"])
 def recogniser(sample, request):
-    exp = sample / request.param
-    model = f"--preset tiny --encoder {request.param} --frontend fbank --total-updates 700"
-    heads = "--use-ctc 1 --use-transducer 1 --ctc-loss-scale 1"
-    main(["finetune", *model.split(), *heads.split(), f"--manifest-dir={sample}", f"--exp-dir={exp}"])
-    return exp / "last.pt"
+    """CTC from scratch, then both heads on that encoder: a transducer from scratch needs far longer."""
+    first, both = sample / f"{request.param}-ctc", sample / request.param
+    common = ["finetune", f"--manifest-dir={sample}", "--scheduler=three-stage", "--precision=fp32"]
+    model = f"--preset tiny --encoder {request.param} --frontend fbank --base-lr 0.045 --total-updates 1200"
+    main([*common, *model.split(), f"--exp-dir={first}"])
+    heads = "--use-ctc 1 --use-transducer 1 --ctc-loss-scale 1 --base-lr 0.045 --total-updates 600"
+    main([*common, *heads.split(), f"--pretrained-dir={first}", f"--exp-dir={both}"])
+    return both / "last.pt"
 
 
 def test_both_heads_learn_and_better_searches_do_no_harm(cli, sample, recogniser, tmp_path):

@@ -1,0 +1,41 @@
+"""What each release stored must open in all later ones. The files in stored/ never change."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from kit import assert_near, melody, stored, write_audio
+
+import earful
+from earful.data.cuts import find_manifests, read_cuts
+from earful.data.labels import read_labels
+
+STORED = Path(__file__).with_name("stored") / "v1"
+AUDIO = torch.tensor(melody(0.3), dtype=torch.float32)[None]
+
+
+@pytest.mark.parametrize("name", ["hubert", "recogniser"])
+def test_checkpoints_give_the_features_they_gave(name):
+    features, _ = earful.load(STORED / f"{name}.pt").extract_features(AUDIO)
+    assert_near(features, stored(STORED / "features.pt")[name])
+
+
+def test_manifests_and_labels():
+    cuts, labels = read_cuts(find_manifests(STORED / "manifests")), read_labels(STORED / "labels")
+    labels.check_usable(cuts)
+    assert (cuts.texts.tolist(), len(labels["1-1-0"]), labels.num_clusters) == (["DO RE"] * 3, 98, 4)
+
+
+@pytest.mark.parametrize(("command", "name"), [("pretrain", "hubert"), ("finetune", "recogniser")])
+def test_runs_resume(cli, tmp_path, monkeypatch, command, name):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    for number, path in enumerate(read_cuts(find_manifests(Path("manifests"))).paths):
+        write_audio(Path(path), melody(1, number))
+    Path("exp").mkdir()
+    shutil.move(f"{name}.pt", "exp/last.pt")
+    flags = Path(f"{name}.flags").read_text().split()
+    assert "Resuming from exp/last.pt, at update 2" in cli(command, *flags, "--max-updates", 3).out
+    if command == "finetune":
+        assert cli("transcribe", "exp/last.pt", path).out.startswith(f"{path}\t")
