@@ -80,8 +80,11 @@ finetuned="$exp_dir/${prefix}finetune$suffix"
 new_labels="$data_dir/labels-$recipe$suffix"
 
 # As published: 250k updates in iteration 1, then 500 clusters. Small corpora get fewer.
+# Labels that exist keep their number of clusters, and flags that choose another schedule win.
 first_length=() clusters=100
 if [[ "$preset" == @(base|large) ]]; then first_length=(--total-updates 250000) clusters=500; fi
+if [[ "${extra[*]:-}" =~ --(base-lr|optimizer|scheduler) ]]; then first_length=(); fi
+if [[ -f "$new_labels/info.json" ]]; then clusters=""; fi
 
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   out="$exp_dir/hubert$suffix"
@@ -128,7 +131,7 @@ fi
 if begin_stage 4 "relabel"; then
   python -m earful label \
     --checkpoint "$iteration1/last.pt" \
-    --num-clusters "$clusters" \
+    ${clusters:+--num-clusters "$clusters"} \
     ${world_size:+--world-size "$world_size"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$new_labels" \
@@ -164,8 +167,10 @@ if begin_stage 6 "fine-tune"; then
 fi
 
 if begin_stage 7 "decode"; then
-  for cuts in "$data_dir"/manifests/*_cuts_{dev,test}*.jsonl.gz; do
-    [[ -f "$cuts" ]] || continue
+  shopt -s nullglob
+  manifests=("$data_dir"/manifests/*_cuts_{dev,test}*.jsonl.gz)
+  ((${#manifests[@]})) || echo "There is no dev or test split. $finetuned/log has the WER on the held-out cuts."
+  for cuts in ${manifests[@]+"${manifests[@]}"}; do
     python "$recipe/decode.py" \
       --exp-dir "$finetuned" \
       --cuts "$cuts" \

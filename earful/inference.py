@@ -17,7 +17,8 @@ from earful.models.backbone import Backbone
 from earful.prefetch import read_ahead
 from earful.training.device import choose_dtype, keep_heap
 
-_PAUSE_FRAMES = 10
+_PAUSE_FRAMES = 10  # Longer than the closure of a stop consonant.
+_PAUSE_POWER = 3e-3  # 25 dB below the mean.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Inference:
     backbone: Backbone
     config: InferenceConfig
     device: torch.device
-    chunk_seconds: float  # A longer clip is run in overlapping chunks of at most this length.
+    chunk_seconds: float  # A longer clip is run in chunks of at most this length.
     layer: int | None = None
 
     def features(self, clips: Iterable[Clip]) -> Iterator[Tensor]:
@@ -55,21 +56,19 @@ class Inference:
             yield torch.cat([frames for _, frames in parts])
 
     def _chunks(self, number: int, clip: Clip) -> Iterator[_Chunk]:
-        """Chunks meet at pauses, where two readings of the same audio have nothing to disagree on."""
+        """A chunk ends in a pause, as the training cuts did. Without one it overlaps the next."""
         size = int(self.chunk_seconds * FRAME_RATE)
-        context, own_start = min(size // 8, 2 * FRAME_RATE), 0
+        own_start = overlap = 0
         while True:
-            first = max(0, own_start - context)
+            first = max(0, own_start - overlap)
             remaining = clip.samples - first * FRAME_HOP
             if remaining <= (size + 1) * FRAME_HOP:
                 audio = clip.read(first * FRAME_HOP, remaining)
                 yield _Chunk(number, torch.from_numpy(audio), slice(own_start - first, None))
                 return
             audio = clip.read(first * FRAME_HOP, (size + 1) * FRAME_HOP)
-            power = np.square(audio).reshape(-1, FRAME_HOP).sum(1)
-            loudness = np.convolve(power, np.hanning(_PAUSE_FRAMES), "same")
-            join = size // 4 + int(loudness[size // 4 : size - context].argmin())
-            audio = audio[: (join + context + 1) * FRAME_HOP]
+            join, overlap = _place_join(np.square(audio).reshape(-1, FRAME_HOP).sum(1)[:size])
+            audio = audio[: (join + overlap + 1) * FRAME_HOP]
             yield _Chunk(number, torch.from_numpy(audio), slice(own_start - first, join))
             own_start = first + join
 
@@ -97,3 +96,16 @@ class Inference:
             features, frames = self.backbone.extract_features(audio.to(self.device), lengths, self.layer)
         rows = zip(batch, features.float(), frames.tolist(), strict=True)
         return [(chunk.clip, row[:count][chunk.kept]) for chunk, row, count in rows]
+
+
+def _place_join(power: np.ndarray) -> tuple[int, int]:
+    """From each frame's power, the frame at which to end a chunk, and the frames of overlap on each side."""
+    size, earliest = len(power), len(power) // 4
+    loudness = np.convolve(power, np.ones(_PAUSE_FRAMES) / _PAUSE_FRAMES, "same")
+    paused = loudness[earliest : size - _PAUSE_FRAMES // 2] <= _PAUSE_POWER * power.mean()
+    if paused.any():
+        begin = int(paused.argmax())
+        length = int(np.append(paused[begin:], False).argmin())
+        return earliest + begin + length // 2, 0
+    overlap = min(size // 8, 2 * FRAME_RATE)
+    return earliest + int(loudness[earliest : size - overlap].argmin()), overlap

@@ -176,6 +176,11 @@ PRESETS: dict[str, dict[str, Values]] = {
     },
 }
 
+
+def _length(updates: int) -> Values:
+    return {"total_updates": updates, "max_updates": updates, "num_epochs": None}
+
+
 # Laid over the preset. For base these are wav2vec 2.0's published settings, which large borrows.
 FINETUNING: dict[str, Values] = {
     "": {
@@ -198,26 +203,30 @@ FINETUNING: dict[str, Values] = {
         "feature_grad_mult": 0.0,
         "base_lr": 0.001,
     },
+    # An epoch of the smaller subsets is only a few updates.
     "base|large 1h": {
-        "total_updates": 13_000,
+        **_length(13_000),
         "lr": 5e-5,
         "freeze_finetune_updates": 10_000,
         "mask_channel_prob": 0.25,
+        "epoch_interval": 100,
     },
     "base|large 10h": {
-        "total_updates": 20_000,
+        **_length(20_000),
         "lr": 5e-5,
         "freeze_finetune_updates": 10_000,
         "encoder_layerdrop": 0.05,
+        "epoch_interval": 20,
     },
-    "base|large 100h": {"total_updates": 80_000, "lr": 3e-5},
-    "base|large eden": {"lr_batches": 100_000.0, "lr_epochs": 100.0, "warmup_batches": 0.0},
+    "base|large 100h": {**_length(80_000), "lr": 3e-5},
+    "base|large eden pretrained": {"lr_batches": 100_000.0, "lr_epochs": 100.0, "warmup_batches": 0.0},
     "base|large scratch": {
         "feature_grad_mult": 1.0,
         "freeze_finetune_updates": 0,
         "lr": 3e-4,
         "base_lr": 0.045,
     },
+    "three-stage|linear": {"max_updates": None},  # These schedules have an end of their own.
     "tiny|small": {
         "mask_prob": 0.1,
         "mask_length": 5,
@@ -225,8 +234,14 @@ FINETUNING: dict[str, Values] = {
         "base_lr": 0.02,
         "clip_norm": 10.0,
     },
-    "tiny": {"lr": 3e-3, "joiner_dim": 64, "mask_prob": 0.0, "activation_dropout": 0.0, "fbank_dropout": 0.0},
-    "small": {"lr": 1e-3, "joiner_dim": 128, "max_duration": 40.0},
+    "tiny": {
+        "lr": 3e-3,
+        "joiner_dim": 128,
+        "mask_prob": 0.0,
+        "activation_dropout": 0.0,
+        "fbank_dropout": 0.0,
+    },
+    "small": {"lr": 1e-3, "joiner_dim": 256, "max_duration": 40.0},
 }
 
 

@@ -102,11 +102,14 @@ def test_averaging_follows_icefall(run):
 
 
 @pytest.mark.parametrize("seconds", [3.9, 4.03, 4.5, 31])
-def test_chunks_cover_every_frame_once(tmp_path, seconds):
+@pytest.mark.parametrize("pauses", [False, True])
+def test_chunks_cover_every_frame_once(tmp_path, seconds, pauses):
     # With an encoder that passes its input on, chunked features must equal whole ones.
     backbone = make_objective(extractor_mode="layer_norm").backbone.eval()
     backbone.encoder.forward = lambda x, lengths, layer: x
-    clip = Clip.of_file(str(write_audio(tmp_path / "a.wav", melody(seconds))))
+    audio = melody(seconds)
+    audio[np.arange(len(audio)) % 40_000 > 32_000] *= 1 - pauses
+    clip = Clip.of_file(str(write_audio(tmp_path / "a.wav", audio)))
     chunked, whole = (Inference(backbone, InferenceConfig(), torch.device("cpu"), size) for size in (4, 99))
     torch.testing.assert_close(*(next(inference.features([clip])) for inference in (chunked, whole)))
 

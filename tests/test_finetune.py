@@ -67,6 +67,7 @@ def test_the_architecture_comes_from_the_checkpoint_and_the_freezing_does_not(
     flags = {"pretrained_dir": tmp_path / "pre", "freeze_finetune_updates": 21}
     result = finetune(max_updates=21, **flags)
     assert not changed() and "no gradient" not in result.err
+    assert "Give that flag" in finetune(encoder=encoder, fails=True).err
     finetune(max_updates=23, **flags)
     assert {"frontend", "encoder"} <= changed()
     assert {"wer", "cer", "blank_share", "accuracy"} <= metrics(exp, "valid")[-1].keys()
@@ -134,6 +135,20 @@ def test_published_settings(train, exp, subset, expected):
     values = resolve({"objective": "recognition", "preset": "base", "subset": subset, "pretrained_dir": exp})
     names = ("total_updates", "lr", "freeze_finetune_updates", "mask_channel_prob", "encoder_layerdrop")
     assert tuple(values[name] for name in names) == expected
+    with_eden = resolve(
+        {
+            "objective": "recognition",
+            "preset": "base",
+            "subset": subset,
+            "pretrained_dir": exp,
+            "base_lr": 1e-3,
+        }
+    )
+    assert (with_eden["max_updates"], with_eden["num_epochs"], values["max_updates"]) == (
+        expected[0],
+        None,
+        None,
+    )
     assert (audio_per_update(values), values["feature_grad_mult"], values["dropout"]) == (1600, 0, 0)
 
 

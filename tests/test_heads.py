@@ -26,6 +26,8 @@ def test_a_wide_beam_finds_the_likeliest_sequence(seed):
     hidden = 3 * torch.randn(5, 6)
     ctc, transducer = CtcHead(6, 3), TransducerHead(6, 3, joiner_dim=8, context_size=2)
     transducer.output.weight *= 2
+    transducer.output.bias[0] = 1
+    transducer.embedding.weight *= 10
     assert ctc.beam_search(hidden, 200) == likeliest(ctc, hidden, 5)
     assert transducer.beam_search(hidden[:3], 200) == likeliest(transducer, hidden[:3], 6)
 
@@ -34,7 +36,7 @@ def test_a_wide_beam_finds_the_likeliest_sequence(seed):
 def test_greedy_transducer_search_is_the_plain_loop():
     torch.manual_seed(1)
     head, hidden = TransducerHead(6, 4, 8, 2), torch.randn(60, 6)
-    head.output.bias[0] -= 0.2
+    head.output.bias[0] = 0
     tokens = [0, 0]
     for frame in head.from_encoder(hidden):
         for _ in range(10):

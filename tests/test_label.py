@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -66,6 +67,12 @@ def test_a_models_layer_gives_labels_that_train(cli, train, relabel, tmp_path, e
         "8 clusters at 50 Hz" in train(tmp_path / "second", label_dir=tmp_path / "batched", max_updates=1).out
     )
     assert "is beyond the" in cli(*relabel(tmp_path / "deep", encoder), "--layer", 9, fails=True).err
+
+
+def test_relabelling_does_not_replace_the_first_labels_unasked(cli, relabel, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(corpus / "labels", "data/labels")
+    assert "holds mfcc labels" in cli(*relabel(None), fails=True).err
 
 
 def test_interrupted_labelling_resumes(cli, relabel, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Recognisers that really learn the bundled sample. One model per encoder carries both heads."""
+"""A recogniser that really learns the bundled sample. It is a Zipformer, which needs the fewest updates."""
 
 import json
 
@@ -21,12 +21,12 @@ def sample(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["transformer", "zipformer"])
-def recogniser(sample, request):
+@pytest.fixture(scope="module")
+def recogniser(sample):
     """CTC from scratch, then both heads on that encoder: a transducer from scratch needs far longer."""
-    first, both = sample / f"{request.param}-ctc", sample / request.param
+    first, both = sample / "ctc", sample / "both"
     common = ["finetune", f"--manifest-dir={sample}", "--scheduler=three-stage", "--precision=fp32"]
-    model = f"--preset tiny --encoder {request.param} --frontend fbank --base-lr 0.045 --total-updates 1200"
+    model = "--preset tiny --encoder zipformer --frontend fbank --base-lr 0.045 --total-updates 1200"
     main([*common, *model.split(), f"--exp-dir={first}"])
     heads = "--use-ctc 1 --use-transducer 1 --ctc-loss-scale 1 --base-lr 0.045 --total-updates 600"
     main([*common, *heads.split(), f"--pretrained-dir={first}", f"--exp-dir={both}"])

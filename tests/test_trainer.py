@@ -124,6 +124,12 @@ def test_a_failure_in_validation_costs_no_training(train, exp, monkeypatch):
     assert len(metrics(exp, "valid")) == 1 and "best-valid-loss" in names(exp)
 
 
+def test_epochs_can_be_validated_and_saved_less_often(train, exp):
+    train(num_epochs=5, epoch_interval=3, max_sample_size=1600)
+    assert [line["epoch"] for line in metrics(exp, "valid")] == [3, 5]
+    assert [name for name in names(exp) if "epoch" in name] == ["epoch-3", "epoch-5"]
+
+
 def test_old_epochs_are_thinned_out(train, exp):
     train(num_epochs=23, keep_last_epochs=2, max_sample_size=1600)
     assert sorted(int(path.stem[6:]) for path in exp.glob("epoch-*")) == [*range(1, 11), 20, 22, 23]

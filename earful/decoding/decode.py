@@ -8,13 +8,14 @@ import numpy as np
 from tqdm import tqdm
 
 from earful import atomic
-from earful.config import Settings, Values, setting
+from earful.config import Settings, Values, setting, spell
 from earful.data.cuts import read_cuts
 from earful.data.scoring import aligned_errors, count_errors
 from earful.data.text import normalise
 from earful.decoding.transcriber import Transcriber
 from earful.decoding.weights import WeightsConfig, read_weights
 from earful.errors import UserError, some_of
+from earful.training.experiment import LAST
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class DecodeConfig(Settings):
     """Data and results"""
 
     cuts: Path | None = setting(None, "the manifest to decode")
-    out_dir: Path | None = setting(None, "none: decode/MANIFEST-HEAD-METHOD beside the checkpoint")
+    out_dir: Path | None = setting(None, "none: in decode/ beside the checkpoint, named after the flags")
     encoder: str | None = setting(
         None, "if given, what the checkpoint must have", choices=("transformer", "zipformer")
     )
@@ -64,11 +65,7 @@ def decode(given: Values) -> None:
         "cer": counts["character_errors"] / counts["characters"],
     }
 
-    method = "lm" if transcriber.search.lm else transcriber.search.decoding_method
-    name = f"{config.cuts.name.partition('.jsonl')[0].rpartition('_cuts_')[2]}-{transcriber.head}-{method}"
-    folder = config.out_dir or path.parent / "decode" / (
-        name + f"-epoch-{weights.epoch}-avg-{weights.avg}" * bool(weights.epoch)
-    )
+    folder = config.out_dir or path.parent / "decode" / _folder_name(config.cuts, path, transcriber, given)
     folder.mkdir(parents=True, exist_ok=True)
     atomic.write_text(folder / "hypotheses.txt", "".join(f"{id}\t{text}\n" for id, text in heard.items()))
     atomic.write_text(
@@ -84,3 +81,25 @@ def decode(given: Values) -> None:
         f"WER {scores['wer']:.2%} ({counts['errors']:,} errors in {counts['words']:,} words), CER "
         f"{scores['cer']:.2%}. See {folder}."
     )
+
+
+def _folder_name(manifest: Path, checkpoint: Path, transcriber: Transcriber, given: Values) -> str:
+    """Says whatever was asked for that affects the result, so that no result replaces another."""
+    parts = [
+        manifest.name.partition(".jsonl")[0].rpartition("_cuts_")[2],
+        transcriber.head,
+        transcriber.search.decoding_method,
+    ]
+    parts += [checkpoint.stem] * (checkpoint.name != LAST)
+    names = (
+        "avg",
+        "use_averaged_model",
+        "beam_size",
+        "lm",
+        "lm_weight",
+        "word_score",
+        "chunk_duration",
+        "precision",
+    )
+    parts += [f"{name}-{Path(spell(given[name])).name}" for name in names if name in given]
+    return "-".join(parts)

@@ -43,7 +43,7 @@ class SearchConfig(Settings):
     word_score: float = setting(0.0, "added for each word", needs=_WITH_LM)
     chunk_duration: float | None = setting(
         None,
-        "longer audio is run in overlapping chunks of at most so many seconds; none: as long as the longest "
+        "longer audio is run in chunks of at most so many seconds; none: as long as the longest "
         f"fine-tuning cut, within {_SHORTEST_CHUNK:g} to {_LONGEST_CHUNK:g}",
         at_least=1,
     )

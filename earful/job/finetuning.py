@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -38,6 +39,12 @@ class FinetuningConfig(Settings):
         "100h",
         "the published settings for this much transcribed audio, and that part of LibriSpeech if it is there",
         choices=("1h", "10h", "100h"),
+        needs=(
+            "the base or large preset, or neither --train-cuts nor --full-libri 1",
+            lambda settings: (
+                settings.preset in ("base", "large") or not (settings.train_cuts or settings.full_libri)
+            ),
+        ),
     )
 
 
@@ -70,6 +77,10 @@ def finetuning_task(values: Values) -> Task:
     }
     if not config.pretrained_dir and not values["init_from"]:
         logger.info("Training from scratch, as there is no --pretrained-dir.")
+    if values["freeze_finetune_updates"] >= (
+        values["max_updates"] or values.get("total_updates") or math.inf
+    ):
+        logger.warning("The run ends within --freeze-finetune-updates, so only the heads will train.")
     return Task(values, objective, loaders[0], loaders[1], data)
 
 

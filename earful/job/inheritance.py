@@ -6,7 +6,7 @@ from typing import Any
 
 from earful.config import Values, flag, spell
 from earful.errors import UserError
-from earful.job.settings import architecture_of, sections
+from earful.job.settings import architecture_of, sections, starting_weights
 from earful.objective import Objective
 from earful.training.checkpoint import Checkpoint, read_checkpoint
 
@@ -30,6 +30,16 @@ def check_resumable(path: Path, checkpoint: Checkpoint, values: Values, data: di
                 f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give "
                 "another --exp-dir."
             )
+    if stored.get("pretrained_dir") and not values.get("pretrained_dir", True):
+        raise UserError(
+            f"{path.parent} holds a run that began with --pretrained-dir {stored['pretrained_dir']}. Give "
+            "that flag to resume it, or another --exp-dir to train from scratch."
+        )
+    source = starting_weights(values)
+    if source and source.exists() and source.stat().st_mtime > path.stat().st_mtime:
+        logger.warning(
+            "%s has changed since this run took its weights. To use the new ones, change --exp-dir.", source
+        )
     changed = {
         name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
         for name, value in values.items()

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,10 @@ class LabelConfig(Settings):
     )
     phones: Path | None = setting(None, "phone alignments (CTM) to report PNMI and purity against")
 
+    @property
+    def feature_kind(self) -> str:
+        return "fairseq" if self.from_fairseq else "model" if self.checkpoint else "mfcc"
+
 
 def label(given: Values) -> None:
     if (place := outer_place()) and place.rank:
@@ -70,6 +75,11 @@ def label(given: Values) -> None:
     for name in InferenceConfig.rules():
         if name in given and not config.checkpoint:
             raise UserError(f"{flag(name)} has no effect here: it needs --checkpoint. Leave it out.")
+    there = _stored_info(config.label_dir).get("source", {}).get("features")
+    if "label_dir" not in given and there not in (None, config.feature_kind):
+        raise UserError(
+            f"{config.label_dir} holds {there} labels, which a run may need. Name a folder with --label-dir."
+        )
     config = LabelConfig.from_values(_earlier_settings(config) | given)
     launch(partial(_run_rank, config, InferenceConfig.from_flags(given)), config.world_size, None)
 
@@ -77,8 +87,7 @@ def label(given: Values) -> None:
 def _earlier_settings(config: LabelConfig) -> Values:
     """Untyped flags keep the values of like labels that are there already: a run may depend on those."""
     info = _stored_info(config.label_dir)
-    kind = "model" if config.checkpoint else "mfcc"
-    if config.from_fairseq or not info or info["source"]["features"] != kind:
+    if config.from_fairseq or not info or info["source"]["features"] != config.feature_kind:
         return {}
     return {"num_clusters": info["num_clusters"], **info["source"]}
 
@@ -100,7 +109,7 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
     alignments = read_ctm(config.phones) if config.phones else None
     if alignments is not None and alignments.keys().isdisjoint(cuts.ids):
         raise UserError(f"No id in {config.phones} is that of a cut, such as {cuts.ids[0]}. Check the file.")
-    world = join(place)
+    world = join(place, patience=timedelta(hours=12))  # The others wait while one rank fits k-means.
     if config.from_fairseq:
         _import(config, cuts, train)
     else:

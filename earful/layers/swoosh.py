@@ -19,7 +19,9 @@ class _Swoosh(torch.autograd.Function):
         ctx.save_for_backward(x)
         ctx.shift = shift
         with without_autocast(x.device):
-            return F.softplus(x - shift).sub_(x, alpha=_LEAK).sub_(offset)
+            # SwooshR's terms nearly cancel around 0, which half precision cannot resolve.
+            wide = x.to(torch.promote_types(x.dtype, torch.float32)) if offset > 0.1 else x
+            return F.softplus(wide - shift).sub_(wide, alpha=_LEAK).sub_(offset).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -130,6 +130,7 @@ class FbankFrontend(Frontend):
             x = swoosh_r(balance(scale_grad(conv(x), 0.2 if conv is self.convs[0] else 1)))
         if (padding := padding_mask(frame_lengths, x.size(1))) is not None:
             x = x.masked_fill(padding[..., None, None], 0)
+        # Flattened frequency first, which needs no copy; icefall puts the channel first.
         x = self.norm(self.whiten(self.out(self.convnext(x).flatten(2))))
         return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
 

@@ -15,7 +15,12 @@ class MaskConfig(Settings):
     mask_prob: float = setting(
         0.65, "spans × span length ÷ frames; spans overlap, so 0.65 masks about half", at_least=0, at_most=1
     )
-    mask_length: int = setting(10, "frames per masked span", at_least=1)
+    mask_length: int = setting(
+        10,
+        "frames per masked span",
+        at_least=1,
+        needs=("--mask-prob above 0", lambda config: config.mask_prob),
+    )
     mask_channel_prob: float = setting(0.0, "as --mask-prob, along the channels", at_least=0, at_most=1)
     mask_channel_length: int = setting(
         10,

@@ -24,6 +24,11 @@ class TransducerHead(nn.Module):
         self.embedding = nn.Embedding(vocabulary_size, joiner_dim)
         self.from_context = nn.Linear(context_size * joiner_dim, joiner_dim)
         self.output = nn.Linear(joiner_dim, vocabulary_size)
+        # Start with blanks as common as they will be, and with a weak decoder. Otherwise the model first
+        # learns to guess the whole text in one frame, and is slow to start listening.
+        with torch.no_grad():
+            self.output.bias[BLANK] = math.log(3 * vocabulary_size)
+            self.embedding.weight.mul_(0.1)
 
     def _decode(self, contexts: Tensor) -> Tensor:
         """(..., context_size) tokens -> (..., joiner_dim)"""

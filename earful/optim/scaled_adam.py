@@ -36,6 +36,7 @@ class _Packing:
         self.rows = [-(-tensor.numel() // _BLOCK) for tensor in tensors]
         self.sizes = torch.tensor([float(tensor.numel()) for tensor in tensors], device=device)
         self._owner = torch.arange(len(tensors)).repeat_interleave(torch.tensor(self.rows)).to(device)
+        self._offsets = torch.tensor([0, *self.rows]).cumsum(0).to(device)
         self._fill = [tensor.new_zeros(-tensor.numel() % _BLOCK) for tensor in tensors]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -51,8 +52,8 @@ class _Packing:
         return [rows.flatten()[: shape.numel()].view(shape) for rows, shape in parts]
 
     def total(self, per_row: Tensor) -> Tensor:
-        """(rows,) -> (tensors,)"""
-        return torch.zeros_like(self.sizes).index_add_(0, self._owner, per_row)
+        """(rows,) -> (tensors,). `index_add` rounds differently on each GPU, so ranks would drift."""
+        return torch.segment_reduce(per_row, "sum", offsets=self._offsets, unsafe=True)
 
     def squares(self, packed: Tensor) -> Tensor:
         return self.total(torch.linalg.vector_norm(packed, dim=1).square())

@@ -47,6 +47,7 @@ class RunConfig(Settings):
     valid_interval: int = setting(
         0, "also validate every so many updates; 0: after each epoch only", at_least=0
     )
+    epoch_interval: int = setting(1, "validate and write epoch-N.pt after every so many epochs", at_least=1)
     tensorboard: bool = setting(True, "write TensorBoard events")
     dry_run: bool = setting(False, "check flags and data, describe the run, and stop")
 
@@ -141,7 +142,10 @@ class Trainer:
         def every(interval: int) -> bool:
             return applied and interval > 0 and progress.updates % interval == 0
 
-        epoch_ended, run_ended = progress.batches == 0, self.ending() is not None
+        run_ended = self.ending() is not None
+        epoch_ended = progress.batches == 0 and (
+            run_ended or progress.epochs % self.config.epoch_interval == 0
+        )
         names = [f"checkpoint-{progress.updates}.pt"] if every(self.experiment.config.save_every_n) else []
         if epoch_ended:
             names.append(f"epoch-{progress.epochs}.pt")

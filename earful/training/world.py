@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -48,7 +49,7 @@ class World:
         return values
 
 
-def join(place: Place) -> World:
+def join(place: Place, patience: timedelta = timedelta(minutes=30)) -> World:
     device = _choose_device(place)
     if "OMP_NUM_THREADS" not in os.environ and place.local_size > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
@@ -56,7 +57,7 @@ def join(place: Place) -> World:
         return World(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, place.rendezvous, rank=place.rank, world_size=place.size)
-    return World(device, place.rank, place.size, dist.new_group(backend="gloo"))
+    return World(device, place.rank, place.size, dist.new_group(backend="gloo", timeout=patience))
 
 
 def leave(world: World) -> None:
