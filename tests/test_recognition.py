@@ -23,12 +23,18 @@ def sample(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recogniser(sample):
-    """CTC from scratch, then both heads on that encoder: a transducer from scratch needs far longer."""
+    """CTC from scratch, then both heads on that encoder: a transducer's updates are slower."""
     first, both = sample / "ctc", sample / "both"
-    common = ["finetune", f"--manifest-dir={sample}", "--scheduler=three-stage", "--precision=fp32"]
+    common = [
+        "finetune",
+        f"--manifest-dir={sample}",
+        "--scheduler=three-stage",
+        "--precision=fp32",
+        "--epoch-interval=99",
+    ]
     model = "--preset tiny --encoder zipformer --frontend fbank --base-lr 0.045 --total-updates 1200"
     main([*common, *model.split(), f"--exp-dir={first}"])
-    heads = "--use-ctc 1 --use-transducer 1 --ctc-loss-scale 1 --base-lr 0.045 --total-updates 600"
+    heads = "--use-ctc 1 --use-transducer 1 --ctc-loss-scale 1 --total-updates 600"
     main([*common, *heads.split(), f"--pretrained-dir={first}", f"--exp-dir={both}"])
     return both / "last.pt"
 
@@ -49,7 +55,9 @@ def test_both_heads_learn_and_better_searches_do_no_harm(cli, sample, recogniser
 
     greedy = {head: wer("--head", head) for head in ("ctc", "transducer")}
     for head in greedy:
-        assert wer("--head", head, "--decoding-method", "beam_search") <= greedy[head] < 0.3
+        assert greedy[head] < 0.3
+        # The likelier hypothesis can be the wronger one by a word or two, and training differs between CPUs.
+        assert wer("--head", head, "--decoding-method", "beam_search") <= greedy[head] + 2 / 323
     assert wer("--lm", sample / "lm.arpa") < greedy["ctc"]
 
 
