@@ -1,21 +1,31 @@
-"""Self-supervised speech pretraining. The public Python interface is `load` and `UserError`."""
+"""Self-supervised speech pretraining. The public Python interface is `__all__`; see docs/python.md."""
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from earful.errors import UserError
 
 if TYPE_CHECKING:
-    from earful.models.backbone import Backbone
+    from earful.api import SpeechModel, WeightedSum
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load"]
+__all__ = ["SpeechModel", "UserError", "WeightedSum", "load"]
 
 
-def load(checkpoint: str | Path) -> Backbone:
-    """Return a checkpoint's front end and encoder, on the CPU and in evaluation mode."""
-    from earful.build import load_backbone  # Deferred: `earful --help` must not wait for torch.
+def load(
+    checkpoint: str | Path, *, layerdrop: float = 0.0, mask_prob: float = 0.0, mask_length: int = 10
+) -> SpeechModel:
+    """Return a model's front end and encoder, on the CPU and in evaluation mode.
 
-    return load_backbone(Path(checkpoint))
+    `checkpoint` is one of Earful's, or whatever `earful import` takes. The keywords act in training mode.
+    """
+    return __getattr__("SpeechModel")(Path(checkpoint), layerdrop, mask_prob, mask_length).eval()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'earful' has no attribute {name!r}")
+    return getattr(importlib.import_module("earful.api"), name)  # `earful --help` must not wait for torch.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from earful.config import Settings, Values, setting
 from earful.data.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
 from earful.optim.schedule import Eden, LinearSchedule, Schedule, ThreeStageSchedule
 from earful.presets import PRESETS
 from earful.progress import Clock
-from earful.training.checkpoint import Checkpoint, read_checkpoint
+from earful.training.checkpoint import Checkpoint
 from earful.training.step import OptimizerFactory
 
 RECOGNITION = "recognition"  # The objective of fine-tuning.
@@ -46,13 +47,6 @@ COMPONENTS: dict[str, dict[str, Component]] = {
         "eden": (Eden, lambda schedule: schedule),
         "three-stage": (ThreeStageSchedule, lambda schedule: schedule),
     },
-}
-# A loaded model may be trained inside another program, which expects plain gradients and every layer.
-_WITHOUT_TRAINING_TRICKS = {
-    "feature_grad_mult": 1.0,
-    "conv_grad_scale": 1.0,
-    "conv_abs_limit": 0.0,
-    "encoder_layerdrop": 0.0,
 }
 
 
@@ -119,15 +113,11 @@ def build_schedule(values: Values) -> Schedule:
     return _build("scheduler", values)
 
 
-def load_backbone(path: Path) -> Backbone:
-    checkpoint = read_checkpoint(path)
-    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
-        backbone = build_backbone(checkpoint["settings"] | _WITHOUT_TRAINING_TRICKS)
-    weights = checkpoint["model"].items()
-    backbone.load_state_dict(
-        {name.removeprefix("backbone."): w for name, w in weights if name.startswith("backbone.")}
-    )
-    return backbone.eval()
+def load_backbone(checkpoint: Checkpoint, changes: Values | None = None) -> Backbone:
+    with torch.device("meta"):  # Drawing weights would be slow, and disturb the caller's random numbers.
+        backbone = build_backbone(checkpoint["settings"] | (changes or {}))
+    _fill(backbone, checkpoint, "backbone.")
+    return backbone
 
 
 def load_recogniser(checkpoint: Checkpoint, path: Path) -> Recogniser:
@@ -136,7 +126,18 @@ def load_recogniser(checkpoint: Checkpoint, path: Path) -> Recogniser:
             f"{path} is pretrained only, and cannot recognise speech. Run `earful finetune` on it first."
         )
     stored = checkpoint["data"]["vocabulary"]
-    recogniser = build_objective(checkpoint["settings"], Vocabulary(stored["tokens"], stored["bpe_model"]))
+    with torch.device("meta"):
+        recogniser = build_objective(
+            checkpoint["settings"], Vocabulary(stored["tokens"], stored["bpe_model"])
+        )
     assert isinstance(recogniser, Recogniser)
-    recogniser.load_state_dict(checkpoint["model"])
-    return recogniser.eval()
+    _fill(recogniser, checkpoint)
+    return recogniser
+
+
+def _fill(model: nn.Module, checkpoint: Checkpoint, prefix: str = "") -> None:
+    weights = {
+        name.removeprefix(prefix): w for name, w in checkpoint["model"].items() if name.startswith(prefix)
+    }
+    model.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
+    model.eval()

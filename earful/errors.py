@@ -2,9 +2,12 @@
 
 import difflib
 import errno
+import importlib
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+_EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime", "m4a": "av"}  # As in pyproject.toml.
 _OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|ALLOC_FAILED")
 _LOST_PEER = re.compile("Connection (closed|reset) by peer")
 
@@ -23,6 +26,15 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence to append, or nothing."""
     close = difflib.get_close_matches(typed, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def optional_package(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the optional package {module}: pip install {_EXTRAS[extra]}"
+        ) from error
 
 
 def explain(error: BaseException) -> str | None:

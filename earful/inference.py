@@ -93,7 +93,9 @@ class Inference:
         exact = self.config.precision == "auto" and self.device.type == "cpu"
         dtype = torch.float32 if exact else choose_dtype(self.config.precision, self.device)
         with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            features, frames = self.backbone.extract_features(audio.to(self.device), lengths, self.layer)
+            features, frames = self.backbone.extract_features(
+                audio.to(self.device), lengths.to(self.device), self.layer
+            )
         rows = zip(batch, features.float(), frames.tolist(), strict=True)
         return [(chunk.clip, row[:count][chunk.kept]) for chunk, row, count in rows]
 

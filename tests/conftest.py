@@ -1,4 +1,5 @@
 import os
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -6,9 +7,12 @@ import lhotse
 import numpy as np
 import pytest
 import torch
-from kit import CLUSTERS, finetune_flags, melody, pretrain_flags, write_audio
+from kit import CLUSTERS, finetune_flags, melody, pretrain_flags, settings, write_audio
 
+from earful.build import COMPONENTS, build_objective, section_of
 from earful.cli.main import main
+from earful.models.backbone import BackboneConfig
+from earful.training.checkpoint import write_checkpoint
 
 
 def pytest_runtest_setup(item):
@@ -73,6 +77,28 @@ def cli(capsys):
 @pytest.fixture
 def exp(tmp_path):
     return tmp_path / "exp"
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write a micro model whose weights are all perturbed: norms and biases at 1 and 0 would hide mix-ups."""
+
+    def write(vocabulary=None, **changes):
+        values = settings(**changes)
+        sections = [BackboneConfig, *(section_of(kind, values) for kind in COMPONENTS)]
+        values |= {name: v for part in sections for name, v in part.from_values(values).to_values().items()}
+        torch.manual_seed(0)
+        weights = build_objective(values, vocabulary).state_dict()
+        checkpoint = {
+            "model": {name: w + 0.05 * torch.randn_like(w) for name, w in weights.items()},
+            "settings": values,
+            "progress": {"updates": 1},
+            "data": {"train": {"description": "1 cut"}, "vocabulary": vocabulary and asdict(vocabulary)},
+        }
+        write_checkpoint(tmp_path / "saved.pt", checkpoint)
+        return tmp_path / "saved.pt"
+
+    return write
 
 
 @pytest.fixture

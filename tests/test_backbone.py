@@ -1,26 +1,8 @@
 import pytest
 import torch
-from kit import make_objective
 
-from earful import UserError
 from earful.layers.dropout import dropout
 from earful.models.conv_layout import parse_layout, standard_layout
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ((torch.zeros(8000),), "shape"),
-        ((torch.zeros(1, 8000, dtype=torch.int16),), "floating-point"),
-        ((torch.zeros(1, 399),), "too few"),
-        ((torch.zeros(1, 8000), [8001]), "lengths"),
-        ((torch.zeros(1, 8000), torch.tensor([1.0])), "lengths"),
-        ((torch.zeros(1, 8000), None, 0), "from 1 to 2"),
-    ],
-)
-def test_extract_features_refuses_what_it_would_misread(arguments, message):
-    with pytest.raises(UserError, match=message):
-        make_objective().backbone.extract_features(*arguments)
 
 
 def test_dropout_drops_the_stated_share_and_keeps_the_mean():

@@ -1,12 +1,19 @@
 """Hidden states, losses and every gradient, against fairseq, transformers and torchaudio."""
 
+import re
+
 import pytest
 import torch
 import torchaudio
-from foreign_names import translate
-from kit import CLUSTERS, MICRO, assert_near, gradients, make_batch, make_objective, masked_batch
+from kit import CLUSTERS, MICRO, NO_DROPOUT, assert_near, gradients, make_batch, make_objective, masked_batch
 from safetensors.torch import load_file
 
+from earful.build import build_objective
+from earful.interop import hf_names
+from earful.interop.fairseq import read_fairseq
+from earful.interop.foreign import to_our_names
+from earful.interop.pickles import read_pickle
+from earful.interop.sources import open_model
 from earful.objectives import quantiser
 
 VARIANTS = {
@@ -15,31 +22,46 @@ VARIANTS = {
 }
 
 
-class Dictionary:
-    """Stands in for the fairseq class that HuBERT checkpoints pickle."""
+def translate(tensors, objective, names):
+    ours, strangers = to_our_names(tensors, names)
+    assert not strangers
+    return {name: tensor.reshape(objective.get_parameter(name).shape) for name, tensor in ours.items()}
 
 
-def fairseq_case(shared, name, **changes):
-    with torch.serialization.safe_globals([(Dictionary, "fairseq.data.dictionary.Dictionary")]):
-        weights = torch.load(shared / f"reference/fairseq-{name}.pt", weights_only=True)["model"]
-    objective = make_objective(objective=name, conv_grad_scale=1, feature_grad_mult=0.1, **changes)
-    objective.load_state_dict(translate(weights, objective))
-    return objective, load_file(shared / f"reference/fairseq-{name}.safetensors")
+def peer_weights(tensors, objective):
+    """torchaudio's names are nearly those of transformers."""
+    prefixes = r"^wav2vec2\.(encoder\.(?=feature_projection))?|transformer\."
+    names = [
+        *hf_names.BACKBONE,
+        *hf_names.HEADS,
+        ("mask_generator.mask_embedding", "backbone.mask_vector"),
+        ("logit_generator.label_embeddings", "head.embeddings"),
+        ("logit_generator.final_proj", "head.projection"),
+    ]
+    return translate({re.sub(prefixes, "", name): t for name, t in tensors.items()}, objective, names)
 
 
-def assert_gradients(objective, reference):
-    ours, theirs = gradients(objective), translate(reference, objective)
+def fairseq_case(shared, name):
+    """The imported model, the case, and the case's gradients under our names."""
+    path = shared / f"reference/fairseq-{name}.pt"
+    checkpoint, case = open_model(path), load_file(path.with_suffix(".safetensors"))
+    objective = build_objective(
+        checkpoint["settings"] | {"conv_grad_scale": 1, "feature_grad_mult": 0.1} | NO_DROPOUT
+    )
+    objective.load_state_dict(checkpoint["model"])
+    grads = {name.removeprefix("grad."): tensor for name, tensor in case.items() if name.startswith("grad.")}
+    return objective, case, translate(grads, objective, read_fairseq(read_pickle(path), path, False).names)
+
+
+def assert_gradients(objective, theirs):
+    ours = gradients(objective)
     assert ours.keys() == theirs.keys() == dict(objective.named_parameters()).keys()
     for name in ours:
         assert_near(ours[name], theirs[name], name)
 
 
-def stored_gradients(case):
-    return {name.removeprefix("grad."): tensor for name, tensor in case.items() if name.startswith("grad.")}
-
-
 def test_fairseq_wav2vec2(shared, monkeypatch):
-    objective, case = fairseq_case(shared, "wav2vec2")
+    objective, case, expected = fairseq_case(shared, "wav2vec2")
     assert_near(objective.eval().backbone.extract_features(case["waveform"])[0], case["hidden"])
     monkeypatch.setattr(quantiser, "gumbel_noise", lambda like: case["gumbel_noise"])
     loss = objective.train()(masked_batch(case["waveform"], case["mask"], negatives=case["negatives"]))
@@ -47,18 +69,18 @@ def test_fairseq_wav2vec2(shared, monkeypatch):
     for part in ("loss_contrastive", "loss_diversity", "loss_feature_penalty"):
         assert_near(loss.statistics[part][0], case[part].squeeze(), part)
     loss.total.backward()
-    assert_gradients(objective, stored_gradients(case))
+    assert_gradients(objective, expected)
 
 
 def test_fairseq_hubert(shared):
-    objective, case = fairseq_case(shared, "hubert", num_classes=16)
+    objective, case, expected = fairseq_case(shared, "hubert")
     backbone = objective.eval().backbone
     assert_near(backbone.extract_features(case["waveform"])[0], case["hidden"])
     assert_near(backbone.extract_features(case["waveform"], layer=1)[0], case["hidden_layer_1"])
     loss = objective.train()(masked_batch(case["waveform"], case["mask"], labels=case["targets"]))
     assert_near(loss.total, case["loss"].squeeze())
     loss.total.backward()
-    assert_gradients(objective, stored_gradients(case))
+    assert_gradients(objective, expected)
 
 
 def adopt(objective, peer):
@@ -66,7 +88,7 @@ def adopt(objective, peer):
     with torch.no_grad():
         for parameter in peer.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
-    objective.load_state_dict(translate(peer.state_dict(), objective))
+    objective.load_state_dict(peer_weights(peer.state_dict(), objective))
 
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
@@ -112,7 +134,7 @@ def test_transformers_wav2vec2(variant, monkeypatch):
     loss = objective(batch).total
     assert_near(loss, expected)
     (loss + expected).backward()
-    assert_gradients(objective, gradients(peer))
+    assert_gradients(objective, peer_weights(gradients(peer), objective))
     hidden = peer.eval().wav2vec2(batch.waveforms).last_hidden_state
     assert_near(objective.eval().backbone.extract_features(batch.waveforms)[0], hidden)
 
@@ -156,7 +178,7 @@ def test_torchaudio_hubert(variant, monkeypatch):
     loss = objective(batch).total
     assert_near(loss, expected)
     (loss + expected).backward()
-    assert_gradients(objective, gradients(peer))
+    assert_gradients(objective, peer_weights(gradients(peer), objective))
     backbone, peer = objective.eval().backbone, peer.eval().wav2vec2
     assert_near(backbone.extract_features(batch.waveforms)[0], peer(batch.waveforms)[0])
     assert_near(

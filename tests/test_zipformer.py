@@ -1,33 +1,25 @@
 """The Zipformer and its regularisers, against icefall's outputs and against autograd."""
 
 import math
-import re
-from pathlib import PosixPath
 
 import pytest
 import torch
 import torch.nn.functional as F
-from foreign_names import translate
 from kit import assert_near, gradients, make_batch, make_objective, make_stepper, masked_batch
 from safetensors.torch import load_file
 
+from earful.build import build_objective
+from earful.interop.sources import open_model
 from earful.layers.regularisers import balanced_gradient, limited_gradient, whitened_gradient
 from earful.layers.swoosh import swoosh_l, swoosh_r
 from earful.layers.timetable import Timetable
-from earful.models.zipformer.config import ZipformerConfig
 from earful.progress import Clock, Progress
 
 
 def test_icefall_zipformer(shared):
-    with torch.serialization.safe_globals([(PosixPath, "pathlib.PosixPath")]):
-        saved = torch.load(shared / "reference/icefall-zipformer.pt", weights_only=True)
-    names = [name for name in ZipformerConfig.rules() if isinstance(saved.get(name), str)]
-    sizes = {name: tuple(map(int, saved[name].split(","))) for name in names}
-    objective = make_objective(encoder="zipformer", hubert_head="linear", num_classes=16, **sizes).eval()
-    unused = r"layers\.\d+\.bypass_scale|downsample_output"
-    objective.load_state_dict(
-        translate({k: w for k, w in saved["model"].items() if not re.search(unused, k)}, objective)
-    )
+    checkpoint = open_model(shared / "reference/icefall-zipformer.pt")
+    objective = build_objective(checkpoint["settings"]).eval()
+    objective.load_state_dict(checkpoint["model"])
     case = load_file(shared / "reference/icefall-zipformer.safetensors")
     assert_near(objective.backbone.extract_features(case["waveform"])[0], case["hidden"])
     assert_near(

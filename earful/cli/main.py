@@ -15,6 +15,9 @@ COMMANDS = {
     "finetune": "train a recogniser, with CTC or a transducer",
     "decode": "measure a recogniser's word error rate",
     "transcribe": "print the words in audio files",
+    "import": "take a model from transformers, fairseq or icefall",
+    "export": "write a model for transformers or ONNX",
+    "extract": "write features or cluster ids",
 }
 
 

@@ -4,7 +4,7 @@ from earful.cli.flags import Parser
 from earful.data.audio import Clip
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.inference import InferenceConfig
-from earful.training.checkpoint import read_checkpoint
+from earful.interop.sources import open_model
 
 
 def run(arguments: list[str]) -> None:
@@ -14,6 +14,6 @@ def run(arguments: list[str]) -> None:
     parser.add_settings([SearchConfig, InferenceConfig])
     given = parser.given(arguments)
     clips = [Clip.of_file(path) for path in given["audio"]]
-    transcriber = Transcriber(read_checkpoint(given["checkpoint"]), given["checkpoint"], given)
+    transcriber = Transcriber(open_model(given["checkpoint"]), given["checkpoint"], given)
     for clip, text in zip(clips, transcriber.transcribe(clips), strict=True):
         print(clip.path, text, sep="\t", flush=True)

@@ -22,7 +22,12 @@ _LENGTH_SLACK = 0.03  # Seconds. A feature's window leaves the last few millisec
 _REMEDY = "Run `earful label` on these manifests, or name other labels with --label-dir."
 
 
-def write_labels(folder: Path, labelled: Iterable[tuple[str, np.ndarray]], info: dict[str, Any]) -> None:
+def write_labels(
+    folder: Path,
+    labelled: Iterable[tuple[str, np.ndarray]],
+    info: dict[str, Any],
+    centroids: np.ndarray | None = None,
+) -> None:
     """Store a stream of (cut id, labels). `info` has at least `num_clusters` and `label_rate`."""
     folder.mkdir(parents=True, exist_ok=True)
     lengths, digest = {}, hashlib.sha256()
@@ -36,6 +41,10 @@ def write_labels(folder: Path, labelled: Iterable[tuple[str, np.ndarray]], info:
         # info.json vouches for the other files, so it is absent while they change.
         (folder / "info.json").unlink(missing_ok=True)
     atomic.write_text(folder / "index.json", json.dumps(lengths))
+    (folder / "centroids.npy").unlink(missing_ok=True)
+    if centroids is not None:
+        with atomic.replacing(folder / "centroids.npy") as scratch, scratch.open("wb") as file:
+            np.save(file, centroids)
     atomic.write_json(
         folder / "info.json", {"format_version": FORMAT_VERSION, **info, "identity": digest.hexdigest()[:16]}
     )
@@ -55,6 +64,13 @@ def read_labels(folder: Path) -> "LabelStore":
         return LabelStore(labels, lengths, info, str(folder))
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"The labels in {folder} are damaged ({error}). {_REMEDY}") from error
+
+
+def read_centroids(folder: Path) -> np.ndarray:
+    read_labels(folder)
+    if not (folder / "centroids.npy").is_file():
+        raise UserError(f"{folder} has no centroids.npy. Make labels with `earful label`, in a new folder.")
+    return np.load(folder / "centroids.npy")
 
 
 def parse_labels(text: str) -> np.ndarray | None:

@@ -1,7 +1,8 @@
 """Text as token ids: characters, or sentencepiece's pieces. Id 0 is the blank."""
 
 import base64
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,22 @@ class Vocabulary:
         except RuntimeError as error:
             raise UserError(f"{path} is not a sentencepiece model. Make one with `earful bpe`.") from error
 
+    @classmethod
+    def of_foreign(
+        cls, tokens: Sequence[str], blank: str, boundary: str, silent: Collection[str] = ()
+    ) -> tuple[Self, list[int]]:
+        """Another toolkit's CTC tokens. Also returns their id for each of ours."""
+        order = sorted(range(len(tokens)), key=lambda id: tokens[id] != blank)
+        spelling = {token: f"<{token.strip('<>[]')}>" for token in silent} | {
+            blank: "<blank>",
+            boundary: BOUNDARY,
+        }
+        return cls([spelling.get(tokens[id], tokens[id]).replace(" ", BOUNDARY) for id in order]), order
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256("\n".join(self.tokens).encode()).hexdigest()[:16]
+
     def encode(self, text: str) -> list[int] | None:
         """`None` if the vocabulary cannot spell the text."""
         if self.bpe_model:
@@ -50,7 +67,8 @@ class Vocabulary:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {token: number for number, token in enumerate(self.tokens)}
+        ids = {token: number for number, token in enumerate(self.tokens)}
+        return {token.upper(): number for token, number in ids.items()} | ids  # Imports may be in lower case.
 
     @cached_property
     def _pieces(self) -> Any:

@@ -56,7 +56,11 @@ def decode(given: Values) -> None:
         transcriber.transcribe(map(cuts.clip, order)), "Decoding", len(cuts), disable=None, leave=False
     )
     heard = dict(sorted(zip(cuts.ids[order], texts, strict=True)))
-    pairs = {id: (normalise(text), heard[id]) for id, text in zip(cuts.ids, cuts.texts, strict=True) if text}
+    pairs = {
+        id: (normalise(text), normalise(heard[id]))
+        for id, text in zip(cuts.ids, cuts.texts, strict=True)
+        if text
+    }
     counts = count_errors(pairs.values())
     if not counts["words"]:
         raise UserError(f"The transcripts in {config.cuts} have no words. Check them.")
@@ -65,7 +69,8 @@ def decode(given: Values) -> None:
         "cer": counts["character_errors"] / counts["characters"],
     }
 
-    folder = config.out_dir or path.parent / "decode" / _folder_name(config.cuts, path, transcriber, given)
+    home = path.parent if path.is_file() else Path("exp", path.name)  # Not inside an imported model.
+    folder = config.out_dir or home / "decode" / _folder_name(config.cuts, path, transcriber, given)
     folder.mkdir(parents=True, exist_ok=True)
     atomic.write_text(folder / "hypotheses.txt", "".join(f"{id}\t{text}\n" for id, text in heard.items()))
     atomic.write_text(

@@ -70,7 +70,7 @@ class Transcriber:
         self._lm = search.lm and LanguageModelSearch(
             search.lm, recogniser.vocabulary, search.beam_size or 100, search.lm_weight, search.word_score
         )
-        longest = checkpoint["data"]["transcripts"]["longest_seconds"]
+        longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         self._inference = Inference(recogniser.backbone, InferenceConfig.from_flags(given), device, chunk)
 

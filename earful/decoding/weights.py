@@ -6,6 +6,7 @@ from pathlib import Path
 
 from earful.config import Settings, setting
 from earful.errors import UserError
+from earful.interop.sources import locate, open_model
 from earful.training.checkpoint import Checkpoint, read_checkpoint
 from earful.training.experiment import LAST
 
@@ -40,8 +41,8 @@ class WeightsConfig(Settings):
 def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:
     """Return a checkpoint whose `model` holds the chosen weights, and the file that it is based on."""
     if config.exp_dir is None or config.epoch is None:
-        path = config.checkpoint or Path(config.exp_dir or "", LAST)
-        return read_checkpoint(path), path
+        path = locate(config.checkpoint or Path(config.exp_dir or "", LAST))
+        return open_model(path), path
     before, *averaged = (
         config.exp_dir / f"epoch-{n}.pt" for n in range(config.epoch - config.avg, config.epoch + 1)
     )

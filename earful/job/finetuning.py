@@ -32,7 +32,7 @@ class FinetuningConfig(Settings):
     """Fine-tuning"""
 
     pretrained_dir: Path | None = setting(
-        None, "the checkpoint, or experiment folder, whose backbone is fine-tuned; none: train from scratch"
+        None, "the checkpoint, experiment folder or importable model to fine-tune; none: train from scratch"
     )
     bpe_model: Path | None = setting(None, "a sentencepiece model; none: characters")
     subset: str = setting(
@@ -65,12 +65,12 @@ def finetuning_task(values: Values) -> Task:
     kind = "BPE pieces" if config.bpe_model else "characters"
     data = {
         "vocabulary": {
-            "identity": _hash(*vocabulary.tokens),
+            "identity": vocabulary.identity,
             "description": f"{len(vocabulary.tokens) - 1} {kind}",
             **asdict(vocabulary),
         },
         "transcripts": {
-            "identity": _hash(*texts),
+            "identity": hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16],
             "description": f"{sum(len(text.split()) for text in texts):,} words",
             "longest_seconds": float(loaders[0].cuts.samples.max() / SAMPLE_RATE),
         },
@@ -82,10 +82,6 @@ def finetuning_task(values: Values) -> Task:
     ):
         logger.warning("The run ends within --freeze-finetune-updates, so only the heads will train.")
     return Task(values, objective, loaders[0], loaders[1], data)
-
-
-def _hash(*texts: str) -> str:
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 
 
 def _with_subset(splits: SplitConfig, values: Values) -> SplitConfig:

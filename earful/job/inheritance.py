@@ -6,9 +6,10 @@ from typing import Any
 
 from earful.config import Values, flag, spell
 from earful.errors import UserError
+from earful.interop.sources import announce_exceptions, open_model
 from earful.job.settings import architecture_of, sections, starting_weights
 from earful.objective import Objective
-from earful.training.checkpoint import Checkpoint, read_checkpoint
+from earful.training.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -67,13 +68,16 @@ def _describe(data: dict[str, Any]) -> str:
 
 def initialise_from(path: Path, objective: Objective, values: Values, data: dict[str, Any]) -> None:
     """Take the backbone, and the head too if it means the same thing here."""
-    checkpoint = read_checkpoint(path)
+    checkpoint = open_model(path)
+    announce_exceptions(checkpoint)
     weights, own = checkpoint["model"], objective.state_dict()
     labels = [
         (source.get("labels") or source.get("vocabulary") or {}).get("identity")
         for source in (checkpoint["data"], data)
     ]
-    if checkpoint["settings"]["objective"] != values["objective"]:
+    if all(name.startswith("backbone.") for name in weights):
+        misfit = "it has none"
+    elif checkpoint["settings"]["objective"] != values["objective"]:
         misfit = "it was trained with another objective"
     elif {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in own.items()}:
         misfit = "it has another shape"

@@ -9,11 +9,11 @@ from earful.data.label_source import LabelSource
 from earful.data.plan import CropConfig, PlanConfig
 from earful.data.splits import SplitConfig
 from earful.errors import UserError
+from earful.interop.sources import locate, open_model
 from earful.job.finetuning import FinetuningConfig
 from earful.job.icefall import MAY_BE_IDLE, IcefallOnly
 from earful.models.backbone import BackboneConfig
 from earful.presets import finetuning_values, preset_values
-from earful.training.checkpoint import read_checkpoint
 from earful.training.experiment import LAST, CheckpointConfig
 from earful.training.health import HealthConfig
 from earful.training.launch import outer_world_size
@@ -51,7 +51,7 @@ def architecture_of(values: Values, parts: Sections) -> Values:
 def starting_weights(values: Values) -> Path | None:
     """The checkpoint that a new run begins from."""
     source = values.get("init_from") or values.get("pretrained_dir")
-    return source and (Path(source, LAST) if Path(source).is_dir() else Path(source))
+    return source and locate(Path(source))
 
 
 def defaults(given: Values) -> Values:
@@ -120,10 +120,12 @@ def _inherited(given: Values) -> tuple[Values, Values]:
     own = Path(given.get("exp_dir") or _usual_folder(choose(given)), LAST)
     if own.exists() and not checkpoint.exists():  # A run that has begun no longer needs its source.
         checkpoint = own
-    stored = _complete(read_checkpoint(checkpoint, verify=False)["settings"])
+    stored = _complete(open_model(checkpoint, verify=False)["settings"])
     kinds = ("frontend", "encoder")
     fixed = architecture_of(stored, [BackboneConfig, *(section_of(kind, stored) for kind in kinds)])
     suggested = {name: stored[name] for name in _FOLLOW_THE_CHECKPOINT if name in stored}
+    if stored["objective"] == choose(given)["objective"] != RECOGNITION:  # So that its head still fits.
+        suggested |= architecture_of(stored, [section_of("objective", stored)]) | {"num_classes": None}
     return fixed | {kind: stored[kind] for kind in kinds}, suggested
 
 

@@ -59,13 +59,13 @@ class Clustering:
         for path in tqdm(
             mine, "Labelling", unit="shard", disable=None if world.is_main else True, leave=False
         ):
-            labels = {row: _nearest(centroids, frames) for row, frames in self._extract(cuts, shards[path])}
+            labels = {row: nearest(centroids, frames) for row, frames in self._extract(cuts, shards[path])}
             ordered = [labels[row] for row in shards[path]]
             _save(path, labels=np.concatenate(ordered), ends=np.cumsum([len(part) for part in ordered]))
         world.sum(0)
         if world.is_main:
             stream = (labels for path in shards for labels in _load_shard(path))
-            write_labels(self.folder, zip(cuts.ids, stream, strict=True), self.info)
+            write_labels(self.folder, zip(cuts.ids, stream, strict=True), self.info, centroids.numpy())
             for scratch in self.folder.glob(".unfinished-*"):
                 shutil.rmtree(scratch)
 
@@ -100,7 +100,7 @@ class Clustering:
             yield row, frames
 
 
-def _nearest(centroids: Tensor, frames: Tensor) -> np.ndarray:
+def nearest(centroids: Tensor, frames: Tensor) -> np.ndarray:
     return torch.cdist(frames, centroids.to(frames.device)).argmin(1).cpu().numpy().astype(np.uint16)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from earful.build import load_backbone
 from earful.data.audio import Clip
 from earful.errors import UserError
 from earful.inference import Inference, InferenceConfig
+from earful.interop.sources import open_model
 from earful.prefetch import prefetch
 
 _CHUNK_SECONDS = 40.0
@@ -43,12 +44,12 @@ def _mfcc(clip: Clip) -> Tensor:
 
 
 def model_features(
-    checkpoint: Path, layer: int | None, config: InferenceConfig, device: torch.device
+    checkpoint: Path, layer: int | Literal["middle"] | None, config: InferenceConfig, device: torch.device
 ) -> Features:
-    backbone = load_backbone(checkpoint)
+    backbone = load_backbone(open_model(checkpoint))
     layers = backbone.encoder.num_layers
-    layer = layer or (layers + 1) // 2
-    if layer > layers:
+    layer = (layers + 1) // 2 if layer == "middle" else layer
+    if layer and layer > layers:
         raise UserError(f"--layer {layer} is beyond the {layers} layers or stacks of {checkpoint}. Lower it.")
     digest = hashlib.sha256()
     for weight in backbone.state_dict().values():

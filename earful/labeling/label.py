@@ -136,7 +136,7 @@ def _cluster(
     config: LabelConfig, inference: InferenceConfig, cuts: CutTable, train: CutTable, world: World
 ) -> None:
     if config.checkpoint:
-        features = model_features(config.checkpoint, config.layer, inference, world.device)
+        features = model_features(config.checkpoint, config.layer or "middle", inference, world.device)
     else:
         features = mfcc_features(config.num_workers)
     source = features.source | {

@@ -25,9 +25,9 @@ def centre_over_time(x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor 
     return zero_padding(x - mean, padding), count
 
 
-def standardise_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
+def standardise_over_time(x: Tensor, lengths: Tensor | None, eps: float = 1e-5) -> Tensor:
     centred, count = centre_over_time(x, lengths)
-    return centred * (centred.square().sum(1, keepdim=True) / count + 1e-5).rsqrt()
+    return centred * (centred.square().sum(1, keepdim=True) / count + eps).rsqrt()
 
 
 def extend_with_edges(x: Tensor, lengths: Tensor | None, before: int, after: int) -> Tensor:

@@ -87,20 +87,15 @@ class Balancer(nn.Module):
         probability: Scheduled = _USUAL_CHANCE,
     ) -> None:
         super().__init__()
-        self.now, self.positive, self.magnitude, self.probability = (
-            timetable.now,
-            positive,
-            magnitude,
-            probability,
-        )
+        self.timetable, self.probability = timetable, probability
+        self.positive, self.magnitude = positive, magnitude
 
     def forward(self, x: Tensor) -> Tensor:
         """Channels are the last axis."""
-        if not (self.training and chance(self.now(self.probability))):
+        if not (self.training and chance(self.timetable.rate(self.probability))):
             return x
-        positive, magnitude = (
-            (self.now(low), self.now(high)) for low, high in (self.positive, self.magnitude)
-        )
+        now = self.timetable.now
+        positive, magnitude = ((now(low), now(high)) for low, high in (self.positive, self.magnitude))
         return _AlterGradient.apply(x, partial(balanced_gradient, positive=positive, magnitude=magnitude))
 
 
@@ -109,18 +104,23 @@ class Whiten(nn.Module):
         self, timetable: Timetable, limit: Scheduled, groups: int = 1, strength: float = 0.01
     ) -> None:
         super().__init__()
-        self.now, self.limit, self.groups, self.strength = timetable.now, limit, groups, strength
+        self.timetable, self.limit, self.groups, self.strength = timetable, limit, groups, strength
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and chance(_WHITEN_CHANCE)):
+        if not (self.training and chance(self.timetable.rate(_WHITEN_CHANCE))):
             return x
         alter = partial(
-            whitened_gradient, groups=self.groups, limit=self.now(self.limit), strength=self.strength
+            whitened_gradient,
+            groups=self.groups,
+            limit=self.timetable.now(self.limit),
+            strength=self.strength,
         )
         return _AlterGradient.apply(x, alter)
 
 
-def softly_limited(parameter: Tensor, low: float, high: float, training: bool) -> Tensor:
-    if not (training and chance(_SOFT_LIMIT_CHANCE)):
+def softly_limited(
+    parameter: Tensor, low: Scheduled, high: float, timetable: Timetable, training: bool
+) -> Tensor:
+    if not (training and chance(timetable.rate(_SOFT_LIMIT_CHANCE))):
         return parameter
-    return _AlterGradient.apply(parameter, partial(limited_gradient, low=low, high=high))
+    return _AlterGradient.apply(parameter, partial(limited_gradient, low=timetable.now(low), high=high))

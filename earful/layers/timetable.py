@@ -15,12 +15,20 @@ Scheduled = float | dict[float, float]
 @dataclass(frozen=True)
 class TimetableConfig(Settings):
     ref_duration: float = setting(600.0, "seconds of audio per unit of the regularisers' schedules", above=0)
+    regularisers: bool = setting(
+        True, "skip branches, mask channels and alter gradients as published; 0 leaves only dropout"
+    )
 
 
 @dataclass(frozen=True)
 class Timetable:
     clock: Clock
     ref_duration: float
+    regularises: bool = True
+
+    def rate(self, value: Scheduled) -> float:
+        """The probability with which a regulariser acts."""
+        return self.now(value) if self.regularises else 0
 
     def now(self, value: Scheduled) -> float:
         if not isinstance(value, dict):

@@ -126,7 +126,7 @@ class GroupNormBlock(nn.Module):
         # speech samples are, so this tap's gradient is not the first to overflow fp16.
         constant = 1 / 64
         patches = F.pad(patches.to(x.dtype), (0, 1), value=constant)
-        folded = torch.cat([folded, (shift / constant).expand(len(x), 1, -1)], dim=1)
+        folded = torch.cat([folded, (shift / constant).expand(x.size(0), 1, -1)], dim=1)
         return F.gelu(self.guard(patches @ folded))
 
 

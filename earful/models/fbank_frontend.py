@@ -51,16 +51,17 @@ class LogMel(nn.Module):
 
     def __init__(self, bins: int) -> None:
         super().__init__()
-        with torch.device("cpu"):
+        with torch.device("cpu"):  # Real even in a model on the meta device, as no checkpoint holds them.
             bands = melscale_fbanks(_FFT_SIZE // 2 + 1, 20, SAMPLE_RATE / 2 - 400, bins, SAMPLE_RATE)
-        self.register_buffer("bands", bands, persistent=False)
-        self.register_buffer("window", torch.hann_window(FRAME_WINDOW, periodic=False), persistent=False)
+            self.register_buffer("bands", bands, persistent=False)
+            self.register_buffer("window", torch.hann_window(FRAME_WINDOW, periodic=False), persistent=False)
 
     def forward(self, waveforms: Tensor) -> Tensor:
         """(batch, samples) -> (batch, 100 Hz frames, bins), with speech near zero mean and unit spread."""
         with without_autocast(waveforms.device):
             frames = waveforms.float().unfold(1, FRAME_WINDOW, _MEL_HOP)
-            spectrum = torch.fft.rfft((frames - frames.mean(-1, keepdim=True)) * self.window, _FFT_SIZE)
+            frames = (frames - frames.mean(-1, keepdim=True)) * self.window.float()
+            spectrum = torch.fft.rfft(frames, _FFT_SIZE)
             power = (spectrum.real.square() + spectrum.imag.square()) @ self.bands.float()
         return (((power + _POWER_FLOOR).log() - _TYPICAL_LOG_POWER) / _TYPICAL_SPREAD).to(waveforms.dtype)
 
@@ -75,7 +76,7 @@ class ImageConv(nn.Conv2d):
 class ConvNeXt(nn.Module):
     def __init__(self, channels: int, timetable: Timetable) -> None:
         super().__init__()
-        self.now = timetable.now
+        self.rate = timetable.rate
         self.depthwise_conv = ImageConv(channels, channels, 7, padding=3, groups=channels)
         self.expand = nn.Linear(channels, 3 * channels)
         self.contract = scaled_linear(3 * channels, channels, 0.01)
@@ -85,7 +86,7 @@ class ConvNeXt(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)))))
-        kept = kept_rows(x, self.now({0: 0.2, 20_000: 0.015}), self.training)
+        kept = kept_rows(x, self.rate({0: 0.2, 20_000: 0.015}), self.training)
         return self.whiten(self.balance(add_branch(x, branch, kept)))
 
 
@@ -101,7 +102,7 @@ class FbankFrontend(Frontend):
         self.config = config
         self.output_dim, self.target_dim = encoder_dim, config.num_mel_bins
         self.count_frames = _count_frames
-        timetable = Timetable(clock, config.ref_duration)
+        timetable = Timetable(clock, config.ref_duration, config.regularisers)
         first, second, third = config.fbank_channels
         self.log_mel = LogMel(config.num_mel_bins)
         self.convs = nn.ModuleList(
@@ -115,7 +116,7 @@ class FbankFrontend(Frontend):
         self.convnext = ConvNeXt(third, timetable)
         self.out = nn.Linear(third * (((config.num_mel_bins - 1) // 2 - 1) // 2), encoder_dim)
         self.whiten = Whiten(timetable, {0: 4, 20_000: 8}, strength=0.02)
-        self.norm = BiasNorm(encoder_dim)
+        self.norm = BiasNorm(encoder_dim, timetable)
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
         mel = self.log_mel(waveforms)
@@ -127,7 +128,8 @@ class FbankFrontend(Frontend):
         mel_lengths = None if lengths is None else (lengths - FRAME_WINDOW) // _MEL_HOP + 1
         x = extend_with_edges(mel, mel_lengths, _CONTEXT, _CONTEXT)[..., None]
         for conv, balance in zip(self.convs, self.balancers, strict=True):
-            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if conv is self.convs[0] else 1)))
+            scaled = conv is self.convs[0] and self.config.regularisers
+            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if scaled else 1)))
         if (padding := padding_mask(frame_lengths, x.size(1))) is not None:
             x = x.masked_fill(padding[..., None, None], 0)
         # Flattened frequency first, which needs no copy; icefall puts the channel first.

@@ -1,6 +1,7 @@
 """The Transformer encoder of wav2vec 2.0 and HuBERT."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -112,18 +113,18 @@ class Transformer(Encoder):
         self.norm = LayerNorm(config.encoder_embed_dim)
         self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.encoder_layers))
 
-    def forward(self, x: Tensor, lengths: Tensor | None, layer: int | None = None) -> Tensor:
+    def each_layer(self, x: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
         config = self.config
         padding = padding_mask(lengths, x.size(1))
         x = self.position(zero_padding(x, padding))
         if not config.layer_norm_first:
             x = self.norm(x)
         x = dropout(x, config.dropout, self.training)
-        for block in self.layers[:layer]:
-            if self.training and chance(config.encoder_layerdrop):
-                continue
-            if config.checkpoint_activations and self.training:
-                x = checkpoint(block, x, padding, use_reentrant=False)
-            else:
-                x = block(x, padding)
-        return self.norm(x) if config.layer_norm_first and layer is None else x
+        for block in self.layers:
+            if not (self.training and chance(config.encoder_layerdrop)):
+                recomputed = config.checkpoint_activations and self.training
+                x = checkpoint(block, x, padding, use_reentrant=False) if recomputed else block(x, padding)
+            yield x
+
+    def finish(self, outputs: list[Tensor]) -> Tensor:
+        return self.norm(outputs[-1]) if self.config.layer_norm_first else outputs[-1]

@@ -1,6 +1,6 @@
 """Span masks, drawn in the data workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +45,16 @@ def span_mask(
         masked = np.flatnonzero(row)
         row[rng.choice(masked, len(masked) - fewest, replace=False)] = False
     return mask
+
+
+def padded_span_mask(
+    lengths: Sequence[int], size: int, prob: float, span: int, rng: np.random.Generator
+) -> Tensor:
+    """(rows, size): each row is masked within its own length."""
+    mask = np.zeros((len(lengths), size), dtype=bool)
+    for row, length in zip(mask, lengths, strict=True):
+        row[:length] = span_mask(1, length, prob, span, 0, rng)
+    return torch.from_numpy(mask)
 
 
 def positions(mask: np.ndarray) -> Tensor:

@@ -18,7 +18,7 @@ from earful.layers.dropout import dropout
 from earful.models.backbone import Backbone
 from earful.objective import Objective
 from earful.objectives.ctc import CtcHead
-from earful.objectives.masking import MaskConfig, span_mask
+from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.objectives.transducer import TransducerHead
 
 _EXAMPLES = 3
@@ -149,15 +149,12 @@ def _draw_targets(
         "tokens": nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=BLANK),
     }
     if config.mask_prob:
-        mask = np.zeros((rows, count_frames(samples)), dtype=bool)
-        for row, transcript in zip(mask, transcripts, strict=True):
-            frames = count_frames(transcript.samples)
-            row[:frames] = span_mask(1, frames, config.mask_prob, config.mask_length, 0, rng)
-        drawn["time_mask"] = torch.from_numpy(mask)
+        frames = [count_frames(transcript.samples) for transcript in transcripts]
+        drawn["time_mask"] = padded_span_mask(
+            frames, count_frames(samples), config.mask_prob, config.mask_length, rng
+        )
     if config.mask_channel_prob:
-        masks = [
-            span_mask(1, channels, config.mask_channel_prob, config.mask_channel_length, 0, rng)
-            for _ in tokens
-        ]
-        drawn["channel_mask"] = torch.from_numpy(np.concatenate(masks))
+        drawn["channel_mask"] = padded_span_mask(
+            [channels] * rows, channels, config.mask_channel_prob, config.mask_channel_length, rng
+        )
     return Targets(drawn, sum(map(len, tokens)), tuple(transcripts))

@@ -31,6 +31,9 @@ class Wav2Vec2Config(MaskedPredictionConfig):
     final_dim: int = setting(256, "width in which frames are compared", at_least=1, architecture=True)
     latent_groups: int = setting(2, "codebooks", at_least=1, architecture=True)
     latent_vars: int = setting(320, "entries per codebook", at_least=2, architecture=True)
+    latent_dim: int | None = setting(
+        None, "width of the joined codebook entries; none: --final-dim", at_least=1, architecture=True
+    )
     latent_temp: tuple[float, ...] = setting(
         (2.0, 0.5, 0.999995), "Gumbel temperature: start, floor, factor per update", above=0
     )
@@ -39,10 +42,9 @@ class Wav2Vec2Config(MaskedPredictionConfig):
     dropout_features: float = probability(0.1, "dropout on the quantiser's input")
 
     def check(self) -> None:
-        if self.final_dim % self.latent_groups:
-            raise UserError(
-                f"--final-dim {self.final_dim} must be a multiple of --latent-groups {self.latent_groups}."
-            )
+        if (width := self.latent_dim or self.final_dim) % self.latent_groups:
+            name = "--latent-dim" if self.latent_dim else "--final-dim"
+            raise UserError(f"{name} {width} must be a multiple of --latent-groups {self.latent_groups}.")
         if len(self.latent_temp) != 3 or self.latent_temp[2] > 1:
             raise UserError(
                 "--latent-temp takes start,floor,factor with a factor of at most 1, as in 2,0.5,0.999995."
@@ -53,10 +55,11 @@ class Wav2Vec2(MaskedPrediction):
     def __init__(self, config: Wav2Vec2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.config = config
+        width = config.latent_dim or config.final_dim
         self.quantiser = GumbelQuantiser(
-            backbone.frontend.target_dim, config.latent_groups, config.latent_vars, config.final_dim
+            backbone.frontend.target_dim, config.latent_groups, config.latent_vars, width
         )
-        self.target_projection = nn.Linear(config.final_dim, config.final_dim)
+        self.target_projection = nn.Linear(width, config.final_dim)
         self.context_projection = nn.Linear(backbone.encoder.output_dim, config.final_dim)
 
     def target_drawer(self) -> TargetDrawer:

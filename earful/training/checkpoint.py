@@ -12,11 +12,17 @@ from earful.errors import UserError, explain
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
+_OLD_TORCH_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # From before zip files.
 
 
 class DamagedCheckpoint(UserError):
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} is damaged, or is not a checkpoint. Use an earlier one, or copy it again.")
+
+
+class ForeignCheckpoint(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is not an Earful checkpoint. Name one that Earful wrote.")
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -35,6 +41,9 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
         raise UserError(f"{path} is a folder. Name a checkpoint, such as {path / 'last.pt'}.")
     if not path.exists():
         raise UserError(f"The checkpoint {path} does not exist. Check the path.")
+    with path.open("rb") as file:
+        if file.read(len(_OLD_TORCH_MAGIC)) == _OLD_TORCH_MAGIC:
+            raise ForeignCheckpoint(path)
     try:
         with zipfile.ZipFile(path) as archive:
             if verify and archive.testzip():  # torch.load ignores the checksums that torch.save writes.
@@ -49,7 +58,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
             raise
         raise DamagedCheckpoint(path) from error
     if not isinstance(checkpoint, dict) or not {"format_version", "model", "settings"} <= checkpoint.keys():
-        raise UserError(f"{path} is not an Earful checkpoint. Name one that Earful wrote.")
+        raise ForeignCheckpoint(path)
     if checkpoint["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
     return checkpoint

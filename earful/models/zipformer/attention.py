@@ -49,10 +49,10 @@ class AttentionWeights(nn.Module):
         parts[1] = self.whiten_keys(self.balance_keys(parts[1]))
         query, key, position_query = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         scores = query @ key.mT
-        if not (self.training and chance(self.timetable.now({0: 0.5, 4000: 0}))):
+        if not (self.training and chance(self.timetable.rate({0: 0.5, 4000: 0}))):
             position_key = self.linear_pos(positions).unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
             scores = scores + _by_key(position_query @ position_key)
-        if self.training and chance(_SCORE_PENALTY_CHANCE):
+        if self.training and chance(self.timetable.rate(_SCORE_PENALTY_CHANCE)):
             scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * self.timetable.clock.loss_weight)
         if padding is not None:
             scores = scores.masked_fill(padding[:, None, None, :], torch.finfo(scores.dtype).min)

@@ -1,6 +1,7 @@
 """A chain of stacks, each at its own frame rate and width. All take and return 50 Hz."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -82,22 +83,21 @@ class Zipformer(Encoder):
         super().__init__()
         widths = [stack.encoder_dim for stack in config.stacks()]
         self.input_dim, self.output_dim, self.num_layers = widths[0], max(widths), len(widths)
-        timetable = Timetable(clock, config.ref_duration)
-        self.stacks = nn.ModuleList(Stack(config, index, timetable) for index in range(len(widths)))
+        self.timetable = Timetable(clock, config.ref_duration, config.regularisers)
+        self.stacks = nn.ModuleList(Stack(config, index, self.timetable) for index in range(len(widths)))
 
-    def forward(self, x: Tensor, lengths: Tensor | None, layer: int | None = None) -> Tensor:
+    def each_layer(self, x: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
         kept_halves = None
-        if self.training:  # The second half is kept only if the first is.
-            kept_halves = (
-                (torch.rand(len(x), 1, 2, device=x.device) >= _FEATURE_MASK_CHANCE).to(x.dtype).cumprod(-1)
-            )
-        outputs = []
-        for stack in self.stacks[:layer]:
+        if self.training and self.timetable.regularises:  # The second half is kept only if the first is.
+            draws = torch.rand(len(x), 1, 2, device=x.device)
+            kept_halves = (draws >= _FEATURE_MASK_CHANCE).to(x.dtype).cumprod(-1)
+        for stack in self.stacks:
             x = stack(x, lengths, kept_halves)
-            outputs.append(x)
-        if layer is not None:
-            return x
-        # Each channel comes from the last stack that has it.
+            yield x
+
+    def finish(self, outputs: list[Tensor]) -> Tensor:
+        """Each channel comes from the last stack that has it."""
+        x = outputs[-1]
         for output in reversed(outputs):
             if output.size(2) > x.size(2):
                 x = torch.cat([x, output[..., x.size(2) :]], dim=-1)

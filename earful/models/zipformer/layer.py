@@ -23,12 +23,12 @@ class Bypass(nn.Module):
 
     def __init__(self, width: int, timetable: Timetable, skip: Scheduled = 0) -> None:
         super().__init__()
-        self.now, self.skip = timetable.now, skip
+        self.timetable, self.skip = timetable, skip
         self.scale = nn.Parameter(torch.full((width,), 0.5))
 
     def forward(self, old: Tensor, new: Tensor) -> Tensor:
-        scale = softly_limited(self.scale, self.now({0: 0.9, 20_000: 0.2}), 1, self.training)
-        kept = kept_rows(old, self.now(self.skip), self.training)
+        scale = softly_limited(self.scale, {0: 0.9, 20_000: 0.2}, 1, self.timetable, self.training)
+        kept = kept_rows(old, self.timetable.rate(self.skip), self.training)
         return old.lerp(new, scale if kept is None else scale * kept)
 
 
@@ -68,7 +68,7 @@ class Convolution(nn.Module):
 class ZipformerLayer(nn.Module):
     def __init__(self, sizes: StackSizes, pos_dim: int, timetable: Timetable, skip: Scheduled) -> None:
         super().__init__()
-        self.now = timetable.now
+        self.rate = timetable.rate
         width, hidden = sizes.encoder_dim, sizes.feedforward_dim
         self.self_attn_weights = AttentionWeights(sizes, pos_dim, timetable)
         self.feed_forward1 = FeedForward(width, 3 * hidden // 4, timetable)
@@ -80,7 +80,7 @@ class ZipformerLayer(nn.Module):
         self.self_attn2 = SelfAttention(sizes, timetable)
         self.conv_module2 = Convolution(width, sizes.cnn_module_kernel, timetable)
         self.feed_forward3 = FeedForward(width, 5 * hidden // 4, timetable)
-        self.norm = BiasNorm(width)
+        self.norm = BiasNorm(width, timetable)
         self.bypass = Bypass(width, timetable, skip)
 
         self.balance_nonlin = Balancer(timetable, (0.3, 0.7), ({0: 0.004, 4000: 0.02}, 100), probability=0.05)
@@ -92,7 +92,7 @@ class ZipformerLayer(nn.Module):
 
     def forward(self, start: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
         def kept(skip: Scheduled) -> Tensor | None:
-            return kept_rows(start, self.now(skip), self.training)
+            return kept_rows(start, self.rate(skip), self.training)
 
         weights = self.self_attn_weights(start, positions, padding)
         attends = kept(_SKIP_MIXING)

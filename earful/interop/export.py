@@ -1,0 +1,81 @@
+"""`earful export`: write a model for another runtime, and compare the two before keeping it."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from earful.build import RECOGNITION
+from earful.config import Settings, setting
+from earful.errors import UserError
+from earful.interop.exportable import Exportable, Runner
+from earful.interop.hf_export import write_transformers
+from earful.interop.onnx_export import write_onnx
+from earful.interop.sources import open_model
+
+logger = logging.getLogger(__name__)
+
+# format -> a function that writes a model to a path, and returns a way to run what it wrote
+_WRITERS: dict[str, Callable[[Exportable, Path], Runner]] = {"hf": write_transformers, "onnx": write_onnx}
+_TRIAL_BATCHES = ([400], [4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class ExportConfig(Settings):
+    """Export"""
+
+    format: str | None = setting(
+        None, "hf: a transformers folder; none: onnx if OUT ends in .onnx, else hf", choices=tuple(_WRITERS)
+    )
+    backbone_only: bool = setting(False, "leave out the head, so that the output is features")
+
+
+def export(source: Path, out: Path, config: ExportConfig) -> None:
+    format = config.format or ("onnx" if out.suffix == ".onnx" else "hf")
+    if out.exists() and not (format == "hf" and out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} exists. Remove it, or name another place.")
+    checkpoint = open_model(source)
+    settings = checkpoint["settings"]
+    if settings["objective"] == RECOGNITION and settings["use_transducer"] and not config.backbone_only:
+        if not settings["use_ctc"]:
+            raise UserError(
+                f"{source} has only a transducer head, which cannot be exported. Fine-tune with --use-ctc 1, "
+                "or export its features with --backbone-only 1."
+            )
+        logger.warning("The transducer head is left out: the export uses the CTC head.")
+    model = Exportable(checkpoint, source, config.backbone_only).eval()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
+        difference = _largest_difference(model, _WRITERS[format](model, Path(scratch, out.resolve().name)))
+        if not difference <= _TOLERANCE:
+            raise UserError(
+                f"The export's outputs differ from those of {source} by {difference:.2g} of their size, so "
+                "it is discarded. Check that the checkpoint's weights are finite, and upgrade the exporter."
+            )
+        for path in Path(scratch).iterdir():  # Very large ONNX weights get a file of their own.
+            for part in list(path.iterdir()) if out.is_dir() else [path]:
+                shutil.move(part, out if out.is_dir() else out.with_name(part.name))
+    logger.info(
+        f"Wrote {out}. At {sum(map(len, _TRIAL_BATCHES))} lengths it is off by {difference:.1g} at most."
+    )
+
+
+@torch.no_grad()
+def _largest_difference(model: Exportable, run: Runner) -> float:
+    """Relative to the size of each row's output, which the source computes for that row alone."""
+    generator, differences = torch.Generator().manual_seed(0), []
+    for lengths in _TRIAL_BATCHES:
+        rows = [0.3 * torch.randn(samples, generator=generator) for samples in lengths]
+        for row, theirs in zip(rows, run(rows), strict=True):
+            ours: Tensor = model(row[None], torch.tensor([len(row)]))[0][0]
+            same_shape = ours.shape == theirs.shape
+            differences.append(
+                (ours - theirs).norm() / ours.norm() if same_shape else torch.tensor(torch.inf)
+            )
+    return torch.stack(differences).max().item()

@@ -1,0 +1,33 @@
+"""What every export computes."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from earful.build import RECOGNITION, load_backbone, load_recogniser
+from earful.training.checkpoint import Checkpoint
+
+Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (frames, outputs).
+
+
+class Exportable(nn.Module):
+    """(waveforms, lengths) -> (a CTC head's log probabilities, or else features; frames per row)"""
+
+    def __init__(self, checkpoint: Checkpoint, source: Path, backbone_only: bool) -> None:
+        super().__init__()
+        self.checkpoint, self.backbone_only = checkpoint, backbone_only
+        self.ctc, self.vocabulary = None, None
+        if checkpoint["settings"]["objective"] == RECOGNITION and not backbone_only:
+            recogniser = load_recogniser(checkpoint, source)
+            self.backbone, self.ctc, self.vocabulary = (
+                recogniser.backbone,
+                recogniser.ctc,
+                recogniser.vocabulary,
+            )
+        else:
+            self.backbone = load_backbone(checkpoint)
+
+    def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        features, frames = self.backbone.extract_features(waveforms, lengths)
+        return self.ctc(features) if self.ctc else features, frames

@@ -1,0 +1,148 @@
+"""A folder that plain transformers loads: weights, processor and model card."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from earful.batch import SAMPLE_RATE
+from earful.config import Values
+from earful.data.vocabulary import BLANK, BOUNDARY, Vocabulary
+from earful.errors import UserError, optional_package
+from earful.interop import hf_names
+from earful.interop.exportable import Exportable, Runner
+from earful.interop.foreign import Weights, to_their_names
+
+logger = logging.getLogger(__name__)
+
+
+def write_transformers(model: Exportable, folder: Path) -> Runner:
+    settings, weights = model.checkpoint["settings"], dict(model.checkpoint["model"])
+    if (settings["frontend"], settings["encoder"]) != ("conv", "transformer"):
+        raise UserError(
+            f"transformers has no model with a {settings['frontend']} front end and a {settings['encoder']}. "
+            "Use --format onnx."
+        )
+    library = optional_package("transformers", "hf", "--format hf")
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
+    family = "Hubert" if settings["objective"] == "hubert" else "Wav2Vec2"
+    pretraining = "quantiser.codebook" in weights and not model.backbone_only
+    name = family + ("ForCTC" if model.ctc else "ForPreTraining" if pretraining else "Model")
+    if any(key.startswith("head.") for key in weights) and not model.backbone_only:
+        logger.warning("HuBERT's head is left out, as transformers has none.")
+
+    with torch.device("meta"):
+        peer = getattr(library, name)(
+            getattr(library, f"{family}Config")(**_config(settings, model.vocabulary))
+        )
+    peer.load_state_dict(_weights(weights, settings, bare=name.endswith("Model")), assign=True)
+    peer.save_pretrained(folder)
+    processor = library.Wav2Vec2FeatureExtractor(
+        do_normalize=settings["do_normalize"],
+        return_attention_mask=settings["extractor_mode"] == "layer_norm",
+    )
+    processor.save_pretrained(folder)
+    if model.vocabulary:
+        library.Wav2Vec2Processor(processor, _tokenizer(library, model.vocabulary, folder)).save_pretrained(
+            folder
+        )
+    (folder / "README.md").write_text(_model_card(model, name), encoding="utf-8")
+    return _reload(library, folder, model.vocabulary)
+
+
+def _config(settings: Values, vocabulary: Vocabulary | None) -> dict[str, Any]:
+    settings = settings | {"latent_dim": settings.get("latent_dim") or settings.get("final_dim")}
+    config = {
+        theirs: settings[ours] for theirs, ours in hf_names.SETTINGS.items() if settings.get(ours) is not None
+    }
+    config["conv_dim"], config["conv_kernel"], config["conv_stride"] = zip(
+        *settings["conv_feature_layers"], strict=True
+    )
+    config["feat_extract_norm"] = {ours: theirs for theirs, ours in hf_names.EXTRACTOR_MODES.items()}[
+        settings["extractor_mode"]
+    ]
+    if vocabulary:
+        config |= {"vocab_size": len(vocabulary.tokens), "pad_token_id": BLANK}
+    return config | {"layerdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
+
+
+def _weights(ours: Weights, settings: Values, bare: bool) -> Weights:
+    if "backbone.projection.weight" not in ours:  # transformers projects even between equal widths.
+        width = settings["encoder_embed_dim"]
+        ours |= {
+            "backbone.projection.weight": torch.eye(width),
+            "backbone.projection.bias": torch.zeros(width),
+        }
+    if "quantiser.codebook" in ours:
+        ours["quantiser.codebook"] = ours["quantiser.codebook"].flatten(0, 1)[None]
+    theirs = to_their_names(ours, hf_names.BACKBONE)
+    if not bare:
+        theirs = {f"wav2vec2.{name}": w for name, w in theirs.items()} | to_their_names(ours, hf_names.HEADS)
+    return {name: weight.clone() for name, weight in theirs.items()}  # safetensors refuses shared memory.
+
+
+def _tokenizer(library: Any, vocabulary: Vocabulary, folder: Path) -> Any:
+    """Its decoder joins tokens as they are, so a BPE piece carries its own space."""
+    tokens = ["|" if token == BOUNDARY else token.replace(BOUNDARY, " ") for token in vocabulary.tokens]
+    tokens[BLANK] = "<pad>" if "<pad>" not in tokens else tokens[BLANK]
+    (folder / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens)}))
+    return library.Wav2Vec2CTCTokenizer(
+        folder / "vocab.json",
+        pad_token=tokens[BLANK],
+        bos_token=None,
+        eos_token=None,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner:
+    peer = (library.AutoModelForCTC if vocabulary else library.AutoModel).from_pretrained(folder).eval()
+    extractor = library.AutoFeatureExtractor.from_pretrained(folder)
+    if vocabulary:
+        spoken = [id for id, token in enumerate(vocabulary.tokens) if not token.startswith("<")]
+        if (
+            library.AutoTokenizer.from_pretrained(folder).decode(spoken).split()
+            != vocabulary.decode(spoken).split()
+        ):
+            raise UserError("transformers' tokenizer does not spell this model's tokens. Use --format onnx.")
+
+    def run_one(audio: Tensor) -> Tensor:
+        output = peer(**extractor(audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt"))
+        return output.logits[0].log_softmax(-1) if vocabulary else output.last_hidden_state[0]
+
+    return lambda rows: [run_one(row) for row in rows]
+
+
+def _model_card(model: Exportable, name: str) -> str:
+    checkpoint, settings = model.checkpoint, model.checkpoint["settings"]
+    task = "automatic-speech-recognition" if model.ctc else "feature-extraction"
+    if imported := checkpoint.get("imported"):
+        history = f"It holds the weights of `{Path(imported['source']).name}`, whose licence applies."
+    else:
+        history = (
+            f"Its last run made {checkpoint['progress']['updates']:,} updates on "
+            f"{checkpoint['data']['train']['description']} of audio."
+        )
+    lines = [
+        f"---\nlibrary_name: transformers\npipeline_tag: {task}\n---\n\n# {name}, exported by Earful\n",
+        f"{settings['encoder_layers']} Transformer layers of width {settings['encoder_embed_dim']}, for "
+        f"16 kHz mono audio. {history}\n",
+        "```python",
+        f'transformers.pipeline("{task}", model=FOLDER)(samples)'
+        if model.ctc
+        else "transformers.AutoModel.from_pretrained(FOLDER)",
+        "```\n",
+    ]
+    if settings["extractor_mode"] == "default":
+        lines.append("Padding changes this model's output in transformers, so run clips one at a time.")
+    if settings["do_normalize"] and settings.get("normalize_eps") != hf_names.NORMALISATION_EPS:
+        lines.append(
+            "transformers normalises with a smaller epsilon than Earful, which shows on very quiet audio."
+        )
+    if model.vocabulary and model.vocabulary.bpe_model:
+        lines.append("The tokenizer decodes BPE pieces, but does not split text into them.")
+    return "\n".join(lines) + "\n"

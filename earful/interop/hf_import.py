@@ -1,0 +1,149 @@
+"""transformers' wav2vec2 and HuBERT models, from a folder or the hub. The library itself is not needed."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from earful.batch import SAMPLE_RATE
+from earful.build import RECOGNITION
+from earful.config import Values
+from earful.data.vocabulary import Vocabulary
+from earful.errors import UserError, optional_package
+from earful.interop import hf_names
+from earful.interop.foreign import ForeignModel, Weights, require
+from earful.interop.pickles import read_pickle
+from earful.models.conv_layout import standard_layout
+
+_SUPPORTED = {
+    "hidden_act": "gelu",
+    "feat_extract_activation": "gelu",
+    "layer_norm_eps": 1e-5,
+    "add_adapter": False,
+    "adapter_attn_dim": None,
+    "feat_proj_layer_norm": True,
+    "conv_pos_batch_norm": False,
+}
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
+_CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
+
+
+def download(name: str) -> Path:
+    """Return the model's folder in the hub's cache. An unsupported model costs only its settings."""
+    hub = optional_package("huggingface_hub", "hf", f"Fetching {name} from the hub")
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(name, file))
+        except hub.errors.EntryNotFoundError:
+            return None
+
+    try:
+        if (config := fetch("config.json")) is None:
+            raise FileNotFoundError("no config.json")
+        _read_config(config.parent)
+        for part in ("preprocessor_config", "processor_config", "vocab", "tokenizer_config", "added_tokens"):
+            fetch(f"{part}.json")
+        for file in _WEIGHT_FILES:
+            if fetch(file) or (fetch(f"{file}.index.json") and all(map(fetch, _shards(config.parent, file)))):
+                break
+    except UserError:
+        raise
+    except Exception as error:  # The hub's errors have no common class.
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"it is no file or folder, and the hub did not give it ({cause}).") from error
+    return config.parent
+
+
+def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
+    config = _read_config(folder)
+    kind, notes = config["model_type"], []
+    weights = {name.removeprefix(f"{kind}."): weight for name, weight in _read_weights(folder).items()}
+    audio = _read_json(folder / "processor_config.json").get("feature_extractor") or _read_json(
+        folder / "preprocessor_config.json"
+    )
+    require(audio, {"sampling_rate": SAMPLE_RATE})
+    if not audio:
+        notes.append("It has no preprocessor_config.json, so it is taken to read audio without normalising.")
+    columns = zip(_CONV_KEYS, zip(*standard_layout(512), strict=True), strict=True)
+    settings: Values = {
+        ours: config[theirs] for theirs, ours in hf_names.SETTINGS.items() if theirs in config
+    }
+    settings |= {
+        "objective": kind,
+        "num_classes": 2,  # transformers has no HuBERT head.
+        "conv_feature_layers": tuple(zip(*(config.get(key, usual) for key, usual in columns), strict=True)),
+        "extractor_mode": hf_names.EXTRACTOR_MODES[config.get("feat_extract_norm", "group")],
+        "do_normalize": bool(audio) and audio.get("do_normalize", True),
+        "normalize_eps": hf_names.NORMALISATION_EPS,
+        "always_project": True,
+    }
+    vocabulary = None
+    if "lm_head.weight" in weights and not backbone_only:
+        settings["objective"] = RECOGNITION
+        vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config)
+        weights |= {name: weight[order] for name, weight in weights.items() if name.startswith("lm_head.")}
+    return ForeignModel(settings, weights, [*hf_names.BACKBONE, *hf_names.HEADS], vocabulary, notes)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"its {path.name} is damaged ({error}).") from error
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = _read_json(folder / "config.json")
+    if (kind := config.get("model_type")) not in ("wav2vec2", "hubert"):
+        raise UserError(f"it is a {kind} model, and Earful supports only wav2vec2 and hubert.")
+    require(config, _SUPPORTED)
+    return config
+
+
+def _shards(folder: Path, file: str) -> list[str]:
+    return sorted(set(_read_json(folder / f"{file}.index.json").get("weight_map", {}).values()))
+
+
+def _read_weights(folder: Path) -> Weights:
+    for file in _WEIGHT_FILES:
+        if parts := [file] if (folder / file).is_file() else _shards(folder, file):
+            return {name: w for part in parts for name, w in _read_weight_file(folder / part).items()}
+    raise UserError(f"it has neither {' nor '.join(_WEIGHT_FILES)}.")
+
+
+def _read_weight_file(path: Path) -> Weights:
+    if path.suffix != ".safetensors":
+        return read_pickle(path)
+    safetensors = optional_package("safetensors", "hf", f"Reading {path.name}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise UserError(f"its {path.name} is damaged ({error}).") from error
+
+
+def _read_vocabulary(folder: Path, size: int, config: dict[str, Any]) -> tuple[Vocabulary, list[int]]:
+    tokenizer = _read_json(folder / "tokenizer_config.json")
+    require(
+        {name: value for name, value in tokenizer.items() if value},
+        {"tokenizer_class": "Wav2Vec2CTCTokenizer"},
+    )
+    tokens = {int(id): added["content"] for id, added in tokenizer.get("added_tokens_decoder", {}).items()}
+    for file in ("added_tokens.json", "vocab.json"):
+        tokens |= {id: token for token, id in _read_json(folder / file).items() if isinstance(id, int)}
+    if unnamed := [id for id in range(size) if id not in tokens]:
+        raise UserError(
+            f"its vocab.json does not name output {unnamed[0]} of its {size}. Put its tokenizer's files "
+            "beside it, or use `earful import --backbone-only 1`."
+        )
+
+    def special(role: str, usual: str) -> str:
+        token = tokenizer.get(role) or usual
+        return token["content"] if isinstance(token, dict) else token
+
+    return Vocabulary.of_foreign(
+        [tokens[id] for id in range(size)],
+        blank=tokens[config.get("pad_token_id") or 0],
+        boundary=special("word_delimiter_token", "|"),
+        silent=[special(f"{role}_token", "<unk>") for role in ("unk", "bos", "eos", "pad")],
+    )

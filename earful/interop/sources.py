@@ -1,0 +1,89 @@
+"""Any model that a user may name, opened as one of our checkpoints."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from earful.config import Settings, setting
+from earful.errors import UserError
+from earful.interop.fairseq import read_fairseq, read_icefall
+from earful.interop.foreign import ForeignModel, to_checkpoint
+from earful.interop.hf_import import download, read_transformers
+from earful.interop.pickles import read_pickle
+from earful.training.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
+from earful.training.experiment import LAST
+
+logger = logging.getLogger(__name__)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)")
+
+
+@dataclass(frozen=True)
+class ImportConfig(Settings):
+    """Import"""
+
+    backbone_only: bool = setting(False, "leave out the source's head, whatever it is")
+
+
+def locate(source: Path) -> Path:
+    """An experiment folder stands for its newest checkpoint."""
+    return source / LAST if source.is_dir() and not (source / "config.json").exists() else source
+
+
+def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -> Checkpoint:
+    """`source` is our checkpoint or experiment folder, a hub name, or another toolkit's folder or file."""
+    source = locate(source)
+    on_hub = _HUB_NAME.fullmatch(source.as_posix()) and not source.parent.exists()
+    if not on_hub and not source.is_dir():
+        try:
+            return read_checkpoint(source, verify)
+        except ForeignCheckpoint:
+            pass
+    try:
+        if on_hub or source.is_dir():
+            foreign = read_transformers(download(str(source)) if on_hub else source, backbone_only)
+        else:
+            foreign = _read_file(source, backbone_only)
+        return to_checkpoint(foreign, str(source), backbone_only)
+    except UserError as error:
+        raise UserError(f"Cannot import {source}: {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise UserError(f"Cannot import {source}: its settings are not as expected ({error!r}).") from error
+
+
+def announce_exceptions(checkpoint: Checkpoint) -> None:
+    """Say which weights of an imported model were left out or made up."""
+    if (imported := checkpoint.get("imported")) and imported["notes"]:
+        logger.warning("%s: %s", imported["source"], " ".join(imported["notes"]))
+
+
+def import_model(source: Path, out: Path, config: ImportConfig) -> None:
+    if out.exists() and (out.is_dir() or "imported" not in _own_or_empty(out)):
+        raise UserError(f"{out} exists, and is not an earlier import. Name another file.")
+    checkpoint = open_model(source, backbone_only=config.backbone_only)
+    if "imported" not in checkpoint or _own_or_empty(locate(source)):
+        raise UserError(f"{source} is an Earful checkpoint already. Use it as it is.")
+    announce_exceptions(checkpoint)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_checkpoint(out, checkpoint)
+    settings, size = checkpoint["settings"], sum(weight.numel() for weight in checkpoint["model"].values())
+    logger.info(f"Wrote {out}: {settings['objective']} with a {settings['encoder']}, {size:,} parameters.")
+
+
+def _own_or_empty(path: Path) -> Checkpoint:
+    try:
+        return read_checkpoint(path, verify=False)
+    except UserError:
+        return {}
+
+
+def _read_file(path: Path, backbone_only: bool) -> ForeignModel:
+    saved = read_pickle(path)
+    if not isinstance(saved.get("model"), dict):
+        raise UserError(
+            "it is no checkpoint of Earful, fairseq or icefall. For a transformers model, name its folder."
+        )
+    if saved.get("cfg") or saved.get("args"):
+        return read_fairseq(saved, path, backbone_only)
+    return read_icefall(saved, backbone_only)

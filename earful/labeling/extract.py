@@ -1,0 +1,99 @@
+"""`earful extract`: features, or the ids of their nearest clusters."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from earful import atomic
+from earful.config import Settings, Values, flag, setting
+from earful.data.audio import Clip
+from earful.data.cuts import read_cuts
+from earful.data.labels import read_centroids, read_labels
+from earful.errors import UserError
+from earful.inference import InferenceConfig
+from earful.labeling.clustering import nearest
+from earful.labeling.features import Features, mfcc_features, model_features
+from earful.training.world import Place, join
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExtractConfig(Settings):
+    """What to extract"""
+
+    cuts: Path | None = setting(None, "a manifest, in place of AUDIO")
+    checkpoint: Path | None = setting(None, "the model; the clusters of MFCC need none")
+    layer: int | None = setting(
+        None,
+        "Transformer layer or Zipformer stack, from 1; none: the encoder's output",
+        at_least=1,
+        needs=("--label-dir left out, which states its layer", lambda settings: not settings.label_dir),
+    )
+    label_dir: Path | None = setting(None, "write the ids of these labels' clusters, in place of features")
+    out_dir: Path | None = setting(None, "where ID.npy or clusters.txt go")
+
+
+def extract(paths: list[str], given: Values) -> None:
+    config = ExtractConfig.from_flags(given)
+    if config.out_dir is None:
+        raise UserError("Name the folder to write to with --out-dir.")
+    clips = _clips(paths, config.cuts)
+    centroids = torch.from_numpy(read_centroids(config.label_dir)) if config.label_dir else None
+    features = _features(config, given)
+    ids = sorted(clips, key=lambda id: -clips[id].samples)  # Like lengths share a batch.
+    stream = tqdm(
+        features.extract(map(clips.__getitem__, ids)), "Extracting", len(ids), disable=None, leave=False
+    )
+    config.out_dir.mkdir(parents=True, exist_ok=True)
+    if centroids is None:
+        for id, frames in zip(ids, stream, strict=True):
+            with atomic.replacing(config.out_dir / _file_name(id)) as scratch, scratch.open("wb") as file:
+                np.save(file, frames.cpu().numpy())
+    else:
+        labels = {id: nearest(centroids, frames) for id, frames in zip(ids, stream, strict=True)}
+        lines = (f"{id}\t{' '.join(map(str, labels[id].tolist()))}\n" for id in clips)
+        atomic.write_text(config.out_dir / "clusters.txt", "".join(lines))
+    kind = "features" if centroids is None else "cluster ids"
+    logger.info("Wrote the %s of %d clips, at %d Hz, to %s.", kind, len(clips), features.rate, config.out_dir)
+
+
+def _file_name(id: str) -> str:
+    return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in id) + ".npy"
+
+
+def _clips(paths: list[str], manifest: Path | None) -> dict[str, Clip]:
+    """A file's id is its stem, or its path where stems repeat."""
+    if bool(paths) == bool(manifest):
+        raise UserError("Name either audio files or a manifest, with --cuts.")
+    if manifest:
+        cuts = read_cuts([manifest])
+        return {id: cuts.clip(row) for row, id in enumerate(cuts.ids)}
+    stems = Counter(Path(path).stem for path in set(paths))
+    return {Path(path).stem if stems[Path(path).stem] == 1 else path: Clip.of_file(path) for path in paths}
+
+
+def _features(config: ExtractConfig, given: Values) -> Features:
+    source = read_labels(config.label_dir).info["source"] if config.label_dir else {}
+    if source.get("features") == "mfcc":
+        if idle := given.keys() & {"checkpoint", *InferenceConfig.rules()}:
+            raise UserError(
+                f"{flag(min(idle))} has no effect, as {config.label_dir} clusters MFCC. Leave it out."
+            )
+        return mfcc_features(workers=2)
+    if config.checkpoint is None:
+        raise UserError("Name the model with --checkpoint.")
+    layer, inference = source.get("layer", config.layer), InferenceConfig.from_flags(given)
+    features = model_features(config.checkpoint, layer, inference, join(Place()).device)
+    if source and source["weights"] != features.source["weights"]:
+        raise UserError(
+            f"The clusters in {config.label_dir} were fitted on another model than {config.checkpoint}. Name "
+            "that one with --checkpoint."
+        )
+    return features
