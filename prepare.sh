@@ -10,7 +10,9 @@
 #
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
-#                       a LibriSpeech folder, or any folder of audio
+#                       or a folder or list of your own (docs/own-audio.md); repeat it to join several
+#   --allow-commands 1, --audio-root PATH, --encoding NAME, --min-usable X
+#                       how to read the corpus: see earful prepare --help
 #   --stage N           the first stage to run
 #   --stop-stage N      the last stage to run
 #   --data-dir PATH     default: data for the sample, otherwise data/CORPUS
@@ -24,8 +26,8 @@ source "$(dirname "$0")/local/stages.sh"
 cd "$(dirname "$0")"
 source local/environment.sh
 
-corpus=sample stage=0 stop_stage=100 data_dir="" exp_dir=""
-options="corpus stage stop_stage data_dir exp_dir"
+stage=0 stop_stage=100 data_dir="" exp_dir=""
+options="corpus stage stop_stage data_dir exp_dir $reading_options"
 parse_options "$@"
 check_stages 2
 ((${#extra[@]} == 0 || stage == stop_stage)) ||
@@ -34,7 +36,10 @@ choose_folders
 use_environment ""
 
 if begin_stage 0 "manifests"; then
-  python -m earful prepare "$corpus" --manifest-dir "$data_dir/manifests" ${extra[@]+"${extra[@]}"}
+  python -m earful prepare "${corpora[@]}" \
+    --manifest-dir "$data_dir/manifests" \
+    ${reading[@]+"${reading[@]}"} \
+    ${extra[@]+"${extra[@]}"}
 fi
 
 if begin_stage 1 "labels"; then

@@ -15,7 +15,9 @@
 #
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
-#                       a LibriSpeech folder, or any folder of audio
+#                       or a folder or list of your own (docs/own-audio.md); repeat it to join several
+#   --allow-commands 1, --audio-root PATH, --encoding NAME, --min-usable X
+#                       how to read the corpus: see earful prepare --help
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or
 #                       more on a GPU, otherwise small
 #   --encoder NAME      transformer (skips stage 3) or zipformer (skips stage 1), for all other
@@ -37,8 +39,8 @@ source "$(dirname "$0")/local/stages.sh"
 cd "$(dirname "$0")"
 source local/environment.sh
 
-corpus=sample preset="" encoder="" frontend=conv world_size="" stage=0 stop_stage=100 data_dir="" exp_dir=""
-options="corpus preset encoder frontend world_size stage stop_stage data_dir exp_dir"
+preset="" encoder="" frontend=conv world_size="" stage=0 stop_stage=100 data_dir="" exp_dir=""
+options="corpus preset encoder frontend world_size stage stop_stage data_dir exp_dir $reading_options"
 parse_options "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
@@ -51,6 +53,7 @@ check_stages 7
   fail "Stage $stage does not train the $encoder. See $0 --help."
 [[ "$world_size" =~ ^(|[1-9][0-9]*)$ ]] || fail "--world-size must be a whole number from 1, not $world_size."
 choose_folders
+corpus=${corpora[*]}
 use_environment ""
 
 # A trainer that was asked to stop exits with 0. The next stage must not begin then.
@@ -62,7 +65,7 @@ if begin_stage 0 "prepare the data" || [[ ! -d "$data_dir/manifests" ]]; then
   if ((stop_stage > 0)) && [[ -f "$data_dir/labels/info.json" ]] && grep -qsvx finished "$exp_dir"/*/status; then
     echo "Keeping $data_dir as it is, since an unfinished run in $exp_dir needs it to resume."
   else
-    supervised ./prepare.sh --corpus "$corpus" --data-dir "$data_dir"
+    supervised ./prepare.sh "${corpora[@]/#/--corpus=}" --data-dir "$data_dir" ${reading[@]+"${reading[@]}"}
   fi
 fi
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from earful.data.cuts import find_manifests, read_cuts
+from earful.data.cuts import read_cuts
+from earful.data.manifest import find_manifests
 
 HOURS_FOR_BASE = 50
 

@@ -3,6 +3,7 @@
 
 caller_dir=$PWD
 extra=()
+corpus="" corpora=()
 
 fail() {
   echo "Error: $*" >&2
@@ -15,6 +16,7 @@ print_help() {
 }
 
 # Set the variables named in $options from --name VALUE or --name=VALUE. Other words go to $extra.
+# Each --corpus is added to $corpora.
 parse_options() {
   local name
   while (($#)); do
@@ -34,6 +36,7 @@ parse_options() {
       printf -v "$name" %s "$2"
       shift
     fi
+    if [[ -n "${corpus:-}" ]]; then corpora+=("$corpus") corpus=""; fi
     shift
   done
 }
@@ -76,19 +79,35 @@ from_caller() {
   if [[ "$1" == /* || "$caller_dir" -ef . ]]; then echo "$1"; else echo "$caller_dir/$1"; fi
 }
 
-# Settle $corpus, $data_dir and $exp_dir. Each corpus but the sample gets subfolders of its own.
+# The options that both scripts hand to `earful prepare`.
+reading_options="allow_commands audio_root encoding min_usable"
+for name in $reading_options; do printf -v "$name" %s ""; done
+
+# Settle $corpora, $reading, $data_dir and $exp_dir. Each corpus but the sample gets subfolders of its own.
 choose_folders() {
-  local subfolder
-  case "${corpus:?}" in
-    sample) subfolder="" ;;
-    mini-librispeech | librispeech) subfolder="/$corpus" ;;
-    *)
-      corpus=$(from_caller "$corpus")
-      [[ -d "$corpus" ]] ||
-        fail "--corpus $corpus is not a folder. Give one, or sample, mini-librispeech or librispeech."
-      subfolder="/$(basename "$(cd "$corpus" && pwd)")"
-      ;;
-  esac
+  local index path name subfolder=""
+  ((${#corpora[@]})) || corpora=(sample)
+  for index in "${!corpora[@]}"; do
+    name=${corpora[index]}
+    if [[ "$name" != @(sample|mini-librispeech|librispeech) ]]; then
+      path=$(from_caller "$name")
+      [[ -e "$path" ]] ||
+        fail "--corpus $path is not a folder or a file. Give one, or sample, mini-librispeech or librispeech."
+      corpora[index]=$path
+      if [[ -d "$path" ]]; then
+        name=$(basename "$(cd "$path" && pwd)")
+      else
+        name=$(basename "$(cd "$(dirname "$path")" && pwd)")-$(basename "${path%.*}")
+      fi
+    fi
+    subfolder+="+$name"
+  done
+  if [[ "$subfolder" == +sample && "${corpora[0]}" == sample ]]; then subfolder=""; else subfolder="/${subfolder#+}"; fi
+  if [[ -n "${audio_root:-}" ]]; then audio_root=$(from_caller "$audio_root"); fi
+  reading=()
+  for name in $reading_options; do
+    if [[ -n "${!name:-}" ]]; then reading+=("--${name//_/-}" "${!name}"); fi
+  done
   if [[ -n "${data_dir:-}" ]]; then data_dir=$(from_caller "$data_dir"); else data_dir="data$subfolder"; fi
   if [[ -n "${exp_dir:-}" ]]; then exp_dir=$(from_caller "$exp_dir"); else exp_dir="exp$subfolder"; fi
 }

@@ -80,6 +80,21 @@ def exp(tmp_path):
 
 
 @pytest.fixture
+def prepare(cli, tmp_path):
+    """Prepare into tmp_path/out. The result also has the cuts, as plain lhotse loads them, by id."""
+
+    def run(*arguments, fails=False):
+        result = cli("prepare", *arguments, "--manifest-dir", tmp_path / "out", fails=fails)
+        result.splits = {path.name: lhotse.load_manifest(path) for path in tmp_path.glob("out/*.jsonl.gz")}
+        result.cuts = {cut.id: cut for cuts in result.splits.values() for cut in cuts}
+        result.texts = {id: cut.supervisions[0].text for id, cut in result.cuts.items()}
+        result.speakers = {id: cut.supervisions[0].speaker for id, cut in result.cuts.items()}
+        return result
+
+    return run
+
+
+@pytest.fixture
 def save(tmp_path):
     """Write a micro model whose weights are all perturbed: norms and biases at 1 and 0 would hide mix-ups."""
 

@@ -1,5 +1,6 @@
 """Tiny models, batches and corpora, and ways to run the command line."""
 
+import csv
 import json
 import os
 import subprocess
@@ -108,6 +109,12 @@ def write_audio(path, audio, rate=16_000, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, audio, rate, **options)
     return path
+
+
+def notes(manifest_dir, table="rejected"):
+    """file name -> reason"""
+    with (manifest_dir / f"{table}.tsv").open(newline="") as file:
+        return {row["path"].rpartition("/")[2]: row["reason"] for row in csv.DictReader(file, delimiter="\t")}
 
 
 def as_flags(values):

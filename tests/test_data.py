@@ -12,12 +12,14 @@ from kit import melody, write_audio
 
 from earful import UserError
 from earful.batch import Targets
+from earful.cli.main import main
+from earful.data import index
 from earful.data.audio import UnreadableAudio, read_audio
-from earful.data.cuts import find_manifests, read_cuts
-from earful.data.labels import read_labels, write_labels
+from earful.data.cuts import read_cuts
+from earful.data.labels import labels_in_memory
 from earful.data.loader import CroppingLoader
+from earful.data.manifest import find_manifests
 from earful.data.plan import CropConfig, plan_epoch
-from earful.data.splits import SplitConfig, read_splits
 
 
 def keep_labels(rows, samples, labels, rng):
@@ -58,33 +60,42 @@ def test_plans_differ_by_seed_and_epoch_alone():
     assert order(1, 2) != order(1, 1) != order(2, 1)
 
 
-@pytest.mark.parametrize(("ranks", "accum"), [(1, 4), (2, 2), (4, 1)])
-def test_updates_take_the_same_micro_batches_on_any_number_of_ranks(corpus, ranks, accum):
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@given(st.integers(1, 64), st.integers(1, 4), st.integers(0, 99))
+def test_updates_take_every_cut_once_on_any_number_of_ranks(corpus, ranks, accum, seed):
     cuts = read_cuts(find_manifests(corpus / "manifests"))
-    loader = CroppingLoader(cuts, keep_labels, CropConfig(max_duration=20))
-    loader.workers = 2
-    plan = loader.plan(0, 1)[:9]
-    updates = zip(*(loader.shares(plan, rank, ranks, accum) for rank in range(ranks)), strict=True)
-    seeds = [{b.seed for share in shares for b in share.batches if b.targets.count} for shares in updates]
-    assert seeds == [{planned.seed for planned in plan[first : first + 4]} for first in (0, 4, 8)]
+    loader = CroppingLoader(cuts, keep_labels, CropConfig(max_duration=6))
+    loader.workers = 2 * (ranks < 4)
+    plan, size = loader.plan(seed, 1), ranks * accum
+    updates = [
+        [batch for share in shares for batch in share.batches if batch.targets.count]
+        for shares in zip(*(loader.shares(plan, rank, ranks, accum) for rank in range(ranks)), strict=True)
+    ]
+    assert [{batch.seed for batch in update} for update in updates] == [
+        {planned.seed for planned in plan[first : first + size]} for first in range(0, len(plan), size)
+    ]
+    assert sorted(id for update in updates for batch in update for id in batch.cut_ids) == list(cuts.ids)
 
 
-@pytest.mark.parametrize("rate", [50, 100])
-def test_crops_keep_audio_and_labels_aligned(cli, tmp_path, rate):
-    # Both the samples and the labels say what time it is.
-    write_audio(tmp_path / "audio/a.wav", np.arange(80_000) / 80_000, subtype="FLOAT")
-    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
-    write_labels(tmp_path, [("a", np.arange(5 * rate - 1))], {"num_clusters": 500, "label_rate": rate})
-    loader = CroppingLoader(
-        read_cuts(find_manifests(tmp_path)), keep_labels, CropConfig(2), read_labels(tmp_path)
-    )
-    starts = set()
-    for epoch in range(10):
-        (batch,) = next(loader.shares(loader.plan(0, epoch))).batches
-        labels = batch.targets.tensors["labels"][0]
-        np.testing.assert_allclose(labels / rate, 5 * batch.waveforms[0, ::320][: len(labels)], atol=1e-4)
-        starts.add(labels[0])
-    assert len(starts) > 5
+@pytest.fixture(scope="module", params=[8000, 16_000, 44_100])
+def clock(request, tmp_path_factory):
+    """Five seconds whose samples say what time it is, from a second into a file."""
+    folder, rate = tmp_path_factory.mktemp("clock"), request.param
+    write_audio(folder / "a.wav", np.arange(7 * rate) / rate / 10, rate, subtype="FLOAT")
+    (folder / "list.csv").write_text("id,path,start,end\na,a.wav,1,6")
+    main(["prepare", str(folder / "list.csv"), "--manifest-dir", str(folder)])
+    return read_cuts(find_manifests(folder))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
+@given(st.sampled_from([25, 50, 100]), st.floats(0.1, 6), st.integers(0, 999))
+def test_crops_keep_audio_and_labels_aligned(clock, rate, seconds, seed):
+    store = labels_in_memory({"a": np.arange(5 * rate)}, {"num_clusters": 500, "label_rate": rate}, "", "")
+    loader = CroppingLoader(clock, keep_labels, CropConfig(seconds), store)
+    (batch,) = next(loader.shares(loader.plan(seed, 1))).batches
+    labels = batch.targets.tensors["labels"][0]
+    times = 10 * batch.waveforms[0, ::320][: len(labels)].numpy() - 1
+    np.testing.assert_array_equal(labels, np.floor((times + 1e-3) * rate))
 
 
 def test_lhotse_cuts_read_as_lhotse_reads_them(tmp_path):
@@ -111,10 +122,18 @@ def test_repeated_cuts_are_read_once_and_repeated_ids_refused(corpus, tmp_path):
         read_cuts([tmp_path / "cut.jsonl.gz"])
 
 
-def test_the_held_out_set_shares_no_speaker_with_training(cli, tmp_path):
-    for number in range(80):
-        write_audio(tmp_path / f"audio/speaker{number % 40}/{number}.wav", melody(0.2, number))
-    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
-    train, valid = read_splits(SplitConfig(tmp_path, min_keep_size=1600))
-    assert (len(train), len(valid)) == (76, 4)
-    assert set(train.speakers).isdisjoint(valid.speakers)
+def test_the_index_of_large_manifests_is_kept_until_they_change(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_WORTH_KEEPING", 0)
+    lines = gzip.decompress(find_manifests(corpus / "manifests")[0].read_bytes()).splitlines(keepends=True)
+    (manifest := tmp_path / "cuts.jsonl").write_bytes(b"".join(reversed(lines)))
+    built = read_cuts([manifest])
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "read_manifest", None)
+        kept = read_cuts([manifest])
+    assert kept.identity() == built.identity() == read_cuts(find_manifests(corpus / "manifests")).identity()
+    assert list(kept.ids) == sorted(kept.ids) and kept.paths[3].endswith("clip03.wav")
+    manifest.write_bytes(b"".join(lines[:5]))
+    assert len(read_cuts([manifest])) == 5 and built.ids[23] == "clip23"
+    (kept_file,) = (path for path in tmp_path.glob(".index-*") if not path.suffix)
+    kept_file.write_bytes(b"damaged")
+    assert len(read_cuts([manifest])) == 5

@@ -109,7 +109,7 @@ def test_chunks_cover_every_frame_once(tmp_path, seconds, pauses):
     backbone.encoder.forward = lambda x, lengths, layer: x
     audio = melody(seconds)
     audio[np.arange(len(audio)) % 40_000 > 32_000] *= 1 - pauses
-    clip = Clip.of_file(str(write_audio(tmp_path / "a.wav", audio)))
+    clip = Clip(str(write_audio(tmp_path / "a.wav", audio)), len(audio))
     chunked, whole = (Inference(backbone, InferenceConfig(), torch.device("cpu"), size) for size in (4, 99))
     torch.testing.assert_close(*(next(inference.features([clip])) for inference in (chunked, whole)))
 

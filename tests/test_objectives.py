@@ -1,11 +1,21 @@
 import numpy as np
 import pytest
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from kit import OBJECTIVES, assert_near, make_batch, make_objective
 
 from earful.data.splits import SHORTEST_CLIP
 from earful.objectives.masking import span_mask
 from earful.progress import Progress
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(1, 5), st.integers(2, 400), st.floats(0.01, 1), st.integers(1, 30), st.integers(0, 99))
+def test_any_mask_is_seeded_and_has_two_frames_to_contrast(rows, size, prob, span, seed):
+    first, second = (span_mask(rows, size, prob, span, 2, np.random.default_rng(seed)) for _ in range(2))
+    (count,) = set(first.sum(1))
+    assert (first == second).all() and 2 <= count <= max(2 * span, prob * size + span)
 
 
 def test_masks_are_seeded_equal_in_count_and_cover_about_half():

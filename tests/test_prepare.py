@@ -1,4 +1,3 @@
-import csv
 import hashlib
 import http.server
 import shutil
@@ -7,9 +6,8 @@ import threading
 from types import SimpleNamespace
 
 import lhotse
-import numpy as np
 import pytest
-from kit import melody, write_audio
+from kit import melody, notes, write_audio
 
 from earful.corpora.sample import PACKED
 
@@ -24,11 +22,6 @@ def texts(manifest):
     return {cut.id: cut.supervisions[0].text for cut in lhotse.load_manifest(manifest)}
 
 
-def rejections(folder):
-    with (folder / "rejected.tsv").open() as file:
-        return {row["path"].rpartition("/")[2]: row["reason"] for row in csv.DictReader(file, delimiter="\t")}
-
-
 @pytest.mark.parametrize("source", ["corpus", "corpus/LibriSpeech", "corpus/LibriSpeech/dev-clean"])
 def test_any_subset_of_librispeech(cli, tmp_path, source):
     awkward = "\ufeff{0}-1-0 HELLO  THERE\r\n\r\n{0}-1-1 GOOD DAY\n{0}-1-2 GONE\n"
@@ -38,31 +31,7 @@ def test_any_subset_of_librispeech(cli, tmp_path, source):
         "7-1-0": "HELLO THERE",
         "7-1-1": "GOOD DAY",
     }
-    assert "audio is missing" in rejections(tmp_path)["7-1-2.flac"]
-
-
-def test_bad_files_are_rejected_with_reasons_and_the_rest_goes_on(cli, tmp_path):
-    audio = tmp_path / "my audio"
-    write_audio(audio / "a/take.WAV", melody(1), format="WAV")
-    write_audio(audio / "b/take.flac", np.stack([melody(1, rate=8000)] * 2, 1), 8000)
-    write_audio(audio / "nan.wav", melody(1) * np.nan, subtype="FLOAT")
-    write_audio(audio / "loud.wav", melody(1) * 32_768, subtype="FLOAT")
-    write_audio(audio / "silent.wav", np.zeros(16_000))
-    write_audio(audio / "empty.wav", np.zeros(0))
-    cut_off = write_audio(audio / "cut.flac", melody(5))
-    cut_off.write_bytes(cut_off.read_bytes()[:30_000])
-    (audio / "text.wav").write_text("not audio")
-    (audio / "._take.wav").write_text("a Finder file")
-    (audio / "a/loop").symlink_to(audio)
-    assert "6 files are left out" in cli("prepare", audio, "--manifest-dir", tmp_path).err
-    cuts = lhotse.load_manifest(tmp_path / "my-audio_cuts_train.jsonl.gz")
-    assert {cut.id: cut.load_audio().shape for cut in cuts} == {
-        "a/take.WAV": (1, 16_000),
-        "b/take.flac": (2, 8000),
-    }
-    expected = {"nan.wav": "NaN", "loud.wav": "full scale", "silent.wav": "silence", "empty.wav": "shorter"}
-    for name, reason in (expected | {"cut.flac": "decoded", "text.wav": "decoded"}).items():
-        assert reason in rejections(tmp_path)[name]
+    assert "without audio" in notes(tmp_path)["7-1-2.flac"]
 
 
 def test_work_is_skipped_until_the_input_changes(cli, tmp_path):

@@ -7,7 +7,8 @@ import pytest
 from kit import write_arpa, write_audio
 
 from earful.cli.main import main
-from earful.data.cuts import find_manifests, read_cuts
+from earful.data.cuts import read_cuts
+from earful.data.manifest import find_manifests
 from earful.data.scoring import count_errors
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,9 @@ import torch
 from kit import assert_near, melody, stored, write_audio
 
 import earful
-from earful.data.cuts import find_manifests, read_cuts
+from earful.data.cuts import read_cuts
 from earful.data.labels import read_labels
+from earful.data.manifest import find_manifests
 
 STORED = Path(__file__).with_name("stored") / "v1"
 AUDIO = torch.tensor(melody(0.3), dtype=torch.float32)[None]
@@ -24,7 +25,7 @@ def test_checkpoints_give_the_features_they_gave(name):
 def test_manifests_and_labels():
     cuts, labels = read_cuts(find_manifests(STORED / "manifests")), read_labels(STORED / "labels")
     labels.check_usable(cuts)
-    assert (cuts.texts.tolist(), len(labels["1-1-0"]), labels.num_clusters) == (["DO RE"] * 3, 98, 4)
+    assert (list(cuts.texts), len(labels["1-1-0"]), labels.num_clusters) == (["DO RE"] * 3, 98, 4)
 
 
 @pytest.mark.parametrize(("command", "name"), [("pretrain", "hubert"), ("finetune", "recogniser")])

@@ -1,43 +1,101 @@
-"""Decoding a whole file once, so that a bad one is found now and not days into training."""
+"""Decoding a file once, so that a bad one is found now and not days into training."""
 
-import os
-from dataclasses import dataclass
+import math
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
-import soundfile
+from typing import NamedTuple
 
 from earful.batch import SAMPLE_RATE
-from earful.data.audio import UnreadableAudio, decoding_failure
+from earful.corpora.corpus import Utterance
+from earful.corpora.pieces import LONGEST_UNCUT, SILENCE, cut_at_pauses
+from earful.data.audio import UnreadableAudio
+from earful.data.inspection import AudioFacts, Loudness, inspect_audio
 from earful.data.splits import SHORTEST_CLIP
 
-_BLOCK_FRAMES = 2**20
-_LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
+_SLACK = 0.5  # Seconds of audio that may be missing before a transcript is taken not to fit.
+_LONGEST_TRANSCRIBED = 300.0  # Seconds. No micro-batch holds more.
+
+
+class Verdict(NamedTuple):
+    pieces: Sequence[Sequence[int]] = ()  # The start and the end of each, at 16 kHz.
+    repairs: Sequence[str] = ()
+    keeps_text: bool = True
+    rejection: str | None = None
 
 
 @dataclass(frozen=True)
-class AudioFacts:
-    rate: int
-    frames: int
-    channels: int
+class Audited:
+    facts: AudioFacts | None
+    verdicts: list[Verdict]
 
 
-def audit(path: Path) -> AudioFacts:
-    """Raises `UnreadableAudio` with the reason why the file is unfit for training."""
-    frames, peak = 0, 0.0
+def audit(utterances: Sequence[Utterance], copy: Path) -> Audited:
+    """The utterances share a file and a channel. `copy` is where a repaired file would go."""
+    path, channel = utterances[0].path, utterances[0].channel
     try:
-        with soundfile.SoundFile(os.fsencode(path)) as file:
-            while len(block := file.read(_BLOCK_FRAMES, dtype="float32")):
-                if not np.isfinite(block).all():
-                    raise UnreadableAudio("it has NaN or infinite samples")
-                frames, peak = frames + len(block), max(peak, float(np.abs(block).max()))
-            facts = AudioFacts(file.samplerate, frames, file.channels)
-    except soundfile.LibsndfileError as error:
-        raise decoding_failure(str(path), error) from error
-    if frames * SAMPLE_RATE < SHORTEST_CLIP * facts.rate:
-        raise UnreadableAudio(f"it is shorter than {SHORTEST_CLIP / SAMPLE_RATE} s")
-    if peak == 0:
-        raise UnreadableAudio("it is all silence")
-    if peak > _LOUDEST:
-        raise UnreadableAudio(f"its samples reach {peak:.0f}, where full scale is 1")
-    return facts
+        if path.endswith("|"):
+            facts, loudness = _inspect_output(path.removesuffix("|"), copy, channel)
+        else:
+            facts, loudness = inspect_audio(path, copy, channel)
+    except UnreadableAudio as error:
+        return Audited(None, [Verdict(rejection=str(error))] * len(utterances))
+    return Audited(facts, [_judge(utterance, facts, loudness) for utterance in utterances])
+
+
+def _inspect_output(command: str, copy: Path, channel: int) -> tuple[AudioFacts, Loudness]:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(prefix=".", dir=copy.parent) as output:
+        shell = ["bash", "-o", "pipefail", "-c", command]
+        done = subprocess.run(shell, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE)
+        if done.returncode:
+            said = " ".join(done.stderr.decode(errors="replace").split())[-200:]
+            raise UnreadableAudio(f"its command failed ({said or done.returncode})")
+        facts, loudness = inspect_audio(output.name, copy, channel, must_copy=True)
+    return replace(facts, repairs=(), seconds_lost=0), loudness  # A header in a pipe cannot know the length.
+
+
+def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:
+    seconds, repairs, keeps_text = facts.frames / facts.rate, list(facts.repairs), True
+    begins, ends = utterance.span or (0.0, math.inf)
+    if utterance.span:
+        times = f"({begins:g} to {ends:g} s, of {seconds:g} s)"
+        if begins >= seconds:
+            return Verdict(rejection=f"its segment starts past the end of its recording {times}")
+        if ends <= begins:
+            return Verdict(rejection=f"its segment ends before it starts {times}")
+        if seconds + _SLACK < ends < math.inf:
+            return Verdict(rejection=f"its segment ends far past the end of its recording {times}")
+        if seconds + 1 / SAMPLE_RATE < ends < math.inf:
+            repairs.append("its segment ends just past its recording, and is clamped")
+    if utterance.stated_seconds is not None and abs(utterance.stated_seconds - seconds) > _SLACK:
+        repairs.append("its list misstates its length, and the whole file is used")
+    start, end = round(begins * SAMPLE_RATE), min(facts.samples, round(min(ends, seconds) * SAMPLE_RATE))
+    if end - start < SHORTEST_CLIP:
+        return Verdict(
+            rejection=f"it is too short (under {SHORTEST_CLIP / SAMPLE_RATE} s)"
+            if facts.frames
+            else "it is empty"
+        )
+    first = math.ceil(start / loudness.window)
+    variance = loudness.variance[first : int(end / loudness.window)]
+    if variance.max(initial=0) <= SILENCE:
+        return Verdict(rejection="it is all silence")
+
+    length = (end - start) / SAMPLE_RATE
+    if utterance.text and ends == math.inf and facts.seconds_lost > _SLACK:
+        keeps_text = False
+        repairs.append("its end is missing, so its transcript is left out")
+    elif utterance.text and length > _LONGEST_TRANSCRIBED:
+        keeps_text = False
+        repairs.append(f"it is longer than {_LONGEST_TRANSCRIBED:g} s, so its transcript is left out")
+    if length <= LONGEST_UNCUT or (utterance.text and keeps_text):
+        return Verdict([(start, end)], repairs, keeps_text)
+    places = {0: start, len(variance): end}
+    pieces = [
+        [places.get(window, round((first + window) * loudness.window)) for window in piece]
+        for piece in cut_at_pauses(variance)
+    ]
+    return Verdict(pieces, [*repairs, "it is long, and is cut at pauses"], keeps_text)

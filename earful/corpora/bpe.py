@@ -10,7 +10,8 @@ import sentencepiece
 
 from earful import atomic
 from earful.config import Settings, setting
-from earful.data.cuts import find_manifests, read_cuts
+from earful.data.cuts import read_cuts
+from earful.data.manifest import find_manifests
 from earful.data.text import normalise
 from earful.errors import UserError
 

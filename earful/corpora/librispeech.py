@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from earful.corpora.corpus import Corpus, Utterance
-from earful.corpora.folder import AUDIO_SUFFIXES, find_files
-from earful.errors import UserError
+from earful.corpora.corpus import NO_AUDIO, Corpus, Utterance, tidy
+from earful.corpora.folder import find_files
+from earful.corpora.kaldi import read_keyed
+from earful.corpora.locator import AUDIO_SUFFIXES
+from earful.corpora.text_files import TextReader
 
 _SPLIT_PREFIXES = ("train", "dev", "test")
 
@@ -18,26 +20,20 @@ def find_splits(root: Path) -> list[Path]:
     return []
 
 
-def read_librispeech(name: str, splits: list[Path]) -> Corpus:
-    corpus = Corpus(name, {})
+def read_librispeech(name: str, splits: list[Path], reader: TextReader) -> Corpus:
+    corpus = Corpus(name)
     for split in splits:
-        audio = find_files(split, AUDIO_SUFFIXES)
-        lines = {
-            id: line for path in find_files(split, (".trans.txt",)) for id, line in _read_transcripts(path)
+        files = find_files(split, (*AUDIO_SUFFIXES, ".trans.txt"), corpus.rejected)
+        audio = [path for path in files if path.suffix.lower() != ".txt"]
+        texts = {
+            id: (path.parent / f"{id}.flac", tidy(text))
+            for path in files
+            if path.suffix.lower() == ".txt"
+            for id, (_, text) in read_keyed(path, reader).items()
         }
-        texts = {id: text for id, (text, _) in lines.items()}
-        corpus.splits[split.name] = [
-            Utterance(path.stem, path, path.relative_to(split).parts[0], texts.get(path.stem))
-            for path in audio
-        ]
-        for id in sorted(lines.keys() - {path.stem for path in audio}):
-            corpus.rejected[lines[id][1] / f"{id}.flac"] = "it has a transcript, but the audio is missing"
+        for path in audio:
+            speaker, (_, text) = path.relative_to(split).parts[0], texts.get(path.stem, (path, None))
+            corpus.utterances.append(Utterance(path.stem, str(path), split.name, speaker, text))
+        for id in sorted(texts.keys() - {path.stem for path in audio}):
+            corpus.rejected[str(texts[id][0])] = NO_AUDIO
     return corpus
-
-
-def _read_transcripts(path: Path) -> list[tuple[str, tuple[str, Path]]]:
-    try:
-        lines = [line.split() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-    return [(words[0], (" ".join(words[1:]), path.parent)) for words in lines if words]

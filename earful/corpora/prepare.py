@@ -1,165 +1,176 @@
-"""`earful prepare`: read a source, check its audio, write its manifests."""
+"""`earful prepare`: read the sources, check their audio, write their manifests."""
 
-import csv
+import codecs
 import hashlib
-import json
+import importlib.util
 import logging
 import os
-from bisect import bisect
-from collections import Counter
-from itertools import accumulate
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
-from earful import atomic
-from earful.corpora.audit import AudioFacts, audit
-from earful.corpora.corpus import Corpus, Utterance
+from earful.config import Settings, setting
+from earful.corpora.auditor import Auditor, Finding
+from earful.corpora.corpus import Corpus
 from earful.corpora.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
-from earful.corpora.folder import AUDIO_SUFFIXES, read_folder
-from earful.corpora.librispeech import find_splits, read_librispeech
-from earful.corpora.manifests import write_manifest
+from earful.corpora.ledger import Ledger
+from earful.corpora.librispeech import read_librispeech
+from earful.corpora.manifests import finetuning_subsets, pieces_by_split, write_manifest
 from earful.corpora.sample import unpack_sample
-from earful.data.audio import UnreadableAudio
-from earful.errors import UserError, some_of
-from earful.prefetch import prefetch
+from earful.corpora.sources import join, read_source
+from earful.corpora.summary import by_reason, describe_split, rejections, repairs
+from earful.corpora.text_files import TextReader
+from earful.data.manifest import find_manifests, parse_cut, read_manifest
+from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_SUBSET_SOURCE = "train-clean-100"
-_SUBSET_HOURS = {"finetune-1h": 1.0, "finetune-10h": 10.0}  # Not named train*, which pretraining reads.
-_STAMP_SUFFIX = ".prepared.json"
+_NAMED = ("sample", *DOWNLOADS)
+_COPIES = "converted"
 
 
-def prepare(
-    source: str, manifest_dir: Path, download_dir: Path | None = None, mirror: str | None = None
-) -> None:
-    corpus = _read_source(source, manifest_dir, download_dir, mirror)
-    manifest_dir.mkdir(parents=True, exist_ok=True)
-    stamp_path = manifest_dir / f"{corpus.name}{_STAMP_SUFFIX}"
-    stamp = json.loads(stamp_path.read_text()) if stamp_path.exists() else {"inputs": None, "manifests": []}
-    inputs = _fingerprint(corpus)
-    if stamp["inputs"] == inputs and all((manifest_dir / name).exists() for name in stamp["manifests"]):
-        logger.info("The manifests of %s in %s are up to date.", corpus.name, manifest_dir)
-        return
-    splits = [*corpus.splits, *(_SUBSET_HOURS if _SUBSET_SOURCE in corpus.splits else ())]
-    names = {split: f"{corpus.name}_cuts_{split}.jsonl.gz" for split in splits}
-    for name in set(names.values()).difference(stamp["manifests"]):
-        if (manifest_dir / name).exists():
-            raise UserError(
-                f"{manifest_dir / name} was not written by Earful. Choose another --manifest-dir."
-            )
+@dataclass(frozen=True)
+class PrepareConfig(Settings):
+    """Preparing"""
 
-    origin = str(Path(source).resolve()) if source not in ("sample", *DOWNLOADS) else source
-    if stamp.get("source", origin) != origin:
-        logger.warning(
-            "Replacing the manifests of %s in %s, which came from %s.",
-            corpus.name,
-            manifest_dir,
-            stamp["source"],
+    manifest_dir: Path = setting(Path("data/manifests"), "where the manifests go")
+    audio_root: Path | None = setting(None, "where a list's relative paths start; none: found near the list")
+    encoding: str | None = setting(None, "of text files that are not Unicode, as in cp1250; none: guessed")
+    allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
+    min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
+    num_workers: int | None = setting(None, "threads that decode; none: one per core, up to 16", at_least=1)
+    download_dir: Path | None = setting(None, "for archives and their audio; none: MANIFEST_DIR/download")
+    mirror: str | None = setting(None, f"a server in place of {DEFAULT_MIRROR}")
+
+    def check(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown. Give one such as cp1252.") from None
+        if self.audio_root and not self.audio_root.is_dir():
+            raise UserError(f"--audio-root {self.audio_root} is not a folder. Check the path.")
+
+
+def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
+    """All sources are read before any audio is, so that a mistake in the last one costs no hours."""
+    if config.mirror and DOWNLOADS.keys().isdisjoint(sources):
+        raise UserError(f"--mirror has no effect, as {sources[0]} is not downloaded. Leave it out.")
+    if config.download_dir and set(_NAMED).isdisjoint(sources):
+        raise UserError(f"--download-dir has no effect, as {sources[0]} is not downloaded. Leave it out.")
+    reader, by_name = TextReader(config.encoding), dict[str, dict[str, Corpus]]()
+    for source in sources:
+        corpus = _read(source, config, reader)
+        by_name.setdefault(corpus.name, {})[source if source in _NAMED else str(Path(source).resolve())] = (
+            corpus
         )
-    usable, rejected = _audit(corpus)
-    if not usable:
-        reasons = [f"{path}: {reason}" for path, reason in rejected.items()]
-        raise UserError(f"None of the audio in {source} is usable. {some_of(reasons, 3)}.")
-    usable |= _subsets(usable.get(_SUBSET_SOURCE, []))
-    # Claim the names first: an interrupted run must know its own files, and must not pass as finished.
-    stamp = {
-        "format_version": FORMAT_VERSION,
-        "source": origin,
-        "inputs": None,
-        "manifests": [*stamp["manifests"], *names.values()],
-    }
-    atomic.write_json(stamp_path, stamp | {"rejected": rejected})
-    for split, utterances in usable.items():
-        write_manifest(manifest_dir / names[split], utterances)
-        minutes = sum(facts.frames / facts.rate for _, facts in utterances) / 60
-        logger.info("%s: %d cuts, %.1f min.", manifest_dir / names[split], len(utterances), minutes)
-    written = [names[split] for split in usable]
-    for stale in set(stamp["manifests"]).difference(written):
-        (manifest_dir / stale).unlink(missing_ok=True)
-    _write_rejections(manifest_dir)
-    atomic.write_json(stamp_path, stamp | {"inputs": inputs, "manifests": written, "rejected": rejected})
-    if rejected:
-        logger.warning("%d files are left out. %s says why.", len(rejected), manifest_dir / "rejected.tsv")
+    reader.announce_guesses()
+    if config.encoding and not reader.guessed:
+        raise UserError("--encoding has no effect, as all the text is Unicode. Leave it out.")
+    config.manifest_dir.mkdir(parents=True, exist_ok=True)
+    for name, parts in by_name.items():
+        _prepare_corpus(join(name, parts.values()), ", ".join(parts), config)
 
 
-def _read_source(source: str, manifest_dir: Path, download_dir: Path | None, mirror: str | None) -> Corpus:
-    if mirror and source not in DOWNLOADS:
-        raise UserError(f"--mirror has no effect, as {source} is not downloaded. Leave it out.")
-    store = (download_dir or manifest_dir / "download").resolve()
+def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
+    store = (config.download_dir or config.manifest_dir / "download").resolve()
     if source == "sample":
         logger.info("The sample is synthetic speech: it shows that the recipe runs, not what it is worth.")
-        return read_librispeech("sample", unpack_sample(store))
+        return read_librispeech("sample", unpack_sample(store), reader)
     if source in DOWNLOADS:
-        return read_librispeech("librispeech", download_corpus(source, store, mirror or DEFAULT_MIRROR))
-    if download_dir:
-        raise UserError(f"--download-dir has no effect, as {source} is not downloaded. Leave it out.")
-    root = Path(source).resolve()
-    if not root.is_dir():
-        problem = "is not a folder" if root.exists() else "does not exist"
+        splits = download_corpus(source, store, config.mirror or DEFAULT_MIRROR)
+        return read_librispeech("librispeech", splits, reader)
+    path = Path(source)
+    if not (path.is_dir() or path.is_file()):
+        raise UserError(f"{source} does not exist. Give a folder or a list, or one of: {', '.join(_NAMED)}.")
+    # A list that is a link, as in the hub's cache, still names audio beside the link.
+    corpus = read_source(
+        path.resolve() if path.is_dir() else path.parent.resolve() / path.name, reader, config.audio_root
+    )
+    own = f"{config.manifest_dir.resolve() / _COPIES}/"  # The manifests may be inside the corpus.
+    if path.is_dir():
+        corpus.utterances = [
+            utterance for utterance in corpus.utterances if not utterance.path.startswith(own)
+        ]
+    if not corpus.utterances:
         raise UserError(
-            f"{source} {problem}. Give a folder of audio, or one of: sample, {', '.join(DOWNLOADS)}."
+            f"{source} holds or names no audio file. Check it.{by_reason(list(corpus.rejected.items()))}"
         )
-    corpus = read_librispeech("librispeech", splits) if (splits := find_splits(root)) else read_folder(root)
-    if not any(corpus.splits.values()):
-        raise UserError(f"{source} holds no audio file ({' '.join(AUDIO_SUFFIXES)}). Check the path.")
+    if not config.allow_commands and (
+        command := next((u for u in corpus.utterances if u.path[-1] == "|"), None)
+    ):
+        raise UserError(
+            f"{source} gets audio from shell commands, as in: {command.path.partition(' && ')[2][:200]} "
+            "If you trust them, give --allow-commands 1."
+        )
     return corpus
 
 
-def _fingerprint(corpus: Corpus) -> str:
-    digest = hashlib.sha256(ascii(corpus.rejected).encode())
-    for split, utterances in corpus.splits.items():
-        for utterance in utterances:
-            status = utterance.path.stat() if utterance.path.exists() else None
-            digest.update(ascii((split, utterance, status and (status.st_size, status.st_mtime_ns))).encode())
+def _prepare_corpus(corpus: Corpus, origin: str, config: PrepareConfig) -> None:
+    folder = config.manifest_dir
+    ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / _COPIES / corpus.name
+    auditor = Auditor(corpus.utterances, folder / f".{corpus.name}.audit.jsonl", copies)
+    if ledger.is_current(inputs := _fingerprint(corpus, auditor)):
+        logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
+        return
+
+    def name_of(split: str) -> str:
+        return f"{corpus.name}_cuts_{split}.jsonl.gz"
+
+    ledger.refuse_others_files({name_of(utterance.split) for utterance in corpus.utterances})
+    findings = auditor.run(config.num_workers or min(16, os.cpu_count() or 1))
+    ledger.rejected, ledger.repaired = [*corpus.rejected.items(), *rejections(findings)], repairs(findings)
+    _require_enough(findings, ledger, origin, config.min_usable)
+    own = {*ledger.manifests, *(name_of(utterance.split) for utterance in corpus.utterances)}
+    splits = pieces_by_split(findings, _audio_by_id([m for m in find_manifests(folder) if m.name not in own]))
+    manifests = {name_of(split): pieces for split, pieces in (splits | finetuning_subsets(splits)).items()}
+    ledger.claim(origin, manifests)
+    for name, pieces in manifests.items():
+        write_manifest(folder / name, pieces)
+        describe_split(folder / name, pieces)
+    in_use = {p.facts.path for pieces in splits.values() for p in pieces if p.facts.path != p.utterance.path}
+    ledger.finish(inputs, manifests, in_use)
+    if copies.is_dir() and not ledger.from_earlier_sources:
+        for path in copies.iterdir():
+            if str(path) not in in_use:
+                path.unlink()
+    if in_use:
+        logger.info("%d files are read from converted copies, in %s.", len(in_use), copies)
+    for title, notes in (("Repaired", ledger.repaired), ("Rejected", ledger.rejected)):
+        where = f", listed in {folder / title.lower()}.tsv" * bool(notes)
+        logger.info(f"{title}: {len(notes):,}{where}{by_reason(notes)}")
+    if ledger.rejected:
+        logger.warning("%d entries are left out. %s says why.", len(ledger.rejected), folder / "rejected.tsv")
+
+
+def _fingerprint(corpus: Corpus, auditor: Auditor) -> str:
+    # Files that were rejected for want of a decoder deserve another try once it is there.
+    digest = hashlib.sha256(ascii((corpus.rejected, importlib.util.find_spec("av") is None)).encode())
+    for job in auditor.jobs.items():
+        digest.update(ascii(job).encode())
     return digest.hexdigest()
 
 
-def _audit(corpus: Corpus) -> tuple[dict[str, list[tuple[Utterance, AudioFacts]]], dict[str, str]]:
-    def check(utterance: Utterance) -> AudioFacts | str:
-        try:
-            return audit(utterance.path)
-        except UnreadableAudio as error:
-            return str(error)
-
-    ids = Counter(utterance.id for utterances in corpus.splits.values() for utterance in utterances)
-    if repeated := [id for id, count in ids.items() if count > 1]:
-        raise UserError(
-            f"Several audio files are named {some_of(repeated)}. Keep one of each, or rename them."
-        )
-    usable: dict[str, list[tuple[Utterance, AudioFacts]]] = {}
-    rejected = {str(path): reason for path, reason in corpus.rejected.items()}
-    for split, utterances in corpus.splits.items():
-        results = prefetch(check, utterances, workers=min(16, os.cpu_count() or 1))
-        shown = tqdm(results, f"Checking {split}", len(utterances), unit="file", disable=None, leave=False)
-        for utterance, result in zip(utterances, shown, strict=True):
-            if isinstance(result, str):
-                rejected[str(utterance.path)] = result
-            else:
-                usable.setdefault(split, []).append((utterance, result))
-    return usable, rejected
+def _require_enough(findings: list[Finding], ledger: Ledger, origin: str, least: float) -> None:
+    usable = sum(not found.verdict.rejection for found in findings)
+    if usable and usable >= least * len(findings):
+        return
+    ledger.inputs = None
+    ledger.save()
+    path, reason = rejections(findings)[0]
+    share = f"Only {usable:,} of the {len(findings):,} entries" if usable else "None of the audio"
+    remedy = "To go on with the rest, lower --min-usable." if usable else "Check the files, or --audio-root."
+    raise UserError(
+        f"{share} in {origin} can be used:{by_reason(ledger.rejected)}\nThe first is {path}: {reason}. "
+        f"{ledger.path.with_name('rejected.tsv')} lists them all. {remedy}"
+    )
 
 
-def _subsets(source: list[tuple[Utterance, AudioFacts]]) -> dict[str, list[tuple[Utterance, AudioFacts]]]:
-    """The same on every machine, and each holds the smaller ones."""
-    shuffled = sorted(source, key=lambda item: hashlib.sha256(item[0].id.encode()).digest())
-    ends = list(accumulate(facts.frames / facts.rate / 3600 for _, facts in shuffled))
-    return {
-        name: shuffled[: bisect(ends, hours)]
-        for name, hours in _SUBSET_HOURS.items()
-        if ends and ends[0] <= hours < ends[-1]
-    }
-
-
-def _write_rejections(manifest_dir: Path) -> None:
-    """One table for all the corpora in the folder."""
-    with (
-        atomic.replacing(manifest_dir / "rejected.tsv") as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        table = csv.writer(file, delimiter="\t", lineterminator="\n")
-        table.writerow(["path", "reason"])
-        for stamp in sorted(manifest_dir.glob(f"*{_STAMP_SUFFIX}")):
-            table.writerows(json.loads(stamp.read_text())["rejected"].items())
+def _audio_by_id(manifests: list[Path]) -> dict[str, tuple[str, int, int]]:
+    audio = {}
+    for manifest in manifests:
+        with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
+            audio |= {
+                cut.id: (cut.path, cut.start, cut.samples) for cut in read_manifest(manifest, parse_cut)
+            }
+    return audio

@@ -3,19 +3,17 @@
 import math
 import os
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import soundfile
-import torch
-from torchaudio.functional import resample
+import soxr
 
 from earful.batch import SAMPLE_RATE
 from earful.errors import UserError
 
 ALL_CHANNELS = -1  # Their mean.
 _ROUNDING_SLACK = 16  # Samples by which a manifest's rounded duration may overstate a file's.
-_FILTER_MARGIN = 0.01  # Seconds read on either side, so that resampling has no edge effect.
+_FILTER_MARGIN = 0.02  # Seconds read on either side, so that resampling has no edge effect.
 
 
 class UnreadableAudio(Exception):
@@ -30,16 +28,6 @@ class Clip:
     samples: int
     start: int = 0
     channel: int = ALL_CHANNELS
-
-    @classmethod
-    def of_file(cls, path: str) -> Self:
-        try:
-            info = soundfile.info(os.fsencode(path))
-        except soundfile.LibsndfileError as error:
-            raise UserError(
-                f"Cannot read {path}: {decoding_failure(path, error)}. Check the file."
-            ) from error
-        return cls(path, info.frames * SAMPLE_RATE // info.samplerate)
 
     def read(self, offset: int = 0, samples: int | None = None) -> np.ndarray:
         try:
@@ -73,8 +61,6 @@ def read_audio(
 
 
 def _read_window(file: soundfile.SoundFile, start: int, samples: int, channel: int) -> np.ndarray:
-    if channel >= file.channels:
-        raise UnreadableAudio(f"it has no channel {channel}")
     # The two rates share an instant once per period, and a window must begin on one.
     periods_per_second = math.gcd(file.samplerate, SAMPLE_RATE)
     period_in, period_out = file.samplerate // periods_per_second, SAMPLE_RATE // periods_per_second
@@ -83,15 +69,19 @@ def _read_window(file: soundfile.SoundFile, start: int, samples: int, channel: i
     last = math.ceil((start + samples) / period_out) + margin
     if first:
         file.seek(min(first * period_in, file.frames))
-    channels = file.read((last - first) * period_in, dtype="float32", always_2d=True)
-    audio = (
-        channels.mean(1) if channel == ALL_CHANNELS and file.channels > 1 else channels[:, max(channel, 0)]
-    )
+    audio = mono(file.read((last - first) * period_in, dtype="float32", always_2d=True), channel)
     if margin and len(audio):
-        audio = resample(
-            torch.from_numpy(audio), file.samplerate, SAMPLE_RATE, lowpass_filter_width=16
-        ).numpy()
+        audio = soxr.resample(audio, file.samplerate, SAMPLE_RATE)
     return audio[start - first * period_out :][:samples]
+
+
+def mono(block: np.ndarray, channel: int) -> np.ndarray:
+    """(samples, channels) -> (samples,)"""
+    if channel >= (channels := block.shape[1]):
+        raise UnreadableAudio(f"it has no channel {channel}")
+    if channel == ALL_CHANNELS and channels > 1:
+        return block @ np.full(channels, 1 / channels, block.dtype)  # Far faster than `mean` along this axis.
+    return block[:, max(channel, 0)]
 
 
 def decoding_failure(path: str, error: Exception) -> UnreadableAudio:

@@ -9,8 +9,8 @@ import numpy as np
 
 from earful.batch import FRAME_RATE
 from earful.config import Settings, setting
-from earful.data.cuts import read_manifest
 from earful.data.labels import LabelStore, labels_in_memory, parse_labels, read_labels
+from earful.data.manifest import read_manifest
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
 

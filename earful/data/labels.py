@@ -11,12 +11,13 @@ import numpy as np
 from earful import atomic
 from earful.batch import FRAME_RATE, SAMPLE_RATE
 from earful.data.cuts import CutTable
+from earful.data.index import encoded, key_of
 from earful.errors import UserError, some_of
 
 FORMAT_VERSION = 1
 _DTYPE = np.dtype("<u2")
 MOST_CLUSTERS = 2**16
-_SCAN_BLOCK = 2**22
+_SCAN_BLOCK, _SCANNED_BLOCKS = 2**16, 2**9  # About 90 h. Beyond that, a file is sampled.
 _MOST_FOR_ONE_LABEL = 0.9
 _LENGTH_SLACK = 0.03  # Seconds. A feature's window leaves the last few milliseconds without a label.
 _REMEDY = "Run `earful label` on these manifests, or name other labels with --label-dir."
@@ -36,7 +37,7 @@ def write_labels(
             for cut_id, labels in labelled:
                 packed = labels.astype(_DTYPE).tobytes()
                 file.write(packed)
-                digest.update(cut_id.encode() + b"\n" + packed)
+                digest.update(encoded(cut_id) + b"\n" + packed)
                 lengths[cut_id] = len(labels)
         # info.json vouches for the other files, so it is absent while they change.
         (folder / "info.json").unlink(missing_ok=True)
@@ -106,45 +107,63 @@ class LabelStore:
         self.num_clusters: int = info["num_clusters"]
         self.rate: float = info["label_rate"]
         self.identity: str = info["identity"]
-        ends = np.cumsum(list(lengths.values())).tolist()
-        self._spans = {
-            id: (end - length, end) for (id, length), end in zip(lengths.items(), ends, strict=True)
-        }
+        keys = np.fromiter(map(key_of, lengths), np.int64, len(lengths))
+        counts = np.fromiter(lengths.values(), np.int64, len(lengths))
+        order = keys.argsort()
+        self._keys, self._counts, self._ends = keys[order], counts[order], counts.cumsum()[order]
 
     def __contains__(self, cut_id: str) -> bool:
-        return cut_id in self._spans
+        key = key_of(cut_id)
+        return bool(self._keys[self._place(key)] == key)
 
     def __getitem__(self, cut_id: str) -> np.ndarray:
-        return self._labels[slice(*self._spans[cut_id])]
+        if self._keys[place := self._place(key := key_of(cut_id))] != key:
+            raise KeyError(cut_id)
+        return self._labels[self._ends[place] - self._counts[place] : self._ends[place]]
+
+    def covers(self, cuts: CutTable) -> np.ndarray:
+        keys = cuts.numbers("id_key")
+        return self._keys[self._place(keys)] == keys
 
     def at_frames(self, cut_id: str, first: int, count: int) -> np.ndarray:
         """The labels of `count` 50 Hz frames."""
         indices = (np.arange(first, first + count) * self.rate // FRAME_RATE).astype(np.int64)
-        return self[cut_id].take(indices, mode="clip")
+        return self._in_range(cut_id).take(indices, mode="clip")
 
     def check_usable(self, *splits: CutTable) -> None:
         """Refuse labels that would train silently and teach nothing."""
-        counts = np.zeros(MOST_CLUSTERS, dtype=np.int64)
         for cuts in splits:
             self._check_lengths(cuts)
-        for first in range(0, len(self._labels), _SCAN_BLOCK):
+        sampled = isinstance(self._labels, np.memmap) and len(self._labels) // (_SCAN_BLOCK * _SCANNED_BLOCKS)
+        counts = np.zeros(MOST_CLUSTERS, dtype=np.int64)
+        for first in range(0, len(self._labels), _SCAN_BLOCK * (1 + sampled)):
             counts += np.bincount(self._labels[first : first + _SCAN_BLOCK], minlength=MOST_CLUSTERS)
         if counts[self.num_clusters :].any():
-            cut_id = next(id for id in self._spans if self[id].max(initial=0) >= self.num_clusters)
-            raise UserError(
-                f"Cut {cut_id} has the label {self[cut_id].max()}, which is out of range: {self.origin} "
-                f"states {self.num_clusters} clusters. {self._remedy}"
-            )
+            for cuts in splits:
+                for cut_id in cuts.ids:
+                    self._in_range(cut_id)
         if (share := counts.max() / counts.sum()) > _MOST_FOR_ONE_LABEL:
             raise UserError(
                 f"Nearly all labels in {self.origin} are the same: {share:.1%} are {counts.argmax()}. The "
                 "audio may be silent, or the model that made them collapsed. Check those, and label again."
             )
 
+    def _place(self, keys: Any) -> Any:
+        return self._keys[:-1].searchsorted(keys)
+
+    def _in_range(self, cut_id: str) -> np.ndarray:
+        labels = self[cut_id]
+        if labels.max(initial=0) >= self.num_clusters:
+            raise UserError(
+                f"Cut {cut_id} has the label {labels.max()}, which is out of range: {self.origin} states "
+                f"{self.num_clusters} clusters. {self._remedy}"
+            )
+        return labels
+
     def _check_lengths(self, cuts: CutTable) -> None:
-        if missing := [cut_id for cut_id in cuts.ids if cut_id not in self]:
+        if missing := cuts.ids[~self.covers(cuts)]:
             raise UserError(f"{self.origin} has no labels for the cuts {some_of(missing)}. {self._remedy}")
-        counts = np.array([end - start for start, end in map(self._spans.__getitem__, cuts.ids)])
+        counts = self._counts[self._place(cuts.numbers("id_key"))]
         seconds = cuts.samples / SAMPLE_RATE
         wrong = np.flatnonzero(
             (abs(counts / self.rate - seconds) > _LENGTH_SLACK + 1 / self.rate) | (counts == 0)

@@ -1,6 +1,5 @@
 """Which cuts a run trains and validates on."""
 
-import hashlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,8 @@ import numpy as np
 
 from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.config import Settings, setting
-from earful.data.cuts import CutTable, find_manifests, read_cuts
+from earful.data.cuts import CutTable, read_cuts
+from earful.data.manifest import find_manifests
 from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
@@ -64,21 +64,19 @@ def read_splits(config: SplitConfig, transcribed: bool = False) -> tuple[CutTabl
         )
     train = _within_limits(read_cuts(train_manifests), config, "training", transcribed)
     if not valid_manifests:
-        held_out = _hold_out(train)
-        logger.info("There is no dev split, so %d cuts are held out of the training data.", held_out.sum())
-        return train.take(~held_out), train.take(held_out)
+        return _hold_out(train)
     valid = _within_limits(read_cuts(valid_manifests), config, "validation", transcribed)
-    if shared := sorted(set(valid.ids).intersection(train.ids)):
+    if shared := valid.ids[np.isin(valid.numbers("id_key"), train.numbers("id_key"))]:
         logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
     return train, valid
 
 
 def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: bool) -> CutTable:
-    if transcribed and (bare := cuts.texts == "").any():
+    if transcribed and (bare := cuts.texts.empty).any():
         if bare.all():
             raise UserError(f"No {role} cut has a transcript. Fine-tuning needs a transcribed corpus.")
         logger.warning(
-            "These %s cuts have no transcript, and are left out: %s.", role, some_of(cuts.ids[bare].tolist())
+            "These %s cuts have no transcript, and are left out: %s.", role, some_of(cuts.ids[bare])
         )
         cuts = cuts.take(~bare)
     kept = (cuts.samples >= config.min_keep_size) & (cuts.samples <= (config.max_keep_size or np.inf))
@@ -94,17 +92,36 @@ def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: 
     return cuts.take(kept)
 
 
-def _hold_out(cuts: CutTable) -> np.ndarray:
-    """Choose by hash, whatever the seed: whole speakers if some are small enough, or else single cuts."""
+def _hold_out(cuts: CutTable) -> tuple[CutTable, CutTable]:
+    """Choose by hash, whatever the seed: whole speakers, or else whole recordings, or else single cuts."""
     if len(cuts) < 2:
         raise UserError("One cut cannot serve for both training and validation. Add audio, or split it.")
     wanted = min(_HELD_OUT_SHARE * cuts.seconds, _HELD_OUT_SECONDS) * SAMPLE_RATE
-    for keys, largest in ((cuts.speakers, 2 * wanted), (cuts.ids, cuts.samples.sum() / 2)):
-        names, group_of_cut = np.unique(keys, return_inverse=True)
-        sizes = np.bincount(group_of_cut, weights=cuts.samples)
-        order = np.argsort([hashlib.sha256(name.encode()).hexdigest() for name in names])
-        order = order[sizes[order] <= largest]
-        if sizes[order].sum() >= wanted:
-            break
-    enough = np.searchsorted(sizes[order].cumsum(), wanted) + 1
-    return np.isin(group_of_cut, order[:enough])
+    groups, ids = cuts.numbers("group_key"), cuts.numbers("id_key")
+    held_out = _first_groups(groups, cuts.samples, wanted, largest=2 * wanted)
+    if cuts.samples[held_out].sum() < wanted:  # Few groups are that small.
+        keys, group_of_cut = np.unique(groups, return_inverse=True)
+        if len(keys) > 1 and not cuts.speakers.empty.all():
+            sizes = np.sort(np.bincount(group_of_cut, weights=cuts.samples))
+            needed = min(int(np.searchsorted(sizes.cumsum(), wanted)), len(keys) - 2)
+            held_out = _first_groups(groups, cuts.samples, min(wanted, sizes[:-1].sum()), sizes[needed])
+        else:
+            held_out = _first_groups(ids, cuts.samples, wanted, largest=cuts.samples.sum() / 2)
+    train, valid = cuts.take(~held_out), cuts.take(held_out)
+    logger.log(
+        logging.WARNING if valid.seconds > 5 * wanted / SAMPLE_RATE else logging.INFO,
+        "There is no dev split, so %s, are held out of the training data. --valid-cuts names others.",
+        valid.describe(),
+    )
+    # A prolific speaker must not make every validation take hours.
+    return train, valid.take(_first_groups(ids[held_out], valid.samples, 2 * _HELD_OUT_SECONDS * SAMPLE_RATE))
+
+
+def _first_groups(
+    keys: np.ndarray, samples: np.ndarray, wanted: float, largest: float = np.inf
+) -> np.ndarray:
+    """Select whole groups in the order of their keys, until they have `wanted` samples."""
+    _, group_of_cut = np.unique(keys, return_inverse=True)
+    sizes = np.bincount(group_of_cut, weights=samples)
+    eligible = np.flatnonzero(sizes <= largest)
+    return np.isin(group_of_cut, eligible[: np.searchsorted(sizes[eligible].cumsum(), wanted) + 1])

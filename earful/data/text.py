@@ -8,7 +8,9 @@ _LOOSE_APOSTROPHE = re.compile(r"(?<![^ '])'+|'+(?![^ '])")
 
 def normalise(text: str) -> str:
     """Upper case, in NFC. Letters, marks and digits of any script stay, and apostrophes in a word."""
-    text = unicodedata.normalize("NFC", text.upper()).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).upper()).replace(
+        "\N{RIGHT SINGLE QUOTATION MARK}", "'"
+    )
     return " ".join(_LOOSE_APOSTROPHE.sub("", "".join(map(_spoken_part, text))).split())
 
 

@@ -36,14 +36,12 @@ def decode(given: Values) -> None:
     if config.cuts is None:
         raise UserError("Name the manifest to decode with --cuts.")
     cuts = read_cuts([config.cuts])
-    if (bare := cuts.texts == "").all():
+    if (bare := cuts.texts.empty).all():
         raise UserError(
             f"{config.cuts} has no transcripts to score against. Use `earful transcribe` for such audio."
         )
     if bare.any():
-        logger.warning(
-            "These cuts have no transcript, and are not scored: %s.", some_of(cuts.ids[bare].tolist())
-        )
+        logger.warning("These cuts have no transcript, and are not scored: %s.", some_of(cuts.ids[bare]))
     checkpoint, path = read_weights(weights)
     if config.encoder not in (None, encoder := checkpoint["settings"]["encoder"]):
         raise UserError(

@@ -13,8 +13,9 @@ import numpy as np
 from earful.batch import SAMPLE_RATE, Transcript
 from earful.build import build_objective
 from earful.config import Settings, Values, setting
-from earful.data.cuts import CutTable, find_manifests
+from earful.data.cuts import CutTable
 from earful.data.loader import PaddingLoader
+from earful.data.manifest import find_manifests
 from earful.data.plan import PlanConfig
 from earful.data.splits import SplitConfig, read_splits
 from earful.data.text import normalise

@@ -14,6 +14,7 @@ from earful import atomic
 from earful.config import Settings, Values, flag, setting
 from earful.data.audio import Clip
 from earful.data.cuts import read_cuts
+from earful.data.inspection import clips_of
 from earful.data.labels import read_centroids, read_labels
 from earful.errors import UserError
 from earful.inference import InferenceConfig
@@ -44,39 +45,40 @@ def extract(paths: list[str], given: Values) -> None:
     config = ExtractConfig.from_flags(given)
     if config.out_dir is None:
         raise UserError("Name the folder to write to with --out-dir.")
-    clips = _clips(paths, config.cuts)
+    if bool(paths) == bool(config.cuts):
+        raise UserError("Name either audio files or a manifest, with --cuts.")
     centroids = torch.from_numpy(read_centroids(config.label_dir)) if config.label_dir else None
     features = _features(config, given)
+    with clips_of(paths) as files:
+        stems = Counter(Path(path).stem for path in set(paths))
+        ids = [Path(path).stem if stems[Path(path).stem] == 1 else path for path in paths]
+        clips = dict(zip(ids, files, strict=True))
+        if config.cuts:
+            cuts = read_cuts([config.cuts])
+            clips = {id: cuts.clip(row) for row, id in enumerate(cuts.ids)}
+        _write(clips, features, centroids, config.out_dir)
+
+
+def _write(clips: dict[str, Clip], features: Features, centroids: torch.Tensor | None, folder: Path) -> None:
     ids = sorted(clips, key=lambda id: -clips[id].samples)  # Like lengths share a batch.
     stream = tqdm(
         features.extract(map(clips.__getitem__, ids)), "Extracting", len(ids), disable=None, leave=False
     )
-    config.out_dir.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     if centroids is None:
         for id, frames in zip(ids, stream, strict=True):
-            with atomic.replacing(config.out_dir / _file_name(id)) as scratch, scratch.open("wb") as file:
+            with atomic.replacing(folder / _file_name(id)) as scratch, scratch.open("wb") as file:
                 np.save(file, frames.cpu().numpy())
     else:
         labels = {id: nearest(centroids, frames) for id, frames in zip(ids, stream, strict=True)}
         lines = (f"{id}\t{' '.join(map(str, labels[id].tolist()))}\n" for id in clips)
-        atomic.write_text(config.out_dir / "clusters.txt", "".join(lines))
+        atomic.write_text(folder / "clusters.txt", "".join(lines))
     kind = "features" if centroids is None else "cluster ids"
-    logger.info("Wrote the %s of %d clips, at %d Hz, to %s.", kind, len(clips), features.rate, config.out_dir)
+    logger.info("Wrote the %s of %d clips, at %d Hz, to %s.", kind, len(clips), features.rate, folder)
 
 
 def _file_name(id: str) -> str:
     return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in id) + ".npy"
-
-
-def _clips(paths: list[str], manifest: Path | None) -> dict[str, Clip]:
-    """A file's id is its stem, or its path where stems repeat."""
-    if bool(paths) == bool(manifest):
-        raise UserError("Name either audio files or a manifest, with --cuts.")
-    if manifest:
-        cuts = read_cuts([manifest])
-        return {id: cuts.clip(row) for row, id in enumerate(cuts.ids)}
-    stems = Counter(Path(path).stem for path in set(paths))
-    return {Path(path).stem if stems[Path(path).stem] == 1 else path: Clip.of_file(path) for path in paths}
 
 
 def _features(config: ExtractConfig, given: Values) -> Features:

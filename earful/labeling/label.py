@@ -11,8 +11,9 @@ from typing import Any
 from earful import atomic
 from earful.config import Settings, Values, flag, setting
 from earful.console import log_to_console
-from earful.data.cuts import CutTable, find_manifests, read_cuts
+from earful.data.cuts import CutTable, read_cuts
 from earful.data.labels import MOST_CLUSTERS, read_labels, write_labels
+from earful.data.manifest import find_manifests
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import Clustering
@@ -126,7 +127,7 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
 
 def _import(config: LabelConfig, cuts: CutTable, train: CutTable) -> None:
     store = read_fairseq_labels(config.from_fairseq, cuts, config.label_rate, config.num_clusters)
-    labelled = cuts.take([cut_id in store for cut_id in cuts.ids])
+    labelled = cuts.take(store.covers(cuts))
     store.check_usable(train, labelled)
     write_labels(config.label_dir, ((cut_id, store[cut_id]) for cut_id in labelled.ids), store.info)
     _announce(config.label_dir, store.info, labelled)

@@ -1,0 +1,139 @@
+"""A list with a row per utterance: CSV, TSV, JSON Lines, or fairseq's .tsv."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from earful.corpora.columns import NAMES, TIMES, assign_roles, unit_of
+from earful.corpora.corpus import Corpus, Utterance, ids_of_files, name_and_split, split_named, tidy
+from earful.corpora.locator import AUDIO_SUFFIXES, Locator
+from earful.corpora.tables import Row, read_rows
+from earful.corpora.text_files import TextReader
+from earful.corpora.times import TimeParser
+from earful.errors import UserError, some_of
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def at_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path}, line {number}: {error}") from None
+
+
+def read_list(path: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
+    if fairseq := _fairseq_rows(path, reader, audio_root):
+        return _to_corpus(path, fairseq, None)
+    return _to_corpus(path, read_rows(path, reader.lines(path)), audio_root)
+
+
+def _fairseq_rows(path: Path, reader: TextReader, audio_root: Path | None) -> list[Row]:
+    """A root folder, then a path per line, perhaps with its sample count. NAME.wrd has the words."""
+    lines = ((number, line.strip().split("\t")) for number, line in reader.lines(path) if line.strip())
+    _, (root, *others) = next(lines, (0, [""]))
+    is_folder = (
+        "/" in root.replace("\\", "/") or root in (".", "..") or path.with_name(root[:99] or "_").is_dir()
+    )
+    if others or not is_folder or root.lower().endswith(AUDIO_SUFFIXES) or path.suffix.lower() != ".tsv":
+        return []
+    rows: list[Row] = []
+    for number, (name, *count) in lines:
+        if not (name.strip().lower().endswith(AUDIO_SUFFIXES) and all(n.strip().isdigit() for n in count)):
+            if not rows:  # The first line was a title.
+                return []
+            raise UserError(f"{path}, line {number} is not an audio file and its number of samples.")
+        rows.append((number, {"path": f"{audio_root.absolute() if audio_root else root}/{name.strip()}"}))
+    if rows and (words := path.with_suffix(".wrd")).is_file():
+        texts = [line for _, line in reader.lines(words)]
+        if len(texts) < len(rows) or any(map(str.strip, texts[len(rows) :])):
+            raise UserError(f"{words} has {len(texts)} lines, and {path} {len(rows)} files. Each needs one.")
+        rows = [(number, row | {"text": text}) for (number, row), text in zip(rows, texts, strict=False)]
+    return rows
+
+
+def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corpus:
+    name, split = name_and_split(path)
+    corpus, entries, ignored = Corpus(name), [], dict[str, None]()
+    for number, row in rows:
+        with at_line(path, number):
+            roles = assign_roles(tuple(row))
+            if "path" not in roles:
+                raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
+            ignored |= dict.fromkeys(row.keys() - roles.values())
+            values = {
+                role: _as_text(row[name], name) for role, name in roles.items() if row[name] is not None
+            }
+        if values.get("path"):
+            entries.append((number, values, roles))
+        else:
+            corpus.rejected[f"{path}, line {number}"] = "it names no audio file"
+    if (unread := sorted(filter(None, ignored))) and not any("text" in values for _, values, _ in entries):
+        logger.warning(
+            "%s has no column named text, so it gives no transcripts. Not read: %s.",
+            path,
+            some_of(unread, 10),
+        )
+
+    locator = Locator(path, [values["path"] for _, values, _ in entries], audio_root)
+    files = {entry: locator.locate(entry) for entry in {values["path"] for _, values, _ in entries}}
+    recordings = ids_of_files(set(files.values()), path.parent)
+    parse = TimeParser(values[role] for _, values, _ in entries for role in TIMES if role in values)
+    segmented = any(values.get("start") or values.get("end") for _, values, _ in entries)
+    seen: dict[object, tuple[int, Utterance]] = {}
+    for number, values, roles in entries:
+        file = files[values["path"]]
+        with at_line(path, number):
+            span, seconds = _times(values, roles, parse, segmented)
+            id = recordings[file] + (f"-{round(1000 * span[0]):08}" if span else "")
+            own_split = split_named(values["split"]) or "train" if values.get("split") else split
+            speaker, text = tidy(values.get("speaker")), tidy(values.get("text"))
+            utterance = Utterance(
+                values.get("id") or id,
+                file,
+                own_split,
+                speaker,
+                text,
+                span,
+                recording=recordings[file],
+                stated_seconds=seconds,
+            )
+            line, first = seen.setdefault((file, span), (number, utterance))
+            if replace(first, id=utterance.id) != utterance:
+                raise UserError(
+                    f"line {line} describes the same audio otherwise. Keep one of them, or add the columns "
+                    "start and end, in seconds."
+                )
+    corpus.utterances = [utterance for _, utterance in seen.values()]
+    return corpus
+
+
+def _as_text(value: Any, name: str) -> str:
+    if isinstance(value, dict) and isinstance(value.get("path"), str):  # Hugging Face's audio feature.
+        value = value["path"]
+    if isinstance(value, dict | list):
+        raise UserError(f"{name} is neither text nor a number.")
+    return str(value).strip()
+
+
+def _times(
+    values: dict[str, str], roles: dict[str, str], parse: TimeParser, segmented: bool
+) -> tuple[tuple[float, float] | None, float | None]:
+    """The row's span, or else the length that it states for the whole file."""
+    if not segmented:  # The length is measured anyway, so a bad one does no harm.
+        with suppress(UserError, KeyError):
+            return None, parse(values["duration"]) * unit_of(roles["duration"])
+        return None, None
+    times = {role: parse(values[role]) * unit_of(roles[role]) for role in TIMES if values.get(role)}
+    if not times:
+        return None, None
+    has_end = "end" in times or "duration" in times
+    if values.get("start") == "" or (not has_end and "" in (values.get("end"), values.get("duration"))):
+        raise UserError("the segment lacks its start or its end. Give both, or neither for the whole file.")
+    start = times.get("start", 0.0)
+    return (start, times.get("end", start + times.get("duration", math.inf))), None

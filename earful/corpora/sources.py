@@ -1,0 +1,50 @@
+"""Telling what kind of corpus a path holds."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from earful.corpora.corpus import Corpus, slug, split_named
+from earful.corpora.folder import read_folder
+from earful.corpora.kaldi import read_kaldi
+from earful.corpora.lhotse_cuts import holds_cuts, read_lhotse
+from earful.corpora.librispeech import find_splits, read_librispeech
+from earful.corpora.lists import read_list
+from earful.corpora.locator import AUDIO_SUFFIXES
+from earful.corpora.text_files import TextReader
+from earful.errors import UserError, some_of
+
+logger = logging.getLogger(__name__)
+
+_LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json")
+
+
+def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
+    if source.name == "wav.scp" or (source / "wav.scp").is_file():
+        return read_kaldi(source if source.is_dir() else source.parent, reader, audio_root)
+    if source.name.lower().endswith(AUDIO_SUFFIXES) and not source.is_dir():
+        raise UserError(f"{source} is one audio file. Name its folder, or a list of files.")
+    if not source.is_dir():
+        if holds_cuts(source, reader):
+            return read_lhotse(source, audio_root)
+        return read_list(source, reader, audio_root)
+    if splits := find_splits(source):
+        return read_librispeech("librispeech", splits, reader)
+    entries = sorted(path for path in source.iterdir() if not path.name.startswith("."))
+    lists = [path for path in entries if path.suffix.lower() in _LIST_SUFFIXES and path.is_file()]
+    parts = [path for path in entries if path.is_dir() and (path / "wav.scp").is_file()]
+    parts = parts or [path for path in lists if split_named(path.stem) in ("train", "dev", "test")]
+    if any(split_named(path.stem) for path in parts):  # As Kaldi, Common Voice and fairseq lay out splits.
+        logger.info("%s is read through %s.", source, some_of([path.name for path in parts], 10))
+        return join(slug(source.name), (read_source(path, reader, audio_root) for path in parts))
+    if unread := [path.name for path in parts + lists if not path.name.lower().startswith("metadata.")]:
+        logger.warning("%s is read as a folder of audio. To read %s, name that.", source, some_of(unread))
+    return read_folder(source, reader, audio_root)
+
+
+def join(name: str, parts: Iterable[Corpus]) -> Corpus:
+    corpus = Corpus(name or "audio")
+    for part in parts:
+        corpus.utterances += part.utterances
+        corpus.rejected |= part.rejected
+    return corpus

@@ -1,0 +1,152 @@
+"""Manifests as one memory-mapped file of columns: parsing millions of cuts takes minutes and gigabytes.
+
+The file holds the text of each string column end to end, then each column of numbers, then its layout.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+import mmap
+import shutil
+import tempfile
+from array import array
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from earful import atomic
+from earful.data.manifest import Cut, parse_cut, read_manifest
+from earful.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_STRINGS = ("id", "speaker", "text", "path")
+_NUMBERS = ("channel", "start", "samples", "id_key", "group_key")
+_WORTH_KEEPING = 2**20  # Bytes of manifests. Less is parsed in about a second.
+_LAYOUT_BYTES = 1024
+
+
+def key_of(name: str) -> int:
+    """Stands for a name in arrays. Sorting by it is a shuffle that is the same on every machine."""
+    return int.from_bytes(hashlib.sha256(encoded(name)).digest()[:8]) - 2**63
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")  # File names need not be valid Unicode.
+
+
+@dataclass(frozen=True)
+class Index:
+    """Columns are in the manifests' order. `order` lists the distinct cuts by id."""
+
+    content: mmap.mmap
+    layout: dict[str, Any]  # name -> (byte offset, count)
+
+    def numbers(self, name: str) -> np.ndarray:
+        offset, count = self.layout[name]
+        return np.frombuffer(self.content, np.int64, count, offset)
+
+    def strings(self, name: str) -> tuple[memoryview, np.ndarray]:
+        """A column's bytes, and the bounds of each cut's part of them."""
+        offset, count = self.layout[name]
+        return memoryview(self.content)[offset : offset + count], self.numbers(f"{name}_bounds")
+
+
+def open_index(manifests: Sequence[Path]) -> Index:
+    """The index of large manifests is kept beside the first of them, until one of them changes."""
+    present = [path for path in manifests if path.is_file()]
+    if len(present) == len(manifests) and sum(path.stat().st_size for path in present) >= _WORTH_KEEPING:
+        try:
+            return _open_kept(manifests)
+        except OSError as error:
+            logger.warning("The manifests' index cannot be kept (%s), so each start builds it.", error)
+    with tempfile.TemporaryFile() as file:
+        _write(manifests, file, inputs="", scratch=None)
+        return _map(file)
+
+
+def _open_kept(manifests: Sequence[Path]) -> Index:
+    names = ascii([str(path.resolve()) for path in manifests])
+    inputs = _digest(ascii([_VERSION, [(p.stat().st_size, p.stat().st_mtime_ns) for p in manifests]]))
+    path = manifests[0].with_name(f".index-{_digest(names)}")
+
+    def current() -> Index | None:
+        with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+            index = _map(file)
+            return index if index.layout["inputs"] == inputs else None
+        return None
+
+    if index := current():
+        return index
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # One rank builds it, and the others find it built.
+        if index := current():
+            return index
+        logger.info("Indexing the manifests, once.")
+        with atomic.replacing(path) as scratch, scratch.open("w+b") as file:
+            _write(manifests, file, inputs, path.parent)
+            return _map(file)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _map(file: IO[bytes]) -> Index:
+    file.flush()
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return Index(content, json.loads(content[-_LAYOUT_BYTES:]))
+
+
+def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Path | None) -> None:
+    layout: dict[str, Any] = {"inputs": inputs}
+    columns = {name: array("q") for name in _NUMBERS} | {
+        f"{name}_bounds": array("q", [0]) for name in _STRINGS
+    }
+    first_with_id: dict[str, tuple[int, int]] = {}  # id -> (row, hash of its audio)
+    with ExitStack() as stack:
+        texts = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in _STRINGS]
+        bounds = [columns[f"{name}_bounds"] for name in _STRINGS]
+        for manifest in manifests:
+            for cut in read_manifest(manifest, _parse_file_cut):
+                entry = len(first_with_id), hash(cut[3:7])
+                if (first := first_with_id.setdefault(cut.id, entry)) is not entry:
+                    if first[1] != entry[1]:
+                        raise UserError(
+                            f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. "
+                            "Labels are stored by id, so make the ids unique."
+                        )
+                    continue
+                for value, text, ends in zip(cut, texts, bounds, strict=False):
+                    ends.append(ends[-1] + text.write(encoded(value)))
+                numbers = (*cut[4:7], key_of(cut.id), key_of(cut.speaker or cut.recording))
+                for name, number in zip(_NUMBERS, numbers, strict=True):
+                    columns[name].append(number)
+        for name, text in zip(_STRINGS, texts, strict=True):
+            layout[name] = file.tell(), text.tell()
+            text.seek(0)
+            shutil.copyfileobj(text, file)
+    if not first_with_id:
+        raise UserError(f"There are no cuts in {', '.join(map(str, manifests))}. Prepare the corpus again.")
+    columns["order"] = array("q", (first_with_id[id][0] for id in sorted(first_with_id)))
+    file.write(bytes(-file.tell() % 8))
+    for name, column in columns.items():
+        layout[name] = file.tell(), len(column)
+        file.write(column)
+    file.write(json.dumps(layout).encode().ljust(_LAYOUT_BYTES))
+
+
+def _parse_file_cut(fields: dict[str, Any]) -> Cut:
+    cut = parse_cut(fields)
+    if cut.path.endswith("|"):
+        raise UserError(
+            f"the audio of cut {cut.id} comes from a command. `earful prepare --allow-commands 1` on this "
+            "manifest stores it."
+        )
+    return cut

@@ -1,0 +1,88 @@
+"""Finding and parsing lhotse cut manifests."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from earful.batch import SAMPLE_RATE
+from earful.data.audio import ALL_CHANNELS
+from earful.errors import UserError
+
+Parsed = TypeVar("Parsed")
+
+
+class Cut(NamedTuple):
+    id: str
+    speaker: str  # Empty where unknown, like `text`.
+    text: str
+    path: str  # As in Kaldi, a command that prints the audio ends in |.
+    channel: int
+    start: int  # At 16 kHz, like `samples`.
+    samples: int
+    recording: str
+
+
+def find_manifests(folder: Path, split: str = "") -> list[Path]:
+    """The manifests in `folder` whose split begins with `split`."""
+    if not folder.is_dir():
+        raise UserError(
+            f"The manifest folder {folder} does not exist. Run ./prepare.sh or `earful prepare`, "
+            "or name another with --manifest-dir."
+        )
+    return sorted(path for end in ("jsonl.gz", "jsonl") for path in folder.glob(f"[!.]*_cuts_{split}*.{end}"))
+
+
+def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
+    if not path.is_file():
+        raise UserError(f"The manifest {path} does not exist. Check the path, or run `earful prepare`.")
+    number = 0
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):  # noqa: B007
+                if line.strip():
+                    yield parse(json.loads(line))
+    except UserError as error:
+        raise UserError(f"{path}, line {number}: {error}") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
+        raise UserError(f"The manifest {path} is damaged ({error}). Prepare the corpus again.") from error
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise UserError(
+            f"{path}, line {number} is not a lhotse cut with a recording ({error!r}). "
+            "Make cut manifests with `earful prepare`."
+        ) from error
+
+
+def parse_cut(cut: dict[str, Any]) -> Cut:
+    remedy = "Write its audio to a file first, as lhotse's `CutSet.save_audios` does."
+    if cut["type"] not in ("MonoCut", "MultiCut", "Cut"):
+        raise UserError(f"a {cut['type']} cannot be read. {remedy}")
+    recording = cut["recording"]
+    for transform in recording.get("transforms") or []:
+        if transform["name"] != "Resample":
+            raise UserError(
+                f"the {transform['name']} transform of cut {cut['id']} cannot be applied. {remedy}"
+            )
+    wanted = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
+    source = next((s for s in recording["sources"] if set(wanted) <= set(s["channels"])), None)
+    if (
+        not source
+        or source["type"] not in ("file", "command")
+        or len(wanted) not in (1, len(source["channels"]))
+    ):
+        raise UserError(f"cut {cut['id']} is not one channel, or all channels, of one audio file. {remedy}")
+    if cut["start"] < 0 or cut["duration"] <= 0:
+        raise UserError(f"cut {cut['id']} has a negative start or no duration. Remove it.")
+    supervisions = sorted(cut.get("supervisions") or [], key=lambda supervision: supervision["start"])
+    return Cut(
+        id=str(cut["id"]),
+        speaker=str(next((s["speaker"] for s in supervisions if s.get("speaker")), "")),
+        text=" ".join(supervision["text"] for supervision in supervisions if supervision.get("text")),
+        path=source["source"] + " |" * (source["type"] == "command"),
+        channel=source["channels"].index(wanted[0]) if len(wanted) == 1 else ALL_CHANNELS,
+        start=round(cut["start"] * SAMPLE_RATE),
+        samples=round(cut["duration"] * SAMPLE_RATE),
+        recording=str(recording["id"]),
+    )
