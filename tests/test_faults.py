@@ -58,7 +58,7 @@ def test_full_disk_then_a_truncated_checkpoint(job, exp):
     original = shutil.copy(exp / "last.pt", exp.parent)
     os.truncate(exp / "checkpoint-6.pt", 1000)
     output = job(status=0, max_updates=6)
-    assert "checkpoint-6.pt is damaged" in output and "Going on from checkpoint-3.pt" in output
+    assert "checkpoint-6.pt is damaged" in output and "Going on from epoch-1.pt" in output
     assert_same_weights(exp / "last.pt", original)
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from earful import atomic
 from earful.corpora.summary import Notes, write_notes
@@ -31,6 +31,7 @@ class Ledger:
     @classmethod
     def of(cls, folder: Path, corpus: str) -> Self:
         path = folder / f"{corpus}{_SUFFIX}"
+        stored: dict[str, Any]
         try:
             stored = json.loads(path.read_text()) if path.exists() else {"format_version": FORMAT_VERSION}
             if (version := stored.pop("format_version")) > FORMAT_VERSION:

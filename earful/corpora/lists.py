@@ -66,9 +66,7 @@ def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corp
             if "path" not in roles:
                 raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
             ignored |= dict.fromkeys(row.keys() - roles.values())
-            values = {
-                role: _as_text(row[name], name) for role, name in roles.items() if row[name] is not None
-            }
+            values = {role: _as_text(row[name], name) for role, name in roles.items()}
         if values.get("path"):
             entries.append((number, values, roles))
         else:
@@ -118,7 +116,7 @@ def _as_text(value: Any, name: str) -> str:
         value = value["path"]
     if isinstance(value, dict | list):
         raise UserError(f"{name} is neither text nor a number.")
-    return str(value).strip()
+    return "" if value is None else str(value).strip()
 
 
 def _times(

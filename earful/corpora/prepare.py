@@ -167,7 +167,7 @@ def _require_enough(findings: list[Finding], ledger: Ledger, origin: str, least:
 
 
 def _audio_by_id(manifests: list[Path]) -> dict[str, tuple[str, int, int]]:
-    audio = {}
+    audio: dict[str, tuple[str, int, int]] = {}
     for manifest in manifests:
         with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
             audio |= {

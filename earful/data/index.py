@@ -123,9 +123,9 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Pat
                             "Labels are stored by id, so make the ids unique."
                         )
                     continue
-                for value, text, ends in zip(cut, texts, bounds, strict=False):
+                for value, text, ends in zip(cut[:4], texts, bounds, strict=True):
                     ends.append(ends[-1] + text.write(encoded(value)))
-                numbers = (*cut[4:7], key_of(cut.id), key_of(cut.speaker or cut.recording))
+                numbers = (*cut[4:7], key_of(cut.id), key_of(cut.speaker.casefold() or cut.recording))
                 for name, number in zip(_NUMBERS, numbers, strict=True):
                     columns[name].append(number)
         for name, text in zip(_STRINGS, texts, strict=True):

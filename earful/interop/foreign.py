@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from earful.build import COMPONENTS, build_objective, choose, section_of
-from earful.config import Values
+from earful.config import Settings, Values
 from earful.data.vocabulary import Vocabulary
 from earful.errors import UserError, some_of
 from earful.models.backbone import BackboneConfig
@@ -134,7 +134,8 @@ def _in_backbone(name: str, names: Names) -> bool:
 def _complete(given: Values) -> Values:
     large = given.get("encoder_embed_dim", 0) >= _LARGE_WIDTH
     values = choose(given | {"preset": "large" if large else "base"})
-    for section in (BackboneConfig, *(section_of(kind, values) for kind in COMPONENTS)):
+    sections: list[type[Settings]] = [BackboneConfig, *(section_of(kind, values) for kind in COMPONENTS)]
+    for section in sections:
         values |= section.from_values(given).to_values()
     return values
 
