@@ -5,21 +5,26 @@ wherever the library allows it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
-from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
+from earful.batch import FRAME_HOP, SAMPLE_RATE
 from earful.build import COMPONENTS, build_objective, build_optimizer, choose
+from earful.config import Values
 from earful.objectives.masking import span_mask
 from earful.presets import preset_values
 from earful.training.step import StepConfig, Stepper
+from earful.training.trial import synthetic_batch
 from earful.training.world import World
 
 Update = Callable[[], object]
+MATRIX_PRODUCTS = 20
 _CLASSES = 504
 
 
@@ -42,17 +47,45 @@ class Workload:
         return 0.1 * torch.randn(self.rows, self.samples)
 
 
-def earful(load: Workload, **flags: Any) -> Update:
-    """The trainer's own `Stepper`, with the preset's settings."""
+def _settings(load: Workload, flags: Values) -> Values:
     choices = choose(flags)
     values = preset_values(choices["preset"], [choices[kind] for kind in COMPONENTS]) | choices
-    values |= {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision} | flags
+    return values | {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision} | flags
+
+
+def earful(load: Workload, **flags: Any) -> Update:
+    """The trainer's own `Stepper`, with the preset's settings.
+
+    The Zipformer's regularisers act most often when a run begins, so it is timed at its slowest.
+    """
+    values = _settings(load, flags)
     objective = build_objective(values)
     stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), World(load.device))
-    rng = np.random.default_rng(0)
-    labels = list(rng.integers(_CLASSES, size=(load.rows, load.frames)))
-    batch = Batch(load.audio(), objective.target_drawer()(load.rows, load.samples, labels, rng))
-    return lambda: stepper.update([batch], batch.targets.count, rate_factor=0.01)
+    batch, seeds = synthetic_batch(objective, load.rows, load.samples, _CLASSES), count()
+    return lambda: stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, rate_factor=0.01)
+
+
+def useful_operations(load: Workload, **flags: Any) -> float:
+    """Those of the matrix products and convolutions. The backward pass has twice the forward pass's."""
+    objective = build_objective(_settings(load, flags)).to("meta").eval()
+    batch = synthetic_batch(objective, load.rows, load.samples, _CLASSES).map(lambda part: part.to("meta"))
+    with FlopCounterMode(display=False) as counter:
+        objective(batch)
+    return 3 * counter.get_total_flops()
+
+
+def matrix_products(load: Workload) -> Update:
+    """The most that the device can do."""
+    size = matrix_size(load)
+    matrix = torch.randn(size, size, device=load.device).to(
+        torch.bfloat16 if load.precision == "bf16" else torch.float32
+    )
+    product = torch.empty_like(matrix)
+    return lambda: [torch.mm(matrix, matrix, out=product) for _ in range(MATRIX_PRODUCTS)]
+
+
+def matrix_size(load: Workload) -> int:
+    return 8192 if load.device.type == "cuda" else 2048
 
 
 def transformers_wav2vec2(load: Workload) -> Update:

@@ -1,76 +1,55 @@
-"""Seconds per training update, beside transformers and torchaudio: `python -m benchmarks.step`.
-
-Each contender lives in a process of its own, so that Earful's allocator setting reaches no other.
-They take turns, so that a change in the machine's load hits all alike.
-"""
+"""Seconds per training update, beside transformers and torchaudio: `python -m benchmarks.step`."""
 
 import argparse
-import importlib.util
-import multiprocessing
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection
-
-import torch
 
 from benchmarks import contenders
-from benchmarks.contenders import Update, Workload
+from benchmarks.contenders import MATRIX_PRODUCTS, Update, Workload
+from benchmarks.race import DEVICE, Contender, describe_hardware, race
+from earful.config import Values
 from earful.training.device import keep_heap
 
-Builder = Callable[[Workload], Update]
-_WARM_UP = 2
+# peer -> (its update, the flags of each of our models that it is compared with)
+HEATS: dict[str, tuple[Callable[[Workload], Update], dict[str, Values]]] = {
+    "transformers": (contenders.transformers_wav2vec2, {"wav2vec 2.0 Base": {"objective": "wav2vec2"}}),
+    "torchaudio": (
+        contenders.torchaudio_hubert,
+        {
+            "HuBERT Base": {},
+            "Zipformer Base": {"encoder": "zipformer"},
+            "Zipformer Base, fbank": {"encoder": "zipformer", "frontend": "fbank"},
+        },
+    ),
+}
 
 
-def _with_kept_heap(build: Builder, load: Workload) -> Update:
+def _with_kept_heap(build: Callable[[Workload], Update], load: Workload) -> Update:
     keep_heap()
     return build(load)
 
 
-def _field(load: Workload, objective: str) -> dict[str, Builder]:
-    """Earful first, then its peers."""
-    field: dict[str, Builder] = {"Earful": partial(contenders.earful, objective=objective)}
-    name, peer = {
-        "wav2vec2": ("transformers", contenders.transformers_wav2vec2),
-        "hubert": ("torchaudio", contenders.torchaudio_hubert),
-    }[objective]
-    if importlib.util.find_spec(name) is None:
-        print(f"{name} is not installed, so it is left out.")
-        return field
-    field[name] = peer
+def run_heat(peer: str, load: Workload, rounds: int, compile: bool) -> None:
+    build, models = HEATS[peer]
+    peers: dict[str, Contender] = {peer: partial(build, load)}
     if load.device.type == "cpu":
-        field[f"{name}, with Earful's malloc setting"] = partial(_with_kept_heap, peer)
-    return field
-
-
-def _serve(build: Builder, load: Workload, pipe: Connection) -> None:
-    update = build(load)
-    while pipe.recv():
-        began = time.perf_counter()
-        update()
-        if load.device.type == "cuda":
-            torch.cuda.synchronize()
-        pipe.send(time.perf_counter() - began)
-
-
-def race(field: dict[str, Builder], load: Workload, rounds: int) -> dict[str, list[float]]:
-    context = multiprocessing.get_context("spawn")
-    pipes, processes = {}, []
-    for name, build in field.items():
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(build, load, theirs), daemon=True))
-        processes[-1].start()
-        theirs.close()
-    times: dict[str, list[float]] = {name: [] for name in field}
-    for _ in range(_WARM_UP + rounds):
-        for name, pipe in pipes.items():
-            pipe.send(True)
-            times[name].append(pipe.recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
-        process.join()
-    return {name: seconds[_WARM_UP:] for name, seconds in times.items()}
+        peers[f"{peer}, our malloc setting"] = partial(_with_kept_heap, build, load)
+    if compile:
+        models = models | {f"{name}, compiled": flags | {"compile": True} for name, flags in models.items()}
+    ours = {name: partial(contenders.earful, load, **flags) for name, flags in models.items()}
+    times = race({"matrix": partial(contenders.matrix_products, load), **peers, **ours}, rounds)
+    median = {name: statistics.median(seconds) for name, seconds in times.items()}
+    rate = MATRIX_PRODUCTS * 2 * contenders.matrix_size(load) ** 3 / median["matrix"]
+    print(f"\nA matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")
+    for name in [*peers, *ours]:
+        line = f"{name:<34}{median[name]:7.3f} s ({min(times[name]):.3f}–{max(times[name]):.3f})"
+        if name in ours:
+            operations = contenders.useful_operations(load, **models[name])
+            ratios = ", ".join(f"{median[rival] / median[name]:.2f} ×" for rival in peers)
+            share = operations / median[name] / rate
+            line += f"  {ratios};  {operations / 1e9:,.0f} GFLOP, {share:.0%} of that rate"
+        print(line, flush=True)
 
 
 def main() -> None:
@@ -78,21 +57,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--peers", nargs="+", choices=HEATS, default=list(HEATS))
+    parser.add_argument("--compile", action="store_true", help="also time our models with --compile 1")
     flags = parser.parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    load = Workload(flags.rows, flags.seconds, device, flags.precision)
-    hardware = (
-        torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    )
-    print(f"{load.rows} × {load.seconds:g} s, {load.precision}, {hardware}, torch {torch.__version__}")
-    for objective in ("wav2vec2", "hubert"):
-        times = race(_field(load, objective), load, flags.rounds)
-        print(f"\n{objective + ' Base':<46}median s   range        time / Earful's")
-        for name, seconds in times.items():
-            median = statistics.median(seconds)
-            ratio = median / statistics.median(times["Earful"])
-            print(f"{name:<46}{median:8.3f}   {min(seconds):.3f}–{max(seconds):.3f}  {ratio:.2f}")
+    load = Workload(flags.rows, flags.seconds, DEVICE, flags.precision)
+    print(f"{load.rows} × {load.seconds:g} s, {load.precision}, {describe_hardware()}; medians and ranges")
+    for peer in flags.peers:
+        run_heat(peer, load, flags.rounds, flags.compile)
 
 
 if __name__ == "__main__":

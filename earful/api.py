@@ -51,7 +51,7 @@ class SpeechModel(nn.Module):
     def forward(
         self, waveforms: Tensor, lengths: Lengths = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        if layer is not None and not 1 <= layer <= self.num_layers:
+        if layer is not None and layer not in range(1, self.num_layers + 1):
             raise UserError(f"layer must be from 1 to {self.num_layers}, or None; it is {layer}.")
         embedded, x = self._embed(waveforms, lengths)
         return embedded.trim(self.backbone.encoder(x, embedded.lengths, layer))

@@ -206,6 +206,26 @@ def test_pieces_lose_nothing_but_silence(runs, place):
     assert covered.max() == 1 and covered[variance > 0].all()
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "seconds", "keeps_text"),
+    [
+        ("joined.mp3", lambda content: content * 2, 20, True),
+        ("unstated.mp3", lambda content: content.replace(b"Xing", bytes(4)), 10, True),
+        ("joined.ogg", lambda content: content * 2, 20, True),
+        ("cut.ogg", lambda content: content[:-9], None, False),
+    ],
+)
+def test_compressed_audio_is_read_to_its_true_end(prepare, tmp_path, name, change, seconds, keeps_text):
+    noise = np.random.default_rng(0).standard_normal(160_000)
+    audio = 0.1 * noise if name.endswith("ogg") else np.concatenate([0.2 * noise[:32_000], np.zeros(128_000)])
+    patch(write_audio(tmp_path / "audio" / name, audio), change)
+    (tmp_path / "audio" / name).with_suffix(".txt").write_text("words")
+    (cut,) = prepare(tmp_path / "audio").cuts.values()
+    assert cut.load_audio().size / 16_000 == pytest.approx(seconds or 9, abs=0.5 if seconds else 1)
+    assert bool(cut.supervisions[0].text) == keeps_text
+    assert name in notes(tmp_path / "out", "repaired")
+
+
 def test_the_audit_resumes_and_notices_changed_files(prepare, tmp_path, monkeypatch):
     files = [write_audio(tmp_path / f"audio/{number}.wav", melody(1, number)) for number in range(6)]
     audit, audited = auditor.audit, []

@@ -65,6 +65,7 @@ def test_a_variation_reads_as_the_clean_file(read, content):
         ("path,text\n\na.wav,well, no", "line 3 has 3 cells"),
         ("path,text\na.wav,one\na.wav,two", "line 3: line 2 describes the same audio"),
         ('path,start\na.wav,"1,234"', "line 2: 1,234 may be 1.234 or 1234"),
+        ("path,onset,offset\na.wav,1,2", "bound segments with onset"),
         ("path,start\na.wav,nan", "line 2: 'nan' is not a time"),
         ("path,start\na.wav,-1", "line 2: '-1' is not a time"),
         ("path,start,end\na.wav,,3", "line 2: the segment lacks"),
@@ -121,10 +122,12 @@ def test_what_a_program_writes_is_read_back(read, texts, names, separator, quoti
 
 @seeded
 @given(
-    st.lists(st.text('ab "', max_size=8), min_size=1, max_size=5), st.permutations(["path", "text", "note"])
+    st.lists(st.text('ab "', max_size=8), min_size=1, max_size=5),
+    st.permutations(["path", "text", "note"]),
+    st.sampled_from([".wav", ""]),
 )
-def test_stray_quotes_in_a_tsv_swallow_nothing(read, texts, names):
-    rows = [{"path": f"{number}.wav", "text": text, "note": "x"} for number, text in enumerate(texts)]
+def test_stray_quotes_in_a_tsv_swallow_nothing(read, texts, names, suffix):
+    rows = [{"path": f"{number}{suffix}", "text": text, "note": "x"} for number, text in enumerate(texts)]
     lines = [names, *([row[name] for name in names] for row in rows)]
     utterances = read("\n".join(map("\t".join, lines)))
     assert [(u.id, normalise(u.text or "")) for u in utterances] == [

@@ -155,6 +155,26 @@ def test_joined_sources_have_distinct_ids(prepare, root, tmp_path, together, nam
     assert len(read_cuts(find_manifests(tmp_path / "out"))) == 4
 
 
+def test_a_list_joined_to_its_folder_keeps_its_transcripts(prepare, root, tmp_path):
+    prepare(root, write(root, z_csv="path,text\na.wav,one") / "z.csv")
+    assert list(read_cuts(find_manifests(tmp_path / "out")).texts) == ["one", ""]
+
+
+def test_test_data_does_not_reach_training_unnoticed(prepare, root, tmp_path):
+    assert list(prepare(shutil.copytree(root, tmp_path / "set/test")).splits) == ["set_cuts_test.jsonl.gz"]
+    write(root, all_csv="path\na.wav", test1_csv="path\na.wav", odd_csv="path,split\nb.wav,holdout")
+    assert "in the training data too" in prepare(root / "all.csv", root / "test1.csv").err
+    assert "line 2: the split holdout" in prepare(root / "odd.csv", fails=True).err
+
+
+def test_transcripts_in_a_folder_of_their_own(prepare, tmp_path):
+    for speaker in ("Val Kilmer", "Training Room"):
+        write_audio(tmp_path / f"set/wav/{speaker}/{speaker[0]}.wav", melody(1))
+        write(tmp_path / f"set/txt/{speaker}", **{f"{speaker[0]}_txt": speaker})
+    result = prepare(tmp_path / "set")
+    assert result.texts == result.speakers == {"V": "Val Kilmer", "T": "Training Room"}
+
+
 def test_splits_prepared_one_by_one_add_up(prepare, root):
     write(root, train_csv="path\na.wav", test_csv="path\nb.wav")
     prepare(root / "train.csv")

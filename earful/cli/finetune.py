@@ -1,6 +1,8 @@
 from earful.build import RECOGNITION
-from earful.cli.training import run_training
+from earful.cli.training import parse_training_flags
+from earful.job.run import train
 
 
 def run(arguments: list[str]) -> None:
-    run_training("finetune", "Train a speech recogniser.", arguments, {"objective": RECOGNITION})
+    purpose = "Train a speech recogniser. The same command again resumes."
+    train(parse_training_flags("finetune", purpose, arguments, {"objective": RECOGNITION}))

@@ -1,5 +1,7 @@
-from earful.cli.training import run_training
+from earful.cli.training import parse_training_flags
+from earful.job.run import train
 
 
 def run(arguments: list[str]) -> None:
-    run_training("pretrain", "Pretrain a speech encoder.", arguments, {})
+    purpose = "Pretrain a speech encoder. The same command again resumes."
+    train(parse_training_flags("pretrain", purpose, arguments, {}))

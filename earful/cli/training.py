@@ -1,18 +1,26 @@
-"""The flags that `earful pretrain` and `earful finetune` share."""
+"""The flags that `earful pretrain`, `finetune` and `bench` share."""
+
+from collections.abc import Collection, Sequence
 
 from earful.build import RECOGNITION, Choices
 from earful.cli.flags import Parser
-from earful.config import Values
+from earful.config import Settings, Values
 from earful.errors import UserError
 from earful.job.finetuning import FinetuningConfig
-from earful.job.run import train
 from earful.job.settings import all_sections, defaults, sections
 
 
-def run_training(command: str, purpose: str, arguments: list[str], fixed: Values) -> None:
+def parse_training_flags(
+    command: str,
+    purpose: str,
+    arguments: list[str],
+    fixed: Values,
+    own: Sequence[type[Settings]] = (),
+    without: Collection[str] = (),
+) -> Values:
     """`fixed` holds the settings that the command decides, and that are no flags of it."""
     description = (
-        f"{purpose} The same command again resumes. This help shows the flags and defaults of the chosen "
+        f"{purpose} This help shows the flags and defaults of the chosen "
         "components and preset: try `--encoder zipformer --preset small --help`."
     )
     parser = Parser(command, description, add_help=False)
@@ -26,5 +34,5 @@ def run_training(command: str, purpose: str, arguments: list[str], fixed: Values
     parser.usage = f"earful {command} [FLAGS]"
     # Other components' flags are parsed too, so that their refusal can say what they need.
     shown = sections if {"-h", "--help"} & set(arguments) else all_sections
-    parser.add_settings(shown(default), default, without=fixed)
-    train(parser.given(arguments) | fixed)
+    parser.add_settings([*own, *shown(default)], default, without={*fixed, *without})
+    return parser.given(arguments) | fixed

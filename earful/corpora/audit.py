@@ -54,7 +54,7 @@ def _inspect_output(command: str, copy: Path, channel: int) -> tuple[AudioFacts,
             said = " ".join(done.stderr.decode(errors="replace").split())[-200:]
             raise UnreadableAudio(f"its command failed ({said or done.returncode})")
         facts, loudness = inspect_audio(output.name, copy, channel, must_copy=True)
-    return replace(facts, repairs=(), seconds_lost=0), loudness  # A header in a pipe cannot know the length.
+    return replace(facts, repairs=(), lost_end=False), loudness  # A header in a pipe cannot know the length.
 
 
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:
@@ -85,7 +85,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
         return Verdict(rejection="it is all silence")
 
     length = (end - start) / SAMPLE_RATE
-    if utterance.text and ends == math.inf and facts.seconds_lost > _SLACK:
+    if utterance.text and ends == math.inf and facts.lost_end:
         keeps_text = False
         repairs.append("its end is missing, so its transcript is left out")
     elif utterance.text and length > _LONGEST_TRANSCRIBED:

@@ -23,7 +23,7 @@ from earful.prefetch import prefetch
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # Of the audit's rules.
+_VERSION = 2  # Of the audit's rules.
 _SECONDS_BETWEEN_LINES = 60
 
 

@@ -13,7 +13,7 @@ NO_AUDIO = "it is a transcript without audio"
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["dev", "val", "valid", "validation", "development"], "dev"),
-    **dict.fromkeys(["test", "eval"], "test"),
+    **dict.fromkeys(["test", "testing", "eval"], "test"),
 }
 
 
@@ -35,6 +35,7 @@ class Corpus:
     name: str
     utterances: list[Utterance] = field(default_factory=list)
     rejected: dict[str, str] = field(default_factory=dict)  # path -> reason
+    has_lists: bool = False  # Whose relative paths had to be located.
 
 
 def tidy(text: str | None) -> str | None:
@@ -47,20 +48,25 @@ def slug(name: str) -> str:
 
 
 def split_named(name: str) -> str | None:
-    """`valid_clean` and `clean-dev` both give `dev-clean`."""
-    words = slug(name).lower().split("-")
-    for place in (0, -1):
-        if words[place] in _SPLIT_WORDS:
-            return "-".join([_SPLIT_WORDS[words.pop(place)], *words])
-    return None
+    """`valid_clean` and `clean-dev` both give `dev-clean`. A name with spaces, as of a person, gives none."""
+    words = [word for word in re.findall(r"\d+|[^\W\d_]+", name.lower()) if word != "cuts"]
+    splits = [word for word in words if word in _SPLIT_WORDS]
+    if not splits or " " in name:
+        return None
+    words.remove(splits[0])
+    return "-".join([_SPLIT_WORDS[splits[0]], *words])
+
+
+def is_plain_split(name: str) -> bool:
+    return name.lower() in _SPLIT_WORDS
 
 
 def name_and_split(source: Path) -> tuple[str, str]:
     """A source named after a split belongs to the corpus of its folder."""
-    own = source.name if source.is_dir() else source.name.partition(".")[0]
+    own = source.name if source.is_dir() else Path(source.name.removesuffix(".gz")).stem
     corpus, _, part = own.partition("_cuts_")
     if part:
-        return slug(corpus), split_named(part) or "train"
+        return slug(corpus) or "audio", split_named(part) or "train"
     if split := split_named(own):
         return slug(source.parent.name) or "audio", split
     return slug(own) or "audio", "train"

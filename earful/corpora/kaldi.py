@@ -15,7 +15,7 @@ from earful.errors import UserError
 def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
     """A line's first word -> its number, and the rest of it. A file that is absent has no lines."""
     entries: dict[str, tuple[int, str]] = {}
-    for number, line in reader.lines(path) if path.is_file() else ():
+    for number, line in reader.lines(path) if path.exists() or path.is_symlink() else ():
         if line.strip():
             key, *rest = line.split(maxsplit=1)
             value = "".join(rest).strip()
@@ -27,7 +27,7 @@ def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
 
 def read_kaldi(folder: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
     name, split = name_and_split(folder)
-    corpus = Corpus(name)
+    corpus = Corpus(name, has_lists=True)
     audio, segments, texts, speakers = (
         read_keyed(folder / file, reader) for file in ("wav.scp", "segments", "text", "utt2spk")
     )

@@ -45,13 +45,14 @@ def read_lhotse(path: Path, audio_root: Path | None) -> Corpus:
             )
             for cut in cuts
         ],
+        has_lists=True,
     )
 
 
 def _parts(fields: dict[str, Any]) -> Iterator[Cut]:
     """A long cut with several transcribed supervisions stands for those."""
     supervisions = fields.get("supervisions") or []
-    if fields["duration"] <= LONGEST_UNCUT or sum(bool(part.get("text")) for part in supervisions) < 2:
+    if fields.get("duration", 0) <= LONGEST_UNCUT or sum(bool(part.get("text")) for part in supervisions) < 2:
         yield parse_cut(fields)
         return
     for part in supervisions:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +18,10 @@ from earful.corpora.times import TimeParser
 from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
+
+_OTHER_BOUNDS = re.compile(
+    r"onset.*|from|to|(start|end|begin|stop|offset)\W*_?(sample|frame|idx|index)s?\W?", re.I
+)
 
 
 @contextmanager
@@ -34,7 +39,7 @@ def read_list(path: Path, reader: TextReader, audio_root: Path | None) -> Corpus
 
 
 def _fairseq_rows(path: Path, reader: TextReader, audio_root: Path | None) -> list[Row]:
-    """A root folder, then a path per line, perhaps with its sample count. NAME.wrd has the words."""
+    """A root folder, then a path per line, perhaps with its sample count. NAME.wrd or .ltr has the words."""
     lines = ((number, line.strip().split("\t")) for number, line in reader.lines(path) if line.strip())
     _, (root, *others) = next(lines, (0, [""]))
     is_folder = (
@@ -49,8 +54,10 @@ def _fairseq_rows(path: Path, reader: TextReader, audio_root: Path | None) -> li
                 return []
             raise UserError(f"{path}, line {number} is not an audio file and its number of samples.")
         rows.append((number, {"path": f"{audio_root.absolute() if audio_root else root}/{name.strip()}"}))
-    if rows and (words := path.with_suffix(".wrd")).is_file():
+    if rows and (words := next(filter(Path.is_file, map(path.with_suffix, (".wrd", ".ltr"))), None)):
         texts = [line for _, line in reader.lines(words)]
+        if words.suffix == ".ltr":
+            texts = [text.replace(" ", "").replace("|", " ") for text in texts]
         if len(texts) < len(rows) or any(map(str.strip, texts[len(rows) :])):
             raise UserError(f"{words} has {len(texts)} lines, and {path} {len(rows)} files. Each needs one.")
         rows = [(number, row | {"text": text}) for (number, row), text in zip(rows, texts, strict=False)]
@@ -59,24 +66,19 @@ def _fairseq_rows(path: Path, reader: TextReader, audio_root: Path | None) -> li
 
 def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corpus:
     name, split = name_and_split(path)
-    corpus, entries, ignored = Corpus(name), [], dict[str, None]()
+    corpus, entries, ignored = Corpus(name, has_lists=True), [], set[str]()
     for number, row in rows:
         with at_line(path, number):
             roles = assign_roles(tuple(row))
             if "path" not in roles:
                 raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
-            ignored |= dict.fromkeys(row.keys() - roles.values())
+            ignored |= row.keys() - roles.values()
             values = {role: _as_text(row[name], name) for role, name in roles.items()}
         if values.get("path"):
             entries.append((number, values, roles))
         else:
             corpus.rejected[f"{path}, line {number}"] = "it names no audio file"
-    if (unread := sorted(filter(None, ignored))) and not any("text" in values for _, values, _ in entries):
-        logger.warning(
-            "%s has no column named text, so it gives no transcripts. Not read: %s.",
-            path,
-            some_of(unread, 10),
-        )
+    _announce_unread(path, sorted(filter(None, ignored)), any("text" in values for _, values, _ in entries))
 
     locator = Locator(path, [values["path"] for _, values, _ in entries], audio_root)
     files = {entry: locator.locate(entry) for entry in {values["path"] for _, values, _ in entries}}
@@ -89,7 +91,9 @@ def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corp
         with at_line(path, number):
             span, seconds = _times(values, roles, parse, segmented)
             id = recordings[file] + (f"-{round(1000 * span[0]):08}" if span else "")
-            own_split = split_named(values["split"]) or "train" if values.get("split") else split
+            own_split = split_named(values["split"]) if values.get("split") else split
+            if own_split is None:
+                raise UserError(f"the split {values['split']} is not train, dev or test. Write one of those.")
             speaker, text = tidy(values.get("speaker")), tidy(values.get("text"))
             utterance = Utterance(
                 values.get("id") or id,
@@ -109,6 +113,20 @@ def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corp
                 )
     corpus.utterances = [utterance for _, utterance in seen.values()]
     return corpus
+
+
+def _announce_unread(path: Path, names: list[str], has_text: bool) -> None:
+    if bounds := [name for name in names if _OTHER_BOUNDS.fullmatch(name)]:
+        raise UserError(
+            f"{path} seems to bound segments with {some_of(bounds)}. Give start and end, in seconds."
+        )
+    if names:
+        doubtful = not has_text or any(name.lower() in ("channel", "subset", "set") for name in names)
+        logger.log(
+            logging.WARNING if doubtful else logging.INFO,
+            f"Columns of {path} that are not read: {some_of(names, 20)}."
+            + " None is named text, so there are no transcripts." * (not has_text),
+        )
 
 
 def _as_text(value: Any, name: str) -> str:

@@ -66,7 +66,9 @@ def pieces_by_split(
         if meanings[piece.id] > 1 or taken.get(piece.id, piece.audio) != piece.audio:
             origin = ascii((piece.utterance.path, piece.utterance.channel, piece.audio[1:]))
             piece = replace(piece, id=f"{piece.id}-{hashlib.sha256(origin.encode()).hexdigest()[:8]}")
-        splits.setdefault(piece.utterance.split, {}).setdefault(piece.id, piece)
+        by_id = splits.setdefault(piece.utterance.split, {})
+        if piece.id not in by_id or not by_id[piece.id].text:
+            by_id[piece.id] = piece
     return {split: list(by_id.values()) for split, by_id in splits.items()}
 
 

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from earful.config import Settings, setting
 from earful.corpora.auditor import Auditor, Finding
-from earful.corpora.corpus import Corpus
+from earful.corpora.corpus import NO_AUDIO, Corpus
 from earful.corpora.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
 from earful.corpora.ledger import Ledger
 from earful.corpora.librispeech import read_librispeech
 from earful.corpora.manifests import finetuning_subsets, pieces_by_split, write_manifest
 from earful.corpora.sample import unpack_sample
 from earful.corpora.sources import join, read_source
-from earful.corpora.summary import by_reason, describe_split, rejections, repairs
+from earful.corpora.summary import by_reason, describe_split, rejections, repairs, review_folder
 from earful.corpora.text_files import TextReader
 from earful.data.manifest import find_manifests, parse_cut, read_manifest
 from earful.errors import UserError
@@ -67,9 +67,12 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
     reader.announce_guesses()
     if config.encoding and not reader.guessed:
         raise UserError("--encoding has no effect, as all the text is Unicode. Leave it out.")
+    if config.audio_root and not any(part.has_lists for parts in by_name.values() for part in parts.values()):
+        raise UserError("--audio-root has no effect, as no list names the audio. Leave it out.")
     config.manifest_dir.mkdir(parents=True, exist_ok=True)
     for name, parts in by_name.items():
         _prepare_corpus(join(name, parts.values()), ", ".join(parts), config)
+    review_folder(config.manifest_dir, by_name)
 
 
 def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
@@ -153,12 +156,13 @@ def _fingerprint(corpus: Corpus, auditor: Auditor) -> str:
 
 def _require_enough(findings: list[Finding], ledger: Ledger, origin: str, least: float) -> None:
     usable = sum(not found.verdict.rejection for found in findings)
-    if usable and usable >= least * len(findings):
+    entries = usable + sum(not reason.startswith(NO_AUDIO) for _, reason in ledger.rejected)
+    if usable and usable >= least * entries:
         return
     ledger.inputs = None
     ledger.save()
-    path, reason = rejections(findings)[0]
-    share = f"Only {usable:,} of the {len(findings):,} entries" if usable else "None of the audio"
+    path, reason = (rejections(findings) or ledger.rejected)[0]
+    share = f"Only {usable:,} of the {entries:,} entries" if usable else "None of the audio"
     remedy = "To go on with the rest, lower --min-usable." if usable else "Check the files, or --audio-root."
     raise UserError(
         f"{share} in {origin} can be used:{by_reason(ledger.rejected)}\nThe first is {path}: {reason}. "

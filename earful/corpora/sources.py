@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from earful.corpora.corpus import Corpus, slug, split_named
+from earful.corpora.corpus import Corpus, is_plain_split, name_and_split, slug, split_named
 from earful.corpora.folder import read_folder
 from earful.corpora.kaldi import read_kaldi
 from earful.corpora.lhotse_cuts import holds_cuts, read_lhotse
@@ -31,14 +31,26 @@ def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Co
     if splits := find_splits(source):
         return read_librispeech("librispeech", splits, reader)
     entries = sorted(path for path in source.iterdir() if not path.name.startswith("."))
-    lists = [path for path in entries if path.suffix.lower() in _LIST_SUFFIXES and path.is_file()]
-    parts = [path for path in entries if path.is_dir() and (path / "wav.scp").is_file()]
-    parts = parts or [path for path in lists if split_named(path.stem) in ("train", "dev", "test")]
-    if any(split_named(path.stem) for path in parts):  # As Kaldi, Common Voice and fairseq lay out splits.
-        logger.info("%s is read through %s.", source, some_of([path.name for path in parts], 10))
+    lists = [path for path in entries if path.name.lower().removesuffix(".gz").endswith(_LIST_SUFFIXES)]
+    folders = [path for path in entries if path.is_dir() and (path / "wav.scp").is_file()]
+    # Kaldi, Common Voice and fairseq lay out their splits like this.
+    parts = [path for path in folders if split_named(path.name)] or [
+        path for path in lists if is_plain_split(path.name.partition(".")[0])
+    ]
+    if not any(name_and_split(path)[1].startswith("train") for path in parts):
+        parts = []
+    how = f"through {some_of([path.name for path in parts], 10)}" if parts else "as a folder of audio"
+    unread = [
+        path.name
+        for path in folders + lists
+        if path not in parts and (parts or path.stem.lower() != "metadata")
+    ]
+    if unread:
+        logger.warning("%s is read %s. To read %s instead, name that.", source, how, some_of(unread))
+    elif parts:
+        logger.info("%s is read %s.", source, how)
+    if parts:
         return join(slug(source.name), (read_source(path, reader, audio_root) for path in parts))
-    if unread := [path.name for path in parts + lists if not path.name.lower().startswith("metadata.")]:
-        logger.warning("%s is read as a folder of audio. To read %s, name that.", source, some_of(unread))
     return read_folder(source, reader, audio_root)
 
 
@@ -47,4 +59,5 @@ def join(name: str, parts: Iterable[Corpus]) -> Corpus:
     for part in parts:
         corpus.utterances += part.utterances
         corpus.rejected |= part.rejected
+        corpus.has_lists |= part.has_lists
     return corpus

@@ -3,7 +3,8 @@
 import csv
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from earful import atomic
 from earful.batch import SAMPLE_RATE
 from earful.corpora.auditor import Finding
 from earful.corpora.manifests import Piece
-from earful.data.cuts import describe_duration
+from earful.data.cuts import describe_duration, read_cuts
+from earful.data.manifest import find_manifests
+from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +51,21 @@ def describe_split(manifest: Path, pieces: list[Piece]) -> None:
         f"{f', {transcripts} (for pretraining only)' * bool(bare)}.\n  Durations: {shortest:.1f} to "
         f"{longest:.1f} s; median {median:.1f} s; 90% within {low:.1f} to {high:.1f} s."
     )
+
+
+def review_folder(folder: Path, corpora: Collection[str]) -> None:
+    """Training reads all of a folder's manifests, whoever wrote them and when."""
+    train, held_out = (
+        find_manifests(folder, "train"),
+        find_manifests(folder, "dev") + find_manifests(folder, "test"),
+    )
+    if others := [path.name for path in train if path.name.partition("_cuts_")[0] not in corpora]:
+        logger.info("Training will also read %s, which are in the same folder.", some_of(others))
+    if train and held_out:
+        with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
+            trained, tested = read_cuts(train), read_cuts(held_out)
+            if shared := tested.ids[np.isin(tested.numbers("id_key"), trained.numbers("id_key"))]:
+                logger.warning("These dev or test cuts are in the training data too: %s.", some_of(shared))
 
 
 def write_notes(path: Path, notes: Iterable[Sequence[str]]) -> None:

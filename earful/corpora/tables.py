@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Iterator
 from itertools import chain, dropwhile, islice
@@ -11,7 +12,9 @@ from typing import Any
 from earful.corpora.columns import NAMES, assign_roles, roles_among
 from earful.corpora.locator import AUDIO_SUFFIXES
 from earful.corpora.text_files import LONGEST_LINE
-from earful.errors import UserError
+from earful.errors import UserError, some_of
+
+logger = logging.getLogger(__name__)
 
 Line = tuple[int, str]
 Row = tuple[int, dict[str, Any]]  # Its line, and its values by column name.
@@ -35,10 +38,13 @@ def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
         for separator in _SEPARATORS
         if "path" in (roles := roles_among(_cells(line, separator) or [])) and not _AUDIO_NAME.search(line)
     ]
+    suffixes = any(_AUDIO_NAME.search(line) for _, line in head)
     if candidates:
         _, place, separator = max(candidates, key=lambda found: (*found[:2], found[2] in head[found[1]][1]))
-        alone = separator not in head[place][1]
-        return _table_rows(path, head[place], chain(head[place + 1 :], filled), "\t" if alone else separator)
+        separator = separator if separator in head[place][1] else "\t"
+        return _table_rows(path, head[place], chain(head[place + 1 :], filled), separator, suffixes)
+    if path.name == "metadata.csv" and all(line.count("|") == 2 for _, line in head):  # LJ Speech
+        return _table_rows(path, (0, "path|raw_transcription|text"), chain(head, filled), "|", suffixes)
     if all(line.strip().strip('"').lower().endswith(AUDIO_SUFFIXES) for _, line in head):
         return ((number, {"path": line.strip().strip('"')}) for number, line in chain(head, filled))
     raise UserError(
@@ -67,7 +73,9 @@ def _cells(record: str, separator: str) -> list[str] | None:
     return None
 
 
-def _table_rows(path: Path, header: Line, lines: Iterator[Line], separator: str) -> Iterator[Row]:
+def _table_rows(
+    path: Path, header: Line, lines: Iterator[Line], separator: str, suffixes: bool
+) -> Iterator[Row]:
     names = _cells(header[1], separator) or []
     while not names[-1]:
         names.pop()
@@ -75,7 +83,8 @@ def _table_rows(path: Path, header: Line, lines: Iterator[Line], separator: str)
         assign_roles(tuple(names))
     except UserError as error:
         raise UserError(f"{path}, line {header[0]}: {error}") from None
-    for number, record in _records(path, lines, separator, len(names)):
+    short = []
+    for number, record in _records(path, lines, separator, len(names), suffixes):
         # Common Voice's quotes are part of the text, and need not pair up.
         cells = _cells(record, separator)
         literal = [cell.strip() for cell in record.split(separator)]
@@ -87,24 +96,32 @@ def _table_rows(path: Path, header: Line, lines: Iterator[Line], separator: str)
                 f"contains {separator!r} in double quotes."
             )
         if any(cells) and cells[: len(names)] != names:
+            short += [number] * (len(cells) < len(names))
             yield number, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+    if short:
+        logger.warning(
+            "%s, line %s: too few cells, so the last columns are taken as empty.", path, some_of(short)
+        )
 
 
-def _records(path: Path, lines: Iterator[Line], separator: str, width: int) -> Iterator[Line]:
-    """A quoted cell may span lines, but a stray quote never swallows the next row."""
+def _records(path: Path, lines: Iterator[Line], separator: str, width: int, suffixes: bool) -> Iterator[Line]:
+    """A quoted cell may span lines, but a stray quote does not swallow what looks like the next row.
+
+    `suffixes` tells whether the list's paths have them.
+    """
+
+    def is_row(text: str) -> bool:
+        return text.count(separator) >= width - 1 and (not suffixes or bool(_AUDIO_NAME.search(text)))
+
     first, record = 0, ""
     for number, line in lines:
         if not record and _is_comment(line) and line.count(separator) < max(1, width - 1):
             continue
-        if record:
-            if _AUDIO_NAME.search(line) or (separator == "\t" and line.count("\t") >= width - 1 > 1):
-                # That is a row, unless it only completes one whose path comes after its text.
-                whole = _cells(f"{record}\n{line}", separator)
-                if (record.count(separator) >= width - 1 and _AUDIO_NAME.search(record)) or not whole:
-                    yield first, record
-                    record = ""
-            elif len(record) > LONGEST_LINE:
-                raise UserError(f"{path}, line {first} opens a quote that is never closed.")
+        if record and is_row(line) and is_row(record):
+            yield first, record
+            record = ""
+        elif len(record) > LONGEST_LINE:
+            raise UserError(f"{path}, line {first} opens a quote that is never closed.")
         first, record = (first, f"{record}\n{line}") if record else (number, line)
         if _cells(record, separator) is not None or _cells(record + '"', separator) is None:
             yield first, record

@@ -45,8 +45,11 @@ class TextReader:
                     if len(line := line.removesuffix("\n")) > LONGEST_LINE:
                         raise UserError(f"{path}, line {number} has more than {LONGEST_LINE:,} characters.")
                     if _UNDECODED.search(line):
+                        remedy = (
+                            "" if encoding.startswith("utf") else ", or name its encoding with --encoding"
+                        )
                         raise UserError(
-                            f"{path}, line {number} is not {encoding} text. Save the file as UTF-8."
+                            f"{path}, line {number} is not {encoding} text. Save it as UTF-8{remedy}."
                         )
                     yield number, line.lstrip("\ufeff").rstrip("\x1a")  # Joined files have several marks.
         except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:

@@ -1,24 +1,37 @@
 """Decoding a file from start to end, in blocks, whatever its header claims."""
 
 import io
+import mmap
 import os
 import re
-import struct
-from collections.abc import Iterator
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 import soundfile
 
 from earful.data.audio import UnreadableAudio, decoding_failure
+from earful.data.containers import (
+    OpenEndedWav,
+    mp3_format,
+    mp3_frames,
+    ogg_links,
+    wav_data,
+    write_counted_mp3,
+)
 from earful.errors import UserError, optional_package
 
 _BLOCK_VALUES = 2**17
 _LONGEST_MP3 = 60  # Seconds. Seeking in an MP3 reads all that comes before.
+_MP3_PADDING = 5 * 1152  # The Xing frame, and what an encoder adds at both ends.
+_MIXED_FORMATS = "it joins parts with different rates or channels"
 # What libsndfile lacks, by its first bytes. FFmpeg never guesses: it would follow a playlist anywhere.
 _FFMPEG_FORMATS = {rb".{4}ftyp": "mov", rb"\x1aE\xdf\xa3": "matroska", rb"NIST_1A.*shorten": "nistsphere"}
 
@@ -31,6 +44,7 @@ class Stream:
     stated_frames: int | None  # By the header.
     seekable: bool  # Whether we and lhotse can read any stretch of it quickly.
     trusts_header: bool = False  # Reading near its end fails if the header overstates the length.
+    cut_off: bool = False  # By an unknown amount.
 
 
 class _Sequential(soundfile.SoundFile):
@@ -38,18 +52,6 @@ class _Sequential(soundfile.SoundFile):
 
     def seekable(self) -> bool:
         return False
-
-
-class _OpenEndedWav(io.FileIO):
-    """A WAV file whose data is read to the end of the file."""
-
-    size_field = 0
-
-    def readinto(self, buffer: Any) -> int:
-        start, count = self.tell(), super().readinto(buffer) or 0
-        for place in range(max(start, self.size_field), min(start + count, self.size_field + 4)):
-            memoryview(buffer)[place - start] = 0xFF
-        return count
 
 
 @contextmanager
@@ -74,21 +76,69 @@ def decoding(path: str) -> Iterator[Stream]:
 
 @contextmanager
 def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
-    size_field, stated_bytes, actual_bytes = _wav_data(path) if head.startswith(b"RIFF") else (0, 0, 0)
-    with _OpenEndedWav(path) as raw:
+    size_field, stated_bytes, actual_bytes = wav_data(path) if head.startswith(b"RIFF") else (0, 0, 0)
+    with OpenEndedWav(path) as raw:
         raw.size_field, understated = size_field, actual_bytes > stated_bytes
         # With a descriptor we can see how far the decoder came. Only a name identifies every MP3.
         source = raw if understated else raw.fileno() if head.startswith(b"fLaC") else os.fsencode(path)
-        with _Sequential(source, closefd=False) as file:
+        with _Sequential(source, closefd=False) as file, _mapped(raw) as content:
             stated = file.frames * stated_bytes // actual_bytes if actual_bytes else file.frames
             if count := re.match(rb"NIST_1A.*?sample_count -i (\d+)", head, re.S):
                 stated = int(count[1])
             slow = file.format == "MP3" and file.frames > _LONGEST_MP3 * file.samplerate
             foreign = file.format == "NIST"  # lhotse would need sph2pipe.
             seekable = soundfile.SoundFile.seekable(file) and not (understated or slow or foreign)
-            yield Stream(
+            stream = Stream(
                 file.samplerate, file.channels, _blocks(file, raw), stated, seekable, file.format == "FLAC"
             )
+            if file.format == "MP3":
+                stream = _whole_mp3(stream, content)
+            elif file.format == "OGG":
+                stream = _whole_ogg(stream, content)
+            yield stream
+
+
+def _mapped(file: io.FileIO) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _whole_mp3(stream: Stream, content: mmap.mmap) -> Stream:
+    """The length is only estimated without a Xing frame, and is that of the first part in joined files."""
+    formats = Counter(mp3_format(content[start : start + 4]) for start, _ in mp3_frames(content))
+    if (
+        sum(samples * count for (samples, _, _), count in formats.items())
+        <= (stream.stated_frames or 0) + _MP3_PADDING
+    ):
+        return stream
+    if len(formats) > 1:
+        raise UnreadableAudio(_MIXED_FORMATS)
+    return replace(
+        stream,
+        seekable=False,
+        blocks=_rewritten(stream, partial(write_counted_mp3, content, formats.total())),
+    )
+
+
+def _whole_ogg(stream: Stream, content: mmap.mmap) -> Stream:
+    starts, whole = ogg_links(content)
+    stream = replace(stream, cut_off=not whole)
+    if len(starts) < 2:
+        return stream
+    links = (
+        _rewritten(stream, lambda file, start=start, end=end: file.write(content[start:end]))  # type: ignore[misc]
+        for start, end in pairwise([*starts, len(content)])
+    )
+    return replace(stream, seekable=False, blocks=chain.from_iterable(links))
+
+
+def _rewritten(like: Stream, write: Callable[[IO[bytes]], object]) -> Iterator[np.ndarray]:
+    with tempfile.NamedTemporaryFile() as scratch:
+        write(scratch)
+        scratch.flush()
+        with _Sequential(scratch.name) as file, io.FileIO(scratch.name) as raw:
+            if (file.samplerate, file.channels) != (like.rate, like.channels):
+                raise UnreadableAudio(_MIXED_FORMATS)
+            yield from _blocks(file, raw)
 
 
 def _blocks(file: soundfile.SoundFile, raw: io.FileIO) -> Iterator[np.ndarray]:
@@ -104,29 +154,6 @@ def _blocks(file: soundfile.SoundFile, raw: io.FileIO) -> Iterator[np.ndarray]:
         if not len(block):
             return
         yield block
-
-
-def _wav_data(path: str) -> tuple[int, int, int]:
-    """Where the size of the data is stated, that size, and the true one."""
-    with Path(path).open("rb") as file:
-        end, place = file.seek(0, os.SEEK_END), 12
-        while place + 8 <= end:
-            file.seek(place)
-            name, size = struct.unpack("<4sI", file.read(8))
-            after = place + 8 + size + size % 2
-            if name == b"data":
-                file.seek(min(after, end))
-                following = file.read(8)
-                honest = after <= end + 1 and (len(following) < 8 or _is_trailer(following, end - after))
-                return place + 4, size, size if honest else end - place - 8
-            place = after
-    return 0, 0, 0
-
-
-def _is_trailer(start: bytes, room: int) -> bool:
-    """Whether these 8 bytes begin a chunk or a tag, as opposed to more samples."""
-    is_chunk = re.match(rb"[ -~]{4}", start) and int.from_bytes(start[4:], "little") <= room
-    return bool(is_chunk) or start.startswith((b"TAG", b"ID3")) or room < 1024
 
 
 @contextmanager

@@ -109,20 +109,22 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Pat
     columns = {name: array("q") for name in _NUMBERS} | {
         f"{name}_bounds": array("q", [0]) for name in _STRINGS
     }
-    first_with_id: dict[str, tuple[int, int]] = {}  # id -> (row, hash of its audio)
+    known: dict[str, tuple[int, int]] = {}  # id -> (row, hash of its audio)
     with ExitStack() as stack:
         texts = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in _STRINGS]
         bounds = [columns[f"{name}_bounds"] for name in _STRINGS]
+        text_bounds = columns["text_bounds"]
         for manifest in manifests:
             for cut in read_manifest(manifest, _parse_file_cut):
-                entry = len(first_with_id), hash(cut[3:7])
-                if (first := first_with_id.setdefault(cut.id, entry)) is not entry:
-                    if first[1] != entry[1]:
-                        raise UserError(
-                            f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. "
-                            "Labels are stored by id, so make the ids unique."
-                        )
-                    continue
+                row, audio = known.get(cut.id, (None, hash(cut[3:7])))
+                if audio != hash(cut[3:7]):
+                    raise UserError(
+                        f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. Labels "
+                        "are stored by id, so make the ids unique."
+                    )
+                if row is not None and not (cut.text and text_bounds[row] == text_bounds[row + 1]):
+                    continue  # A repeat counts only if it brings the transcript.
+                known[cut.id] = len(text_bounds) - 1, audio
                 for value, text, ends in zip(cut[:4], texts, bounds, strict=True):
                     ends.append(ends[-1] + text.write(encoded(value)))
                 numbers = (*cut[4:7], key_of(cut.id), key_of(cut.speaker.casefold() or cut.recording))
@@ -132,9 +134,9 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Pat
             layout[name] = file.tell(), text.tell()
             text.seek(0)
             shutil.copyfileobj(text, file)
-    if not first_with_id:
+    if not known:
         raise UserError(f"There are no cuts in {', '.join(map(str, manifests))}. Prepare the corpus again.")
-    columns["order"] = array("q", (first_with_id[id][0] for id in sorted(first_with_id)))
+    columns["order"] = array("q", (known[id][0] for id in sorted(known)))
     file.write(bytes(-file.tell() % 8))
     for name, column in columns.items():
         layout[name] = file.tell(), len(column)

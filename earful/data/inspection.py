@@ -24,10 +24,11 @@ logger = logging.getLogger(__name__)
 RATES = range(8000, 192_001)
 MOST_CHANNELS = 64
 WRONG_HEADER, RESCALED = "its header misstates its length", "its samples are on an integer scale"
+CUT_OFF = "it was cut off"
 _LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
 _INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31)
 _FLAC_CHANNELS = 8
-_HEADER_SLACK = 0.01  # Seconds
+_HEADER_SLACK, _MUCH_LOST = 0.01, 0.5  # Seconds
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class AudioFacts:
     frames: int
     channels: int
     repairs: tuple[str, ...] = ()
-    seconds_lost: float = 0.0  # That the header states and the file lacks.
+    lost_end: bool = False  # So much that a transcript no longer fits.
 
     @property
     def samples(self) -> int:
@@ -65,7 +66,9 @@ def inspect_audio(
     lost = 0 if stream.stated_frames is None else (stream.stated_frames - frames) / stream.rate
     if abs(lost) > _HEADER_SLACK:
         # A header that was never filled in states 0, or the largest number it can.
-        facts = replace(facts, repairs=(WRONG_HEADER,), seconds_lost=lost * (lost * stream.rate < 2**28))
+        facts = replace(facts, repairs=(WRONG_HEADER,), lost_end=_MUCH_LOST < lost < 2**28 / stream.rate)
+    if stream.cut_off:
+        facts = replace(facts, repairs=(CUT_OFF,), lost_end=True)
     if peak > _LOUDEST:
         scale = next((scale for scale in _INTEGER_SCALES if peak <= 2 * scale), None)
         if scale is None or np.mean(loudness.variance > 1) < 0.02:

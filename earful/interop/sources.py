@@ -34,6 +34,8 @@ def locate(source: Path) -> Path:
 def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -> Checkpoint:
     """`source` is our checkpoint or experiment folder, a hub name, or another toolkit's folder or file."""
     source = locate(source)
+    if source.suffix == ".safetensors":
+        raise UserError(f"{source} holds only weights. Name its folder, which has the settings too.")
     on_hub = _HUB_NAME.fullmatch(source.as_posix()) and not source.parent.exists()
     if not on_hub and not source.is_dir():
         try:

@@ -51,7 +51,7 @@ def extract(paths: list[str], given: Values) -> None:
     features = _features(config, given)
     with clips_of(paths) as files:
         stems = Counter(Path(path).stem for path in set(paths))
-        ids = [Path(path).stem if stems[Path(path).stem] == 1 else path for path in paths]
+        ids = [Path(path).stem if stems[Path(path).stem] == 1 else str(Path(path)) for path in paths]
         clips = dict(zip(ids, files, strict=True))
         if config.cuts:
             cuts = read_cuts([config.cuts])

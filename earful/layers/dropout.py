@@ -11,7 +11,7 @@ _LEVELS = 2**16
 def dropout(x: Tensor, p: float, training: bool) -> Tensor:
     if not training or p == 0:
         return x
-    if x.device.type != "cpu":
+    if x.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(x, p)
     # torch's Bernoulli sampler takes a tenth of a CPU step; 16 raw bits per element are nearly free.
     # Seeding from torch keeps `torch.manual_seed` and activation checkpointing in charge.

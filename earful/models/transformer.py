@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from earful.config import Settings, flag, probability, setting
 from earful.errors import UserError
 from earful.layers.attention import attend
+from earful.layers.blocks import block
 from earful.layers.convolution import convolve_time
 from earful.layers.dropout import dropout
+from earful.layers.linear import Linear
 from earful.layers.padding import padding_mask, zero_padding
 from earful.layers.precision import LayerNorm
 from earful.layers.timetable import chance
@@ -48,7 +50,7 @@ class TransformerConfig(Settings):
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs)
+    linear = Linear(inputs, outputs)
     nn.init.normal_(linear.weight, std=0.02)
     nn.init.zeros_(linear.bias)
     return linear
@@ -83,6 +85,7 @@ class TransformerLayer(nn.Module):
         self.contract = _linear(config.encoder_ffn_embed_dim, width)
         self.feed_forward_norm = LayerNorm(width)
 
+    @block
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         if self.config.layer_norm_first:
             x = x + self._attention(self.attention_norm(x), padding)
@@ -120,10 +123,10 @@ class Transformer(Encoder):
         if not config.layer_norm_first:
             x = self.norm(x)
         x = dropout(x, config.dropout, self.training)
-        for block in self.layers:
+        for layer in self.layers:
             if not (self.training and chance(config.encoder_layerdrop)):
                 recomputed = config.checkpoint_activations and self.training
-                x = checkpoint(block, x, padding, use_reentrant=False) if recomputed else block(x, padding)
+                x = checkpoint(layer, x, padding, use_reentrant=False) if recomputed else layer(x, padding)
             yield x
 
     def finish(self, outputs: list[Tensor]) -> Tensor:

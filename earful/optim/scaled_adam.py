@@ -15,6 +15,7 @@ _MIN_RMS, _MAX_RMS = 1e-5, 3.0
 _SIZE_PERIOD, _CLIPPING_PERIOD = 4, 100
 _EARLY_THRESHOLDS = {10: 4, 20: 10, 40: 20}  # step -> rank of the norm that stands in for the median
 _BLOCK = 256
+_ROWS_IN_CACHE = 1024
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class _Packing:
         self.sizes = torch.tensor([float(tensor.numel()) for tensor in tensors], device=device)
         self._owner = torch.arange(len(tensors)).repeat_interleave(torch.tensor(self.rows)).to(device)
         self._offsets = torch.tensor([0, *self.rows]).cumsum(0).to(device)
+        # A CPU is faster if it takes a few rows through all operations while they are in its cache.
+        total = sum(self.rows)
+        size = _ROWS_IN_CACHE if device.type == "cpu" else total
+        self.slices = [slice(first, first + size) for first in range(0, total, size)]
         self._fill = [tensor.new_zeros(-tensor.numel() % _BLOCK) for tensor in tensors]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -58,13 +63,19 @@ class _Packing:
     def squares(self, packed: Tensor) -> Tensor:
         return self.total(torch.linalg.vector_norm(packed, dim=1).square())
 
+    def products(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.total(torch.cat([torch.linalg.vecdot(first[rows], second[rows]) for rows in self.slices]))
+
     def spread(self, per_tensor: Tensor) -> Tensor:
         """(tensors,) -> (rows, 1)"""
         return per_tensor[self._owner, None]
 
 
 class ScaledAdam(torch.optim.Optimizer):
-    """Groups differ in their rate only: clipping spans them all. Every gradient must exist and be finite."""
+    """Groups differ in their rate only: clipping spans them all. Every gradient must exist and be finite.
+
+    The parameters become views of one matrix, so the model must be on its device already.
+    """
 
     def __init__(self, config: ScaledAdamConfig, groups: list[dict[str, nn.Parameter]]) -> None:
         super().__init__([{"params": list(group.items())} for group in groups], {"lr": config.base_lr})
@@ -74,6 +85,9 @@ class ScaledAdam(torch.optim.Optimizer):
         self._is_scalar = self._packing.sizes == 1
         self._scalars = [parameter for parameter in self._parameters if parameter.numel() == 1]
         self._packed: dict[str, Tensor] = {}
+        self._weights = self._packing.pack([parameter.data for parameter in self._parameters])
+        for parameter, view in zip(self._parameters, self._packing.views(self._weights), strict=True):
+            parameter.data = view
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -84,29 +98,31 @@ class ScaledAdam(torch.optim.Optimizer):
         packing, state = self._packing, self._packed or self._pack_state()
         step = int(state["step"])
         grad = packing.pack([parameter.grad for parameter in self._parameters])
-        weights = packing.pack(self._parameters)
+        weights = self._weights
         rate = torch.cat(
             [weights.new_full((len(group["params"]),), group["lr"]) for group in self.param_groups]
         )
-        if self._clipping_scale and step:
-            grad.mul_(self._clipping_factor(grad, step))
+        clipping = self._clipping_factor(grad, step) if self._clipping_scale and step else 1.0
         correction = 1 - _BETA2 ** (step + 1)
 
-        momentum = state["momentum"].mul_(_BETA1)
-        state["size_gradients"][:, step % _SIZE_PERIOD] = packing.total(torch.linalg.vecdot(weights, grad))
+        state["size_gradients"][:, step % _SIZE_PERIOD] = clipping * packing.products(weights, grad)
+        growth = None
         if step % _SIZE_PERIOD == _SIZE_PERIOD - 1:
             state["rms"].copy_((packing.squares(weights) / packing.sizes).sqrt())
-            momentum.addcmul_(weights, packing.spread(self._growth(rate, correction)), value=1 - _BETA1)
-
-        second_moment = state["second_moment"].mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
+            growth = packing.spread(self._growth(rate, correction))
         root = correction**0.5 if correction < 0.99 else 1.0
-        denominator = torch.sqrt(second_moment, out=weights).add_(_EPSILON * root)
-        step_size = rate * root * torch.where(self._is_scalar, _SCALAR_RATE, state["rms"].clamp(min=_MIN_RMS))
-        momentum.addcmul_(grad.div_(denominator), packing.spread(step_size), value=_BETA1 - 1)
-
-        torch._foreach_add_(
-            self._parameters, [self.state[parameter]["momentum"] for parameter in self._parameters]
+        step_size = packing.spread(
+            rate * root * torch.where(self._is_scalar, _SCALAR_RATE, state["rms"].clamp(min=_MIN_RMS))
         )
+        for rows in packing.slices:
+            clipped, momentum = grad[rows].mul_(clipping), state["momentum"][rows].mul_(_BETA1)
+            if growth is not None:
+                momentum.addcmul_(weights[rows], growth[rows], value=1 - _BETA1)
+            second_moment = (
+                state["second_moment"][rows].mul_(_BETA2).addcmul_(clipped, clipped, value=1 - _BETA2)
+            )
+            normalised = clipped.div_(second_moment.sqrt().add_(_EPSILON * root))
+            weights[rows].add_(momentum.addcmul_(normalised, step_size[rows], value=_BETA1 - 1))
         if self._scalars:
             torch._foreach_clamp_min_(self._scalars, -_SCALAR_MAX)
             torch._foreach_clamp_max_(self._scalars, _SCALAR_MAX)

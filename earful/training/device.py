@@ -21,6 +21,13 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return _DTYPES.get(precision, torch.bfloat16 if fast_bf16 else torch.float32)
 
 
+def tune_for_training(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, which cuDNN's convolutions use by default.
+    elif device.type == "cpu":
+        keep_heap()
+
+
 def keep_heap() -> None:
     """Have glibc reuse freed memory. Otherwise every large CPU tensor is faulted in page by page."""
     if platform.libc_ver()[0] == "glibc":

@@ -33,7 +33,11 @@ class HealthConfig(Settings):
         at_least=1,
         at_most=_FAULT_WINDOW,
     )
-    inf_check: bool = setting(False, "name the module behind every non-finite update; slow")
+    inf_check: bool = setting(
+        False,
+        "name the module behind every non-finite update; slow",
+        needs=("--compile 0", lambda s: not (s.compile and s.inf_check)),
+    )
     collapse_patience: int = setting(
         5000, "stop after so many collapsed updates in a row; 0 is never", at_least=0
     )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -12,6 +13,8 @@ from earful.progress import Progress
 from earful.training.metrics import MetricsLog
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
 
 _HEADLINES = (
     "loss",
@@ -32,6 +35,7 @@ class Reporter:
         self._bar = tqdm(disable=True)
         self._total = total_updates
         self._first = self._previous = (time.monotonic(), start)
+        self._waited = 0.0  # Since the previous line.
 
     @contextmanager
     def writing_to(self, path: Path, tensorboard: bool) -> Iterator[None]:
@@ -42,6 +46,14 @@ class Reporter:
         with closing(self.metrics), self._bar:
             yield
 
+    def waiting_for(self, data: Iterator[Item]) -> Iterator[Item]:
+        """Pass the items on, and count the time until each arrives."""
+        asked = time.monotonic()
+        for item in data:
+            self._waited += time.monotonic() - asked
+            yield item
+            asked = time.monotonic()
+
     def advance(self, progress: Progress) -> None:
         speed = _speed(self._first, progress)
         self._bar.set_postfix_str(f"epoch {progress.epoch}, {speed:,.0f} audio s/s", refresh=False)
@@ -51,9 +63,15 @@ class Reporter:
         parts = [f"{name} {figures[name]:.4g}" for name in _HEADLINES if name in figures]
         if split == "train":
             speed = _speed(self._previous, progress)
-            self._previous = (time.monotonic(), progress)
-            figures = figures | {"audio_seconds": progress.audio_seconds, "audio_seconds_per_second": speed}
+            wait = self._waited / max(1e-9, time.monotonic() - self._previous[0])
+            self._previous, self._waited = (time.monotonic(), progress), 0.0
+            figures = figures | {
+                "audio_seconds": progress.audio_seconds,
+                "audio_seconds_per_second": speed,
+                "data_wait": wait,
+            }
             parts += [f"{progress.skipped} skipped"] * bool(progress.skipped) + [f"{speed:,.0f} audio s/s"]
+            parts.append(f"data wait {wait:.0%}")
             if self._total:
                 parts.append(f"{tqdm.format_interval(self._seconds_left(progress, self._total))} left")
         logger.info("epoch %d, update %d, %s: %s", progress.epoch, progress.updates, split, ", ".join(parts))

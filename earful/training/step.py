@@ -11,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from earful.batch import Batch, Loss, Statistics
 from earful.config import Settings, setting
+from earful.layers.blocks import compiled_blocks
 from earful.objective import Objective
 from earful.optim.multipliers import factors_by_name
-from earful.training.device import choose_dtype, keep_heap, seed_generators
+from earful.training.device import choose_dtype, seed_generators, tune_for_training
 from earful.training.loss_scale import LossScale
 from earful.training.world import World
 
@@ -30,6 +31,9 @@ class StepConfig(Settings):
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     use_fp16: bool | None = setting(None, "as in icefall: 1 means --precision fp16, and 0 fp32")
+    compile: bool = setting(
+        False, "compile the encoder's blocks for training; the first updates take minutes"
+    )
     clip_norm: float = setting(0.0, "largest norm of the gradient per target; 0 is off", at_least=0)
     grad_mult: tuple[str, ...] = setting(
         (),
@@ -93,8 +97,7 @@ class Stepper:
             self._synchronised = DistributedDataParallel(
                 self._local, find_unused_parameters=True, gradient_as_bucket_view=True
             )
-        if world.device.type == "cpu":
-            keep_heap()
+        tune_for_training(world.device)
 
     @property
     def scale(self) -> float:
@@ -113,7 +116,10 @@ class Stepper:
         return outcome
 
     def accumulate(self, batches: Sequence[Batch], count: float, alone: bool = False) -> list[Statistics]:
-        """Leave the gradient of (summed loss × loss scale / `count`). `alone` involves no other rank."""
+        """Leave the gradient of (summed loss × loss scale / `count`).
+
+        `alone` is for inspection: it involves no other rank, and no compiled code that hooks cannot see into.
+        """
         model = self._local if alone else self._synchronised
         weight = self.scale / count * (1 if alone else self.world.size)  # DDP divides by the world size.
         self.objective.train().zero_grad()
@@ -121,7 +127,10 @@ class Stepper:
         for number, batch in enumerate(batches, 1):
             self.objective.clock.loss_weight = weight if batch.targets.count else 0.0
             held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
-            with model.no_sync() if held_back else nullcontext():  # type: ignore[operator]
+            with (
+                model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
+                compiled_blocks() if self.config.compile and not alone else nullcontext(),
+            ):
                 total, batch_statistics = self._forward(model, batch)
                 (total * self.objective.clock.loss_weight).backward()
             if batch.targets.count:

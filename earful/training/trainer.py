@@ -95,7 +95,8 @@ class Trainer:
     def _run_epoch(self) -> bool:
         config, world, progress = self.config, self.world, self.state.progress
         plan = self.train.plan(config.seed, progress.epochs + 1)[progress.batches :]
-        for share in self.train.shares(plan, world.rank, world.size, config.accum_grad):
+        shares = self.train.shares(plan, world.rank, world.size, config.accum_grad)
+        for share in self._reporter.waiting_for(shares):
             # Whatever one rank alone knows is settled here, so all take the same branches below.
             count, seconds, unreadable, stop, timer = world.sum(
                 sum(batch.targets.count for batch in share.batches),
