@@ -34,7 +34,7 @@ from earful.training.reporter import Reporter
 from earful.training.trial import wait_for
 
 _PUBLIC_MODEL = "facebook/wav2vec2-base-960h"
-_WARM_UP, _UPDATES = 2, 14
+_WARM_UP = 2
 
 
 def trainer(cuts: CutTable, folder: Path) -> None:
@@ -50,18 +50,14 @@ def trainer(cuts: CutTable, folder: Path) -> None:
         wait_for(DEVICE)
         laps.append((progress.audio_seconds, ended, time.perf_counter()))
 
-    flags = (
-        f"--objective wav2vec2 --accum-grad 1 --encoder-layerdrop 0 --precision bf16 --max-updates {_UPDATES}"
-    )
+    flags = "--objective wav2vec2 --accum-grad 1 --encoder-layerdrop 0 --precision bf16 --max-updates 14"
     with mock.patch.object(Reporter, "advance", take_turn):
         earful(["pretrain", "--manifest-dir", str(folder), "--exp-dir", str(folder / "exp"), *flags.split()])
     first, *timed = laps[_WARM_UP - 1 :]
     bare_seconds = sum(resumed - ended for _, ended, resumed in timed)
     real = (timed[-1][0] - first[0]) / (timed[-1][2] - first[2] - bare_seconds)
     fixed = len(timed) * load.rows * load.seconds / bare_seconds
-    print(
-        f"Trainer: {real:.2f} audio s/s; bare step: {fixed:.2f}; {fixed / real - 1:+.1%} time per audio second"
-    )
+    print(f"Trainer: {real:.2f} audio s/s; bare step: {fixed:.2f}; {fixed / real - 1:+.1%} time per second")
 
 
 def loader(cuts: CutTable, folder: Path) -> None:

@@ -3,7 +3,6 @@ from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
-import lhotse
 import numpy as np
 import pytest
 import torch
@@ -40,7 +39,7 @@ def corpus(tmp_path_factory):
 
     It has 24 clips of 2 to 20 s, some of equal length so that they share batches.
     """
-    root = tmp_path_factory.mktemp("corpus")
+    lhotse, root = pytest.importorskip("lhotse"), tmp_path_factory.mktemp("corpus")
     lengths = [*np.geomspace(2, 20, 10), *[2.1, 2.5, 3] * 4, 5, 5]
     for number, seconds in enumerate(lengths):
         write_audio(root / f"audio/clip{number:02}.wav", melody(seconds, number))
@@ -82,6 +81,7 @@ def exp(tmp_path):
 @pytest.fixture
 def prepare(cli, tmp_path):
     """Prepare into tmp_path/out. The result also has the cuts, as plain lhotse loads them, by id."""
+    import lhotse  # Deferred: the GPU tests run without it.
 
     def run(*arguments, fails=False):
         result = cli("prepare", *arguments, "--manifest-dir", tmp_path / "out", fails=fails)

@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
 
 from earful.batch import Batch, Targets
@@ -106,6 +105,8 @@ def melody(seconds, seed=0, rate=16_000):
 
 
 def write_audio(path, audio, rate=16_000, **options):
+    import soundfile  # Deferred: the GPU tests run without it.
+
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, audio, rate, **options)
     return path

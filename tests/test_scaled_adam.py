@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from kit import assert_near
+from kit import assert_near, make_batch, make_stepper
 from safetensors.torch import load_file
 
 from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
@@ -77,3 +77,14 @@ def test_loaded_state_continues_exactly():
         for run in (first, second):
             step(*run, random_tensors(seed, scale=seed))
     torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
+
+
+def test_working_in_parts_changes_nothing(monkeypatch):
+    results = []
+    for rows in (3, 10**6):
+        monkeypatch.setattr("earful.optim.scaled_adam._ROWS_IN_CACHE", rows)
+        stepper = make_stepper(encoder="zipformer")
+        for seed in range(5):
+            stepper.update([make_batch(stepper.objective, samples=4000, seed=seed)], 10, 1)
+        results.append(stepper.objective.state_dict())
+    torch.testing.assert_close(*results)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from earful.layers.blocks import block
 from earful.layers.regularisers import softly_limited
 from earful.layers.timetable import Timetable
 
@@ -18,4 +19,9 @@ class BiasNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = softly_limited(self.log_scale, -1.5, 1.5, self.timetable, self.training).exp()
-        return x * ((x - self.bias).square().mean(-1, keepdim=True).rsqrt() * gain)
+        return _normalise(x, self.bias, gain)
+
+
+@block
+def _normalise(x: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
+    return x * ((x - bias).square().mean(-1, keepdim=True).rsqrt() * gain)

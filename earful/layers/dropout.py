@@ -18,7 +18,7 @@ def dropout(x: Tensor, p: float, training: bool) -> Tensor:
     generator = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
     bits = generator.random_raw((x.numel() + 3) // 4).view(np.uint16)[: x.numel()]
     dropped = min(round(p * _LEVELS), _LEVELS - 1)
-    keep = torch.from_numpy((bits >= dropped).view(np.uint8)).view(x.shape).to(x.dtype)
+    keep = torch.from_numpy((bits >= dropped).view(np.uint8)).view(x.shape)
     return (x * keep).mul_(_LEVELS / (_LEVELS - dropped))
 
 

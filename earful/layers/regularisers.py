@@ -61,14 +61,15 @@ def balanced_gradient(x: Tensor, grad: Tensor, positive: Range, magnitude: Range
 def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: float, strength: float) -> Tensor:
     """Push the covariance of each group of channels towards a multiple of the identity."""
     channels = x.size(-1)
-    centred = x.float().reshape(-1, groups, channels // groups).transpose(0, 1)  # (groups, frames, size)
-    centred = centred - centred.mean(1, keepdim=True)
+    # In float32: where one direction dominates, the two terms of the push nearly cancel.
+    grouped = x.reshape(-1, groups, channels // groups).transpose(0, 1)  # (groups, frames, size)
+    centred = grouped - grouped.mean(1, keepdim=True, dtype=torch.float32)
     covariance = centred.mT @ centred
-    covariance = covariance / covariance.diagonal(dim1=1, dim2=2).sum().clamp(
-        min=_TINY
-    )  # The trace is now 1.
+    diagonal = covariance.diagonal(dim1=1, dim2=2)
+    covariance /= diagonal.sum().clamp(min=_TINY)  # The trace is now 1.
     squares = covariance.square().sum()
-    push = (centred @ covariance - centred * squares).transpose(0, 1).reshape(x.shape)
+    diagonal -= squares
+    push = (centred @ covariance).transpose(0, 1).reshape(x.shape)
     length = strength * torch.linalg.vector_norm(grad, dtype=torch.float32) * (channels * squares >= limit)
     return torch.addcmul(grad, push, length / (push.norm() + _TINY))
 

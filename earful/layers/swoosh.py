@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from earful.layers.blocks import block
 from earful.layers.precision import without_autocast
 
 _LEAK = 0.08
@@ -29,9 +30,11 @@ class _Swoosh(torch.autograd.Function):
         return (x - ctx.shift).sigmoid_().sub_(_LEAK).mul_(grad), None, None
 
 
+@block
 def swoosh_l(x: Tensor) -> Tensor:
     return _Swoosh.apply(x, 4.0, 0.035)
 
 
+@block
 def swoosh_r(x: Tensor) -> Tensor:
     return _Swoosh.apply(x, 1.0, 0.313261687)

@@ -1,7 +1,9 @@
 """ScaledAdam (Yao et al., 2024): steps in proportion to each tensor's RMS, whose size is learned apart."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ _MIN_RMS, _MAX_RMS = 1e-5, 3.0
 _SIZE_PERIOD, _CLIPPING_PERIOD = 4, 100
 _EARLY_THRESHOLDS = {10: 4, 20: 10, 40: 20}  # step -> rank of the norm that stands in for the median
 _BLOCK = 256
-_ROWS_IN_CACHE = 1024
+_ROWS_IN_CACHE = 2048
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,21 @@ class _Packing:
         self.sizes = torch.tensor([float(tensor.numel()) for tensor in tensors], device=device)
         self._owner = torch.arange(len(tensors)).repeat_interleave(torch.tensor(self.rows)).to(device)
         self._offsets = torch.tensor([0, *self.rows]).cumsum(0).to(device)
-        # A CPU is faster if it takes a few rows through all operations while they are in its cache.
-        total = sum(self.rows)
-        size = _ROWS_IN_CACHE if device.type == "cpu" else total
-        self.slices = [slice(first, first + size) for first in range(0, total, size)]
         self._fill = [tensor.new_zeros(-tensor.numel() % _BLOCK) for tensor in tensors]
+        # A CPU is faster if it takes a few tensors through all operations while they are in its cache.
+        starts = [0, *accumulate(self.rows)]
+        size = _ROWS_IN_CACHE if device.type == "cpu" else starts[-1]
+        bounds = sorted({len(tensors), *(bisect_left(starts, row) for row in range(0, starts[-1], size))})
+        self._parts = [(slice(a, b), slice(starts[a], starts[b])) for a, b in pairwise(bounds)]
 
-    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        pieces = [
-            part
-            for tensor, fill in zip(tensors, self._fill, strict=True)
-            for part in (tensor.flatten(), fill)
-        ]
-        return torch.cat([piece for piece in pieces if len(piece)]).view(-1, _BLOCK)
+    def pack(self, tensors: Sequence[Tensor], which: slice = slice(None)) -> Tensor:
+        pairs = zip(tensors[which], self._fill[which], strict=True)
+        pieces = [piece for tensor, fill in pairs for piece in (tensor.flatten(), fill) if piece.numel()]
+        return torch.cat(pieces).view(-1, _BLOCK)
+
+    def in_parts(self, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        """Packed copies of a few tensors at a time, with their rows."""
+        return ((rows, self.pack(tensors, which)) for which, rows in self._parts)
 
     def views(self, packed: Tensor) -> list[Tensor]:
         parts = zip(packed.split(self.rows), self.shapes, strict=True)
@@ -63,8 +67,14 @@ class _Packing:
     def squares(self, packed: Tensor) -> Tensor:
         return self.total(torch.linalg.vector_norm(packed, dim=1).square())
 
-    def products(self, first: Tensor, second: Tensor) -> Tensor:
-        return self.total(torch.cat([torch.linalg.vecdot(first[rows], second[rows]) for rows in self.slices]))
+    def squares_and_products(self, tensors: Sequence[Tensor], packed: Tensor) -> tuple[Tensor, Tensor]:
+        """Each tensor's dot product with itself, and with its rows of `packed`."""
+        per_row = [
+            (torch.linalg.vector_norm(part, dim=1).square(), part.mul_(packed[rows]).sum(1))
+            for rows, part in self.in_parts(tensors)
+        ]
+        squares, products = zip(*per_row, strict=True)
+        return self.total(torch.cat(squares)), self.total(torch.cat(products))
 
     def spread(self, per_tensor: Tensor) -> Tensor:
         """(tensors,) -> (rows, 1)"""
@@ -97,15 +107,15 @@ class ScaledAdam(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         packing, state = self._packing, self._packed or self._pack_state()
         step = int(state["step"])
-        grad = packing.pack([parameter.grad for parameter in self._parameters])
-        weights = self._weights
+        grads, weights = [parameter.grad for parameter in self._parameters], self._weights
+        squares, products = packing.squares_and_products(grads, weights)
         rate = torch.cat(
             [weights.new_full((len(group["params"]),), group["lr"]) for group in self.param_groups]
         )
-        clipping = self._clipping_factor(grad, step) if self._clipping_scale and step else 1.0
+        clipping = self._clipping_factor(squares, step) if self._clipping_scale and step else 1.0
         correction = 1 - _BETA2 ** (step + 1)
 
-        state["size_gradients"][:, step % _SIZE_PERIOD] = clipping * packing.products(weights, grad)
+        state["size_gradients"][:, step % _SIZE_PERIOD] = clipping * products
         growth = None
         if step % _SIZE_PERIOD == _SIZE_PERIOD - 1:
             state["rms"].copy_((packing.squares(weights) / packing.sizes).sqrt())
@@ -114,8 +124,8 @@ class ScaledAdam(torch.optim.Optimizer):
         step_size = packing.spread(
             rate * root * torch.where(self._is_scalar, _SCALAR_RATE, state["rms"].clamp(min=_MIN_RMS))
         )
-        for rows in packing.slices:
-            clipped, momentum = grad[rows].mul_(clipping), state["momentum"][rows].mul_(_BETA1)
+        for rows, grad in packing.in_parts(grads):
+            clipped, momentum = grad.mul_(clipping), state["momentum"][rows].mul_(_BETA1)
             if growth is not None:
                 momentum.addcmul_(weights[rows], growth[rows], value=1 - _BETA1)
             second_moment = (
@@ -136,10 +146,10 @@ class ScaledAdam(torch.optim.Optimizer):
         growth = growth.masked_fill(rms < _MIN_RMS, 0).clamp(-0.1, 0.1).minimum((_MAX_RMS - rms) / rms)
         return growth.masked_fill(self._is_scalar, 0)
 
-    def _clipping_factor(self, grad: Tensor, step: int) -> Tensor:
+    def _clipping_factor(self, squares: Tensor, step: int) -> Tensor:
         norms, median = self._packed["norms"], self._packed["median_norm"]
         weight = torch.where(self._is_scalar, _SCALAR_RATE, self._packed["rms"])
-        norm = (weight.square() * self._packing.squares(grad)).sum().sqrt()
+        norm = (weight.square() * squares).sum().sqrt()
         norms[step % _CLIPPING_PERIOD] = norm
         if step in _EARLY_THRESHOLDS:  # Doubled, as so few norms are a poor guide.
             median.copy_(2 * norms[1 : step + 1].sort().values[_EARLY_THRESHOLDS[step]])

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from earful.layers.blocks import block
 from earful.layers.magnitude_penalty import penalise_beyond
 from earful.layers.regularisers import Balancer, Whiten
 from earful.layers.scaled_linear import scaled_linear
@@ -31,6 +32,12 @@ def _by_key(scores: Tensor) -> Tensor:
     return sheared.unflatten(-1, (frames, -1))[..., :frames]
 
 
+@block
+def _scores(query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor | None) -> Tensor:
+    scores = query @ key.mT
+    return scores if position_key is None else scores + _by_key(position_query @ position_key)
+
+
 class AttentionWeights(nn.Module):
     def __init__(self, sizes: StackSizes, pos_dim: int, timetable: Timetable) -> None:
         super().__init__()
@@ -48,10 +55,10 @@ class AttentionWeights(nn.Module):
         parts = list(self.in_proj(x).split(self.parts, dim=-1))
         parts[1] = self.whiten_keys(self.balance_keys(parts[1]))
         query, key, position_query = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        scores = query @ key.mT
+        position_key = None
         if not (self.training and chance(self.timetable.rate({0: 0.5, 4000: 0}))):
             position_key = self.linear_pos(positions).unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
-            scores = scores + _by_key(position_query @ position_key)
+        scores = _scores(query, key, position_query, position_key)
         if self.training and chance(self.timetable.rate(_SCORE_PENALTY_CHANCE)):
             scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * self.timetable.clock.loss_weight)
         if padding is not None:
@@ -86,5 +93,10 @@ class NonlinearAttention(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor) -> Tensor:
         gate, values, multiplier = self.in_proj(x).chunk(3, dim=-1)
-        mixed = weights[:, 0] @ (self.balance_gate(gate).tanh() * self.whiten_values(values))
-        return self.whiten(self.out_proj(mixed * multiplier))
+        mixed = _mix(weights[:, 0], self.balance_gate(gate), self.whiten_values(values), multiplier)
+        return self.whiten(self.out_proj(mixed))
+
+
+@block
+def _mix(weights: Tensor, gate: Tensor, values: Tensor, multiplier: Tensor) -> Tensor:
+    return (weights @ (gate.tanh() * values)) * multiplier

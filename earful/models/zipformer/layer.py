@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from earful.layers.bias_norm import BiasNorm
+from earful.layers.blocks import block
 from earful.layers.convolution import convolve_time
 from earful.layers.dropout import add_branch, dropout_over_time, kept_rows
 from earful.layers.padding import zero_padding
@@ -47,6 +48,11 @@ class FeedForward(nn.Module):
         return self.whiten(self.out_proj(hidden))
 
 
+@block
+def _gated(values: Tensor, gate: Tensor, padding: Tensor | None) -> Tensor:
+    return zero_padding(values * gate.sigmoid(), padding)
+
+
 class Convolution(nn.Module):
     def __init__(self, width: int, kernel: int, timetable: Timetable) -> None:
         super().__init__()
@@ -59,7 +65,7 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
-        x = zero_padding(values * self.balance_gate(gate).sigmoid(), padding)
+        x = _gated(values, self.balance_gate(gate), padding)
         conv = self.depthwise_conv
         x = convolve_time(x, conv.weight, conv.bias, padding=conv.kernel_size[0] // 2, groups=conv.groups)
         return self.out_proj(swoosh_r(self.whiten(self.balance(x))))

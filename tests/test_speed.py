@@ -1,0 +1,75 @@
+"""What makes a step fast, as far as it shows without a clock or a GPU."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import ROOT, assert_near, gradients, make_batch, make_stepper, metrics
+from torch._dynamo.utils import counters
+
+from earful.layers.linear import Linear
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+@pytest.mark.parametrize("encoder", ["transformer", "zipformer"])
+def test_compiled_blocks_match_eager_ones_and_stop_recompiling(encoder):
+    eager, compiled = (make_stepper(encoder=encoder, compile=on) for on in (False, True))
+    graphs = []
+    for seed, frames in enumerate([*range(40, 400, 30), *range(57, 400, 30)]):
+        batch = make_batch(eager.objective, rows=2 + seed % 3, samples=320 * frames + 80, seed=seed)
+        for stepper in (eager, compiled):
+            stepper.accumulate([batch], batch.targets.count)
+        for name, expected in gradients(eager.objective).items():
+            assert_near(compiled.objective.get_parameter(name).grad, expected, name, relative=1e-3)
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] > 0 and graphs[-1] == graphs[len(graphs) // 2] <= graphs[0] + 12
+
+
+def test_pretraining_attention_qualifies_for_the_flash_kernel(monkeypatch):
+    calls, attention = [], F.scaled_dot_product_attention
+
+    def spy(query, key, value, attn_mask, dropout_p):
+        calls.append((attn_mask, dropout_p, {(part.dim(), part.stride(-1)) for part in (query, key, value)}))
+        return attention(query, key, value)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    stepper = make_stepper("meta", attention_dropout=0.1)
+    stepper.accumulate([make_batch(stepper.objective)], 1)
+    assert calls == [(None, 0.1, {(4, 1)})] * 2
+
+
+def test_a_large_linear_map_is_the_plain_one():
+    linear, x = Linear(512, 600), torch.randn(2, 7, 512, requires_grad=True)
+    ours, plain = linear(x), F.linear(x, linear.weight, linear.bias)
+    assert_near(ours, plain)
+    for pair in zip(
+        *(torch.autograd.grad(y.square().sum(), (x, linear.weight)) for y in (ours, plain)), strict=True
+    ):
+        assert_near(*pair)
+
+
+def test_the_log_has_the_data_wait(train, exp):
+    assert "data wait" in train(max_updates=2, num_workers=0).out
+    assert all(0 < line["data_wait"] < 1 for line in metrics(exp, "train"))
+
+
+def test_bench_projects_a_run(cli):
+    flags = ("bench", "--preset", "tiny", "--rounds", 1, "--corpus-hours", 1, "--clip-duration", 2.1)
+    out = cli(*flags, "--world-size", 4, "--update-duration", 128, "--num-epochs", 10).out
+    assert "7 × 2.1 s" in out and "--accum-grad 2 on each of 4" in out and "for 308 updates" in out
+    assert "no flag --exp-dir" in cli(*flags, "--exp-dir", "x", fails=True).err
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_and_benchmarks_load_on_a_bare_machine():
+    absent = "lhotse soundfile soxr sklearn sentencepiece tensorboard kaldialign charset_normalizer"
+    program = f"""import sys, pytest
+sys.modules.update(dict.fromkeys({absent.split()}))
+import benchmarks.memory, benchmarks.step
+sys.exit(pytest.main(["--collect-only", "tests/test_gpu.py"]))"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
