@@ -17,6 +17,7 @@ from earful.models.backbone import Backbone
 from earful.prefetch import read_ahead
 from earful.training.device import choose_dtype, keep_heap
 
+_CPU_BATCH, _GPU_BATCH = 20, 120  # Seconds. A CPU gains nothing from more, and computes the padding.
 _PAUSE_FRAMES = 10  # Longer than the closure of a stop consonant.
 _PAUSE_POWER = 3e-3  # 25 dB below the mean.
 
@@ -25,7 +26,11 @@ _PAUSE_POWER = 3e-3  # 25 dB below the mean.
 class InferenceConfig(Settings):
     """Running the model"""
 
-    max_duration: float = setting(60.0, "most seconds of audio in one batch", above=0)
+    max_duration: float | None = setting(
+        None,
+        f"most seconds of audio in one batch; none: {_CPU_BATCH} on a CPU, {_GPU_BATCH} on a GPU",
+        above=0,
+    )
     precision: str = setting(
         "auto", "auto: fp32 on a CPU; bf16, or else fp16, on a GPU", choices=("auto", "fp32", "bf16", "fp16")
     )
@@ -73,10 +78,11 @@ class Inference:
             own_start = first + join
 
     def _batches(self, chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+        seconds = self.config.max_duration or (_CPU_BATCH if self.device.type == "cpu" else _GPU_BATCH)
         batch: list[_Chunk] = []
         for chunk in chunks:
             longest = max(len(member.audio) for member in [*batch, chunk])
-            if batch and longest * (len(batch) + 1) > self.config.max_duration * SAMPLE_RATE:
+            if batch and longest * (len(batch) + 1) > seconds * SAMPLE_RATE:
                 yield batch
                 batch = []
             batch.append(chunk)
