@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: ./run.sh [OPTIONS] [FLAGS]
 #
-# Runs the recipe and prints a summary. Run it again to resume: finished work is skipped.
+# Runs the recipe and ends with a summary and a report.
+# Run it again to resume: finished work is skipped.
 #
 # Stages:
 #   0  prepare manifests and labels (prepare.sh)

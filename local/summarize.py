@@ -1,38 +1,35 @@
-"""Print the results of each experiment in a folder. Usage: CORPUS EXP_DIR"""
+"""Print the results of each experiment in a folder, and write their report. Usage: CORPUS EXP_DIR"""
 
-import json
-import math
 import sys
 from pathlib import Path
 
-from earful.training.metrics import read_metrics
+from earful.console import log_to_console
+from earful.report.page import write_report
+from earful.report.run import Run, find_runs
 
 
-def pretraining_rows(exp_dir: Path) -> list[list[str]]:
+def pretraining_rows(runs: list[Run]) -> list[list[str]]:
     rows = []
-    for path in sorted(exp_dir.glob("*/metrics.jsonl")):
-        lines = [
-            line for line in read_metrics(path) if line["split"] == "valid" and "trivial_accuracy" in line
+    for run in runs:
+        if (losses := run.series("valid", "loss")) and run.series("valid", "trivial_accuracy"):
+            loss = f"{losses[0][1]:.2f} -> {losses[-1][1]:.2f}"
+            accuracies = [f"{run.latest(name):.1%}" for name in ("accuracy", "trivial_accuracy")]
+            rows.append([run.name, str(run.updates), loss, *accuracies, str(run.folder / "last.pt")])
+    return rows
+
+
+def decoding_rows(runs: list[Run]) -> list[list[str]]:
+    return [
+        [
+            run.name,
+            f"{scores['wer']:.1%}",
+            f"{scores['cer']:.1%}",
+            str(scores["words"]),
+            f"{run.folder}/decode/{name}",
         ]
-        if lines:
-            first, last = (
-                {name: math.nan if x is None else x for name, x in lines[i].items()} for i in (0, -1)
-            )
-            loss = f"{first['loss']:.2f} -> {last['loss']:.2f}"
-            accuracies = [f"{last[name]:.1%}" for name in ("accuracy", "trivial_accuracy")]
-            rows.append(
-                [path.parent.name, str(last["update"]), loss, *accuracies, str(path.with_name("last.pt"))]
-            )
-    return rows
-
-
-def decoding_rows(exp_dir: Path) -> list[list[str]]:
-    rows = []
-    for path in sorted(exp_dir.glob("*/decode/*/scores.json")):
-        scores = json.loads(path.read_text())
-        rates = [f"{scores[name]:.1%}" for name in ("wer", "cer")]
-        rows.append([path.parents[2].name, *rates, str(scores["words"]), str(path.parent)])
-    return rows
+        for run in runs
+        for name, scores in run.scores.items()
+    ]
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -43,12 +40,15 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 def summarize(corpus: str, exp_dir: Path) -> None:
     if any(exp_dir.glob("*/metrics.jsonl")):
+        runs = find_runs([exp_dir])
         print("\n== Results on " + ("the sample (synthetic speech)" if corpus == "sample" else corpus))
         header = ["pretraining", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]
-        print_table(header, pretraining_rows(exp_dir))
-        print_table(["recogniser", "WER", "CER", "words", "hypotheses and errors"], decoding_rows(exp_dir))
-        print(f"\nCurves: tensorboard --logdir {exp_dir}")
+        print_table(header, pretraining_rows(runs))
+        print_table(["recogniser", "WER", "CER", "words", "hypotheses and errors"], decoding_rows(runs))
+        print()
+        write_report([exp_dir])
 
 
 if __name__ == "__main__":
+    log_to_console()
     summarize(sys.argv[1], Path(sys.argv[2]))

@@ -54,6 +54,7 @@ def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(tmp_p
         assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
         assert f"{name}/last.pt" in summary
     assert "finetune/decode/test-ctc-greedy_search" in summary
+    assert "e x/report.html" in summary
     assert stage(0).count("up to date") == 3
     assert "Saved" not in stage(1, "--max-updates", 3)
 

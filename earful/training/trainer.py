@@ -175,6 +175,7 @@ class Trainer:
         if not self._latest_update:
             return
         figures = self.stepper.objective.figures(self._tally.take_means(self.world)) | self._latest_update
+        figures["collapsed"] = int(self.stepper.objective.collapse(figures) is not None)
         figures["skipped"] = self.state.progress.skipped
         if self.stepper.loss_scale:
             figures["loss_scale"] = self.stepper.scale

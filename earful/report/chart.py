@@ -1,0 +1,84 @@
+"""A line chart, as SVG that needs no script."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+import numpy as np
+
+_WIDTH, _HEIGHT = 420, 230
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 10, 26
+_MOST_POINTS = 400
+
+
+class Curve(NamedTuple):
+    label: str
+    classes: str  # For the style sheet.
+    points: Sequence[tuple[int, float]]
+
+
+def chart(curves: Sequence[Curve], logarithmic: bool = False, percent: bool = False) -> str:
+    """Empty if there is nothing to draw."""
+    kept = [(curve, [(x, y) for x, y in curve.points if y > 0 or not logarithmic]) for curve in curves]
+    drawn = [(curve, np.array(points, dtype=float)) for curve, points in kept if points]
+    if not drawn:
+        return ""
+    everything = np.concatenate([points for _, points in drawn])
+    last, low, high = max(1, everything[:, 0].max()), everything[:, 1].min(), everything[:, 1].max()
+    y_ticks = _log_ticks(low, high) if logarithmic else _ticks(min(0, low), high)
+    scale = np.log if logarithmic else np.asarray
+
+    def x_of(x: np.ndarray | float) -> np.ndarray:
+        return np.interp(x, [0, last], [_LEFT, _WIDTH - _RIGHT])
+
+    def y_of(y: np.ndarray | float) -> np.ndarray:
+        return np.interp(scale(y), scale([y_ticks[0], y_ticks[-1]]), [_HEIGHT - _BOTTOM, _TOP])
+
+    parts = []
+    for tick in y_ticks:
+        label = f"{100 * tick:g}%" if percent else _short(tick)
+        parts.append(f'<path class="grid" d="M{_LEFT} {y_of(tick):.1f}H{_WIDTH - _RIGHT}"/>')
+        parts.append(f'<text x="{_LEFT - 6}" y="{y_of(tick) + 4:.1f}" text-anchor="end">{label}</text>')
+    for tick in (tick for tick in _ticks(0, last) if tick <= last and tick == int(tick)):
+        parts.append(
+            f'<text x="{x_of(tick):.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{_short(tick)}</text>'
+        )
+    for curve, points in drawn:
+        xs, ys = _thinned(points).T
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(x_of(xs), y_of(ys), strict=True))
+        title = escape(f"{curve.label}: {ys[-1]:.4g} at update {xs[-1]:,.0f}")
+        classes, path = (f"{curve.classes} dot", f"{path}h0") if len(xs) == 1 else (curve.classes, path)
+        parts.append(f'<path class="curve {classes}" d="M{path}"><title>{title}</title></path>')
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """Keep the lowest and the highest point of each stretch, so that no spike is lost."""
+    if len(points) <= _MOST_POINTS:
+        return points
+    stretches = np.array_split(np.arange(len(points)), _MOST_POINTS // 2)
+    extremes = {rows[pick(points[rows, 1])] for rows in stretches for pick in (np.argmin, np.argmax)}
+    return points[sorted({0, len(points) - 1, *extremes})]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that span the range."""
+    rough = (high - low or 1) / 4
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    first = math.floor(low / step)
+    return [number * step for number in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    step = math.ceil((last - first) / 6)
+    return [10.0**power for power in range(first, last + step, step)]
+
+
+def _short(number: float) -> str:
+    for size, letter in ((1e6, "M"), (1e3, "k")):
+        if size <= abs(number) < 1e9:
+            return f"{number / size:g}{letter}"
+    return f"{number:g}"

@@ -1,0 +1,140 @@
+"""`earful report`: the page."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+from earful import atomic
+from earful.errors import UserError
+from earful.report.chart import Curve, chart
+from earful.report.run import Run, find_runs
+from earful.report.verdicts import Verdict, judge
+
+logger = logging.getLogger(__name__)
+
+_COLOURS = 8  # In page.css
+_SIGNS = {"good": "✓ good", "watch": "! watch", "bad": "✗ bad"}
+_OPENING = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Earful report</title>'
+# title -> (figures, options of the chart)
+_CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
+    "Loss, in nats per target": (["loss"], {}),
+    "Accuracy": (["accuracy"], {"percent": True}),
+    "Word error rate": (["wer"], {"percent": True}),
+    "Perplexity of codes or predictions": (["code_perplexity", "prediction_perplexity"], {}),
+    "Gradient norm": (["grad_norm"], {"logarithmic": True}),
+    "fp16 loss scale": (["loss_scale"], {"logarithmic": True}),
+    "Learning rate": (["lr"], {"logarithmic": True}),
+    "Throughput, in audio seconds per second": (["audio_seconds_per_second"], {}),
+    "Time spent waiting for data": (["data_wait"], {"percent": True}),
+}
+
+
+def write_report(folders: list[Path], out: Path | None = None) -> None:
+    runs = find_runs(folders)
+    out = out or folders[0] / "report.html"
+    if out.is_dir() or (out.exists() and out.suffix not in (".html", ".htm")):
+        raise UserError(f"--out {out} exists, and is not an HTML page. Name a file such as report.html.")
+    verdicts = [judge(run) for run in runs]
+    style = Path(__file__).with_name("page.css").read_text()
+    parts = [
+        f'{_OPENING}<meta name="viewport" content="width=device-width"><style>{style}</style>',
+        f"<h1>Earful report</h1><p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
+        _overview(runs, verdicts),
+        _recognition(runs),
+        _curves(runs),
+        "<h2>Health</h2><div class=panels>",
+        *(_health(number, run, verdicts[number]) for number, run in enumerate(runs)),
+        "</div></html>\n",
+    ]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    atomic.write_text(out, "\n".join(parts))
+    logger.info("Report: %s", out)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML."""
+    head = "<tr>" + "".join(f"<th>{name}" for name in header) if header else ""
+    body = "".join("<tr><td>" + "<td>".join(row) for row in rows)
+    return f"<div class=wide><table>{head}{body}</table></div>"
+
+
+def _name(number: int, run: Run) -> str:
+    return f'<span class="name colour{number % _COLOURS}">{escape(run.name)}</span>'
+
+
+def _sign(grade: str) -> str:
+    return f'<span class="sign {grade}">{_SIGNS[grade]}</span>'
+
+
+def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
+    rows = []
+    for number, run in enumerate(runs):
+        worst = max((verdict.grade for verdict in verdicts[number]), key=list(_SIGNS).index)
+        best = run.best_checkpoint()
+        choice = (
+            f"<code>{escape(str(best[0]))}</code> <span class=note>{best[1]}</span>" if best else "none yet"
+        )
+        health = f'<a href="#health{number}">{_sign(worst)}</a>'
+        rows.append([_name(number, run), escape(run.status), f"{run.updates:,}", health, choice])
+    table = _table(["Run", "State", "Updates", "Health", "Best checkpoint"], rows)
+    synthetic = any(text.startswith("Manifests: sample_cuts_") for run in runs for _, text in run.messages)
+    return (
+        table
+        + "<p class=note>The bundled sample is synthetic speech: it only shows that the recipe runs.</p>"
+        * synthetic
+    )
+
+
+def _recognition(runs: list[Run]) -> str:
+    rows = [
+        [
+            _name(number, run),
+            escape(name),
+            f"{scores['wer']:.2%}",
+            f"{scores['cer']:.2%}",
+            f"{scores['errors']:,} in {scores['words']:,}",
+        ]
+        for number, run in enumerate(runs)
+        for name, scores in run.scores.items()
+    ]
+    return (
+        "<h2>Recognition</h2>" + _table(["Run", "Decoding", "WER", "CER", "Word errors"], rows)
+        if rows
+        else ""
+    )
+
+
+def _curves(runs: list[Run]) -> str:
+    """A tick box hides its run by CSS alone."""
+    boxes = "".join(
+        f'<label><input type=checkbox id="show{number}" checked>{_name(number, run)}</label>'
+        f"<style>body:has(#show{number}:not(:checked)) .run{number} {{ display: none }}</style>"
+        for number, run in enumerate(runs)
+    )
+    figures = []
+    for title, (names, options) in _CHARTS.items():
+        curves = [
+            Curve(
+                f"{run.name}, {split}",
+                f"run{number} colour{number % _COLOURS} {split}",
+                run.series(split, name),
+            )
+            for split in ("train", "valid")
+            for number, run in enumerate(runs)
+            for name in names
+        ]
+        if drawing := chart(curves, **options):
+            figures.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
+    note = "By update. Thin lines are training, thick ones validation. Other labels mean other losses."
+    heading = f"<h2>Curves</h2><p class=note>{note}</p><div class=legend>{boxes}</div>"
+    return f"{heading}<div class=charts>{''.join(figures)}</div>"
+
+
+def _health(number: int, run: Run, verdicts: list[Verdict]) -> str:
+    rows = (
+        [verdict.check, _sign(verdict.grade), f"<span class=text>{escape(verdict.text)}</span>"]
+        for verdict in verdicts
+    )
+    return f'<section id="health{number}"><h3>{_name(number, run)}</h3>{_table([], rows)}</section>'
