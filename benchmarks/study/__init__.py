@@ -1,0 +1,1 @@
+"""What pretraining learns from real speech: `python -m benchmarks.study --help`."""
