@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,7 @@ from earful.models.transformer import Transformer, TransformerConfig
 from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.encoder import Zipformer
 from earful.objective import Objective
-from earful.objectives.hubert import Hubert, HubertConfig
-from earful.objectives.recogniser import Recogniser, RecogniserConfig
-from earful.objectives.wav2vec2 import Wav2Vec2, Wav2Vec2Config
+from earful.objectives.recogniser import Recogniser
 from earful.optim.adamw import AdamWConfig, adamw
 from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
 from earful.optim.schedule import Eden, LinearSchedule, Schedule, ThreeStageSchedule
@@ -32,14 +31,21 @@ from earful.training.step import OptimizerFactory
 RECOGNITION = "recognition"  # The objective of fine-tuning.
 Component = tuple[type[Settings], Any]  # Its settings, and the callable that builds it from them.
 
+
+def _objective(file: str, name: str) -> Component:
+    """The class `name` of a file in objectives/, and its settings, which are called `name`Config."""
+    module = import_module(f"earful.objectives.{file}")
+    return getattr(module, f"{name}Config"), getattr(module, name)
+
+
 # flag -> name -> component
 COMPONENTS: dict[str, dict[str, Component]] = {
     "frontend": {"conv": (ConvFrontendConfig, ConvFrontend), "fbank": (FbankFrontendConfig, FbankFrontend)},
     "encoder": {"transformer": (TransformerConfig, Transformer), "zipformer": (ZipformerConfig, Zipformer)},
     "objective": {
-        "hubert": (HubertConfig, Hubert),
-        "wav2vec2": (Wav2Vec2Config, Wav2Vec2),
-        RECOGNITION: (RecogniserConfig, Recogniser),
+        "hubert": _objective("hubert", "Hubert"),
+        "wav2vec2": _objective("wav2vec2", "Wav2Vec2"),
+        RECOGNITION: _objective("recogniser", "Recogniser"),
     },
     "optimizer": {"adamw": (AdamWConfig, adamw), "scaled-adam": (ScaledAdamConfig, ScaledAdam)},
     "scheduler": {

@@ -16,7 +16,7 @@ from earful.errors import UserError
 
 _USUAL_FOLDER = Path("data/labels")
 _ICEFALL_CLASSES = 504  # 500 clusters, and fairseq's 4 special symbols.
-_FOR_HUBERT = ("--objective hubert", lambda settings: settings.objective == "hubert")
+_FOR_HUBERT = ("--objective hubert", lambda settings: hasattr(settings, "num_classes"))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from earful.job.task import Task
 def pretraining_task(values: Values) -> Task:
     split_config = SplitConfig.from_values(values)
     splits, labels, data = read_splits(split_config), None, dict[str, Any]()
-    if values["objective"] == "hubert":
+    if "num_classes" in values:  # The objective predicts labels.
         labels = open_labels(LabelSource.from_values(values), split_config, values["num_classes"])
         labels.check_usable(*splits)
         values = values | {"num_classes": values["num_classes"] or labels.num_clusters}
