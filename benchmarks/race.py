@@ -34,8 +34,11 @@ def race(field: Mapping[str, Contender], rounds: int, warm_up: int = 2) -> dict[
     times: dict[str, list[float]] = {name: [] for name in field}
     for _ in range(warm_up + rounds):
         for name, pipe in pipes.items():
-            pipe.send(True)
-            times[name].append(pipe.recv())
+            try:
+                pipe.send(True)
+                times[name].append(pipe.recv())
+            except (EOFError, ConnectionError):
+                raise SystemExit(f"{name} has died. All contenders must fit in memory together.") from None
     for pipe, process in zip(pipes.values(), processes, strict=True):
         pipe.send(False)
         process.join()

@@ -30,10 +30,10 @@ def _with_kept_heap(build: Callable[[Workload], Update], load: Workload) -> Upda
     return build(load)
 
 
-def run_heat(peer: str, load: Workload, rounds: int, compile: bool) -> None:
+def run_heat(peer: str, load: Workload, rounds: int, compile: bool, tuned: bool) -> None:
     build, models = HEATS[peer]
     peers: dict[str, Contender] = {peer: partial(build, load)}
-    if load.device.type == "cpu":
+    if tuned and load.device.type == "cpu":
         peers[f"{peer}, our malloc setting"] = partial(_with_kept_heap, build, load)
     if compile:
         models = models | {f"{name}, compiled": flags | {"compile": True} for name, flags in models.items()}
@@ -60,11 +60,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", choices=HEATS, default=list(HEATS))
     parser.add_argument("--compile", action="store_true", help="also time our models with --compile 1")
+    parser.add_argument(
+        "--untuned", action="store_true", help="save memory: no peers with our malloc setting"
+    )
     flags = parser.parse_args()
     load = Workload(flags.rows, flags.seconds, DEVICE, flags.precision)
     print(f"{load.rows} × {load.seconds:g} s, {load.precision}, {describe_hardware()}; medians and ranges")
     for peer in flags.peers:
-        run_heat(peer, load, flags.rounds, flags.compile)
+        run_heat(peer, load, flags.rounds, flags.compile, not flags.untuned)
 
 
 if __name__ == "__main__":

@@ -169,6 +169,7 @@ def test_m4a_needs_its_extra_and_is_noticed_once_that_is_there(
     assert "pip install av" in notes(tmp_path / "out")["phone.m4a"]
     assert prepare(tmp_path).cuts.keys() == {"phone", "u8"}
     assert "up to date" in prepare(tmp_path).out
+    assert prepare(*tmp_path.glob("out/*_cuts_*")).cuts["phone"].load_audio().any()
     cli("extract", tmp_path / "phone.m4a", "--checkpoint", save(), "--out-dir", tmp_path)
     assert len(np.load(tmp_path / "phone.npy")) == pytest.approx(150, abs=2)
 

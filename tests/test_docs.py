@@ -6,6 +6,8 @@ import sys
 import pytest
 from kit import ROOT, metrics, pretrain_flags
 
+from local.write_flags import flags_page
+
 
 @pytest.mark.slow
 def test_the_new_objective_of_the_architecture_page_trains(corpus, exp, tmp_path):
@@ -19,6 +21,12 @@ def test_the_new_objective_of_the_architecture_page_trains(corpus, exp, tmp_path
     subprocess.run([sys.executable, "-m", "earful", *flags], cwd=tmp_path, check=True)
     first, *_, last = metrics(exp, "valid")
     assert last["loss"] < first["loss"] and last["accuracy"] > 0.9
+
+
+def test_the_flags_page_is_current():
+    assert (ROOT / "docs/flags.md").read_text() == flags_page(), (
+        "run: python -m local.write_flags > docs/flags.md"
+    )
 
 
 def test_links_lead_somewhere():

@@ -8,6 +8,7 @@ import torch
 from kit import assert_near, melody, stored, write_audio
 
 import earful
+from earful.corpora.ledger import Ledger
 from earful.data.cuts import read_cuts
 from earful.data.labels import read_labels
 from earful.data.manifest import find_manifests
@@ -26,6 +27,18 @@ def test_manifests_and_labels():
     cuts, labels = read_cuts(find_manifests(STORED / "manifests")), read_labels(STORED / "labels")
     labels.check_usable(cuts)
     assert (list(cuts.texts), len(labels["1-1-0"]), labels.num_clusters) == (["DO RE"] * 3, 98, 4)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_ledgers_still_own_their_manifests(tmp_path, version):
+    shutil.copy(STORED.with_name(f"v{version}") / "manifests/librispeech.prepared.json", tmp_path)
+    Ledger.of(tmp_path, "librispeech").save()
+    assert Ledger.of(tmp_path, "librispeech").manifests == ["librispeech_cuts_train.jsonl.gz"]
+
+
+def test_an_imported_checkpoint_gives_the_features_it_gave():
+    features, _ = earful.load(STORED / "imported.pt").extract_features(AUDIO)
+    assert_near(features, stored(STORED / "features.pt")["hubert"], relative=1e-3)
 
 
 @pytest.mark.parametrize(("command", "name"), [("pretrain", "hubert"), ("finetune", "recogniser")])

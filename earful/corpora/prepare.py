@@ -61,9 +61,8 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
     reader, by_name = TextReader(config.encoding), dict[str, dict[str, Corpus]]()
     for source in sources:
         corpus = _read(source, config, reader)
-        by_name.setdefault(corpus.name, {})[source if source in _NAMED else str(Path(source).resolve())] = (
-            corpus
-        )
+        origin = source if source in _NAMED else str(Path(source).resolve())
+        by_name.setdefault(corpus.name, {})[origin] = corpus
     reader.announce_guesses()
     if config.encoding and not reader.guessed:
         raise UserError("--encoding has no effect, as all the text is Unicode. Leave it out.")
@@ -87,23 +86,19 @@ def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
     if not (path.is_dir() or path.is_file()):
         raise UserError(f"{source} does not exist. Give a folder or a list, or one of: {', '.join(_NAMED)}.")
     # A list that is a link, as in the hub's cache, still names audio beside the link.
-    corpus = read_source(
-        path.resolve() if path.is_dir() else path.parent.resolve() / path.name, reader, config.audio_root
-    )
-    own = f"{config.manifest_dir.resolve() / _COPIES}/"  # The manifests may be inside the corpus.
-    if path.is_dir():
-        corpus.utterances = [
-            utterance for utterance in corpus.utterances if not utterance.path.startswith(own)
-        ]
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    corpus = read_source(path, reader, config.audio_root)
+    if path.is_dir():  # The manifests may be inside it.
+        copies = f"{config.manifest_dir.resolve() / _COPIES}/"
+        corpus.utterances = [each for each in corpus.utterances if not each.path.startswith(copies)]
     if not corpus.utterances:
         raise UserError(
             f"{source} holds or names no audio file. Check it.{by_reason(list(corpus.rejected.items()))}"
         )
-    if not config.allow_commands and (
-        command := next((u for u in corpus.utterances if u.path[-1] == "|"), None)
-    ):
+    command = next((each.path for each in corpus.utterances if each.path.endswith("|")), None)
+    if command and not config.allow_commands:
         raise UserError(
-            f"{source} gets audio from shell commands, as in: {command.path.partition(' && ')[2][:200]} "
+            f"{source} gets audio from shell commands, as in: {command.partition(' && ')[2][:200]} "
             "If you trust them, give --allow-commands 1."
         )
     return corpus
@@ -131,7 +126,9 @@ def _prepare_corpus(corpus: Corpus, origin: str, config: PrepareConfig) -> None:
     for name, pieces in manifests.items():
         write_manifest(folder / name, pieces)
         describe_split(folder / name, pieces)
-    in_use = {p.facts.path for pieces in splits.values() for p in pieces if p.facts.path != p.utterance.path}
+    in_use = {
+        p.facts.path for pieces in splits.values() for p in pieces if p.facts.path.startswith(f"{copies}/")
+    }
     ledger.finish(inputs, manifests, in_use)
     if copies.is_dir() and not ledger.from_earlier_sources:
         for path in copies.iterdir():

@@ -1,0 +1,63 @@
+"""Print docs/flags.md. Usage: python -m local.write_flags > docs/flags.md"""
+
+from earful.build import COMPONENTS
+from earful.config import Settings, Values, flag, spell
+from earful.corpora.bpe import BpeConfig
+from earful.corpora.prepare import PrepareConfig
+from earful.decoding.decode import DecodeConfig
+from earful.decoding.transcriber import SearchConfig
+from earful.decoding.weights import WeightsConfig
+from earful.inference import InferenceConfig
+from earful.interop.export import ExportConfig
+from earful.interop.sources import ImportConfig
+from earful.job.bench import BenchConfig
+from earful.job.settings import defaults, sections
+from earful.labeling.extract import ExtractConfig
+from earful.labeling.label import LabelConfig
+
+_OPENING = """# Flags
+
+`local/write_flags.py` generates this page from the settings. Training's defaults are the base preset's;
+`earful pretrain --preset small --encoder zipformer --help` shows them for any other choice.
+"""
+_OTHERS: dict[str, list[type[Settings]]] = {
+    "prepare": [PrepareConfig],
+    "label": [LabelConfig],
+    "bpe": [BpeConfig],
+    "decode": [WeightsConfig, DecodeConfig],
+    "decode and transcribe": [SearchConfig],
+    "label, decode, transcribe and extract": [InferenceConfig],
+    "extract": [ExtractConfig],
+    "import": [ImportConfig],
+    "export": [ExportConfig],
+    "bench, which also takes the flags that shape a pretraining update": [BenchConfig],
+}
+
+
+def _table(parts: list[type[Settings]], values: Values) -> str:
+    rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
+    for part in parts:
+        for name, rules in part.rules().items():
+            choices = f" ({', '.join(rules.choices)})" * bool(rules.choices)
+            rows.append(
+                f"| `{flag(name)}` | {spell(values.get(name, getattr(part, name)))} | {rules.help}{choices} |"
+            )
+    return "\n".join(rows) + "\n"
+
+
+def flags_page() -> str:
+    parts, shown = [_OPENING, "## pretrain and finetune\n"], set[type[Settings]]()
+    choices = [{}, *({kind: name} for kind, table in COMPONENTS.items() for name in table)]
+    for values in map(defaults, choices):
+        for section in sections(values):
+            if section.__doc__ not in {other.__doc__ for other in shown}:
+                only = " (finetune only)" * (values["objective"] == "recognition")
+                parts += [f"### {section.__doc__}{only}\n", _table([section], values)]
+                shown.add(section)
+    for commands, others in _OTHERS.items():
+        parts += [f"## {commands}\n", _table(others, {})]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(flags_page(), end="")
