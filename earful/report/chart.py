@@ -30,7 +30,7 @@ def chart(curves: Sequence[Curve], logarithmic: bool = False, percent: bool = Fa
     scale = np.log if logarithmic else np.asarray
 
     def x_of(x: np.ndarray | float) -> np.ndarray:
-        return np.interp(x, [0, last], [_LEFT, _WIDTH - _RIGHT])
+        return np.asarray(np.interp(x, [0, last], [_LEFT, _WIDTH - _RIGHT]))
 
     def y_of(y: np.ndarray | float) -> np.ndarray:
         return np.interp(scale(y), scale([y_ticks[0], y_ticks[-1]]), [_HEIGHT - _BOTTOM, _TOP])

@@ -48,6 +48,9 @@ class ZipformerConfig(TimetableConfig):
     pos_head_dim: tuple[int, ...] = _per_stack((4,), "size of a head's positional queries")
     cnn_module_kernel: tuple[int, ...] = _per_stack((31, 31, 15, 15, 15, 31), "convolution kernel, odd")
     pos_dim: int = setting(48, "size of the relative position code, even", at_least=2, architecture=True)
+    feedforward_dropout: float | None = setting(
+        None, "shared over time, so small batches want little; none: 0.3, falling to 0.1", at_least=0, below=1
+    )
     checkpoint_activations: bool = setting(False, "save memory by recomputing layers in the backward pass")
 
     def stacks(self) -> list[StackSizes]:

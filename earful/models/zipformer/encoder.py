@@ -35,7 +35,7 @@ class Stack(nn.Module):
                 for n in (number, number + 1)
             )
             skip = {begin: 0.5, end: 0.035 * math.sqrt(sizes.downsampling_factor)}
-            self.layers.append(ZipformerLayer(sizes, config.pos_dim, timetable, skip))
+            self.layers.append(ZipformerLayer(config, sizes, timetable, skip))
             self.layers[-1].load_state_dict(self.layers[0].state_dict())  # As published, all start alike.
         if sizes.downsampling_factor > 1:
             self.downsample_logits = nn.Parameter(torch.zeros(sizes.downsampling_factor))

@@ -13,10 +13,11 @@ from earful.layers.scaled_linear import scaled_linear
 from earful.layers.swoosh import swoosh_l, swoosh_r
 from earful.layers.timetable import Scheduled, Timetable
 from earful.models.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
-from earful.models.zipformer.config import StackSizes
+from earful.models.zipformer.config import StackSizes, ZipformerConfig
 
 _SKIP_MIXING: Scheduled = {0: 0.2, 4000: 0.05, 16_000: 0}  # For attention and convolution.
 _SKIP_FEED_FORWARD: Scheduled = {0: 0.1, 4000: 0.01, 50_000: 0}
+_FEED_FORWARD_DROPOUT: Scheduled = {0: 0.3, 20_000: 0.1}
 
 
 class Bypass(nn.Module):
@@ -34,9 +35,10 @@ class Bypass(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int, hidden: int, timetable: Timetable) -> None:
+    def __init__(self, width: int, hidden: int, timetable: Timetable, dropout: float | None) -> None:
         super().__init__()
         self.now = timetable.now
+        self.dropout = _FEED_FORWARD_DROPOUT if dropout is None else dropout
         self.in_proj = nn.Linear(width, hidden)
         self.out_proj = scaled_linear(hidden, width, 0.1)
         self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
@@ -44,7 +46,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = swoosh_l(self.balance_hidden(self.in_proj(x)))
-        hidden = dropout_over_time(hidden, self.now({0: 0.3, 20_000: 0.1}), self.training)
+        hidden = dropout_over_time(hidden, self.now(self.dropout), self.training)
         return self.whiten(self.out_proj(hidden))
 
 
@@ -72,20 +74,22 @@ class Convolution(nn.Module):
 
 
 class ZipformerLayer(nn.Module):
-    def __init__(self, sizes: StackSizes, pos_dim: int, timetable: Timetable, skip: Scheduled) -> None:
+    def __init__(
+        self, config: ZipformerConfig, sizes: StackSizes, timetable: Timetable, skip: Scheduled
+    ) -> None:
         super().__init__()
         self.rate = timetable.rate
-        width, hidden = sizes.encoder_dim, sizes.feedforward_dim
-        self.self_attn_weights = AttentionWeights(sizes, pos_dim, timetable)
-        self.feed_forward1 = FeedForward(width, 3 * hidden // 4, timetable)
+        width, hidden, dropout = sizes.encoder_dim, sizes.feedforward_dim, config.feedforward_dropout
+        self.self_attn_weights = AttentionWeights(sizes, config.pos_dim, timetable)
+        self.feed_forward1 = FeedForward(width, 3 * hidden // 4, timetable, dropout)
         self.nonlin_attention = NonlinearAttention(width, timetable)
         self.self_attn1 = SelfAttention(sizes, timetable)
         self.conv_module1 = Convolution(width, sizes.cnn_module_kernel, timetable)
-        self.feed_forward2 = FeedForward(width, hidden, timetable)
+        self.feed_forward2 = FeedForward(width, hidden, timetable, dropout)
         self.bypass_mid = Bypass(width, timetable)
         self.self_attn2 = SelfAttention(sizes, timetable)
         self.conv_module2 = Convolution(width, sizes.cnn_module_kernel, timetable)
-        self.feed_forward3 = FeedForward(width, 5 * hidden // 4, timetable)
+        self.feed_forward3 = FeedForward(width, 5 * hidden // 4, timetable, dropout)
         self.norm = BiasNorm(width, timetable)
         self.bypass = Bypass(width, timetable, skip)
 
