@@ -60,7 +60,11 @@ def test_the_log_has_the_data_wait(train, exp):
 def test_bench_projects_a_run(cli):
     flags = ("bench", "--preset", "tiny", "--rounds", 1, "--corpus-hours", 1, "--clip-duration", 2.1)
     out = cli(*flags, "--world-size", 4, "--update-duration", 128, "--num-epochs", 10).out
-    assert "7 × 2.1 s" in out and "--accum-grad 2 on each of 4" in out and "for 308 updates" in out
+    assert "7 × 2.1 s" in out and "--accum-grad 2 on each of 4" in out and "for 310 updates" in out
+    cropped = cli(*flags, "--max-sample-size", 16_080, "--num-epochs", 10).out
+    assert "15 × 1.0 s" in cropped and "for 1,150 updates" in cropped
+    ended = cli(*flags, "--num-epochs", 100, "--final-lr-factor", 0).out
+    assert "for 1,500 updates" in ended
     assert "no flag --exp-dir" in cli(*flags, "--exp-dir", "x", fails=True).err
 
 

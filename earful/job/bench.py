@@ -1,6 +1,7 @@
 """`earful bench`: what a pretraining configuration costs on this device."""
 
 import logging
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from earful.config import Settings, Values, setting
 from earful.data.plan import CropConfig
 from earful.errors import UserError
 from earful.job.settings import resolve
+from earful.progress import Progress
+from earful.training.length import Length
 from earful.training.step import StepConfig, Stepper
 from earful.training.trial import peak_memory, synthetic_batch, wait_for
 from earful.training.world import Place, join
@@ -52,11 +55,14 @@ def bench(given: Values) -> None:
         f"Timing micro-batches of {rows} × {samples / SAMPLE_RATE:.1f} s of noise in {precision}, on {name}."
     )
 
+    accum, devices = values["accum_grad"], values["world_size"]
     passes, steps = [], []
     for seed in range(_WARM_UP + config.rounds):
         batch = synthetic_batch(objective, rows, samples, classes, seed)
+        # With accumulation, memory peaks in the second micro-batch. One untimed round shows that.
+        batches = [batch] * (min(2, accum) if seed == _WARM_UP - 1 else 1)
         began = time.perf_counter()
-        stepper.accumulate([batch], batch.targets.count * stepper.scale)  # So that fp16 does not overflow.
+        stepper.accumulate(batches, batch.targets.count * stepper.scale)  # So that fp16 does not overflow.
         wait_for(world.device)
         passes.append(time.perf_counter() - began)
         if not (norm := stepper.gradient_norm()).isfinite():
@@ -65,15 +71,16 @@ def bench(given: Values) -> None:
         wait_for(world.device)
         steps.append(time.perf_counter() - began - passes[-1])
 
-    accum, devices = values["accum_grad"], values["world_size"]
     seconds = accum * statistics.median(passes[_WARM_UP:]) + statistics.median(steps[_WARM_UP:])
     audio = accum * batch.seconds
     logger.info(f"Throughput: {audio / seconds:,.0f} audio s/s on this device.")
     logger.info(f"Peak memory: {peak_memory(world.device) / 2**30:.1f} GiB.")
     logger.info(f"An update: {seconds:.3g} s, with --accum-grad {accum} on each of {devices} devices.")
-    per_epoch = config.corpus_hours * 3600 / (audio * devices)
-    limits = [values["max_updates"], (values["num_epochs"] or 0) * per_epoch]
-    updates = min(filter(None, limits), default=build_schedule(values).length or per_epoch)
+    # An epoch takes one crop of each cut.
+    plan_length = math.ceil(config.corpus_hours * 3600 / config.clip_duration / rows)
+    per_epoch = math.ceil(plan_length / (accum * devices))
+    length = Length(values["max_updates"], values["num_epochs"], build_schedule(values))
+    updates = length.last_update(Progress(), plan_length, accum * devices) or per_epoch
     logger.info(
         f"Projected run: {updates * seconds / 3600:,.1f} h for {updates:,.0f} updates, or "
         f"{updates / per_epoch:,.1f} epochs of {config.corpus_hours:,g} h. That leaves out communication, "

@@ -12,10 +12,11 @@ from earful.data.loader import Loader, Share
 from earful.optim.schedule import Schedule
 from earful.training.experiment import BEST, LAST, Experiment
 from earful.training.health import Health
-from earful.training.metrics import Tally
+from earful.training.length import Length
 from earful.training.reporter import Reporter
 from earful.training.signals import StopRequest
 from earful.training.state import RunState
+from earful.training.tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,12 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.stepper, self.world = self.state.stepper, self.state.stepper.world
-        self._reporter = Reporter(self.state.progress, self._last_update())
+        config, start = self.config, self.state.progress
+        self._length = Length(config.max_updates, config.num_epochs, self.schedule)
+        last_update = self._length.last_update(
+            start, self.state.plan_length, self.world.size * config.accum_grad
+        )
+        self._reporter = Reporter(start, last_update)
         self._tally = Tally()
         self._latest_update: dict[str, float] = {}  # Figures that wait for the next log line.
         self._saved_at = time.monotonic()
@@ -82,15 +88,7 @@ class Trainer:
 
     def ending(self) -> str | None:
         """The limit that the run has reached, if any."""
-        config, progress, length = self.config, self.state.progress, self.schedule.length
-        if config.max_updates and progress.updates >= config.max_updates:
-            return f"--max-updates {config.max_updates}"
-        if config.num_epochs and progress.epochs >= config.num_epochs:
-            return f"--num-epochs {config.num_epochs}"
-        no_limit = not config.max_updates and not config.num_epochs
-        if length and progress.updates >= length and (no_limit or self.schedule.factor(progress) == 0):
-            return f"--total-updates {length}"
-        return None
+        return self._length.reached(self.state.progress)
 
     def _run_epoch(self) -> bool:
         config, world, progress = self.config, self.world, self.state.progress
@@ -215,17 +213,3 @@ class Trainer:
 
     def _timer_is_due(self) -> bool:
         return 0 < 60 * self.experiment.config.save_every_minutes <= time.monotonic() - self._saved_at
-
-    def _last_update(self) -> int | None:
-        """For the time left. It assumes that no update is skipped."""
-        config, progress, plan_length = self.config, self.state.progress, self.state.plan_length
-        limits = [config.max_updates] if config.max_updates else []
-        if config.num_epochs:
-            per_update = self.world.size * config.accum_grad
-            this_epoch = math.ceil((plan_length - progress.batches) / per_update)
-            later_epochs = (config.num_epochs - progress.epochs - 1) * math.ceil(plan_length / per_update)
-            limits.append(progress.updates + this_epoch + later_epochs)
-        length = self.schedule.length
-        if length and (not limits or self.schedule.factor(replace(progress, updates=length)) == 0):
-            limits.append(length)
-        return min(limits, default=None)
