@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from subprocess import PIPE, Popen
 
 import pytest
 from kit import metrics, stored
@@ -42,7 +44,7 @@ def write_run(folder, status="running", log="", **late):
     ("late", "expected"),
     [
         ({}, {}),
-        ({"loss": None, "grad_norm": None}, {}),
+        ({"loss": None, "grad_norm": None}, {"Numerics": "bad"}),
         ({"accuracy": 0.06}, {"Learning": "watch"}),
         ({"loss": 4}, {"Validation": "watch"}),
         ({"loss": 0.01, "collapsed": 1}, {"Collapse": "bad"}),
@@ -67,13 +69,22 @@ def test_real_runs_with_their_best_checkpoints(cli, train, finetune, corpus, tmp
     cli("report", tmp_path, "--out", tmp_path / "all.html")
     page = (tmp_path / "all.html").read_text()
     assert all(part in page for part in ("train-ctc-greedy_search", "were non-finite", "Word error rate"))
-    assert grades(tmp_path / "failed")["State"] == "bad"
+    assert grades(tmp_path / "failed")["State"] == grades(tmp_path / "failed")["Numerics"] == "bad"
     for name, figure in (("pre", "loss"), ("fine", "wer")):
         path, _ = find_runs([tmp_path / name])[0].best_checkpoint()
         by_update = {line["update"]: line[figure] for line in metrics(tmp_path / name, "valid")}
         assert by_update[stored(path)["progress"]["updates"]] == min(by_update.values())
     assert "holds no run" in cli("report", corpus, fails=True).err
     assert "not an HTML page" in cli("report", tmp_path, "--out", path, fails=True).err
+
+
+def test_a_killed_run_is_told_from_a_live_one(tmp_path):
+    hold = "import fcntl; f = open('.lock', 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
+    with Popen([sys.executable, "-c", hold], cwd=write_run(tmp_path), stdin=PIPE, stdout=PIPE) as holder:
+        holder.stdout.readline()
+        assert find_runs([tmp_path])[0].status == "running"
+        holder.kill()
+    assert find_runs([tmp_path])[0].status == "probably killed"
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_spike():

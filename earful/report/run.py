@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from earful.errors import UserError
+from earful.training.experiment import BEST, LAST, lock_is_free
 from earful.training.metrics import read_metrics
 
 Line = dict[str, Any]
 _ENTRY = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+ ([A-Z]+) ", re.M)
-_SILENT_MINUTES = 60
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Run:
     folder: Path
     status: str
     lines: list[Line]
-    messages: list[tuple[str, str]]  # (level, text) from the log of its latest start.
+    messages: list[tuple[str, str]]  # (level, text) from the logs of all its starts.
     scores: dict[str, dict[str, Any]]  # By the name of the decoding.
 
     def series(self, split: str, figure: str) -> list[tuple[int, float]]:
@@ -32,6 +32,16 @@ class Run:
         """From validation, if that has it."""
         points = self.series("valid", figure) or self.series("train", figure)
         return points[-1][1] if points else None
+
+    @property
+    def ends_non_finite(self) -> bool:
+        """Such a loss is stored as null, which `series` leaves out."""
+        return None in {line["split"]: line.get("loss", 0) for line in self.lines}.values()
+
+    @property
+    def failure(self) -> str | None:
+        errors = (text for level, text in reversed(self.messages) if level == "ERROR")
+        return next(errors, "See its log.") if self.status == "failed" else None
 
     @property
     def updates(self) -> int:
@@ -45,17 +55,17 @@ class Run:
             if path := next(filter(Path.exists, self._files_of(line)), None):
                 value = f"WER {line['wer']:.1%}" if figure == "wer" else f"loss {line['loss']:.3f}"
                 return path, f"validation {value} at update {line['update']:,}"
-        return (self.folder / "last.pt", "not validated yet") if (self.folder / "last.pt").exists() else None
+        return (self.folder / LAST, "not validated yet") if (self.folder / LAST).exists() else None
 
     def _files_of(self, line: Line) -> list[Path]:
         """The names that may hold the weights of this validation."""
         update, names = line["update"], [f"checkpoint-{line['update']}.pt"]
         if min(self.series("valid", "loss"), key=lambda point: point[1], default=(None,))[0] == update:
-            names.insert(0, "best-valid-loss.pt")
+            names.insert(0, BEST)
         if update == max(other["update"] for other in self.lines if other["epoch"] == line["epoch"]):
             names.append(f"epoch-{line['epoch']}.pt")
         if update == self.updates and self.status == "finished":
-            names.append("last.pt")
+            names.append(LAST)
         return [self.folder / name for name in names]
 
 
@@ -78,18 +88,22 @@ def _is_run(folder: Path) -> bool:
     return (folder / "metrics.jsonl").is_file() or (folder / "status").is_file()
 
 
-def _read(name: str, folder: Path) -> Run:
+def _status(folder: Path, logs: list[Path]) -> str:
+    """A process that is killed, or hangs, leaves `running` in the file."""
     status = (folder / "status").read_text().strip() if (folder / "status").is_file() else "unknown"
-    log = max(folder.glob("log/log-*"), default=None)
-    if (
-        status == "running"
-        and log
-        and (minutes := (time.time() - log.stat().st_mtime) / 60) > _SILENT_MINUTES
-    ):
-        status = f"silent for {minutes / 60:,.1f} h"
-    _, *parts = _ENTRY.split(log.read_text(encoding="utf-8", errors="replace") if log else "")
+    if status != "running":
+        return status
+    if lock_is_free(folder):
+        return "probably killed"
+    hours = (time.time() - logs[-1].stat().st_mtime) / 3600 if logs else 0
+    return f"silent for {hours:,.1f} h" if hours > 1 else status
+
+
+def _read(name: str, folder: Path) -> Run:
+    logs = sorted(folder.glob("log/log-*"))
+    _, *parts = _ENTRY.split("\n".join(log.read_text(encoding="utf-8", errors="replace") for log in logs))
     messages = [(level, text.strip()) for level, text in zip(parts[::2], parts[1::2], strict=True)]
     scores = {
         path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("decode/*/scores.json"))
     }
-    return Run(name, folder, status, read_metrics(folder / "metrics.jsonl"), messages, scores)
+    return Run(name, folder, _status(folder, logs), read_metrics(folder / "metrics.jsonl"), messages, scores)

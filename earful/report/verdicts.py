@@ -18,7 +18,10 @@ class Verdict(NamedTuple):
 
 
 def judge(run: Run) -> list[Verdict]:
-    checks = (_state, _learning, _validation, _collapse, _numerics, _gradient, _data)
+    progress = (
+        () if run.ends_non_finite else (_learning, _validation, _collapse)
+    )  # They would judge old lines.
+    checks = (_state, *progress, _numerics, _gradient, _data)
     return [Verdict(check.__name__.strip("_").title(), *found) for check in checks for found in check(run)]
 
 
@@ -28,9 +31,8 @@ def _recent(run: Run, figure: str) -> float | None:
 
 
 def _state(run: Run) -> Findings:
-    if run.status == "failed":
-        cause = next((text for level, text in reversed(run.messages) if level == "ERROR"), "See its log.")
-        yield "bad", f"It failed after update {run.updates:,}. {cause}"
+    if run.failure:
+        yield "bad", f"It failed after update {run.updates:,}. {run.failure}"
     elif run.status in ("finished", "running", "stopped"):
         yield "good", f"It is {run.status}, at update {run.updates:,}."
     else:
@@ -78,9 +80,13 @@ def _collapse(run: Run) -> Findings:
 
 
 def _numerics(run: Run) -> Findings:
-    if (skipped := run.latest("skipped")) is None:
+    if run.ends_non_finite:
+        yield "bad", "Its latest loss is not finite. --print-diagnostics 1 shows where values grow."
+    elif "non-finite" in (run.failure or ""):
+        yield "bad", "Non-finite gradients stopped it."
+    elif (skipped := run.latest("skipped")) is None:
         return
-    if (scale := _recent(run, "loss_scale")) is not None and scale < 8:
+    elif (scale := _recent(run, "loss_scale")) is not None and scale < 8:
         yield "bad", f"The fp16 loss scale is down to {scale:g}. Try --precision bf16, or --inf-check 1."
     elif skipped > (15 + run.updates / 500 if scale else 0):  # fp16 overflows on purpose, to find its scale.
         yield "watch", f"{skipped:,} updates were skipped. --inf-check 1 names the cause of non-finite ones."
@@ -100,5 +106,5 @@ def _data(run: Run) -> Findings:
     if (wait := _recent(run, "data_wait")) is not None:
         text = f"It waits for audio {wait:.0%} of the time."
         yield ("good", text) if wait < 0.1 else ("watch", f"{text} Raise --num-workers.")
-    if unreadable := [text for _, text in run.messages if text.startswith("Skipping cut")]:
+    if unreadable := sorted({text for _, text in run.messages if text.startswith("Skipping cut")}):
         yield "watch", f"{len(unreadable):,} cuts could not be read. {unreadable[0]}"

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -21,6 +22,7 @@ from earful.training.checkpoint import Checkpoint, DamagedCheckpoint, read_check
 logger = logging.getLogger(__name__)
 
 LAST, BEST = "last.pt", "best-valid-loss.pt"
+_LOCK = ".lock"
 _CHECKPOINT_NAME = re.compile(r"(last|best-valid-loss|epoch-\d+|checkpoint-\d+)\.pt")
 
 
@@ -51,6 +53,16 @@ class Start:
     rewinds: bool = False
 
 
+def lock_is_free(folder: Path) -> bool:
+    """Whether a run has held the folder and, as far as this host can see, no longer does."""
+    try:
+        with (folder / _LOCK).open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError:
+        return False
+    return True
+
+
 class Experiment:
     """Only the main rank may call the methods that write."""
 
@@ -63,7 +75,7 @@ class Experiment:
     def locked(self) -> Iterator[None]:
         """The system lifts the lock when the process ends, however it ends."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".lock").open("a") as file:
+        with (self.folder / _LOCK).open("a") as file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:

@@ -1,44 +1,14 @@
-"""Statistics become figures, and figures go to metrics.jsonl and TensorBoard."""
+"""metrics.jsonl, and the same figures in TensorBoard."""
 
 import json
 import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from earful import atomic
-from earful.batch import Statistics
 from earful.progress import Progress
-from earful.training.world import World
-
-
-class Tally:
-    """Sums that stay on the device until they are logged."""
-
-    def __init__(self) -> None:
-        self._sums: Statistics = {}
-
-    def add(self, batches: Iterable[Statistics]) -> None:
-        for statistics in batches:
-            for name, (total, count) in statistics.items():
-                earlier_total, earlier_count = self._sums.get(name, (0, 0))
-                self._sums[name] = (total.double() + earlier_total, count + earlier_count)
-
-    def take_means(self, world: World) -> dict[str, np.ndarray]:
-        """The means over all ranks since the last call. Every rank must call it."""
-        mine = {name: (total.cpu().numpy(), count) for name, (total, count) in self._sums.items()}
-        self._sums = {}
-        parts: dict[str, list[tuple[np.ndarray, float]]] = {}
-        for sums in world.gather(mine):
-            for name, part in sums.items():
-                parts.setdefault(name, []).append(part)
-        return {
-            name: np.sum([total for total, _ in pairs], axis=0) / max(1, sum(count for _, count in pairs))
-            for name, pairs in parts.items()
-        }
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
