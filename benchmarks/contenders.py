@@ -1,7 +1,7 @@
 """One training update of Earful and of its peers, on equal terms.
 
-All use the Base sizes, dropout 0.1, no LayerDrop, fused AdamW, and masks that were drawn beforehand
-wherever the library allows it.
+All use the Base sizes, no LayerDrop, and masks that were drawn beforehand wherever the library allows it.
+The Transformers have dropout 0.1 and fused AdamW; the Zipformer has its own dropout and ScaledAdam.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from earful.batch import FRAME_HOP, SAMPLE_RATE
 from earful.build import COMPONENTS, build_objective, build_optimizer, choose
 from earful.config import Values
+from earful.layers.linear import Linear
 from earful.objectives.masking import span_mask
 from earful.presets import preset_values
+from earful.training.device import choose_dtype, tune_for_training
 from earful.training.step import StepConfig, Stepper
 from earful.training.trial import synthetic_batch
 from earful.training.world import World
@@ -77,9 +79,11 @@ def useful_operations(load: Workload, **flags: Any) -> float:
 def matrix_products(load: Workload) -> Update:
     """The most that the device can do."""
     size = matrix_size(load)
-    matrix = torch.randn(size, size, device=load.device).to(
-        torch.bfloat16 if load.precision == "bf16" else torch.float32
-    )
+    tune_for_training(load.device)
+    matrix = torch.randn(size, size, device=load.device).to(choose_dtype(load.precision, load.device))
+    if matrix.is_cpu and matrix.dtype == torch.float32:  # torch.mm is not the fastest there.
+        layer = Linear(size, size, bias=False).requires_grad_(False)
+        return lambda: [layer(matrix[None]) for _ in range(MATRIX_PRODUCTS)]
     product = torch.empty_like(matrix)
     return lambda: [torch.mm(matrix, matrix, out=product) for _ in range(MATRIX_PRODUCTS)]
 
@@ -110,6 +114,7 @@ def torchaudio_hubert(load: Workload) -> Update:
     from torchaudio.models import hubert_pretrain_base
 
     model = hubert_pretrain_base(encoder_layer_drop=0, num_classes=_CLASSES)
+    model.logit_generator.skip_nomask = True  # The loss does not use them, and Earful does not compute them.
     audio, labels = load.audio(), torch.randint(_CLASSES, (load.rows, load.frames))
 
     def loss() -> Tensor:
@@ -121,6 +126,8 @@ def torchaudio_hubert(load: Workload) -> Update:
 
 def _peer_update(load: Workload, model: nn.Module, loss: Callable[[], Tensor]) -> Update:
     model.to(load.device).train()
+    if load.device.type == "cuda":
+        tune_for_training(load.device)  # TF32 for all.
     optimizer = torch.optim.AdamW(model.parameters(), 5e-6, (0.9, 0.98), 1e-6, fused=True)
 
     def update() -> None:

@@ -59,7 +59,9 @@ def main() -> None:
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", choices=HEATS, default=list(HEATS))
-    parser.add_argument("--compile", action="store_true", help="also time our models with --compile 1")
+    parser.add_argument(
+        "--compile", action="store_true", help="also time our models with --compile 1; the peers stay eager"
+    )
     parser.add_argument(
         "--untuned", action="store_true", help="save memory: no peers with our malloc setting"
     )
