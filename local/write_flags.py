@@ -1,6 +1,6 @@
 """Print docs/flags.md. Usage: python -m local.write_flags > docs/flags.md"""
 
-from earful.build import COMPONENTS
+from earful.build import COMPONENTS, RECOGNITION
 from earful.config import Settings, Values, flag, spell
 from earful.corpora.bpe import BpeConfig
 from earful.corpora.prepare import PrepareConfig
@@ -17,9 +17,11 @@ from earful.labeling.label import LabelConfig
 
 _OPENING = """# Flags
 
-`local/write_flags.py` generates this page from the settings. Training's defaults are the base preset's;
+`local/write_flags.py` generates this page from the settings. Training's defaults are the base preset's, and
+fine-tuning's are those for a pretrained model and `--subset 100h`.
 `earful pretrain --preset small --encoder zipformer --help` shows them for any other choice.
 """
+_FINETUNING = {"objective": RECOGNITION, "pretrained_dir": __file__}  # Any file will do: it is not opened.
 _OTHERS: dict[str, list[type[Settings]]] = {
     "prepare": [PrepareConfig],
     "label": [LabelConfig],
@@ -34,28 +36,30 @@ _OTHERS: dict[str, list[type[Settings]]] = {
 }
 
 
-def _table(parts: list[type[Settings]], values: Values) -> str:
+def _table(parts: list[type[Settings]], values: Values, finetuning: Values) -> str:
     rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
     for part in parts:
         for name, rules in part.rules().items():
-            choices = f" ({', '.join(rules.choices)})" * bool(rules.choices)
-            rows.append(
-                f"| `{flag(name)}` | {spell(values.get(name, getattr(part, name)))} | {rules.help}{choices} |"
-            )
+            default = spell(values.get(name, getattr(part, name)))
+            if name in finetuning and name != "objective" and spell(finetuning[name]) != default:
+                default += f"; finetune: {spell(finetuning[name])}"
+            choices = ", ".join(choice for choice in rules.choices if choice != RECOGNITION)
+            rows.append(f"| `{flag(name)}` | {default} | {rules.help}{f' ({choices})' * bool(choices)} |")
     return "\n".join(rows) + "\n"
 
 
 def flags_page() -> str:
-    parts, shown = [_OPENING, "## pretrain and finetune\n"], set[type[Settings]]()
-    choices = [{}, *({kind: name} for kind, table in COMPONENTS.items() for name in table)]
-    for values in map(defaults, choices):
+    parts, shown = [_OPENING, "## pretrain and finetune\n"], set[str | None]()
+    for choice in [{}, *({kind: name} for kind, table in COMPONENTS.items() for name in table)]:
+        finetuning = defaults(choice | _FINETUNING)
+        values = finetuning if choice.get("objective") == RECOGNITION else defaults(choice)
         for section in sections(values):
-            if section.__doc__ not in {other.__doc__ for other in shown}:
-                only = " (finetune only)" * (values["objective"] == "recognition")
-                parts += [f"### {section.__doc__}{only}\n", _table([section], values)]
-                shown.add(section)
+            if section.__doc__ not in shown:
+                only = " (finetune only)" * (values is finetuning)
+                parts += [f"### {section.__doc__}{only}\n", _table([section], values, finetuning)]
+                shown.add(section.__doc__)
     for commands, others in _OTHERS.items():
-        parts += [f"## {commands}\n", _table(others, {})]
+        parts += [f"## {commands}\n", _table(others, {}, {})]
     return "\n".join(parts)
 
 

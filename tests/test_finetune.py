@@ -161,7 +161,7 @@ def test_librispeech_subsets_serve_fine_tuning_and_pretraining_reads_them_once(
     cli, train, finetune, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        "earful.corpora.prepare._SUBSET_HOURS", {"finetune-1h": 2.5 / 3600, "finetune-10h": 4.5 / 3600}
+        "earful.corpora.manifests._SUBSET_HOURS", {"finetune-1h": 2.5 / 3600, "finetune-10h": 4.5 / 3600}
     )
     for speaker, (split, count) in enumerate(
         {"train-clean-100": 6, "train-other-500": 3, "dev-clean": 1}.items()

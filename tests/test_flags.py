@@ -34,6 +34,8 @@ from earful.job.settings import audio_per_update, resolve
         ({"init_from": "gone.pt"}, "gone.pt does not exist"),
         ({"num_negatives": 5}, "needs --objective wav2vec2"),
         ({"objective": "wav2vec2", "label_dir": "x"}, "needs --objective hubert"),
+        ({"encoder": "zipformer", "regularisers": 0, "encoder_unmasked_dim": 8}, "needs --regularisers 1"),
+        ({"encoder": "zipformer", "warmup_batches": 0, "warmup_start": 0.5}, "needs --warmup-batches"),
         ({"use_fp16": True}, "contradicts --precision fp32"),
         ({"accum_grad": 2, "update_duration": 100}, "Give only one"),
         ({"lr_mult": "nothing=2"}, "matches no trainable parameter"),
@@ -53,8 +55,8 @@ def test_other_commands_explain_mistakes_too(cli, tmp_path):
     torch.save({"model": {}}, tmp_path / "foreign.pt")
     for name, message in (
         ("none.pt", "does not exist"),
-        ("foreign.pt", "not an Earful"),
-        ("", "is a folder"),
+        ("foreign.pt", "does not hold the settings"),
+        ("", "last.pt does not exist"),
     ):
         with pytest.raises(earful.UserError, match=message):
             earful.load(tmp_path / name)

@@ -126,3 +126,12 @@ def test_layers_are_stacks():
         backbone.extract_features(torch.randn(1, 8000), layer=layer)[0].shape for layer in (1, 2, 3, None)
     ]
     assert shapes == [(1, 24, width) for width in (16, 24, 20, 24)]
+
+
+def test_a_flag_sets_the_feed_forward_dropout():
+    def loss(**changes):
+        objective = make_objective(encoder="zipformer", **changes).train()
+        torch.manual_seed(0)
+        return objective(make_batch(objective)).total.item()
+
+    assert loss() == loss(feedforward_dropout=0.3) != loss(feedforward_dropout=0.0)

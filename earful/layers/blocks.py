@@ -20,7 +20,6 @@ _GRAPHS_PER_BLOCK = 64  # Types, layouts and sizes of 1 each need their own. tor
 @contextmanager
 def compiled_blocks() -> Iterator[None]:
     global _compiling
-    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _GRAPHS_PER_BLOCK)
     before, _compiling = _compiling, True
     try:
         yield
@@ -33,7 +32,10 @@ def block(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @wraps(function)
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        outermost = _compiling and not torch.compiler.is_compiling()
-        return (compiled() if outermost else function)(*arguments, **options)
+        if not _compiling or torch.compiler.is_compiling():
+            return function(*arguments, **options)
+        config = torch.compiler.config  # Each thread has its own.
+        config.recompile_limit = max(config.recompile_limit, _GRAPHS_PER_BLOCK)
+        return compiled()(*arguments, **options)
 
     return run

@@ -1,11 +1,13 @@
 """A linear map, with the best kernel for the device."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from earful.layers.convolution import convolve_time
 
-_WORTH_REORDERING = 2**18  # Weights
+_WORTH_REORDERING = 2**18 if torch.backends.mkldnn.is_available() else math.inf  # Weights
 
 
 class Linear(nn.Linear):

@@ -52,7 +52,11 @@ class Eden(Settings):
     lr_epochs: float = setting(10.5, "epochs after which it also falls as their inverse root", above=0)
     warmup_batches: float = setting(5000.0, "updates of warm-up", at_least=0)
     warmup_start: float = setting(
-        0.0, "share of the rate that the warm-up starts from", at_least=0, at_most=1
+        0.0,
+        "share of the rate that the warm-up starts from",
+        at_least=0,
+        at_most=1,
+        needs=("--warmup-batches above 0", lambda settings: settings.warmup_batches),
     )
 
     @property

@@ -1,6 +1,7 @@
 """The Zipformer's sizes. The defaults are the wide variant."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from earful.config import flag, setting
 from earful.errors import UserError
@@ -9,10 +10,9 @@ from earful.layers.timetable import TimetableConfig
 PerStack = tuple[int, ...]
 
 
-def _per_stack(default: PerStack, help: str, architecture: bool = True) -> PerStack:
-    return setting(
-        default, f"{help}: one number per stack, or one for all", at_least=1, architecture=architecture
-    )
+def _per_stack(default: PerStack, help: str, **rules: Any) -> PerStack:
+    help += ": one number per stack, or one for all"
+    return setting(default, help, at_least=1, **{"architecture": True} | rules)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ class ZipformerConfig(TimetableConfig):
     num_encoder_layers: tuple[int, ...] = _per_stack((2, 2, 3, 4, 3, 2), "layers")
     encoder_dim: tuple[int, ...] = _per_stack((192, 256, 448, 768, 448, 192), "width")
     encoder_unmasked_dim: tuple[int, ...] = _per_stack(
-        (192, 192, 256, 256, 256, 192), "channels that the feature mask spares", architecture=False
+        (192, 192, 256, 256, 256, 192),
+        "channels that the feature mask spares",
+        architecture=False,
+        needs=("--regularisers 1", lambda settings: settings.regularisers),
     )
     feedforward_dim: tuple[int, ...] = _per_stack((512, 768, 1024, 1536, 1024, 768), "feed-forward width")
     num_heads: tuple[int, ...] = _per_stack((4, 4, 4, 8, 4, 4), "attention heads")
@@ -73,7 +76,7 @@ class ZipformerConfig(TimetableConfig):
                 raise UserError(f"--cnn-module-kernel must be odd, not {stack.cnn_module_kernel}.")
             if min(stack.encoder_dim, stack.feedforward_dim) < 2:
                 raise UserError("--encoder-dim and --feedforward-dim must be at least 2.")
-            if stack.encoder_unmasked_dim > stack.encoder_dim:
+            if self.regularisers and stack.encoder_unmasked_dim > stack.encoder_dim:
                 raise UserError(
                     f"--encoder-unmasked-dim {stack.encoder_unmasked_dim} exceeds its stack's --encoder-dim "
                     f"{stack.encoder_dim}. Lower it."
