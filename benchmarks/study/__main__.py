@@ -26,7 +26,6 @@ Result = dict[str, Any]
 _ARCHITECTURES = {"transformer": (), "zipformer": ("--encoder", "zipformer", "--frontend", "fbank")}
 _ROWS = ("transformer-hubert", "transformer-wav2vec2", "zipformer-hubert", "zipformer-iteration2")
 _WITH_TEACHER = "zipformer-teacher"  # Marked in the table: that teacher has seen transcripts.
-_FIRST_SEED, _SECOND_SEED = 42, 43
 
 
 class Study:
@@ -59,10 +58,11 @@ class Study:
         scratch = kind == "scratch"
         checkpoint = self.encoder(f"{architecture}-hubert" if scratch else row, seed)
         result = self.frozen(name, partial(self.phones.of_model, checkpoint, untrained=scratch))
+        head_first = ("--freeze-finetune-updates", runs.finetune_updates // 10, "--lr-mult", "ctc=10")
         flags = (
             ("--preset", runs.preset, *_ARCHITECTURES[architecture])
             if scratch
-            else ("--pretrained-dir", checkpoint)
+            else ("--pretrained-dir", checkpoint, *head_first)
         )
         updates = runs.finetune_updates * (2 if scratch else 1)
         return result | {f"{n}min": runs.finetune(name, n, seed, updates, *flags) for n in MINUTES}
@@ -96,10 +96,17 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("exp/study"))
     parser.add_argument("--rows", nargs="+", choices=[*_ROWS, _WITH_TEACHER], default=[*_ROWS, _WITH_TEACHER])
+    parser.add_argument(
+        "--seeds",
+        nargs="+",
+        type=int,
+        default=[42, 43],
+        help="all rows get the first; the best row the others",
+    )
     parser.add_argument("--teacher", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--preset", choices=("tiny", "small"), default="small")
-    parser.add_argument("--updates", type=int, default=8000)
-    parser.add_argument("--finetune-updates", type=int, default=1000)
+    parser.add_argument("--updates", type=int, default=10_000)
+    parser.add_argument("--finetune-updates", type=int, default=1500)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     flags = parser.parse_args()
     torch.set_num_threads(1)
@@ -109,11 +116,13 @@ def main() -> None:
     phones = Phones(read_cuts(find_manifests(flags.out / "unlabelled")), read_ctm(flags.phones))
     study = Study(runs, phones, flags.teacher)
     baseline = {row: f"{row.partition('-')[0]}-scratch" for row in flags.rows}
+    first_seed, *other_seeds = flags.seeds
     results = {"MFCC": study.frozen("mfcc", phones.of_mfcc)}
-    results |= study.rows([*dict.fromkeys(baseline.values()), *flags.rows], _FIRST_SEED, flags.jobs)
+    results |= study.rows([*dict.fromkeys(baseline.values()), *flags.rows], first_seed, flags.jobs)
     if own := [row for row in flags.rows if row != _WITH_TEACHER]:
-        best = min(own, key=lambda row: results[f"{row}, seed {_FIRST_SEED}"][f"{MINUTES[-1]}min"]["dev_cer"])
-        results |= study.rows([baseline[best], best], _SECOND_SEED, flags.jobs)
+        best = min(own, key=lambda row: results[f"{row}, seed {first_seed}"][f"{MINUTES[-1]}min"]["dev_cer"])
+        for seed in other_seeds:
+            results |= study.rows([baseline[best], best], seed, flags.jobs)
     atomic.write_json(flags.out / "results.json", results)
     print(f"\n{table(results)}\nThe frozen figures of a scratch row are the untrained network's.")
 

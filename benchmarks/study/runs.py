@@ -19,7 +19,8 @@ from earful.data.manifest import find_manifests
 
 MINUTES = (10, 45)  # Of labelled audio, at most: the dev speakers are taken out first.
 _DEV_SPEAKERS = 4
-_RATES = (3e-4, 1e-3, 3e-3)
+_RATES = (1e-3, 2.5e-3, 6e-3)
+_PRECISION = ("--precision", "fp32")  # The same on any CPU, and at this size as fast as bf16.
 
 
 @dataclass(frozen=True)
@@ -90,17 +91,22 @@ class Runs:
     def pretrain(self, name: str, seed: int, *flags: object) -> Path:
         length = ("--max-updates" if "zipformer" in flags else "--total-updates", self.updates)
         data = ("--manifest-dir", self.folder / "unlabelled", "--exp-dir", self.folder / name)
-        self.earful(name, "pretrain", "--preset", self.preset, "--seed", seed, *data, *length, *flags)
+        self.earful(
+            name, "pretrain", "--preset", self.preset, "--seed", seed, *_PRECISION, *data, *length, *flags
+        )
         return self.folder / name / "last.pt"
 
     def finetune(self, name: str, minutes: int, seed: int, updates: int, *flags: object) -> dict[str, Any]:
         """Try each rate, and score on the test split only the one that the dev speakers prefer."""
         data = ("--train-cuts", self.folder / f"{minutes}.jsonl", "--valid-cuts", self.folder / "dev.jsonl")
+        flags = ("--max-duration", 20, *flags)  # CTC leaves its plateau after so many updates, not seconds.
         dev = {}
         for rate in _RATES:
             run = f"{name}-{minutes}min-lr{rate:g}"
             schedule = ("--lr", rate, "--total-updates", updates, "--epoch-interval", 20, "--seed", seed)
-            self.earful(run, "finetune", "--exp-dir", self.folder / run, *data, *schedule, *flags)
+            self.earful(
+                run, "finetune", "--exp-dir", self.folder / run, *_PRECISION, *data, *schedule, *flags
+            )
             dev[run] = self._decode(run, "dev", self.folder / "dev.jsonl")["cer"]
         best = min(dev, key=dev.__getitem__)
         test = self._decode(best, "test", find_manifests(self.folder / "labelled", "test")[0])
