@@ -10,6 +10,7 @@ source local/environment.sh
 use_environment test
 
 if [[ "${1:-}" == --all ]]; then
-  exec python -m pytest "${@:2}"
+  # The slow tests mostly wait for one process at a time, so files run side by side, on one thread each.
+  OMP_NUM_THREADS=1 exec python -m pytest -n auto --maxprocesses 4 --dist loadfile "${@:2}"
 fi
 exec python -m pytest -m "not slow" "$@"
