@@ -11,6 +11,6 @@ use_environment test
 
 if [[ "${1:-}" == --all ]]; then
   # The slow tests mostly wait for one process at a time, so files run side by side, on one thread each.
-  OMP_NUM_THREADS=1 exec python -m pytest -n auto --maxprocesses 4 --dist loadfile "${@:2}"
+  OMP_NUM_THREADS=1 exec python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "${@:2}"
 fi
 exec python -m pytest -m "not slow" "$@"

@@ -1,6 +1,7 @@
 """facebook/wav2vec2-base-960h on real speech."""
 
 import json
+from pathlib import Path
 
 import pytest
 import soundfile
@@ -10,24 +11,28 @@ from earful.build import load_recogniser
 from earful.interop.sources import open_model
 
 NAME = "facebook/wav2vec2-base-960h"
+SPLIT = "speech/LibriSpeech/test-clean"
 pytestmark = pytest.mark.slow
 
 
-def test_it_makes_its_known_errors_and_has_the_logits_of_transformers(cli, shared, tmp_path):
-    from transformers import AutoFeatureExtractor, AutoModelForCTC
-
-    split, model = shared / "speech/LibriSpeech/test-clean", tmp_path / "public.pt"
+def test_it_makes_its_known_errors(cli, shared, tmp_path):
+    split, model = shared / SPLIT, tmp_path / "public.pt"
     assert "no mask vector" in cli("import", NAME, model).err
     cli("prepare", split, "--manifest-dir", tmp_path)
     cli("decode", "--checkpoint", model, "--cuts", *tmp_path.glob("*_cuts_*"), "--out-dir", tmp_path)
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["words"] == 2459 and scores["errors"] == pytest.approx(93, abs=2)
 
-    audio, _ = soundfile.read(min(split.rglob("*.flac")), dtype="float32")
+
+@torch.no_grad()
+def test_it_has_the_logits_of_transformers(shared):
+    """The last layer magnifies rounding: in fp32, transformers is up to 4e-3 off its own float64 result."""
+    from transformers import AutoFeatureExtractor, AutoModelForCTC
+
+    audio, _ = soundfile.read(min((shared / SPLIT).rglob("*.flac")), dtype="float32")
     inputs = AutoFeatureExtractor.from_pretrained(NAME)(audio, sampling_rate=16_000, return_tensors="pt")
-    ours = load_recogniser(open_model(model), model)
-    with torch.no_grad():
-        logits = ours.ctc.output(ours.backbone.extract_features(torch.from_numpy(audio)[None])[0])
-        torch.testing.assert_close(
-            logits, AutoModelForCTC.from_pretrained(NAME)(**inputs).logits, rtol=0, atol=1e-3
-        )
+    exact = AutoModelForCTC.from_pretrained(NAME).double()(inputs.input_values.double()).logits
+    ours = load_recogniser(open_model(Path(NAME)), Path(NAME))
+    for dtype, tolerance in ((torch.float32, 1e-3 * exact.abs().max()), (torch.float64, 1e-4)):
+        features, _ = ours.to(dtype).backbone.extract_features(torch.from_numpy(audio).to(dtype)[None])
+        assert (ours.ctc.output(features) - exact).abs().max() < tolerance
