@@ -48,6 +48,7 @@ def write_run(folder, status="running", log="", **late):
         ({"accuracy": 0.06}, {"Learning": "watch"}),
         ({"loss": 4}, {"Validation": "watch"}),
         ({"loss": 0.01, "collapsed": 1}, {"Collapse": "bad"}),
+        ({"code_perplexity": 9, "codebook_size": 128}, {"Collapse": "watch"}),
         ({"loss_scale": 1}, {"Numerics": "bad"}),
         ({"skipped": 30}, {"Numerics": "watch"}),
         ({"grad_norm": 50}, {"Gradient": "watch"}),

@@ -75,6 +75,9 @@ def _collapse(run: Run) -> Findings:
             yield "watch", f"{text} Early in the warm-up that often passes."
         elif lines[-1]["collapsed"]:
             yield "bad", f"{text} Its loss then means nothing. Go back, with a lower learning rate."
+        elif (used := run.latest("code_perplexity") or 0) < (size := run.latest("codebook_size") or 0) / 10:
+            text = f"It uses about {used:.0f} of {size:.0f} codes, which flatters its accuracy."
+            yield "watch", f"{text} Lower the learning rate, or raise --diversity-weight."
         elif run.latest("trivial_accuracy") is not None:
             yield "good", "Its predictions or codes are well spread."
 
