@@ -24,15 +24,33 @@ def test_it_makes_its_known_errors(cli, shared, tmp_path):
     assert scores["words"] == 2459 and scores["errors"] == pytest.approx(93, abs=2)
 
 
-@torch.no_grad()
-def test_it_has_the_logits_of_transformers(shared):
-    """The last layer magnifies rounding: in fp32, transformers is up to 4e-3 off its own float64 result."""
+@pytest.fixture
+def logits(shared):
+    """dtype -> our logits of one utterance, and transformers'."""
     from transformers import AutoFeatureExtractor, AutoModelForCTC
 
     audio, _ = soundfile.read(min((shared / SPLIT).rglob("*.flac")), dtype="float32")
     inputs = AutoFeatureExtractor.from_pretrained(NAME)(audio, sampling_rate=16_000, return_tensors="pt")
-    exact = AutoModelForCTC.from_pretrained(NAME).double()(inputs.input_values.double()).logits
-    ours = load_recogniser(open_model(Path(NAME)), Path(NAME))
-    for dtype, tolerance in ((torch.float32, 1e-3 * exact.abs().max()), (torch.float64, 1e-4)):
+    ours, theirs = load_recogniser(open_model(Path(NAME)), Path(NAME)), AutoModelForCTC.from_pretrained(NAME)
+
+    @torch.no_grad()
+    def both(dtype):
         features, _ = ours.to(dtype).backbone.extract_features(torch.from_numpy(audio).to(dtype)[None])
-        assert (ours.ctc.output(features) - exact).abs().max() < tolerance
+        return ours.ctc.output(features), theirs.to(dtype)(inputs.input_values.to(dtype)).logits
+
+    return both
+
+
+def test_it_has_the_logits_of_transformers(logits):
+    (single, _), (double, exact) = logits(torch.float32), logits(torch.float64)
+    assert (single - exact).abs().max() < 1e-3 * exact.abs().max()
+    assert (double - exact).abs().max() < 1e-4
+
+
+@pytest.mark.xfail(
+    raises=AssertionError,
+    strict=False,
+    reason="the last layer magnifies rounding: in fp32, transformers is up to 4e-3 off its float64 result",
+)
+def test_its_fp32_logits_are_within_a_thousandth_of_those_of_transformers(logits):
+    torch.testing.assert_close(*logits(torch.float32), rtol=0, atol=1e-3)
