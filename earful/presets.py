@@ -130,7 +130,6 @@ PRESETS: dict[str, dict[str, Values]] = {
             "mask_length": 6,
             "max_sample_size": 64_080,
             "pred_nomask_weight": 0.1,
-            "feature_penalty": 0.0,
         },
         "scaled-adam": _SCALED_ADAM,
         "eden": {"warmup_batches": 100.0, "lr_batches": 500.0, "lr_epochs": 20.0, "max_updates": 2500},

@@ -1,5 +1,6 @@
 """When a run ends."""
 
+import math
 from dataclasses import dataclass
 
 from earful.optim.schedule import Schedule
@@ -27,7 +28,7 @@ class Length:
         limits = [self.max_updates, self._end_of_schedule()]
         if self.num_epochs:
             this_epoch, each_later = (
-                -(-left // per_update) for left in (plan_length - progress.batches, plan_length)
+                math.ceil(left / per_update) for left in (plan_length - progress.batches, plan_length)
             )
             limits.append(
                 progress.updates + this_epoch + (self.num_epochs - progress.epochs - 1) * each_later

@@ -10,9 +10,9 @@ from earful.layers.timetable import TimetableConfig
 PerStack = tuple[int, ...]
 
 
-def _per_stack(default: PerStack, help: str, **rules: Any) -> PerStack:
+def _per_stack(default: PerStack, help: str, architecture: bool = True, **rules: Any) -> PerStack:
     help += ": one number per stack, or one for all"
-    return setting(default, help, at_least=1, **{"architecture": True} | rules)
+    return setting(default, help, at_least=1, architecture=architecture, **rules)
 
 
 @dataclass(frozen=True)
