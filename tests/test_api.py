@@ -104,10 +104,12 @@ def test_extract_writes_features(cli, save, corpus, tmp_path):
         assert_near(torch.from_numpy(np.load(tmp_path / f"{file.stem}.npy")), expected)
 
 
+@pytest.mark.parametrize("normalize", [0, 1])
 @pytest.mark.parametrize("mfcc", [True, False])
-def test_extract_writes_the_ids_that_label_stores(cli, save, corpus, tmp_path, mfcc):
-    model, labels = ([], corpus / "labels") if mfcc else (["--checkpoint", save()], tmp_path)
-    cli("label", "--manifest-dir", corpus / "manifests", "--label-dir", labels, "--num-clusters", 12, *model)
+def test_extract_writes_the_ids_that_label_stores(cli, save, corpus, tmp_path, mfcc, normalize):
+    model, labels = [] if mfcc else ["--checkpoint", save()], tmp_path
+    folders = ("--manifest-dir", corpus / "manifests", "--label-dir", labels)
+    cli("label", *folders, "--num-clusters", 12, "--normalize-features", normalize, *model)
     cuts = corpus / "manifests/audio_cuts_train.jsonl.gz"
     command = ("extract", "--cuts", cuts, "--label-dir", labels, "--out-dir", tmp_path)
     cli(*command, *model)

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from kit import CLUSTERS, as_flags, finish, start
+from kit import CLUSTERS, as_flags, finish, start, write_audio
 
 from earful.data.labels import read_labels, write_labels
 from earful.labeling import clustering
@@ -20,6 +20,22 @@ def test_labels_are_repeatable_and_skipped_until_an_input_changes(cli, corpus, t
     assert "up to date" in cli(*command[:-1]).out
     assert "Fitting k-means on 1 cuts" in cli(*command, 5, "--fit-duration", 1).out
     assert read_labels(tmp_path)["clip09"].max() == 4
+
+
+def test_normalised_labels_ignore_a_recordings_volume(cli, tmp_path):
+    audio = 0.2 * np.random.default_rng(0).standard_normal(48_000)
+    write_audio(tmp_path / "audio/loud.wav", audio)
+    write_audio(tmp_path / "audio/quiet.wav", audio / 5)
+    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
+    command = ("label", "--manifest-dir", tmp_path, "--label-dir", tmp_path, "--num-clusters", 8)
+
+    def agreement(normalize):
+        cli(*command, "--normalize-features", normalize)
+        store = read_labels(tmp_path)
+        return np.mean(store["loud"] == store["quiet"])
+
+    assert agreement(0) < 0.5 and agreement(1) > 0.95
+    assert "up to date" in cli(*command).out
 
 
 @pytest.mark.parametrize(("labels", "pnmi", "purity"), [([0, 1, 2, 2], 1, 1), ([0, 1, 0, 1], 0, 0.5)])

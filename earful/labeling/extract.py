@@ -83,16 +83,17 @@ def _file_name(id: str) -> str:
 
 def _features(config: ExtractConfig, given: Values) -> Features:
     source = read_labels(config.label_dir).info["source"] if config.label_dir else {}
+    normalize = source.get("normalize_features", False)
     if source.get("features") == "mfcc":
         if idle := given.keys() & {"checkpoint", *InferenceConfig.rules()}:
             raise UserError(
                 f"{flag(min(idle))} has no effect, as {config.label_dir} clusters MFCC. Leave it out."
             )
-        return mfcc_features(workers=2)
+        return mfcc_features(workers=2, normalize=normalize)
     if config.checkpoint is None:
         raise UserError("Name the model with --checkpoint.")
     layer, inference = source.get("layer", config.layer), InferenceConfig.from_flags(given)
-    features = model_features(config.checkpoint, layer, inference, join(Place()).device)
+    features = model_features(config.checkpoint, layer, inference, join(Place()).device, normalize)
     if source and source["weights"] != features.source["weights"]:
         raise UserError(
             f"The clusters in {config.label_dir} were fitted on another model than {config.checkpoint}. Name "

@@ -19,9 +19,12 @@ from earful.data.audio import Clip
 from earful.errors import UserError
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
+from earful.layers.padding import standardise_over_time
 from earful.prefetch import prefetch
 
 _CHUNK_SECONDS = 40.0
+_LIFTER = 22  # Kaldi's.
+_NEIGHBOUR = 2  # In frames of 10 ms.
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,42 @@ class Features:
     source: dict[str, Any]  # What info.json says about them.
 
 
-def mfcc_features(workers: int) -> Features:
-    """13 Kaldi MFCC with deltas and double deltas, as in HuBERT's first iteration."""
-    return Features(partial(prefetch, _mfcc, workers=workers), 100, {"features": "mfcc"})
+def mfcc_features(workers: int, normalize: bool = False) -> Features:
+    compute = _normalised_mfcc if normalize else _mfcc
+    return Features(partial(prefetch, compute, workers=workers), 100, _source("mfcc", normalize))
+
+
+def _cepstra(clip: Clip) -> Tensor:
+    """(13, frames)"""
+    audio = np.pad(clip.read(), (0, max(0, FRAME_WINDOW - clip.samples)))
+    return kaldi.mfcc(torch.from_numpy(audio)[None], sample_frequency=SAMPLE_RATE, use_energy=False).T
 
 
 def _mfcc(clip: Clip) -> Tensor:
-    audio = np.pad(clip.read(), (0, max(0, FRAME_WINDOW - clip.samples)))
-    cepstra = kaldi.mfcc(torch.from_numpy(audio)[None], sample_frequency=SAMPLE_RATE, use_energy=False).T
+    """With deltas and double deltas, as in HuBERT's first iteration."""
+    cepstra = _cepstra(clip)
     deltas = compute_deltas(cepstra)
     return torch.cat([cepstra, deltas, compute_deltas(deltas)]).T.contiguous()
 
 
+def _normalised_mfcc(clip: Clip) -> Tensor:
+    """The mean and the higher cepstra say more about the speaker than about the phone.
+
+    Deltas are too small to count in a distance, so a frame is set beside its neighbours instead.
+    """
+    cepstra = _cepstra(clip).T
+    lifter = 1 + _LIFTER / 2 * torch.sin(torch.pi * torch.arange(cepstra.size(1)) / _LIFTER)
+    cepstra = (cepstra - cepstra.mean(0)) / lifter.sqrt()
+    frames = torch.arange(len(cepstra))[:, None] + torch.tensor([-_NEIGHBOUR, 0, _NEIGHBOUR])
+    return cepstra[frames.clamp(0, len(cepstra) - 1)].flatten(1)
+
+
 def model_features(
-    checkpoint: Path, layer: int | Literal["middle"] | None, config: InferenceConfig, device: torch.device
+    checkpoint: Path,
+    layer: int | Literal["middle"] | None,
+    config: InferenceConfig,
+    device: torch.device,
+    normalize: bool = False,
 ) -> Features:
     backbone = load_backbone(open_model(checkpoint))
     layers = backbone.encoder.num_layers
@@ -54,5 +79,15 @@ def model_features(
     digest = hashlib.sha256()
     for weight in backbone.state_dict().values():
         digest.update(weight.numpy().tobytes())
-    source = {"features": "model", "layer": layer, "weights": digest.hexdigest()[:16]}
-    return Features(Inference(backbone, config, device, _CHUNK_SECONDS, layer).features, FRAME_RATE, source)
+    source = _source("model", normalize) | {"layer": layer, "weights": digest.hexdigest()[:16]}
+    inference = Inference(backbone, config, device, _CHUNK_SECONDS, layer)
+
+    def extract(clips: Iterable[Clip]) -> Iterator[Tensor]:
+        for frames in inference.features(clips):
+            yield standardise_over_time(frames[None], None)[0] if normalize else frames
+
+    return Features(extract, FRAME_RATE, source)
+
+
+def _source(kind: str, normalize: bool) -> dict[str, Any]:
+    return {"features": kind, "normalize_features": True} if normalize else {"features": kind}

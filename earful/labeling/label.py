@@ -41,6 +41,11 @@ class LabelConfig(Settings):
         at_least=1,
         needs=("--checkpoint", lambda settings: settings.checkpoint),
     )
+    normalize_features: bool = setting(
+        False,
+        "normalise within each cut, so that clusters follow phones more and speakers less",
+        needs=_CLUSTERING,
+    )
     num_clusters: int | None = setting(
         None, "k of k-means; none: 100 for MFCC, 500 for a model", at_least=2, at_most=MOST_CLUSTERS
     )
@@ -137,9 +142,11 @@ def _cluster(
     config: LabelConfig, inference: InferenceConfig, cuts: CutTable, train: CutTable, world: World
 ) -> None:
     if config.checkpoint:
-        features = model_features(config.checkpoint, config.layer or "middle", inference, world.device)
+        features = model_features(
+            config.checkpoint, config.layer or "middle", inference, world.device, config.normalize_features
+        )
     else:
-        features = mfcc_features(config.num_workers)
+        features = mfcc_features(config.num_workers, config.normalize_features)
     source = features.source | {
         "cuts": cuts.identity(),
         "audio": world.gather(world.is_main and _audio_fingerprint(cuts))[0],
