@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import make_objective
+from kit import make_objective, melody
 
 
 @pytest.fixture
@@ -36,3 +36,9 @@ def test_a_tone_lands_in_its_mel_band():
     low, tone, high = (torch.tensor(1 + hertz / 700).log() for hertz in (20, 1000, 7600))
     band = log_mel(torch.sin(2 * torch.pi * 1000 * torch.arange(1600) / 16_000)[None]).argmax(-1)
     assert (band == round(float(81 * (tone - low) / (high - low))) - 1).all()
+
+
+def test_without_regularisers_the_untrained_features_follow_the_audio():
+    backbone = make_objective(frontend="fbank", encoder="zipformer", regularisers=False).backbone.eval()
+    features, _ = backbone.extract_features(torch.tensor(melody(2), dtype=torch.float32)[None])
+    assert features.std(1).mean() > 0.2 * features.square().mean().sqrt()

@@ -16,7 +16,9 @@ Scheduled = float | dict[float, float]
 class TimetableConfig(Settings):
     ref_duration: float = setting(600.0, "seconds of audio per unit of the regularisers' schedules", above=0)
     regularisers: bool = setting(
-        True, "skip branches, mask channels and alter gradients as published; 0 leaves only dropout"
+        True,
+        "skip branches, mask channels and alter gradients as published; 0 leaves only dropout, and starts "
+        "from larger weights",
     )
 
 

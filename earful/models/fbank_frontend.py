@@ -13,6 +13,7 @@ from earful.config import setting
 from earful.errors import UserError
 from earful.layers.bias_norm import BiasNorm
 from earful.layers.dropout import add_branch, dropout_over_time, kept_rows
+from earful.layers.gain import amplify
 from earful.layers.padding import extend_with_edges, padding_mask, standardise_over_time
 from earful.layers.precision import without_autocast
 from earful.layers.regularisers import Balancer, Whiten
@@ -83,6 +84,8 @@ class ConvNeXt(nn.Module):
         self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
         self.balance = Balancer(timetable, (0.4, 0.6), (1, 6))
         self.whiten = Whiten(timetable, 5)
+        if not timetable.regularises:
+            amplify({self.depthwise_conv: 4, self.expand: 4, self.contract: 50})
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)))))
@@ -117,6 +120,8 @@ class FbankFrontend(Frontend):
         self.out = nn.Linear(third * (((config.num_mel_bins - 1) // 2 - 1) // 2), encoder_dim)
         self.whiten = Whiten(timetable, {0: 4, 20_000: 8}, strength=0.02)
         self.norm = BiasNorm(encoder_dim, timetable)
+        if not config.regularisers:
+            amplify(dict(zip([*self.convs, self.out], (2, 6, 6, 3), strict=True)))
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
         mel = self.log_mel(waveforms)

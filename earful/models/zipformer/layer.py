@@ -7,6 +7,7 @@ from earful.layers.bias_norm import BiasNorm
 from earful.layers.blocks import block
 from earful.layers.convolution import convolve_time
 from earful.layers.dropout import add_branch, dropout_over_time, kept_rows
+from earful.layers.gain import amplify
 from earful.layers.padding import zero_padding
 from earful.layers.regularisers import Balancer, Whiten, softly_limited
 from earful.layers.scaled_linear import scaled_linear
@@ -43,6 +44,8 @@ class FeedForward(nn.Module):
         self.out_proj = scaled_linear(hidden, width, 0.1)
         self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
         self.whiten = Whiten(timetable, {0: 7.5, 20_000: 15})
+        if not timetable.regularises:
+            amplify({self.in_proj: 2, self.out_proj: 10})
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = swoosh_l(self.balance_hidden(self.in_proj(x)))
@@ -64,6 +67,8 @@ class Convolution(nn.Module):
         self.balance_gate = Balancer(timetable, ({0: 0.05, 8000: 0.025}, 1), (1.5, {0: 5, 8000: 10}))
         self.balance = Balancer(timetable, ({0: 0.1, 8000: 0.05}, 1), ({0: 0.2, 20_000: 0.5}, 10))
         self.whiten = Whiten(timetable, {0: 7.5, 20_000: 15})
+        if not timetable.regularises:
+            amplify({self.in_proj: 2, self.depthwise_conv: 3, self.out_proj: 20})
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
@@ -99,6 +104,8 @@ class ZipformerLayer(nn.Module):
         self.balance_before_norm = Balancer(timetable, (0.45, 0.55), (0.2, 4))
         self.balance = Balancer(timetable, (0.45, 0.55), (0.1, 4))
         self.whiten = Whiten(timetable, {0: 4, 20_000: 12})
+        if not timetable.regularises:
+            amplify({part.out_proj: 5 for part in (self.nonlin_attention, self.self_attn1, self.self_attn2)})
 
     def forward(self, start: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
         def kept(skip: Scheduled) -> Tensor | None:
