@@ -43,7 +43,14 @@ if begin_stage 0 "manifests"; then
 fi
 
 if begin_stage 1 "labels"; then
+  # A corpus large enough for the base preset gets the published labels. Labels that exist stay as they are.
+  features=()
+  if [[ ! -f "$data_dir/labels/info.json" && "${extra[*]:-}" != *--from-fairseq* ]] &&
+    [[ $(python -m local.choose_preset "${corpora[*]}" "$data_dir/manifests" --as-if-gpu) == small ]]; then
+    features=(--normalize-features 1)
+  fi
   python -m earful label \
+    ${features[@]+"${features[@]}"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$data_dir/labels" \
     ${extra[@]+"${extra[@]}"}

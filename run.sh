@@ -9,7 +9,7 @@
 #   1  pretrain HuBERT, iteration 1
 #   2  pretrain wav2vec 2.0
 #   3  pretrain HuBERT with the Zipformer, iteration 1
-#   4  relabel with a middle layer of iteration 1
+#   4  relabel with a layer of iteration 1
 #   5  pretrain HuBERT, iteration 2
 #   6  fine-tune iteration 2 with CTC, if the corpus has transcripts
 #   7  decode the dev and test splits
@@ -90,6 +90,13 @@ if [[ "$preset" == @(base|large) ]]; then first_length=(--total-updates 250000) 
 if [[ "${extra[*]:-}" =~ --(base-lr|optimizer|scheduler) ]]; then first_length=(); fi
 if [[ -f "$new_labels/info.json" ]]; then clusters=""; fi
 
+# What serves the small Zipformer best (docs/results.md). Work that has begun goes on as it began.
+features=() start=()
+if [[ "$preset,$encoder" == small,zipformer ]]; then
+  if [[ ! -f "$new_labels/info.json" ]]; then features=(--layer -1 --normalize-features 1); fi
+  if [[ ! -e "$iteration2/last.pt" ]] && ((${#extra[@]} == 0)); then start=(--init-from "$iteration1/last.pt"); fi
+fi
+
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   out="$exp_dir/hubert$suffix"
   python hubert/pretrain.py \
@@ -136,6 +143,7 @@ if begin_stage 4 "relabel"; then
   python -m earful label \
     --checkpoint "$iteration1/last.pt" \
     ${clusters:+--num-clusters "$clusters"} \
+    ${features[@]+"${features[@]}"} \
     ${world_size:+--world-size "$world_size"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$new_labels" \
@@ -150,6 +158,7 @@ if begin_stage 5 "pretrain HuBERT, iteration 2"; then
     ${world_size:+--world-size "$world_size"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$new_labels" \
+    ${start[@]+"${start[@]}"} \
     --exp-dir "$iteration2" \
     ${extra[@]+"${extra[@]}"}
   end_if_stopped "$iteration2"

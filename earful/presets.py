@@ -260,6 +260,15 @@ FINETUNING: dict[str, Values] = {
     "small": {"lr": 1e-3, "joiner_dim": 256, "max_duration": 40.0},
 }
 
+# Laid over both. They stand apart so that a run which began without them can resume as it was.
+REVISIONS: dict[str, Values] = {
+    "small zipformer fbank hubert": {"max_duration": 17.0, "max_sample_size": 48_080},
+    "small zipformer fbank hubert eden": {"lr_batches": 300.0, "lr_epochs": 6.0, "max_updates": 5000},
+    # A head that learns first, and fast, finds the alignment before the encoder forgets what it knew.
+    "small pretrained adamw ctc": {"freeze_finetune_updates": 60, "lr_mult": ("ctc=10",)},
+    "small pretrained adamw ctc zipformer fbank": {"lr": 2e-3, "mask_prob": 0.3, "mask_length": 4},
+}
+
 
 def preset_values(preset: str, chosen: Collection[str]) -> Values:
     """`chosen` holds the names of the run's components."""
@@ -267,8 +276,12 @@ def preset_values(preset: str, chosen: Collection[str]) -> Values:
 
 
 def finetuning_values(chosen: Collection[str]) -> Values:
-    """`chosen` also holds the preset, the subset, and `pretrained` or `scratch`."""
+    """`chosen` also holds the preset, the subset, `pretrained` or `scratch`, and `ctc` or `transducer`."""
     return _matching(FINETUNING, chosen)
+
+
+def revised_values(chosen: Collection[str]) -> Values:
+    return _matching(REVISIONS, chosen)
 
 
 def _matching(table: dict[str, Values], chosen: Collection[str]) -> Values:

@@ -82,6 +82,8 @@ def test_a_models_layer_gives_labels_that_train(cli, train, relabel, tmp_path, e
     assert (
         "8 clusters at 50 Hz" in train(tmp_path / "second", label_dir=tmp_path / "batched", max_updates=1).out
     )
+    cli(*relabel(tmp_path / "last", encoder), "--layer", -1)
+    assert read_labels(tmp_path / "last").identity == batched.identity
     assert "is beyond the" in cli(*relabel(tmp_path / "deep", encoder), "--layer", 9, fails=True).err
 
 

@@ -53,3 +53,16 @@ def test_runs_resume(cli, tmp_path, monkeypatch, command, name):
     assert "Resuming from exp/last.pt, at update 2" in cli(command, *flags, "--max-updates", 3).out
     if command == "finetune":
         assert cli("transcribe", "exp/last.pt", path).out.startswith(f"{path}\t")
+
+
+def test_a_run_from_before_a_preset_was_revised_resumes_as_it_began(train, finetune, tmp_path, monkeypatch):
+    def run(name, updates):
+        finetune(tmp_path / name, pretrained_dir=tmp_path / "encoder", max_updates=updates)
+        return stored(tmp_path / name / "last.pt")["settings"]
+
+    train(tmp_path / "encoder", preset="small", encoder="zipformer", frontend="fbank", max_updates=1)
+    with monkeypatch.context() as unrevised:
+        unrevised.setattr("earful.presets.REVISIONS", {})
+        before = run("old", 1)
+    assert run("old", 2) == before | {"max_updates": 2}
+    assert run("new", 1)["lr_mult"] == run("new", 2)["lr_mult"] != before["lr_mult"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from earful.labeling.phones import Alignments, phone_scores
 _CLUSTERS = 100
 _CUTS_PER_SPEAKER = 40
 _PROBE_FRAMES = 30_000
+_GENERATOR = Lock()  # An untrained network is drawn from torch's one generator.
 
 
 class Phones:
@@ -39,14 +41,17 @@ class Phones:
         roles = ["train"] * (len(names) - 2) + ["dev", "test"]
         self.roles = np.repeat(roles, [len(part) for part in rows])
 
-    def of_mfcc(self) -> dict[str, float]:
-        return self._score([frames[::2] for frames in mfcc_features(0).extract(self._clips())])
+    def of_mfcc(self, normalize: bool) -> dict[str, float]:
+        return self._score([frames[::2] for frames in mfcc_features(0, normalize).extract(self._clips())])
 
     def of_model(self, path: Path, untrained: bool = False) -> dict[str, float]:
         """The highest PNMI of any layer, and the probe on the layer that suits the dev speaker."""
         checkpoint = open_model(path)
-        torch.manual_seed(checkpoint["settings"]["seed"])
-        backbone = build_backbone(checkpoint["settings"]).eval() if untrained else load_backbone(checkpoint)
+        with _GENERATOR:
+            torch.manual_seed(checkpoint["settings"]["seed"])
+            backbone = (
+                build_backbone(checkpoint["settings"]).eval() if untrained else load_backbone(checkpoint)
+            )
         layers = {}
         for layer in range(1, backbone.encoder.num_layers + 1):
             inference = Inference(backbone, InferenceConfig(), torch.device("cpu"), 40, layer)

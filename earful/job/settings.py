@@ -1,6 +1,7 @@
 """From the flags that were given to the value of every setting."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from earful.build import COMPONENTS, RECOGNITION, Choices, choose, section_of
@@ -13,7 +14,8 @@ from earful.interop.sources import locate, open_model
 from earful.job.finetuning import FinetuningConfig
 from earful.job.icefall import MAY_BE_IDLE, IcefallOnly
 from earful.models.backbone import BackboneConfig
-from earful.presets import finetuning_values, preset_values
+from earful.presets import finetuning_values, preset_values, revised_values
+from earful.training.checkpoint import read_checkpoint
 from earful.training.experiment import LAST, CheckpointConfig
 from earful.training.health import HealthConfig
 from earful.training.launch import outer_world_size
@@ -54,18 +56,21 @@ def starting_weights(values: Values) -> Path | None:
     return source and locate(Path(source))
 
 
-def defaults(given: Values) -> Values:
+def defaults(given: Values, revised: bool = True) -> Values:
     """What the run would use, given only the choices among these flags."""
     choices = choose(given)
-    chosen = [choices[kind] for kind in COMPONENTS]
+    chosen = [choices[kind] for kind in ("preset", *COMPONENTS)]
     values = preset_values(choices["preset"], chosen)
     if choices["objective"] == RECOGNITION:
-        subset = FinetuningConfig.from_values(given).subset
-        values |= finetuning_values(
-            [choices["preset"], subset, "pretrained" if starting_weights(given) else "scratch", *chosen]
-        )
         transducer = given.get("use_transducer", not given.get("use_ctc", True))
-        values |= {"use_transducer": transducer, "use_ctc": not transducer}
+        chosen += [
+            FinetuningConfig.from_values(given).subset,
+            "pretrained" if starting_weights(given) else "scratch",
+            "transducer" if transducer else "ctc",
+        ]
+        values |= finetuning_values(chosen) | {"use_transducer": transducer, "use_ctc": not transducer}
+    if revised:
+        values |= revised_values(chosen)
     return _complete(values | choices | {"exp_dir": _usual_folder(choices)})
 
 
@@ -73,7 +78,7 @@ def resolve(given: Values) -> Values:
     """Flags override the preset. Refuses impossible values, and flags that would have no effect."""
     _refuse_contradictions(given)
     fixed, suggested = _inherited(given)
-    default = defaults(suggested | fixed | given) | suggested
+    default = _defaults_of_this_run(suggested | fixed | given) | suggested
     if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
         default |= {"num_epochs": None, "max_updates": None}
     for name, value in fixed.items():
@@ -100,6 +105,20 @@ def audio_per_update(values: Values) -> float:
     return values["world_size"] * values["accum_grad"] * values["max_duration"]
 
 
+def _defaults_of_this_run(given: Values) -> Values:
+    """A run keeps the defaults that it began with, where the preset has been revised since."""
+    current, former = defaults(given), defaults(given, revised=False)
+    stored: Values = {}
+    if current != former:
+        with suppress(UserError):  # A new run, or damage that is dealt with when the run starts.
+            stored = _complete(read_checkpoint(_own_checkpoint(given), verify=False)["settings"])
+    return current | {name: value for name, value in former.items() if stored and stored.get(name) == value}
+
+
+def _own_checkpoint(given: Values) -> Path:
+    return Path(given.get("exp_dir") or _usual_folder(choose(given)), LAST)
+
+
 def _usual_folder(choices: Values) -> str:
     """The names that run.sh uses."""
     name = "finetune" if choices["objective"] == RECOGNITION else choices["objective"]
@@ -117,7 +136,7 @@ def _inherited(given: Values) -> tuple[Values, Values]:
     """The backbone's architecture in the checkpoint that the run begins from, and defaults that suit it."""
     if (checkpoint := starting_weights(given)) is None:
         return {}, {}
-    own = Path(given.get("exp_dir") or _usual_folder(choose(given)), LAST)
+    own = _own_checkpoint(given)
     if own.exists() and not checkpoint.exists():  # A run that has begun no longer needs its source.
         checkpoint = own
     stored = _complete(open_model(checkpoint, verify=False)["settings"])

@@ -74,8 +74,10 @@ def model_features(
     backbone = load_backbone(open_model(checkpoint))
     layers = backbone.encoder.num_layers
     layer = (layers + 1) // 2 if layer == "middle" else layer
-    if layer and layer > layers:
-        raise UserError(f"--layer {layer} is beyond the {layers} layers or stacks of {checkpoint}. Lower it.")
+    if layer and abs(layer) > layers:
+        raise UserError(f"--layer {layer} is beyond the {layers} layers or stacks of {checkpoint}.")
+    if layer and layer < 0:
+        layer += layers + 1
     digest = hashlib.sha256()
     for weight in backbone.state_dict().values():
         digest.update(weight.numpy().tobytes())

@@ -37,8 +37,7 @@ class LabelConfig(Settings):
     checkpoint: Path | None = setting(None, "cluster a layer of this model; none: MFCC", needs=_CLUSTERING)
     layer: int | None = setting(
         None,
-        "Transformer layer or Zipformer stack, from 1; none: the middle one",
-        at_least=1,
+        "Transformer layer or Zipformer stack, from 1, or from -1 for the last; none: the middle one",
         needs=("--checkpoint", lambda settings: settings.checkpoint),
     )
     normalize_features: bool = setting(
@@ -68,6 +67,10 @@ class LabelConfig(Settings):
         needs=("--from-fairseq", lambda s: s.from_fairseq),
     )
     phones: Path | None = setting(None, "phone alignments (CTM) to report PNMI and purity against")
+
+    def check(self) -> None:
+        if self.layer == 0:
+            raise UserError("There is no --layer 0: the first is 1, and the last -1.")
 
     @property
     def feature_kind(self) -> str:

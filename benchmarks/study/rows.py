@@ -1,0 +1,158 @@
+"""One row of the table: an encoder's labels, pretraining, frozen scores and fine-tuning."""
+
+import json
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from benchmarks.study.corpus import MINUTES, shorten
+from benchmarks.study.frozen import Phones
+from benchmarks.study.steps import Result, Steps
+from earful.data.manifest import find_manifests
+
+Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+Flags = tuple[object, ...]
+
+_PRECISION = ("--precision", "fp32")  # The same on any CPU, and at this size as fast as bf16.
+_TEACHER_LAYER = 6
+
+
+@dataclass(frozen=True)
+class Architecture:
+    flags: Flags
+    length_flag: str
+    scratch_rates: tuple[str, ...]  # Keys of _OPTIMISERS, with a rate.
+    pretrained_rates: tuple[str, ...]
+    finetune_updates: tuple[int, int]  # For each of MINUTES.
+
+
+_OPTIMISERS = {"adamw": ("--lr",), "scaled": ("--scheduler", "three-stage", "--base-lr")}
+ARCHITECTURES = {
+    "transformer": Architecture(
+        flags=(),
+        length_flag="--total-updates",
+        scratch_rates=("adamw-5e-4", "adamw-1e-3"),
+        pretrained_rates=("adamw-1e-3",),
+        finetune_updates=(800, 1600),
+    ),
+    "zipformer": Architecture(
+        flags=("--encoder", "zipformer", "--frontend", "fbank"),
+        length_flag="--max-updates",
+        scratch_rates=("adamw-2e-3", "scaled-0.015", "scaled-0.03"),
+        pretrained_rates=("adamw-2e-3",),
+        finetune_updates=(1000, 2000),
+    ),
+}
+
+
+def side_by_side(function: Callable[[Item], Outcome], items: Iterable[Item]) -> dict[Item, Outcome]:
+    """`Steps` limits how many really run."""
+    items = list(items)
+    with ThreadPoolExecutor(max(1, len(items))) as pool:
+        return dict(zip(items, pool.map(function, items), strict=True))
+
+
+@dataclass(frozen=True)
+class Rows:
+    steps: Steps
+    phones: Phones
+    preset: str
+    teacher: str
+    teacher_minutes: float | None
+    updates: int | None
+    finetune_updates: int | None
+
+    def mfcc(self, normalize: bool) -> Result:
+        name = "normalised-mfcc" if normalize else "mfcc"
+        return self.steps.once(f"{name}-frozen", ["measure", name], partial(self.phones.of_mfcc, normalize))
+
+    def row(self, row: str, seed: int, rates: Result | None = None) -> Result:
+        """`rates` is the row's result with another seed, whose choice of rates then stands."""
+        result = self.frozen(row, seed)
+        for minutes in MINUTES:
+            key = f"{minutes}min"
+            result[key] = self.finetuned(row, seed, minutes, rates[key]["rate"] if rates else None)
+        return result
+
+    def frozen(self, row: str, seed: int) -> Result:
+        untrained = row.endswith("scratch")
+        checkpoint = self.pretrained(row.replace("scratch", "hubert"), seed)
+        measure = partial(self.phones.of_model, checkpoint, untrained)
+        return self.steps.once(f"{row}-{seed}-frozen", ["measure", f"{row}-{seed}"], measure)
+
+    def pretrained(self, row: str, seed: int) -> Path:
+        name, (kind, method), folder = f"{row}-{seed}", row.split("-"), self.steps.folder
+        architecture, audio = ARCHITECTURES[kind], folder / "unlabelled"
+        flags: Flags
+        if method == "wav2vec2":
+            flags = ("--objective", "wav2vec2")
+        elif method == "hubert":
+            flags = ("--label-dir", self.labels("mfcc", audio))
+        elif method == "iteration2":
+            first = self.pretrained(f"{kind}-hubert", seed)
+            layer = self.frozen(f"{kind}-hubert", seed)["probe_layer"]
+            flags = ("--label-dir", self.labels(name, audio, "--checkpoint", first, "--layer", layer))
+            flags += ("--init-from", first)
+        else:
+            audio, labels = self.teacher_labels()
+            flags = ("--label-dir", labels)
+        flags += (architecture.length_flag, self.updates) if self.updates else ()
+        run = ("--manifest-dir", audio, "--exp-dir", folder / name, "--seed", seed, *_PRECISION)
+        self.steps.earful(name, "pretrain", "--preset", self.preset, *architecture.flags, *run, *flags)
+        return folder / name / "last.pt"
+
+    def teacher_labels(self) -> tuple[Path, Path]:
+        """The manifests that the teacher labels, and its labels."""
+        audio = self.steps.folder / "unlabelled"
+        if minutes := self.teacher_minutes:
+            part = self.steps.folder / "for-the-teacher"
+            self.steps.once(part.name, ["take", f"{minutes:g}"], partial(shorten, audio, part, minutes))
+            audio = part
+        flags = ("--checkpoint", self.teacher, "--layer", _TEACHER_LAYER, "--fit-duration", 600, *_PRECISION)
+        return audio, self.labels("teacher", audio, *flags)
+
+    def labels(self, name: str, audio: Path, *flags: object) -> Path:
+        out = self.steps.folder / f"labels-{name}"
+        flags = ("--num-clusters", 100, "--normalize-features", 1, *flags)
+        self.steps.earful(out.name, "label", "--manifest-dir", audio, "--label-dir", out, *flags)
+        return out
+
+    def finetuned(self, row: str, seed: int, minutes: int, rate: str | None) -> Result:
+        """Without a rate, try each, and score on the test split only the one that the dev speakers prefer."""
+        architecture = ARCHITECTURES[row.partition("-")[0]]
+        rates = architecture.scratch_rates if row.endswith("scratch") else architecture.pretrained_rates
+        runs = side_by_side(partial(self.finetune, row, seed, minutes), [rate] if rate else rates)
+        dev = {
+            rate: self._decode(run, "dev", self.steps.folder / "dev.jsonl")["cer"]
+            for rate, run in runs.items()
+        }
+        best = min(dev, key=dev.__getitem__)
+        test = self._decode(runs[best], "test", find_manifests(self.steps.folder / "labelled", "test")[0])
+        return {"rate": best, "dev_cers": dev, "dev_cer": dev[best], "cer": test["cer"], "wer": test["wer"]}
+
+    def finetune(self, row: str, seed: int, minutes: int, rate: str) -> str:
+        name, folder = f"{row}-{seed}-{minutes}min-{rate}", self.steps.folder
+        architecture = ARCHITECTURES[row.partition("-")[0]]
+        start = (
+            ("--preset", self.preset, *architecture.flags, "--mask-prob", 0)  # Masks keep it on the plateau.
+            if row.endswith("scratch")
+            else ("--pretrained-dir", self.pretrained(row, seed))
+        )
+        data = ("--train-cuts", folder / f"{minutes}.jsonl", "--valid-cuts", folder / "dev.jsonl")
+        updates = self.finetune_updates or architecture.finetune_updates[MINUTES.index(minutes)]
+        optimiser, _, value = rate.partition("-")
+        schedule = ("--total-updates", updates, "--max-duration", 20, *_OPTIMISERS[optimiser], value)
+        run = ("--exp-dir", folder / name, "--seed", seed, "--epoch-interval", 100, *_PRECISION)
+        self.steps.earful(name, "finetune", *start, *data, *schedule, *run)
+        return name
+
+    def _decode(self, run: str, split: str, cuts: Path) -> Result:
+        exp = self.steps.folder / run
+        out = exp / "decode" / split
+        self.steps.earful(
+            f"{run}-{split}", "decode", "--exp-dir", exp, "--cuts", cuts, "--out-dir", out, *_PRECISION
+        )
+        return json.loads((out / "scores.json").read_text())
