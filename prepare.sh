@@ -45,7 +45,7 @@ fi
 if begin_stage 1 "labels"; then
   # A corpus large enough for the base preset gets the published labels. Labels that exist stay as they are.
   features=()
-  if [[ ! -f "$data_dir/labels/info.json" && "${extra[*]:-}" != *--from-fairseq* ]] &&
+  if [[ ! -f "$data_dir/labels/info.json" && ! "${extra[*]:-}" =~ --(from-fairseq|checkpoint) ]] &&
     [[ $(python -m local.choose_preset "${corpora[*]}" "$data_dir/manifests" --as-if-gpu) == small ]]; then
     features=(--normalize-features 1)
   fi

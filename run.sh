@@ -92,9 +92,11 @@ if [[ -f "$new_labels/info.json" ]]; then clusters=""; fi
 
 # What serves the small Zipformer best (docs/results.md). Work that has begun goes on as it began.
 features=() start=()
-if [[ "$preset,$encoder" == small,zipformer ]]; then
+if [[ "$preset,$encoder,$frontend" == small,zipformer,fbank ]]; then
   if [[ ! -f "$new_labels/info.json" ]]; then features=(--layer -1 --normalize-features 1); fi
-  if [[ ! -e "$iteration2/last.pt" ]] && ((${#extra[@]} == 0)); then start=(--init-from "$iteration1/last.pt"); fi
+  if [[ ! -f "$iteration2/last.pt" ]] || grep -qsF -- "--init-from $iteration1/" "$iteration2"/log/*; then
+    start=(--init-from "$iteration1/last.pt")
+  fi
 fi
 
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
@@ -151,6 +153,10 @@ if begin_stage 4 "relabel"; then
 fi
 
 if begin_stage 5 "pretrain HuBERT, iteration 2"; then
+  if ((${#start[@]} && ${#extra[@]})) && [[ ! -f "$iteration2/last.pt" ]]; then # They may give it another shape.
+    echo "With flags of your own, this stage goes on from iteration 1 only if they include ${start[*]}."
+    start=()
+  fi
   python "$recipe/pretrain.py" \
     --objective hubert \
     --frontend "$frontend" \

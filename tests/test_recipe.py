@@ -77,6 +77,23 @@ def test_a_signal_to_the_script_stops_the_trainer_and_the_data_stays(corpus, tmp
 
 
 @pytest.mark.slow
+def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_iteration(corpus, tmp_path):
+    recipe = [ROOT / "run.sh", f"--corpus={corpus}/audio", "--data-dir=data", "--exp-dir=exp"]
+    recipe += ["--encoder=zipformer", "--frontend=fbank"]
+    run(*recipe, "--stage=3", "--stop-stage=3", "--max-updates=1", "--num-heads=1", cwd=tmp_path)
+    script = subprocess.Popen([*recipe, "--stage=4"], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    status = tmp_path / "exp/zipformer-iter2-fbank/status"
+    while not status.exists() or status.read_text() != "running\n":
+        assert script.poll() is None
+        time.sleep(0.1)
+    script.terminate()
+    assert "Starting from the weights of" in script.communicate(timeout=60)[0]
+    assert "Resuming" in run(*recipe, "--stage=5", "--stop-stage=5", "--max-updates=3", cwd=tmp_path)
+    for labels in ("labels", "labels-zipformer-fbank"):
+        assert "normalize_features" in (tmp_path / "data" / labels / "info.json").read_text()
+
+
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT / "earful", tmp_path / "source/earful")
     for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):

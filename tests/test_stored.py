@@ -60,7 +60,7 @@ def test_a_run_from_before_a_preset_was_revised_resumes_as_it_began(train, finet
         finetune(tmp_path / name, pretrained_dir=tmp_path / "encoder", max_updates=updates)
         return stored(tmp_path / name / "last.pt")["settings"]
 
-    train(tmp_path / "encoder", preset="small", encoder="zipformer", frontend="fbank", max_updates=1)
+    train(tmp_path / "encoder", preset="small", max_updates=1)
     with monkeypatch.context() as unrevised:
         unrevised.setattr("earful.presets.REVISIONS", {})
         before = run("old", 1)

@@ -14,6 +14,7 @@ from benchmarks.study.frozen import Phones
 from benchmarks.study.rows import Rows, side_by_side
 from benchmarks.study.steps import Result, Steps
 from earful import atomic
+from earful.config import flag
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.labeling.phones import read_ctm
@@ -33,13 +34,15 @@ def parse_flags() -> argparse.Namespace:
     add("--seeds", nargs="+", type=int, default=[42, 43], help="all rows get the first; the best the others")
     add("--teacher", default="facebook/wav2vec2-base-960h")
     add("--teacher-minutes", type=float, help="of the audio that the teacher's row uses; default: all")
+    add("--teacher-precision", choices=("fp32", "bf16"), default="fp32")
     add("--preset", choices=("tiny", "small"), default="small")
     add("--updates", type=int, help="of pretraining; default: the preset's")
     add("--finetune-updates", type=int, help="default: by architecture and labelled minutes")
     add("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     flags = parser.parse_args()
-    if flags.teacher_minutes and _WITH_TEACHER not in flags.rows:
-        parser.error(f"--teacher-minutes has no effect without the row {_WITH_TEACHER}.")
+    for name in ("teacher", "teacher_minutes", "teacher_precision"):
+        if getattr(flags, name) != parser.get_default(name) and _WITH_TEACHER not in flags.rows:
+            parser.error(f"{flag(name)} has no effect without the row {_WITH_TEACHER}.")
     return flags
 
 
@@ -55,6 +58,7 @@ def prepare(flags: argparse.Namespace) -> Rows:
         flags.preset,
         flags.teacher,
         flags.teacher_minutes,
+        flags.teacher_precision,
         flags.updates,
         flags.finetune_updates,
     )

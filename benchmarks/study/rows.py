@@ -24,7 +24,7 @@ _TEACHER_LAYER = 6
 class Architecture:
     flags: Flags
     length_flag: str
-    scratch_rates: tuple[str, ...]  # Keys of _OPTIMISERS, with a rate.
+    scratch_rates: tuple[str, ...]  # An optimiser, its rate, and maybe `masked`.
     pretrained_rates: tuple[str, ...]
     finetune_updates: tuple[int, int]  # For each of MINUTES.
 
@@ -41,7 +41,7 @@ ARCHITECTURES = {
     "zipformer": Architecture(
         flags=("--encoder", "zipformer", "--frontend", "fbank"),
         length_flag="--max-updates",
-        scratch_rates=("adamw-2e-3", "scaled-0.015", "scaled-0.03"),
+        scratch_rates=("scaled-0.015", "scaled-0.03", "scaled-0.03-masked"),
         pretrained_rates=("adamw-2e-3",),
         finetune_updates=(1000, 2000),
     ),
@@ -62,6 +62,7 @@ class Rows:
     preset: str
     teacher: str
     teacher_minutes: float | None
+    teacher_precision: str
     updates: int | None
     finetune_updates: int | None
 
@@ -111,8 +112,8 @@ class Rows:
             part = self.steps.folder / "for-the-teacher"
             self.steps.once(part.name, ["take", f"{minutes:g}"], partial(shorten, audio, part, minutes))
             audio = part
-        flags = ("--checkpoint", self.teacher, "--layer", _TEACHER_LAYER, "--fit-duration", 600, *_PRECISION)
-        return audio, self.labels("teacher", audio, *flags)
+        flags = ("--checkpoint", self.teacher, "--layer", _TEACHER_LAYER, "--fit-duration", 900)
+        return audio, self.labels("teacher", audio, *flags, "--precision", self.teacher_precision)
 
     def labels(self, name: str, audio: Path, *flags: object) -> Path:
         out = self.steps.folder / f"labels-{name}"
@@ -136,14 +137,18 @@ class Rows:
     def finetune(self, row: str, seed: int, minutes: int, rate: str) -> str:
         name, folder = f"{row}-{seed}-{minutes}min-{rate}", self.steps.folder
         architecture = ARCHITECTURES[row.partition("-")[0]]
+        # From scratch, masks delay overfitting but also the end of CTC's plateau, so they get twice as long.
+        masked = rate.endswith("-masked")
+        masks = ("--mask-prob", 0.15, "--mask-length", 4) if masked else ("--mask-prob", 0)
         start = (
-            ("--preset", self.preset, *architecture.flags, "--mask-prob", 0)  # Masks keep it on the plateau.
+            ("--preset", self.preset, *architecture.flags, *masks)
             if row.endswith("scratch")
             else ("--pretrained-dir", self.pretrained(row, seed))
         )
         data = ("--train-cuts", folder / f"{minutes}.jsonl", "--valid-cuts", folder / "dev.jsonl")
         updates = self.finetune_updates or architecture.finetune_updates[MINUTES.index(minutes)]
-        optimiser, _, value = rate.partition("-")
+        updates *= 2 if masked else 1
+        optimiser, _, value = rate.removesuffix("-masked").partition("-")
         schedule = ("--total-updates", updates, "--max-duration", 20, *_OPTIMISERS[optimiser], value)
         run = ("--exp-dir", folder / name, "--seed", seed, "--epoch-interval", 100, *_PRECISION)
         self.steps.earful(name, "finetune", *start, *data, *schedule, *run)
