@@ -37,7 +37,7 @@ def parse_flags() -> argparse.Namespace:
     add("--teacher-precision", choices=("fp32", "bf16"), default="fp32")
     add("--preset", choices=("tiny", "small"), default="small")
     add("--updates", type=int, help="of pretraining; default: the preset's")
-    add("--finetune-updates", type=int, help="default: by architecture and labelled minutes")
+    add("--finetune-updates", type=int, help="default: as in trials.py")
     add("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     flags = parser.parse_args()
     for name in ("teacher", "teacher_minutes", "teacher_precision"):
@@ -75,7 +75,7 @@ def measure(rows: Rows, names: list[str], seeds: list[int]) -> dict[str, Result]
         key=lambda name: sum(first[name][f"{minutes}min"]["dev_cer"] for minutes in MINUTES),
     )
     repeats = [(name, seed) for seed in seeds[1:] for name in (baselines[best], best)]
-    again = side_by_side(lambda repeat: rows.row(*repeat, rates=first[repeat[0]]), repeats)
+    again = side_by_side(lambda repeat: rows.row(*repeat, first=first[repeat[0]]), repeats)
     return results | {f"{name}, seed {seed}": result for (name, seed), result in again.items()}
 
 

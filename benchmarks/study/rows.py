@@ -11,6 +11,7 @@ from typing import TypeVar
 from benchmarks.study.corpus import MINUTES, shorten
 from benchmarks.study.frozen import Phones
 from benchmarks.study.steps import Result, Steps
+from benchmarks.study.trials import TRIALS, Trial
 from earful.data.manifest import find_manifests
 
 Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
@@ -18,34 +19,11 @@ Flags = tuple[object, ...]
 
 _PRECISION = ("--precision", "fp32")  # The same on any CPU, and at this size as fast as bf16.
 _TEACHER_LAYER = 6
-
-
-@dataclass(frozen=True)
-class Architecture:
-    flags: Flags
-    length_flag: str
-    scratch_rates: tuple[str, ...]  # An optimiser, its rate, and maybe `masked`.
-    pretrained_rates: tuple[str, ...]
-    finetune_updates: tuple[int, int]  # For each of MINUTES.
-
-
-_OPTIMISERS = {"adamw": ("--lr",), "scaled": ("--scheduler", "three-stage", "--base-lr")}
-ARCHITECTURES = {
-    "transformer": Architecture(
-        flags=(),
-        length_flag="--total-updates",
-        scratch_rates=("adamw-5e-4", "adamw-1e-3"),
-        pretrained_rates=("adamw-1e-3",),
-        finetune_updates=(800, 1600),
-    ),
-    "zipformer": Architecture(
-        flags=("--encoder", "zipformer", "--frontend", "fbank"),
-        length_flag="--max-updates",
-        scratch_rates=("scaled-0.015", "scaled-0.03", "scaled-0.03-masked"),
-        pretrained_rates=("adamw-2e-3",),
-        finetune_updates=(1000, 2000),
-    ),
+_ARCHITECTURES: dict[str, Flags] = {
+    "transformer": (),
+    "zipformer": ("--encoder", "zipformer", "--frontend", "fbank"),
 }
+_LENGTH_FLAGS = {"transformer": "--total-updates", "zipformer": "--max-updates"}
 
 
 def side_by_side(function: Callable[[Item], Outcome], items: Iterable[Item]) -> dict[Item, Outcome]:
@@ -70,12 +48,12 @@ class Rows:
         name = "normalised-mfcc" if normalize else "mfcc"
         return self.steps.once(f"{name}-frozen", ["measure", name], partial(self.phones.of_mfcc, normalize))
 
-    def row(self, row: str, seed: int, rates: Result | None = None) -> Result:
-        """`rates` is the row's result with another seed, whose choice of rates then stands."""
+    def row(self, row: str, seed: int, first: Result | None = None) -> Result:
+        """`first` is the row's result with another seed, whose choice of trials then stands."""
         result = self.frozen(row, seed)
         for minutes in MINUTES:
             key = f"{minutes}min"
-            result[key] = self.finetuned(row, seed, minutes, rates[key]["rate"] if rates else None)
+            result[key] = self.finetuned(row, seed, minutes, first[key]["trial"] if first else None)
         return result
 
     def frozen(self, row: str, seed: int) -> Result:
@@ -86,7 +64,7 @@ class Rows:
 
     def pretrained(self, row: str, seed: int) -> Path:
         name, (kind, method), folder = f"{row}-{seed}", row.split("-"), self.steps.folder
-        architecture, audio = ARCHITECTURES[kind], folder / "unlabelled"
+        audio = folder / "unlabelled"
         flags: Flags
         if method == "wav2vec2":
             flags = ("--objective", "wav2vec2")
@@ -100,9 +78,9 @@ class Rows:
         else:
             audio, labels = self.teacher_labels()
             flags = ("--label-dir", labels)
-        flags += (architecture.length_flag, self.updates) if self.updates else ()
+        flags += (_LENGTH_FLAGS[kind], self.updates) if self.updates else ()
         run = ("--manifest-dir", audio, "--exp-dir", folder / name, "--seed", seed, *_PRECISION)
-        self.steps.earful(name, "pretrain", "--preset", self.preset, *architecture.flags, *run, *flags)
+        self.steps.earful(name, "pretrain", "--preset", self.preset, *_ARCHITECTURES[kind], *run, *flags)
         return folder / name / "last.pt"
 
     def teacher_labels(self) -> tuple[Path, Path]:
@@ -121,37 +99,31 @@ class Rows:
         self.steps.earful(out.name, "label", "--manifest-dir", audio, "--label-dir", out, *flags)
         return out
 
-    def finetuned(self, row: str, seed: int, minutes: int, rate: str | None) -> Result:
-        """Without a rate, try each, and score on the test split only the one that the dev speakers prefer."""
-        architecture = ARCHITECTURES[row.partition("-")[0]]
-        rates = architecture.scratch_rates if row.endswith("scratch") else architecture.pretrained_rates
-        runs = side_by_side(partial(self.finetune, row, seed, minutes), [rate] if rate else rates)
+    def finetuned(self, row: str, seed: int, minutes: int, chosen: str | None) -> Result:
+        """Of the trials, only the one that the dev speakers prefer is scored on the test split."""
+        trials = [trial for trial in TRIALS[row][minutes] if chosen in (None, trial.name)]
+        runs = side_by_side(partial(self.finetune, row, seed, minutes), trials)
         dev = {
-            rate: self._decode(run, "dev", self.steps.folder / "dev.jsonl")["cer"]
-            for rate, run in runs.items()
+            trial: self._decode(run, "dev", self.steps.folder / "dev.jsonl")["cer"]
+            for trial, run in runs.items()
         }
         best = min(dev, key=dev.__getitem__)
         test = self._decode(runs[best], "test", find_manifests(self.steps.folder / "labelled", "test")[0])
-        return {"rate": best, "dev_cers": dev, "dev_cer": dev[best], "cer": test["cer"], "wer": test["wer"]}
+        scores = {"dev_cer": dev[best], "cer": test["cer"], "wer": test["wer"]}
+        return {"trial": best.name, "dev_cers": {trial.name: cer for trial, cer in dev.items()}, **scores}
 
-    def finetune(self, row: str, seed: int, minutes: int, rate: str) -> str:
-        name, folder = f"{row}-{seed}-{minutes}min-{rate}", self.steps.folder
-        architecture = ARCHITECTURES[row.partition("-")[0]]
-        # From scratch, masks delay overfitting but also the end of CTC's plateau, so they get twice as long.
-        masked = rate.endswith("-masked")
-        masks = ("--mask-prob", 0.15, "--mask-length", 4) if masked else ("--mask-prob", 0)
+    def finetune(self, row: str, seed: int, minutes: int, trial: Trial) -> str:
+        name, folder = f"{row}-{seed}-{minutes}min-{trial.name}", self.steps.folder
+        kind, method = row.split("-")
         start = (
-            ("--preset", self.preset, *architecture.flags, *masks)
-            if row.endswith("scratch")
+            ("--preset", self.preset, *_ARCHITECTURES[kind])
+            if method == "scratch"
             else ("--pretrained-dir", self.pretrained(row, seed))
         )
         data = ("--train-cuts", folder / f"{minutes}.jsonl", "--valid-cuts", folder / "dev.jsonl")
-        updates = self.finetune_updates or architecture.finetune_updates[MINUTES.index(minutes)]
-        updates *= 2 if masked else 1
-        optimiser, _, value = rate.removesuffix("-masked").partition("-")
-        schedule = ("--total-updates", updates, "--max-duration", 20, *_OPTIMISERS[optimiser], value)
         run = ("--exp-dir", folder / name, "--seed", seed, "--epoch-interval", 100, *_PRECISION)
-        self.steps.earful(name, "finetune", *start, *data, *schedule, *run)
+        masks, schedule = trial.masks(method == "scratch"), trial.flags(self.finetune_updates)
+        self.steps.earful(name, "finetune", *start, *masks, *data, *schedule, *run)
         return name
 
     def _decode(self, run: str, split: str, cuts: Path) -> Result:

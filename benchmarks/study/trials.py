@@ -1,0 +1,48 @@
+"""The fine-tuning runs among which the dev speakers choose, for each row and amount of labelled audio."""
+
+from dataclasses import dataclass
+
+_RATE_FLAGS = {"adamw": ("--lr",), "scaled": ("--scheduler", "three-stage", "--base-lr")}
+
+
+@dataclass(frozen=True)
+class Trial:
+    optimiser: str
+    rate: str
+    updates: int
+    masked: bool = False  # Light masks delay overfitting, but from scratch also the end of CTC's plateau.
+
+    @property
+    def name(self) -> str:
+        return f"{self.optimiser}-{self.rate}{'-masked' * self.masked}"
+
+    def flags(self, updates: int | None) -> tuple[object, ...]:
+        length = ("--total-updates", updates or self.updates, "--max-duration", 20)
+        return (*length, *_RATE_FLAGS[self.optimiser], self.rate)
+
+    def masks(self, from_scratch: bool) -> tuple[object, ...]:
+        if self.masked:
+            return ("--mask-prob", 0.15, "--mask-length", 4)
+        return ("--mask-prob", 0) if from_scratch else ()
+
+
+def _zipformer_from_scratch(updates: int) -> list[Trial]:
+    plain = [Trial("scaled", rate, updates) for rate in ("0.015", "0.03")]
+    return [*plain, Trial("scaled", "0.03", 2 * updates, masked=True)]
+
+
+_TRANSFORMER = {10: [Trial("adamw", "1e-3", 800)], 45: [Trial("adamw", "1e-3", 1600)]}
+_ZIPFORMER = {10: [Trial("adamw", "2e-3", 1000)], 45: [Trial("adamw", "2e-3", 2000)]}
+
+TRIALS: dict[str, dict[int, list[Trial]]] = {
+    "transformer-scratch": {
+        10: [Trial("adamw", "1e-3", 800), Trial("adamw", "5e-4", 1600)],
+        45: [Trial("adamw", "1e-3", 1600), Trial("adamw", "5e-4", 1600)],
+    },
+    "transformer-hubert": _TRANSFORMER,
+    "transformer-wav2vec2": _TRANSFORMER,
+    "zipformer-scratch": {10: _zipformer_from_scratch(1000), 45: _zipformer_from_scratch(2000)},
+    "zipformer-hubert": _ZIPFORMER,
+    "zipformer-iteration2": _ZIPFORMER | {45: [*_ZIPFORMER[45], Trial("scaled", "0.015", 4000, masked=True)]},
+    "zipformer-teacher": _ZIPFORMER,
+}
