@@ -1,6 +1,6 @@
 """Pretrain small encoders, and measure them frozen and fine-tuned. The same command again resumes.
 
-Every choice is made on dev speakers. A model from scratch gets its own rates, and as many updates.
+Every choice is made on dev speakers. A model from scratch gets its own trials, some of them longer.
 """
 
 import argparse
@@ -75,7 +75,7 @@ def measure(rows: Rows, names: list[str], seeds: list[int]) -> dict[str, Result]
         key=lambda name: sum(first[name][f"{minutes}min"]["dev_cer"] for minutes in MINUTES),
     )
     repeats = [(name, seed) for seed in seeds[1:] for name in (baselines[best], best)]
-    again = side_by_side(lambda repeat: rows.row(*repeat, first=first[repeat[0]]), repeats)
+    again = side_by_side(lambda repeat: rows.row(*repeat, first[repeat[0]]), repeats)
     return results | {f"{name}, seed {seed}": result for (name, seed), result in again.items()}
 
 

@@ -14,7 +14,8 @@ from benchmarks.study.steps import Result, Steps
 from benchmarks.study.trials import TRIALS, Trial
 from earful.data.manifest import find_manifests
 
-Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 Flags = tuple[object, ...]
 
 _PRECISION = ("--precision", "fp32")  # The same on any CPU, and at this size as fast as bf16.
