@@ -27,8 +27,8 @@ class Trial:
 
 
 def _zipformer_from_scratch(updates: int) -> list[Trial]:
-    plain = [Trial("scaled", rate, updates) for rate in ("0.015", "0.03")]
-    return [*plain, Trial("scaled", "0.03", 2 * updates, masked=True)]
+    masked = [Trial("scaled", rate, 2 * updates, masked=True) for rate in ("0.015", "0.03")]
+    return [Trial("scaled", "0.03", updates), *masked]
 
 
 _TRANSFORMER = {10: [Trial("adamw", "1e-3", 800)], 45: [Trial("adamw", "1e-3", 1600)]}
@@ -37,7 +37,7 @@ _ZIPFORMER = {10: [Trial("adamw", "2e-3", 1000)], 45: [Trial("adamw", "2e-3", 20
 TRIALS: dict[str, dict[int, list[Trial]]] = {
     "transformer-scratch": {
         10: [Trial("adamw", "1e-3", 800), Trial("adamw", "5e-4", 1600)],
-        45: [Trial("adamw", "1e-3", 1600), Trial("adamw", "5e-4", 1600)],
+        45: [Trial("adamw", "1e-3", 3200)],  # Half this rate, or ScaledAdam, stays on CTC's plateau.
     },
     "transformer-hubert": _TRANSFORMER,
     "transformer-wav2vec2": _TRANSFORMER,
