@@ -27,8 +27,8 @@ class Trial:
 
 
 def _zipformer_from_scratch(updates: int) -> list[Trial]:
-    masked = [Trial("scaled", rate, 2 * updates, masked=True) for rate in ("0.015", "0.03")]
-    return [Trial("scaled", "0.03", updates), *masked]
+    """AdamW does worse here, and so do shorter runs without masks."""
+    return [Trial("scaled", rate, updates, masked=True) for rate in ("0.015", "0.03")]
 
 
 _TRANSFORMER = {10: [Trial("adamw", "1e-3", 800)], 45: [Trial("adamw", "1e-3", 1600)]}
@@ -41,7 +41,7 @@ TRIALS: dict[str, dict[int, list[Trial]]] = {
     },
     "transformer-hubert": _TRANSFORMER,
     "transformer-wav2vec2": _TRANSFORMER,
-    "zipformer-scratch": {10: _zipformer_from_scratch(1000), 45: _zipformer_from_scratch(2000)},
+    "zipformer-scratch": {10: _zipformer_from_scratch(2000), 45: _zipformer_from_scratch(4000)},
     "zipformer-hubert": _ZIPFORMER,
     "zipformer-iteration2": _ZIPFORMER | {45: [*_ZIPFORMER[45], Trial("scaled", "0.015", 4000, masked=True)]},
     "zipformer-teacher": _ZIPFORMER,
