@@ -263,7 +263,7 @@ FINETUNING: dict[str, Values] = {
 # Laid over both. They stand apart so that a run which began without them can resume as it was.
 REVISIONS: dict[str, Values] = {
     "small zipformer fbank hubert": {"max_duration": 17.0, "max_sample_size": 48_080},
-    "small zipformer fbank hubert eden": {"lr_batches": 300.0, "lr_epochs": 6.0, "max_updates": 5000},
+    "small zipformer fbank hubert eden": {"lr_batches": 300.0, "lr_epochs": 6.0, "max_updates": 15_000},
     # A head that learns first, and fast, finds the alignment before the encoder forgets what it knew.
     "small pretrained adamw ctc": {"freeze_finetune_updates": 60, "lr_mult": ("ctc=10",)},
     "small pretrained adamw ctc zipformer fbank": {"lr": 2e-3, "mask_prob": 0.3, "mask_length": 4},
