@@ -29,7 +29,7 @@ class Trial:
 
 def _zipformer_from_scratch(updates: int) -> list[Trial]:
     """AdamW does worse here, and so do shorter runs without masks."""
-    return [Trial("scaled", rate, updates, "masked") for rate in ("0.015", "0.03", "0.06")]
+    return [Trial("scaled", rate, updates, "masked") for rate in ("0.015", "0.03", "0.06", "0.12")]
 
 
 _TRANSFORMER = {10: [Trial("adamw", "1e-3", 800)], 45: [Trial("adamw", "1e-3", 1600)]}
