@@ -34,13 +34,14 @@ def parse_flags() -> argparse.Namespace:
     add("--seeds", nargs="+", type=int, default=[42, 43], help="all rows get the first; the best the others")
     add("--teacher", default="facebook/wav2vec2-base-960h")
     add("--teacher-minutes", type=float, help="of the audio that the teacher's row uses; default: all")
+    add("--teacher-updates", type=int, help="of that row's pretraining; default: as for the others")
     add("--teacher-precision", choices=("fp32", "bf16"), default="fp32")
     add("--preset", choices=("tiny", "small"), default="small")
     add("--updates", type=int, help="of pretraining; default: the preset's")
     add("--finetune-updates", type=int, help="default: as in trials.py")
     add("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     flags = parser.parse_args()
-    for name in ("teacher", "teacher_minutes", "teacher_precision"):
+    for name in ("teacher", "teacher_minutes", "teacher_updates", "teacher_precision"):
         if getattr(flags, name) != parser.get_default(name) and _WITH_TEACHER not in flags.rows:
             parser.error(f"{flag(name)} has no effect without the row {_WITH_TEACHER}.")
     return flags
@@ -58,6 +59,7 @@ def prepare(flags: argparse.Namespace) -> Rows:
         flags.preset,
         flags.teacher,
         flags.teacher_minutes,
+        flags.teacher_updates,
         flags.teacher_precision,
         flags.updates,
         flags.finetune_updates,

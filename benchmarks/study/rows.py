@@ -41,6 +41,7 @@ class Rows:
     preset: str
     teacher: str
     teacher_minutes: float | None
+    teacher_updates: int | None
     teacher_precision: str
     updates: int | None
     finetune_updates: int | None
@@ -65,7 +66,7 @@ class Rows:
 
     def pretrained(self, row: str, seed: int) -> Path:
         name, (kind, method), folder = f"{row}-{seed}", row.split("-"), self.steps.folder
-        audio = folder / "unlabelled"
+        audio, updates = folder / "unlabelled", self.updates
         flags: Flags
         if method == "wav2vec2":
             flags = ("--objective", "wav2vec2")
@@ -78,8 +79,8 @@ class Rows:
             flags += ("--init-from", first)
         else:
             audio, labels = self.teacher_labels()
-            flags = ("--label-dir", labels)
-        flags += (_LENGTH_FLAGS[kind], self.updates) if self.updates else ()
+            flags, updates = ("--label-dir", labels), self.teacher_updates or updates
+        flags += (_LENGTH_FLAGS[kind], updates) if updates else ()
         run = ("--manifest-dir", audio, "--exp-dir", folder / name, "--seed", seed, *_PRECISION)
         self.steps.earful(name, "pretrain", "--preset", self.preset, *_ARCHITECTURES[kind], *run, *flags)
         return folder / name / "last.pt"
