@@ -38,7 +38,7 @@ _ZIPFORMER = {10: [Trial("adamw", "2e-3", 1000)], 45: [Trial("adamw", "2e-3", 20
 TRIALS: dict[str, dict[int, list[Trial]]] = {
     "transformer-scratch": {
         10: [Trial("adamw", "1e-3", 800), Trial("adamw", "5e-4", 1600)],
-        45: [Trial("adamw", "1e-3", 3200)],  # Half this rate, or ScaledAdam, stays on CTC's plateau.
+        45: [Trial("adamw", rate, 3200) for rate in ("1e-3", "3e-4")],  # ScaledAdam stays on CTC's plateau.
     },
     "transformer-hubert": _TRANSFORMER,
     "transformer-wav2vec2": _TRANSFORMER,
