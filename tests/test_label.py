@@ -82,8 +82,9 @@ def test_a_models_layer_gives_labels_that_train(cli, train, relabel, tmp_path, e
     assert (
         "8 clusters at 50 Hz" in train(tmp_path / "second", label_dir=tmp_path / "batched", max_updates=1).out
     )
-    cli(*relabel(tmp_path / "last", encoder), "--layer", -1)
-    assert read_labels(tmp_path / "last").identity == batched.identity
+    layer_two = {"transformer": -1, "zipformer": -2}[encoder]  # Of two layers, and three stacks.
+    cli(*relabel(tmp_path / "backwards", encoder), "--layer", layer_two)
+    assert read_labels(tmp_path / "backwards").identity == batched.identity
     assert "is beyond the" in cli(*relabel(tmp_path / "deep", encoder), "--layer", 9, fails=True).err
 
 
