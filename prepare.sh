@@ -46,7 +46,7 @@ if begin_stage 1 "labels"; then
   # A corpus large enough for the base preset gets the published labels. Labels that exist stay as they are.
   features=()
   if [[ ! -f "$data_dir/labels/info.json" && ! "${extra[*]:-}" =~ --(from-fairseq|checkpoint) ]] &&
-    [[ $(python -m local.choose_preset "${corpora[*]}" "$data_dir/manifests" --as-if-gpu) == small ]]; then
+    [[ $(python -m local.choose_preset "${corpora[*]}" "$data_dir/manifests" --device cuda) == small ]]; then
     features=(--normalize-features 1)
   fi
   python -m earful label \

@@ -25,6 +25,7 @@
 #                       stages; default: the Transformer, and stage 3 as well
 #   --frontend NAME     conv (the default) or fbank
 #   --world-size N      GPUs to use on this machine
+#   --device NAME       auto (the default), cpu or cuda
 #   --stage N           the first stage to run
 #   --stop-stage N      the last stage to run
 #   --data-dir PATH     default: data for the sample, otherwise data/CORPUS
@@ -40,8 +41,8 @@ source "$(dirname "$0")/local/stages.sh"
 cd "$(dirname "$0")"
 source local/environment.sh
 
-preset="" encoder="" frontend=conv world_size="" stage=0 stop_stage=100 data_dir="" exp_dir=""
-options="corpus preset encoder frontend world_size stage stop_stage data_dir exp_dir $reading_options"
+preset="" encoder="" frontend=conv world_size="" device="" stage=0 stop_stage=100 data_dir="" exp_dir=""
+options="corpus preset encoder frontend world_size device stage stop_stage data_dir exp_dir $reading_options"
 parse_options "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
@@ -53,6 +54,7 @@ check_stages 7
 [[ "$stage,$stop_stage,$encoder" != @(1,1,zipformer|3,3,transformer) ]] ||
   fail "Stage $stage does not train the $encoder. See $0 --help."
 [[ "$world_size" =~ ^(|[1-9][0-9]*)$ ]] || fail "--world-size must be a whole number from 1, not $world_size."
+[[ "$device" =~ ^(|auto|cpu|cuda)$ ]] || fail "--device must be auto, cpu or cuda, not $device."
 choose_folders
 corpus=${corpora[*]}
 use_environment ""
@@ -71,7 +73,7 @@ if begin_stage 0 "prepare the data" || [[ ! -d "$data_dir/manifests" ]]; then
 fi
 
 if [[ -z "$preset" ]] && ((stop_stage > 0)); then
-  preset=$(python -m local.choose_preset "$corpus" "$data_dir/manifests")
+  preset=$(python -m local.choose_preset "$corpus" "$data_dir/manifests" ${device:+--device "$device"})
 fi
 
 suffix=""
@@ -106,6 +108,7 @@ if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"
     --frontend "$frontend" \
     --preset "$preset" \
     ${world_size:+--world-size "$world_size"} \
+    ${device:+--device "$device"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$data_dir/labels" \
     --exp-dir "$out" \
@@ -121,6 +124,7 @@ if begin_stage 2 "pretrain wav2vec 2.0"; then
     --frontend "$frontend" \
     --preset "$preset" \
     ${world_size:+--world-size "$world_size"} \
+    ${device:+--device "$device"} \
     --manifest-dir "$data_dir/manifests" \
     --exp-dir "$out" \
     ${extra[@]+"${extra[@]}"}
@@ -134,6 +138,7 @@ if [[ "$encoder" != transformer ]] && begin_stage 3 "pretrain HuBERT with the Zi
     --frontend "$frontend" \
     --preset "$preset" \
     ${world_size:+--world-size "$world_size"} \
+    ${device:+--device "$device"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$data_dir/labels" \
     --exp-dir "$out" \
@@ -147,6 +152,7 @@ if begin_stage 4 "relabel"; then
     ${clusters:+--num-clusters "$clusters"} \
     ${features[@]+"${features[@]}"} \
     ${world_size:+--world-size "$world_size"} \
+    ${device:+--device "$device"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$new_labels" \
     ${extra[@]+"${extra[@]}"}
@@ -162,6 +168,7 @@ if begin_stage 5 "pretrain HuBERT, iteration 2"; then
     --frontend "$frontend" \
     --preset "$preset" \
     ${world_size:+--world-size "$world_size"} \
+    ${device:+--device "$device"} \
     --manifest-dir "$data_dir/manifests" \
     --label-dir "$new_labels" \
     ${start[@]+"${start[@]}"} \
@@ -179,6 +186,7 @@ if begin_stage 6 "fine-tune"; then
   python "$recipe/finetune.py" \
     --pretrained-dir "$iteration2/last.pt" \
     ${world_size:+--world-size "$world_size"} \
+    ${device:+--device "$device"} \
     --manifest-dir "$data_dir/manifests" \
     --exp-dir "$finetuned" \
     ${extra[@]+"${extra[@]}"}
@@ -193,6 +201,7 @@ if begin_stage 7 "decode"; then
     python "$recipe/decode.py" \
       --exp-dir "$finetuned" \
       --cuts "$cuts" \
+      ${device:+--device "$device"} \
       ${extra[@]+"${extra[@]}"}
   done
 fi

@@ -13,9 +13,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
-from earful.batch import SAMPLE_RATE
+from benchmarks.synthetic import write_clip
 from earful.data.labels import write_labels
 
 _FILE_SECONDS = 12
@@ -33,16 +32,8 @@ def measure(title: str, *arguments: object) -> None:
     print(f"{title:<52}{time.perf_counter() - began:8.1f} s {kilobytes / 2**10:8,.0f} MB", flush=True)
 
 
-def write_clip(path: Path) -> Path:
-    rng = np.random.default_rng(0)
-    pitches = rng.uniform(100, 3000, _FILE_SECONDS * 10).repeat(SAMPLE_RATE // 10)
-    tones = np.sin(2 * np.pi * pitches.cumsum() / SAMPLE_RATE)
-    soundfile.write(path, 0.1 * tones + 0.005 * rng.standard_normal(len(tones)), SAMPLE_RATE)
-    return path
-
-
 def audit_and_label(folder: Path, hours: float) -> None:
-    clip = write_clip(folder / "clip.flac")
+    clip = write_clip(folder / "clip.flac", _FILE_SECONDS)
     (folder / "audio").mkdir()
     for number in range(round(hours * 3600 / _FILE_SECONDS)):
         (folder / f"audio/{number}.flac").hardlink_to(clip)
@@ -52,7 +43,11 @@ def audit_and_label(folder: Path, hours: float) -> None:
 
 def start_up(folder: Path, count: int) -> None:
     """All cuts are stretches of one file, of 2 to 4 s so that their labels fit a small disk."""
-    source = {"type": "file", "channels": [0], "source": str(write_clip(folder / f"{'long-name-' * 6}.flac"))}
+    source = {
+        "type": "file",
+        "channels": [0],
+        "source": str(write_clip(folder / f"{'long-name-' * 6}.flac", _FILE_SECONDS)),
+    }
     rng = np.random.default_rng(0)
     frames = rng.integers(101, 200, count).tolist()
 

@@ -37,6 +37,12 @@ def optional_package(module: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
+
+
 def explain(error: BaseException) -> str | None:
     """The message for a failure that is no bug of ours. `None` means that a traceback is due."""
     text = str(error)
@@ -51,10 +57,10 @@ def explain(error: BaseException) -> str | None:
         )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
+    if is_out_of_memory(error):
         return (
-            "Out of memory. Lower --max-duration (--update-duration keeps the audio per update), "
-            "or set --checkpoint-activations 1."
+            "Out of memory. Lower --max-duration. In training, --update-duration keeps the audio per update, "
+            "and --checkpoint-activations 1 helps too."
         )
     if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
         return "Another process of this job has gone. Its own message gives the cause."

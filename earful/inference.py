@@ -1,34 +1,41 @@
 """Running a backbone over whole recordings of any length, in padded batches of bounded size."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
-from earful.config import Settings, setting
+from earful.config import setting
 from earful.data.audio import Clip
+from earful.data.plan import padded_lengths
+from earful.layers.alignment import has_tensor_cores
+from earful.layers.transfer import send
 from earful.models.backbone import Backbone
-from earful.prefetch import read_ahead
-from earful.training.device import choose_dtype, keep_heap
+from earful.prefetch import prefetch, read_ahead
+from earful.training.device import DeviceConfig, choose_dtype, tune
+from earful.training.world import Place
 
-_CPU_BATCH, _GPU_BATCH = 20, 120  # Seconds. A CPU gains nothing from more, and computes the padding.
+_CPU_BATCH = 20  # Seconds. A CPU gains nothing from more, and computes the padding.
+_GPU_BATCH_PER_GIB, _LARGEST_GPU_BATCH = 10, 600  # A second takes up to 25 MB.
+_SHORTEST_BATCH = SAMPLE_RATE // 10  # Samples. Its clips may all be too short for a frame.
 _PAUSE_FRAMES = 10  # Longer than the closure of a stop consonant.
 _PAUSE_POWER = 3e-3  # 25 dB below the mean.
 
 
 @dataclass(frozen=True)
-class InferenceConfig(Settings):
+class InferenceConfig(DeviceConfig):
     """Running the model"""
 
     max_duration: float | None = setting(
         None,
-        f"most seconds of audio in one batch; none: {_CPU_BATCH} on a CPU, {_GPU_BATCH} on a GPU",
+        f"most seconds of audio in one batch; none: {_CPU_BATCH} on a CPU, and on a GPU "
+        f"{_GPU_BATCH_PER_GIB} per GiB, up to {_LARGEST_GPU_BATCH}",
         above=0,
     )
     precision: str = setting(
@@ -37,9 +44,14 @@ class InferenceConfig(Settings):
 
 
 class _Chunk(NamedTuple):
-    clip: int
     audio: Tensor
     kept: slice  # Its own frames. The others are context, which its neighbours keep.
+    is_last: bool
+
+
+class _Padded(NamedTuple):
+    chunks: list[_Chunk]
+    audio: Tensor
 
 
 @dataclass(frozen=True)
@@ -49,18 +61,42 @@ class Inference:
     device: torch.device
     chunk_seconds: float  # A longer clip is run in chunks of at most this length.
     layer: int | None = None
+    place: Place = Place()
 
     def features(self, clips: Iterable[Clip]) -> Iterator[Tensor]:
         """Yield each clip's (frames, width) in float32, on the device. A very short clip has no frames."""
-        self.backbone.to(self.device)
-        if self.device.type == "cpu":
-            keep_heap()
-        chunks = (chunk for number, clip in enumerate(clips) for chunk in self._chunks(number, clip))
-        pieces = (piece for batch in read_ahead(self._batches(chunks)) for piece in self._run(batch))
-        for _, parts in groupby(pieces, key=lambda piece: piece[0]):
-            yield torch.cat([frames for _, frames in parts])
+        return (frames for finished in self.features_by_batch(clips) for frames in finished)
 
-    def _chunks(self, number: int, clip: Clip) -> Iterator[_Chunk]:
+    def features_by_batch(self, clips: Iterable[Clip]) -> Iterator[list[Tensor]]:
+        """The same, in lists of the clips that each batch completes."""
+        self.backbone.to(self.device)
+        tune(self.device)
+        workers = 0 if self.device.type == "cpu" else self.place.readers()
+        chunks = (chunk for parts in prefetch(self._read, clips, workers) for chunk in parts)
+        pieces = []
+        for batch in read_ahead(map(self._pad, self._batches(chunks))):
+            finished = []
+            for chunk, frames in zip(batch.chunks, self._run(batch), strict=True):
+                pieces.append(frames)
+                if chunk.is_last:
+                    finished.append(torch.cat(pieces))
+                    pieces = []
+            if finished:
+                yield finished
+
+    @cached_property
+    def _batch_seconds(self) -> float:
+        if self.config.max_duration or self.device.type != "cuda":
+            return self.config.max_duration or _CPU_BATCH
+        gibibytes = torch.cuda.get_device_properties(self.device).total_memory / 2**30
+        return min(_GPU_BATCH_PER_GIB * gibibytes, _LARGEST_GPU_BATCH)
+
+    def _read(self, clip: Clip) -> Iterable[_Chunk]:
+        """A long clip is read as its chunks are needed."""
+        chunks = self._chunks(clip)
+        return list(chunks) if clip.samples <= self.chunk_seconds * SAMPLE_RATE else chunks
+
+    def _chunks(self, clip: Clip) -> Iterator[_Chunk]:
         """A chunk ends in a pause, as the training cuts did. Without one it overlaps the next."""
         size = int(self.chunk_seconds * FRAME_RATE)
         own_start = overlap = 0
@@ -69,41 +105,56 @@ class Inference:
             remaining = clip.samples - first * FRAME_HOP
             if remaining <= (size + 1) * FRAME_HOP:
                 audio = clip.read(first * FRAME_HOP, remaining)
-                yield _Chunk(number, torch.from_numpy(audio), slice(own_start - first, None))
+                yield _Chunk(torch.from_numpy(audio), slice(own_start - first, None), True)
                 return
             audio = clip.read(first * FRAME_HOP, (size + 1) * FRAME_HOP)
             join, overlap = _place_join(np.square(audio).reshape(-1, FRAME_HOP).sum(1)[:size])
             audio = audio[: (join + overlap + 1) * FRAME_HOP]
-            yield _Chunk(number, torch.from_numpy(audio), slice(own_start - first, join))
+            yield _Chunk(torch.from_numpy(audio), slice(own_start - first, join), False)
             own_start = first + join
 
     def _batches(self, chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
-        seconds = self.config.max_duration or (_CPU_BATCH if self.device.type == "cpu" else _GPU_BATCH)
-        batch: list[_Chunk] = []
+        batch, longest = list[_Chunk](), 0
         for chunk in chunks:
-            longest = max(len(member.audio) for member in [*batch, chunk])
-            if batch and longest * (len(batch) + 1) > seconds * SAMPLE_RATE:
+            length = self._padded_length(chunk)
+            if batch and max(longest, length) * (len(batch) + 1) > self._batch_seconds * SAMPLE_RATE:
                 yield batch
-                batch = []
+                batch, longest = [], 0
             batch.append(chunk)
+            longest = max(longest, length)
         if batch:
             yield batch
 
-    @torch.no_grad()
-    def _run(self, batch: list[_Chunk]) -> list[tuple[int, Tensor]]:
-        lengths = torch.tensor([len(chunk.audio) for chunk in batch])
-        # The extra row, dropped again, lengthens a batch of clips that are all too short for a frame.
-        audio = pad_sequence(
-            [*(chunk.audio for chunk in batch), torch.zeros(SAMPLE_RATE // 10)], batch_first=True
-        )[:-1]
-        exact = self.config.precision == "auto" and self.device.type == "cpu"
+    def _padded_length(self, chunk: _Chunk) -> int:
+        """cuDNN plans each convolution anew for every shape, so a GPU gets the few lengths of the grid."""
+        length = max(len(chunk.audio), _SHORTEST_BATCH)
+        return int(padded_lengths(np.array(length))) if has_tensor_cores(self.device) else length
+
+    def _pad(self, chunks: list[_Chunk]) -> _Padded:
+        length = max(map(self._padded_length, chunks))
+        audio = torch.zeros(len(chunks), length, pin_memory=self.device.type == "cuda")
+        for row, chunk in zip(audio, chunks, strict=True):
+            row[: len(chunk.audio)] = chunk.audio
+        return _Padded(chunks, audio)
+
+    def _run(self, batch: _Padded) -> list[Tensor]:
+        automatic = self.config.precision == "auto"
+        exact = automatic and not has_tensor_cores(self.device)
         dtype = torch.float32 if exact else choose_dtype(self.config.precision, self.device)
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            features, frames = self.backbone.extract_features(
-                audio.to(self.device), lengths.to(self.device), self.layer
-            )
-        rows = zip(batch, features.float(), frames.tolist(), strict=True)
-        return [(chunk.clip, row[:count][chunk.kept]) for chunk, row, count in rows]
+        features = self._features(batch, dtype)
+        # A model that was trained in bf16 may overflow fp16.
+        if automatic and dtype == torch.float16 and not features.isfinite().all():
+            features = self._features(batch, torch.float32)
+        counts = (max(0, self.backbone.frontend.count_frames(len(chunk.audio))) for chunk in batch.chunks)
+        rows = zip(batch.chunks, features, counts, strict=True)
+        return [row[:count][chunk.kept] for chunk, row, count in rows]
+
+    @torch.no_grad()
+    def _features(self, batch: _Padded, dtype: torch.dtype) -> Tensor:
+        lengths = send(np.array([len(chunk.audio) for chunk in batch.chunks]), self.device)
+        audio = batch.audio.to(self.device, non_blocking=True)
+        with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype):
+            return self.backbone.extract_features(audio, lengths, self.layer)[0].float()
 
 
 def _place_join(power: np.ndarray) -> tuple[int, int]:

@@ -30,3 +30,5 @@ class Clock:
     # What the summed loss is multiplied by before the backward pass. A penalty that is added
     # straight to a gradient must be multiplied by the same.
     loss_weight: float = 1.0
+    # For trial passes. True: no layer is dropped, and every costly regulariser acts. False: none acts.
+    costliest: bool | None = None

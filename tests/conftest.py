@@ -24,6 +24,7 @@ def on_the_cpu(request, monkeypatch):
     """Exact repeatability is promised on a CPU only."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(scope="session")

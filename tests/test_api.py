@@ -57,8 +57,8 @@ def test_a_classifier_trains_every_parameter_of_a_model_saved_frozen(save, chang
 
 @pytest.mark.parametrize("changes", MODELS.values(), ids=MODELS)
 def test_training_mode_has_the_true_gradient(save, changes, monkeypatch):
-    for module in ("layer.dropout_over_time", "encoder.dropout"):
-        monkeypatch.setattr(f"earful.models.zipformer.{module}", lambda x, p, training: x)
+    monkeypatch.setattr("earful.models.zipformer.encoder._POSITION_DROPOUT", 0)
+    monkeypatch.setattr("earful.models.zipformer.layer._FEED_FORWARD_DROPOUT", 0)
     model = earful.load(save(feature_grad_mult=0.1, **changes)).double().train()
     first = next(model.backbone.frontend.parameters())
     probe, direction = torch.randn_like(model(AUDIO)[0]), torch.randn_like(first)

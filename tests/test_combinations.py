@@ -60,13 +60,12 @@ def test_output_is_independent_of_padding_and_batch_mates(model):
 
 
 @each([*MODELS, PRE_NORM])
-def test_a_step_runs_on_the_meta_device(model, monkeypatch):
+def test_a_step_runs_on_the_meta_device(model):
     """There, a stray CPU tensor and any read by the host both raise."""
-    monkeypatch.setattr("earful.layers.regularisers.chance", lambda probability: True)
-    monkeypatch.setattr("earful.models.zipformer.attention.chance", lambda probability: probability < 0.2)
     random = dict.fromkeys(["dropout", "attention_dropout", "dropout_input", "encoder_layerdrop"], 0.2)
     extras = {"clip_norm": 1, "conv_abs_limit": 100, "mask_channel_prob": 0.3, "pred_nomask_weight": 1}
     stepper = make_stepper("meta", **model, **random, **extras)
+    stepper.objective.clock.costliest = True
     (statistics,) = stepper.accumulate([make_batch(stepper.objective)], 100)
     for _ in range(12 if model.get("encoder") == "zipformer" else 1):  # Far enough for ScaledAdam to clip.
         stepper.apply(stepper.gradient_norm(), 1)

@@ -45,7 +45,7 @@ def test_first_gradient_is_finite_in_fp16_where_a_plain_convolution_overflows(mo
     exact = gradient(plain, 1, half=False)
     scale = 1.2 * torch.finfo(torch.float16).max / exact.abs().max()
     assert not gradient(plain, scale, half=True).isfinite().all()
-    shipped = gradient(lambda: block(audio[..., None], None), scale, half=True)
+    shipped = gradient(lambda: block(audio[..., None], None, 1.0), scale, half=True)
     assert_near(shipped / scale, 0.5 * exact, relative=1e-2)
 
 

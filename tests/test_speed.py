@@ -1,32 +1,14 @@
 """What makes a step fast, as far as it shows without a clock or a GPU."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import ROOT, assert_near, gradients, make_batch, make_stepper, metrics
-from torch._dynamo.utils import counters
+from kit import ROOT, assert_near, make_batch, make_stepper, metrics
 
 from earful.layers.linear import Linear
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
-@pytest.mark.parametrize("encoder", ["transformer", "zipformer"])
-def test_compiled_blocks_match_eager_ones_and_stop_recompiling(encoder):
-    eager, compiled = (make_stepper(encoder=encoder, compile=on) for on in (False, True))
-    graphs = []
-    for seed, frames in enumerate([*range(40, 400, 30), *range(57, 400, 30)]):
-        batch = make_batch(eager.objective, rows=2 + seed % 3, samples=320 * frames + 80, seed=seed)
-        for stepper in (eager, compiled):
-            stepper.accumulate([batch], batch.targets.count)
-        for name, expected in gradients(eager.objective).items():
-            assert_near(compiled.objective.get_parameter(name).grad, expected, name, relative=1e-3)
-        graphs.append(counters["stats"]["unique_graphs"])
-    assert graphs[0] > 0 and graphs[-1] == graphs[len(graphs) // 2] <= graphs[0] + 12
 
 
 def test_pretraining_attention_qualifies_for_the_flash_kernel(monkeypatch):

@@ -12,7 +12,7 @@ from earful.build import build_objective
 from earful.interop.sources import open_model
 from earful.layers.regularisers import balanced_gradient, limited_gradient, whitened_gradient
 from earful.layers.swoosh import swoosh_l, swoosh_r
-from earful.layers.timetable import Timetable
+from earful.layers.timetable import Timetable, TimetableConfig
 from earful.progress import Clock, Progress
 
 
@@ -91,9 +91,10 @@ def test_soft_limits_reverse_only_outward_gradients():
 
 
 def test_schedules_run_on_audio_seconds():
-    timetable = Timetable(Clock(Progress(audio_seconds=600 * 5000)), ref_duration=600)
+    timetable = Timetable(TimetableConfig(ref_duration=600), Clock(Progress(audio_seconds=600 * 5000)))
     assert timetable.now({0: 0.3, 20_000: 0.1}) == pytest.approx(0.25)
     assert (timetable.now({0: 0.5, 4000: 0}), timetable.now(0.7)) == (0, 0.7)
+    assert timetable.now({6000: 0.5, 7000: 0}) == 0.5
 
 
 def test_the_score_penalty_follows_the_weight_of_the_loss(monkeypatch):

@@ -35,12 +35,13 @@ class Parser(argparse.ArgumentParser):
             for name, rules in section.rules().items():
                 if flag(name) not in self._option_string_actions and name not in without:
                     kind, default = section.kind(name), (defaults or {}).get(name, getattr(section, name))
+                    automatic = kind is bool and getattr(section, name) == "auto"
                     group.add_argument(
                         flag(name),
                         *([rules.alias] if rules.alias else []),
-                        type=partial(_parse, kind, rules, optional=getattr(section, name) is None),
+                        type=partial(_parse, kind, rules, getattr(section, name)),
                         action="extend" if rules.repeatable else "store",
-                        metavar="|".join(rules.choices) or _placeholder(kind),
+                        metavar="|".join(rules.choices) or "auto|" * automatic + _placeholder(kind),
                         help=f"{rules.help} (default: {spell(default)})",
                     )
 
@@ -65,9 +66,9 @@ def _placeholder(kind: Any) -> str:
     )
 
 
-def _parse(kind: Any, rules: Rules, text: str, optional: bool) -> Any:
-    if optional and text.lower() == "none":
-        return None
+def _parse(kind: Any, rules: Rules, default: Any, text: str) -> Any:
+    if default in (None, "auto") and text.lower() == spell(default):
+        return default
     if rules.parse:
         try:
             return rules.parse(text)

@@ -1,10 +1,10 @@
 """Turning the plan into micro-batches, and dealing those out to the ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, tee
 from typing import Any
 
 import numpy as np
@@ -40,15 +40,24 @@ class Loader(ABC):
 
     def shares(
         self, plan: Sequence[Planned], rank: int = 0, ranks: int = 1, accum: int = 1
-    ) -> Iterator[Share]:
+    ) -> Generator[Share, None, None]:
         """Yield this rank's share of each update. An update takes the next `ranks * accum` micro-batches."""
-        with closing(prefetch(self._load, plan[rank::ranks], self.workers, ahead=accum)) as loaded:
-            for first in range(0, len(plan), ranks * accum):
-                taken = min(ranks * accum, len(plan) - first)
-                mine = list(islice(loaded, len(range(rank, taken, ranks))))
-                batches = [batch for batch, _ in mine if batch is not None]
-                unreadable = {id: reason for _, failures in mine for id, reason in failures.items()}
-                yield Share(batches or [self._filler()], unreadable, taken)
+        return self.shares_of_epochs([plan], rank, ranks, accum)
+
+    def shares_of_epochs(
+        self, plans: Iterable[Sequence[Planned]], rank: int, ranks: int, accum: int
+    ) -> Generator[Share, None, None]:
+        """No update spans two plans, but the reading runs ahead into the next."""
+        to_read, to_deal = tee(plans)
+        wanted = (planned for plan in to_read for planned in plan[rank::ranks])
+        with closing(prefetch(self._load, wanted, self.workers, ahead=accum)) as loaded:
+            for plan in to_deal:
+                for first in range(0, len(plan), ranks * accum):
+                    taken = min(ranks * accum, len(plan) - first)
+                    mine = list(islice(loaded, len(range(rank, taken, ranks))))
+                    batches = [batch for batch, _ in mine if batch is not None]
+                    unreadable = {id: reason for _, failures in mine for id, reason in failures.items()}
+                    yield Share(batches or [self._filler()], unreadable, taken)
 
     @abstractmethod
     def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:

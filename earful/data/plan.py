@@ -1,6 +1,7 @@
 """An epoch is a list of micro-batches, computed from the seed, the epoch and the cuts' lengths alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from earful.config import Settings, setting
 from earful.data.splits import SHORTEST_CLIP
 
 _GRID_STEPS_PER_OCTAVE = 8
+_NOTABLE_SHARE = 0.1
 _OVERHANG = FRAME_WINDOW - FRAME_HOP
 
 
@@ -18,16 +20,15 @@ class PlanConfig(Settings):
     """Micro-batches"""
 
     max_duration: float = setting(
-        87.5, "most seconds of audio in one micro-batch; it decides the memory used", at_least=0.1
+        87.5,
+        "most seconds of audio in one micro-batch; it decides the memory used, and base and large choose it "
+        "on a GPU",
+        at_least=0.1,
     )
 
     def batch_lengths(self, lengths: np.ndarray) -> np.ndarray:
         """What each cut is padded to. No cut may be longer than `max_duration`."""
-        frames = -(-(lengths - _OVERHANG) // FRAME_HOP)
-        step = _grid_step(frames)
-        return np.minimum(
-            -(-frames // step) * step * FRAME_HOP + _OVERHANG, int(self.max_duration * SAMPLE_RATE)
-        )
+        return np.minimum(padded_lengths(lengths), int(self.max_duration * SAMPLE_RATE))
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,29 @@ def plan_epoch(lengths: np.ndarray, config: PlanConfig, seed: int, epoch: int) -
         for rows in np.array_split(bucket, math.ceil(len(bucket) / (budget // samples))):
             plan.append(Planned(rows, samples, int(rng.integers(2**63))))
     return [plan[index] for index in rng.permutation(len(plan))]
+
+
+def largest_batches(plan: Sequence[Planned]) -> list[Planned]:
+    """Memory peaks with the most audio or, through attention, with the longest rows."""
+    return [max(plan, key=lambda planned: len(planned.rows) * planned.samples**power) for power in (1, 2)]
+
+
+def typical_batches(plan: Sequence[Planned]) -> list[Planned]:
+    """The fullest of each length, the largest first. A single row needs other graphs: a few go without."""
+    audio = [0, 0]
+    for planned in plan:
+        audio[len(planned.rows) == 1] += len(planned.rows) * planned.samples
+    fewest = 1 if audio[1] > _NOTABLE_SHARE * sum(audio) else 2
+    by_size = sorted(plan, key=lambda planned: len(planned.rows))
+    fullest = {(p.samples, len(p.rows) == 1): p for p in by_size if len(p.rows) >= fewest}
+    return sorted(fullest.values(), key=lambda p: (len(p.rows) == 1, -len(p.rows) * p.samples))
+
+
+def padded_lengths(lengths: np.ndarray) -> np.ndarray:
+    """The next lengths on the grid."""
+    frames = -(-(lengths - _OVERHANG) // FRAME_HOP)
+    step = _grid_step(frames)
+    return -(-frames // step) * step * FRAME_HOP + _OVERHANG
 
 
 def _grid_step(frames: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from earful.data.audio import Clip
 from earful.decoding.language_model import LanguageModelSearch
 from earful.errors import UserError
 from earful.inference import Inference, InferenceConfig
+from earful.objectives.ctc import CtcHead
 from earful.training.checkpoint import Checkpoint
 from earful.training.world import Place, join
 
@@ -60,7 +61,8 @@ class Transcriber:
         """`given` holds the typed flags of `SearchConfig` and `InferenceConfig`."""
         implied = {"decoding_method": "beam_search", "head": "ctc"} if given.get("lm") else {}
         self.search = search = SearchConfig.from_flags(implied | given)
-        device = join(Place()).device
+        inference = InferenceConfig.from_flags(given)
+        device = join(Place(), inference.device).device
         self._recogniser = recogniser = load_recogniser(checkpoint, path).to(device)
         self.head = search.head or next(iter(recogniser.heads))
         if self.head not in recogniser.heads:
@@ -72,18 +74,20 @@ class Transcriber:
         )
         longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
-        self._inference = Inference(recogniser.backbone, InferenceConfig.from_flags(given), device, chunk)
+        self._inference = Inference(recogniser.backbone, inference, device, chunk)
 
     def transcribe(self, clips: Iterable[Clip]) -> Iterator[str]:
-        return map(self._words, self._inference.features(clips))
+        for rows in self._inference.features_by_batch(clips):
+            yield from self._words(rows)
 
     @torch.no_grad()
-    def _words(self, hidden: Tensor) -> str:
+    def _words(self, rows: list[Tensor]) -> list[str]:
         head = self._recogniser.heads[self.head]
-        if not len(hidden):
-            return ""
         if self._lm:
-            return self._lm(head(hidden))
+            assert isinstance(head, CtcHead)
+            return [self._lm(scores) if len(scores) else "" for scores in head.log_probabilities(rows)]
         if self.search.decoding_method == "greedy_search":
-            return self._recogniser.vocabulary.decode(head.greedy_search(hidden)[0])
-        return self._recogniser.vocabulary.decode(head.beam_search(hidden, self.search.beam_size or 8))
+            found = [tokens for tokens, _ in head.greedy_search(rows)]
+        else:
+            found = head.beam_search(rows, self.search.beam_size or 8)
+        return [self._recogniser.vocabulary.decode(tokens) for tokens in found]

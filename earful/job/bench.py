@@ -4,18 +4,23 @@ import logging
 import math
 import statistics
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from earful.batch import SAMPLE_RATE
+from earful.batch import SAMPLE_RATE, Batch
 from earful.build import build_objective, build_optimizer, build_schedule
 from earful.config import Settings, Values, setting
 from earful.data.plan import CropConfig
 from earful.errors import UserError
-from earful.job.settings import resolve
+from earful.job.preflight import wants_graphs
+from earful.job.settings import resolve, sizes_itself, with_max_duration
+from earful.job.sizing import fits, largest
 from earful.progress import Progress
+from earful.training.compiling import switch_to_graphs
+from earful.training.device import deterministic_algorithms
 from earful.training.length import Length
 from earful.training.step import StepConfig, Stepper
 from earful.training.trial import peak_memory, synthetic_batch, wait_for
@@ -38,13 +43,36 @@ class BenchConfig(Settings):
 
 def bench(given: Values) -> None:
     config = BenchConfig.from_flags(given)
-    values = resolve({name: value for name, value in given.items() if name not in BenchConfig.rules()})
+    given = {name: value for name, value in given.items() if name not in BenchConfig.rules()}
+    with deterministic_algorithms() if given.get("deterministic") else nullcontext():
+        _bench(config, given)
+
+
+def _bench(config: BenchConfig, given: Values) -> None:
+    values = resolve(given, resumes=False)
     classes = values.get("num_classes") or _USUAL_CLASSES
-    objective, world = build_objective(values | {"num_classes": classes}), join(Place())
+    objective, world = build_objective(values | {"num_classes": classes}), join(Place(), values["device"])
     stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), world)
     crop = CropConfig.from_values(values)
     samples = int(crop.batch_lengths(np.array([round(config.clip_duration * SAMPLE_RATE)]))[0])
-    rows = int(crop.max_duration * SAMPLE_RATE) // samples
+
+    def noise(seconds: float, seed: int = 0) -> Batch:
+        return synthetic_batch(
+            objective, max(1, int(seconds * SAMPLE_RATE) // samples), samples, classes, seed
+        )
+
+    if sizes_itself(given, values, resumes=False):
+        chosen = largest(
+            values, samples / SAMPLE_RATE, math.inf, lambda s: fits(stepper, [noise(s)]), stepper
+        )
+        values = with_max_duration(chosen, values, given)
+    full = noise(values["max_duration"])
+    rows = len(full.waveforms)
+    if wants_graphs(values, world):
+        sample = noise(max(full.seconds / 3, min(2, rows) * full.seconds / rows))
+        switch_to_graphs(stepper, sample, iter([full]), cache=None)
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     name = (
         torch.cuda.get_device_name()
         if world.device.type == "cuda"
@@ -58,7 +86,7 @@ def bench(given: Values) -> None:
     accum, devices = values["accum_grad"], values["world_size"]
     passes, steps = [], []
     for seed in range(_WARM_UP + config.rounds):
-        batch = synthetic_batch(objective, rows, samples, classes, seed)
+        batch = noise(values["max_duration"], seed)
         # With accumulation, memory peaks in the second micro-batch. One untimed round shows that.
         batches = [batch] * (min(2, accum) if seed == _WARM_UP - 1 else 1)
         began = time.perf_counter()

@@ -82,7 +82,8 @@ def finetuning_task(values: Values) -> Task:
         values["max_updates"] or values.get("total_updates") or math.inf
     ):
         logger.warning("The run ends within --freeze-finetune-updates, so only the heads will train.")
-    return Task(values, objective, loaders[0], loaders[1], data)
+    longest = max(cuts.samples.max() for cuts in splits) / SAMPLE_RATE
+    return Task(values, objective, loaders[0], loaders[1], data, longest > plan_config.max_duration)
 
 
 def _with_subset(splits: SplitConfig, values: Values) -> SplitConfig:

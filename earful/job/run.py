@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,14 +19,18 @@ from earful.data.loader import Loader
 from earful.errors import UserError, explain
 from earful.job.finetuning import finetuning_task
 from earful.job.inheritance import check_resumable, initialise_from
+from earful.job.preflight import compile_for, try_largest_batches, wants_graphs
 from earful.job.pretraining import pretraining_task
-from earful.job.settings import audio_per_update, resolve, starting_weights
+from earful.job.settings import audio_per_update, resolve, sizes_itself, starting_weights, with_max_duration
+from earful.job.sizing import size_for
 from earful.training.average import ModelAverage
 from earful.training.checkpoint import Checkpoint, read_checkpoint
+from earful.training.device import deterministic_algorithms
 from earful.training.diagnostics import diagnostics_table
 from earful.training.experiment import BEST, CheckpointConfig, Experiment, Start
 from earful.training.health import Health, HealthConfig
 from earful.training.launch import launch, outer_place
+from earful.training.saver import Saver
 from earful.training.signals import STOP_SIGNALS, StopRequest, handling
 from earful.training.state import RunState
 from earful.training.step import StepConfig, Stepper
@@ -42,19 +47,20 @@ def train(given: Values) -> None:
     if (place := outer_place()) and place.rank:
         log_to_console(silent=True)
     values = resolve(given)
+    sizing = given if sizes_itself(given, values) else None
     if values["dry_run"] or values["print_diagnostics"]:
-        _inspect(values)
+        _inspect(values, sizing)
     else:
-        launch(partial(_run_rank, values), values["world_size"], values["master_port"])
+        launch(partial(_run_rank, values, sizing), values["world_size"], values["master_port"])
 
 
-def _inspect(values: Values) -> None:
+def _inspect(values: Values, sizing: Values | None) -> None:
     """Runs in one process, and writes nothing."""
-    state, train, _ = _assemble(values, join(Place()))
+    state, train, _ = _assemble(values, sizing, Place(), join(Place(), values["device"]))
     experiment = Experiment(Path(values["exp_dir"]), CheckpointConfig.from_values(values))
     _take_up(experiment.find_start(), state)
     if values["sanity_check"]:
-        _try_largest_batches(state.stepper, train)
+        try_largest_batches(state.stepper, train)
     shares = list(
         islice(train.shares(train.plan(values["seed"], state.progress.epochs + 1)), _INSPECTED_BATCHES)
     )
@@ -71,13 +77,15 @@ def _inspect(values: Values) -> None:
         logger.info("The dry run is done: the run can start.")
 
 
-def _run_rank(values: Values, place: Place) -> None:
-    config, stop_request = RunConfig.from_values(values), StopRequest()
-    experiment = Experiment(config.exp_dir, CheckpointConfig.from_values(values))
+def _run_rank(values: Values, sizing: Values | None, place: Place) -> None:
+    stop_request = StopRequest()
+    experiment = Experiment(Path(values["exp_dir"]), CheckpointConfig.from_values(values))
     with ExitStack() as stack:
-        world = join(place)  # It may wait long for the others, and a signal must still end that.
+        if values["deterministic"]:
+            stack.enter_context(deterministic_algorithms())
+        world = join(place, values["device"])  # It may wait long, and a signal must still end that.
         stack.enter_context(handling(STOP_SIGNALS, stop_request.receive))
-        state, train, valid = _assemble(values, world)
+        state, train, valid = _assemble(values, sizing, place, world)
         if world.is_main:
             stack.enter_context(experiment.locked())
         start = world.gather(experiment.find_start() if world.is_main else Start(None))[0]
@@ -85,11 +93,12 @@ def _run_rank(values: Values, place: Place) -> None:
         if world.is_main:
             stack.enter_context(_recording_failure(experiment))
         if values["sanity_check"]:
-            _try_largest_batches(state.stepper, train)
-        health = Health(HealthConfig.from_values(values), state, experiment, len(train.cuts))
-        trainer = Trainer(
-            config, state, build_schedule(values), train, valid, experiment, health, stop_request
-        )
+            try_largest_batches(state.stepper, train)
+        saver, config = Saver(experiment, state), RunConfig.from_values(state.settings)
+        health = Health(HealthConfig.from_values(values), state, saver, len(train.cuts))
+        trainer = Trainer(config, state, build_schedule(values), train, valid, saver, health, stop_request)
+        if wants_graphs(values, world) and not trainer.ending():
+            compile_for(state.stepper, train, experiment.folder / "compile-cache")
         finished = trainer.run()
         if world.is_main:
             experiment.set_status("finished" if finished else "stopped")
@@ -111,15 +120,22 @@ def _recording_failure(experiment: Experiment) -> Iterator[None]:
         raise
 
 
-def _assemble(values: Values, world: World) -> tuple[RunState, Loader, Loader]:
+def _assemble(
+    values: Values, sizing: Values | None, place: Place, world: World
+) -> tuple[RunState, Loader, Loader]:
+    """`sizing` holds the typed flags, if --max-duration is to be chosen."""
     torch.manual_seed(values["seed"])
     task = (finetuning_task if values["objective"] == RECOGNITION else pretraining_task)(values)
     values, train, valid, data = task.values, task.train, task.valid, {}
+    stepper = Stepper(StepConfig.from_values(values), task.objective, build_optimizer(values), world)
+    if sizing is not None:
+        values = with_max_duration(size_for(task, stepper), values, sizing)
     for name, loader in (("train", train), ("valid", valid)):
-        loader.workers, loader.pin_memory = values["num_workers"], world.device.type == "cuda"
+        loader.config = replace(loader.config, max_duration=values["max_duration"])
+        loader.workers = place.readers() if values["num_workers"] is None else values["num_workers"]
+        loader.pin_memory = world.device.type == "cuda"
         data[name] = {"identity": loader.cuts.identity(), "description": loader.cuts.describe()}
     data |= task.data
-    stepper = Stepper(StepConfig.from_values(values), task.objective, build_optimizer(values), world)
     state = RunState(stepper, ModelAverage(values["average_period"]), values, data, len(train.plan(0, 0)))
     _describe(state)
     if train.cuts.seconds < audio_per_update(values):
@@ -138,6 +154,8 @@ def _describe(state: RunState) -> None:
         f"({parameters:,}); {str(stepper.dtype).removeprefix('torch.')} on {stepper.world.device.type}."
     )
     logger.info(f"Optimiser: {values['optimizer']} at {stepper.base_rate:g}, {values['scheduler']} schedule.")
+    if values["deterministic"] and stepper.world.device.type == "cpu" and values["compile"] is not True:
+        logger.info("--deterministic 1 changes nothing here: eager runs on a CPU are exact anyway.")
     if values["feature_grad_mult"] == 0:
         logger.info("The front end is frozen, as --feature-grad-mult is 0.")
     logger.info("Data: %s.", "; ".join(f"{name}: {part['description']}" for name, part in state.data.items()))
@@ -174,17 +192,3 @@ def _begin(experiment: Experiment, start: Start, state: RunState) -> None:
         experiment.set_status("running")
     if not world.gather((experiment.folder / BEST).exists())[0]:
         state.best_valid_loss = None
-
-
-def _try_largest_batches(stepper: Stepper, train: Loader) -> None:
-    """Memory peaks with the most audio or, through attention, with the longest rows."""
-    plan = train.plan(0, 0)
-    largest = [max(plan, key=lambda planned: len(planned.rows) * planned.samples**power) for power in (1, 2)]
-    # The optimiser's moments do not exist before its first step, so reserve their room.
-    moments = (
-        [] if stepper.optimizer.state else [p.new_empty(2 * p.numel()) for p in stepper.parameters.values()]
-    )
-    for share in train.shares(largest):
-        stepper.accumulate(share.batches, max(1, share.batches[0].targets.count), alone=True)
-    del moments
-    logger.info("The largest micro-batches fit in memory.")

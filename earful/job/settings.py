@@ -1,7 +1,6 @@
 """From the flags that were given to the value of every setting."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 
 from earful.build import COMPONENTS, RECOGNITION, Choices, choose, section_of
@@ -15,8 +14,9 @@ from earful.job.finetuning import FinetuningConfig
 from earful.job.icefall import MAY_BE_IDLE, IcefallOnly
 from earful.models.backbone import BackboneConfig
 from earful.presets import finetuning_values, preset_values, revised_values
-from earful.training.checkpoint import read_checkpoint
-from earful.training.experiment import LAST, CheckpointConfig
+from earful.training.device import DeviceConfig
+from earful.training.experiment import LAST, CheckpointConfig, Experiment
+from earful.training.gpus import uses_gpu
 from earful.training.health import HealthConfig
 from earful.training.launch import outer_world_size
 from earful.training.step import StepConfig
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 Sections = list[type[Settings]]
 # Free to change, but their preset values would not suit another checkpoint's model.
 _FOLLOW_THE_CHECKPOINT = ("preset", "encoder_unmasked_dim", "ref_duration")
+_FORMER_DEFAULTS = {"compile": False, "num_workers": 2}  # As `REVISIONS`, for every preset.
+FULL_SIZE = ("base", "large")
 
 
 def sections(values: Values) -> Sections:
@@ -34,7 +36,7 @@ def sections(values: Values) -> Sections:
         [FinetuningConfig, PlanConfig] if values["objective"] == RECOGNITION else [LabelSource, CropConfig]
     )
     components = [section_of(kind, values) for kind in COMPONENTS]
-    common: Sections = [StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
+    common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
     return [Choices, RunConfig, SplitConfig, *own, *common, *components, IcefallOnly]
 
 
@@ -71,14 +73,20 @@ def defaults(given: Values, revised: bool = True) -> Values:
         values |= finetuning_values(chosen) | {"use_transducer": transducer, "use_ctc": not transducer}
     if revised:
         values |= revised_values(chosen)
+    else:
+        values |= _FORMER_DEFAULTS
     return _complete(values | choices | {"exp_dir": _usual_folder(choices)})
 
 
-def resolve(given: Values) -> Values:
-    """Flags override the preset. Refuses impossible values, and flags that would have no effect."""
+def resolve(given: Values, resumes: bool = True) -> Values:
+    """Flags override the preset. Refuses impossible values, and flags that would have no effect.
+
+    Where `sizes_itself` holds, the values are not final until `with_max_duration` has been applied.
+    """
     _refuse_contradictions(given)
     fixed, suggested = _inherited(given)
-    default = _defaults_of_this_run(suggested | fixed | given) | suggested
+    known = suggested | fixed | given
+    default = _defaults_of_this_run(known, _stored(known) if resumes else {}) | suggested
     if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
         default |= {"num_epochs": None, "max_updates": None}
     for name, value in fixed.items():
@@ -90,8 +98,26 @@ def resolve(given: Values) -> Values:
             )
     values = _complete(default | fixed | given | outer_world_size(given.get("world_size")))
     _refuse_idle_flags(given, values)
+    if sizes_itself(given, values, resumes):
+        return values
+    return with_max_duration(values["max_duration"], values, given)
+
+
+def sizes_itself(given: Values, values: Values, resumes: bool = True) -> bool:
+    """Whether --max-duration is chosen on the GPU. Beside --accum-grad, that would change the update."""
+    return bool(
+        uses_gpu(values["device"])
+        and values["preset"] in FULL_SIZE
+        and values["update_duration"]
+        and not given.keys() & {"max_duration", "accum_grad"}
+        and not (resumes and _stored(values))
+    )
+
+
+def with_max_duration(max_duration: float, values: Values, given: Values) -> Values:
+    values = values | {"max_duration": max_duration}
     values["accum_grad"] = _accumulation(given, values)
-    seconds, published = audio_per_update(values), default["update_duration"]
+    seconds, published = audio_per_update(values), defaults(given | choose(values))["update_duration"]
     if published and seconds < published / 4:
         logger.warning(
             f"An update holds at most {seconds:g} s of audio, where the published run has {published:g} s. "
@@ -105,14 +131,20 @@ def audio_per_update(values: Values) -> float:
     return values["world_size"] * values["accum_grad"] * values["max_duration"]
 
 
-def _defaults_of_this_run(given: Values) -> Values:
-    """A run keeps the defaults that it began with, where the preset has been revised since."""
+def _defaults_of_this_run(given: Values, stored: Values) -> Values:
+    """A run keeps the defaults that it began with, where they have been revised since, or were chosen."""
     current, former = defaults(given), defaults(given, revised=False)
-    stored: Values = {}
-    if current != former:
-        with suppress(UserError):  # A new run, or damage that is dealt with when the run starts.
-            stored = _complete(read_checkpoint(_own_checkpoint(given), verify=False)["settings"])
-    return current | {name: value for name, value in former.items() if stored and stored.get(name) == value}
+    if not stored:
+        return current
+    stored = _complete(stored)
+    kept = {name: value for name, value in former.items() if stored.get(name) == value}
+    if current["preset"] in FULL_SIZE:
+        kept["max_duration"] = stored["max_duration"]
+    return current | kept
+
+
+def _stored(given: Values) -> Values:
+    return Experiment(_own_checkpoint(given).parent, CheckpointConfig()).stored_settings()
 
 
 def _own_checkpoint(given: Values) -> Path:

@@ -15,3 +15,4 @@ class Task:
     train: Loader
     valid: Loader
     data: dict[str, Any]  # name -> at least an `identity` and a `description`; a resume compares them.
+    left_out_long_cuts: bool = False  # A larger --max-duration would take them in.

@@ -19,7 +19,7 @@ from earful.data.labels import read_centroids, read_labels
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import nearest
-from earful.labeling.features import Features, mfcc_features, model_features
+from earful.labeling.features import Features, idle_without_a_model, mfcc_features, model_features
 from earful.training.world import Place, join
 
 logger = logging.getLogger(__name__)
@@ -85,15 +85,15 @@ def _features(config: ExtractConfig, given: Values) -> Features:
     source = read_labels(config.label_dir).info["source"] if config.label_dir else {}
     normalize = source.get("normalize_features", False)
     if source.get("features") == "mfcc":
-        if idle := given.keys() & {"checkpoint", *InferenceConfig.rules()}:
-            raise UserError(
-                f"{flag(min(idle))} has no effect, as {config.label_dir} clusters MFCC. Leave it out."
-            )
-        return mfcc_features(workers=2, normalize=normalize)
+        if idle := idle_without_a_model(given):
+            raise UserError(f"{flag(idle)} has no effect, as {config.label_dir} clusters MFCC. Leave it out.")
+        return mfcc_features(Place().readers(), normalize)
     if config.checkpoint is None:
         raise UserError("Name the model with --checkpoint.")
     layer, inference = source.get("layer", config.layer), InferenceConfig.from_flags(given)
-    features = model_features(config.checkpoint, layer, inference, join(Place()).device, normalize)
+    features = model_features(
+        config.checkpoint, layer, inference, join(Place(), inference.device).device, normalize
+    )
     if source and source["weights"] != features.source["weights"]:
         raise UserError(
             f"The clusters in {config.label_dir} were fitted on another model than {config.checkpoint}. Name "

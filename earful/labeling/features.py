@@ -15,12 +15,14 @@ from torchaudio.functional import compute_deltas
 
 from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
 from earful.build import load_backbone
+from earful.config import Values
 from earful.data.audio import Clip
 from earful.errors import UserError
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
 from earful.layers.padding import standardise_over_time
 from earful.prefetch import prefetch
+from earful.training.world import Place
 
 _CHUNK_SECONDS = 40.0
 _LIFTER = 22  # Kaldi's.
@@ -32,6 +34,12 @@ class Features:
     extract: Callable[[Iterable[Clip]], Iterator[Tensor]]  # Each clip's (frames, width).
     rate: int
     source: dict[str, Any]  # What info.json says about them.
+
+
+def idle_without_a_model(given: Values) -> str | None:
+    """A typed setting that only a model could follow. MFCC are computed on the CPU."""
+    idle = [name for name in ("checkpoint", *InferenceConfig.rules()) if given.get(name) is not None]
+    return next((name for name in idle if name != "device" or given[name] == "cuda"), None)
 
 
 def mfcc_features(workers: int, normalize: bool = False) -> Features:
@@ -70,6 +78,7 @@ def model_features(
     config: InferenceConfig,
     device: torch.device,
     normalize: bool = False,
+    place: Place | None = None,
 ) -> Features:
     backbone = load_backbone(open_model(checkpoint))
     layers = backbone.encoder.num_layers
@@ -82,7 +91,7 @@ def model_features(
     for weight in backbone.state_dict().values():
         digest.update(weight.numpy().tobytes())
     source = _source("model", normalize) | {"layer": layer, "weights": digest.hexdigest()[:16]}
-    inference = Inference(backbone, config, device, _CHUNK_SECONDS, layer)
+    inference = Inference(backbone, config, device, _CHUNK_SECONDS, layer, place or Place())
 
     def extract(clips: Iterable[Clip]) -> Iterator[Tensor]:
         for frames in inference.features(clips):

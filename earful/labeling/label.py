@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import Clustering
 from earful.labeling.fairseq_labels import read_fairseq_labels
-from earful.labeling.features import mfcc_features, model_features
+from earful.labeling.features import idle_without_a_model, mfcc_features, model_features
 from earful.labeling.phones import phone_scores, read_ctm
 from earful.training.launch import launch, outer_place, outer_world_size
 from earful.training.world import Place, World, join, leave
@@ -53,9 +52,9 @@ class LabelConfig(Settings):
     world_size: int = setting(
         1, "processes to share the labelling, one per GPU", at_least=1, needs=_CLUSTERING
     )
-    num_workers: int = setting(
-        2,
-        "threads that compute MFCC",
+    num_workers: int | None = setting(
+        None,
+        "threads that compute MFCC; none: the process's cores less one, from 2 to 8",
         at_least=0,
         needs=("MFCC", lambda s: not s.checkpoint and not s.from_fairseq),
     )
@@ -81,9 +80,8 @@ def label(given: Values) -> None:
     if (place := outer_place()) and place.rank:
         log_to_console(silent=True)
     config = LabelConfig.from_flags(given | outer_world_size(given.get("world_size")))
-    for name in InferenceConfig.rules():
-        if name in given and not config.checkpoint:
-            raise UserError(f"{flag(name)} has no effect here: it needs --checkpoint. Leave it out.")
+    if not config.checkpoint and (name := idle_without_a_model(given)):
+        raise UserError(f"{flag(name)} has no effect here: it needs --checkpoint. Leave it out.")
     there = _stored_info(config.label_dir).get("source", {}).get("features")
     if "label_dir" not in given and there not in (None, config.feature_kind):
         raise UserError(
@@ -118,11 +116,12 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
     alignments = read_ctm(config.phones) if config.phones else None
     if alignments is not None and alignments.keys().isdisjoint(cuts.ids):
         raise UserError(f"No id in {config.phones} is that of a cut, such as {cuts.ids[0]}. Check the file.")
-    world = join(place, patience=timedelta(hours=12))  # The others wait while one rank fits k-means.
+    # The others wait while one rank fits k-means.
+    world = join(place, inference.device if config.checkpoint else "cpu").patient()
     if config.from_fairseq:
         _import(config, cuts, train)
     else:
-        _cluster(config, inference, cuts, train, world)
+        _cluster(config, inference, cuts, train, place, world)
     if alignments is not None and world.is_main:
         store = read_labels(config.label_dir)
         scores = phone_scores(store, alignments)
@@ -142,14 +141,25 @@ def _import(config: LabelConfig, cuts: CutTable, train: CutTable) -> None:
 
 
 def _cluster(
-    config: LabelConfig, inference: InferenceConfig, cuts: CutTable, train: CutTable, world: World
+    config: LabelConfig,
+    inference: InferenceConfig,
+    cuts: CutTable,
+    train: CutTable,
+    place: Place,
+    world: World,
 ) -> None:
     if config.checkpoint:
         features = model_features(
-            config.checkpoint, config.layer or "middle", inference, world.device, config.normalize_features
+            config.checkpoint,
+            config.layer or "middle",
+            inference,
+            world.device,
+            config.normalize_features,
+            place,
         )
     else:
-        features = mfcc_features(config.num_workers, config.normalize_features)
+        workers = place.readers() if config.num_workers is None else config.num_workers
+        features = mfcc_features(workers, config.normalize_features)
     source = features.source | {
         "cuts": cuts.identity(),
         "audio": world.gather(world.is_main and _audio_fingerprint(cuts))[0],

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from earful.layers.blocks import block
-from earful.layers.regularisers import softly_limited
-from earful.layers.timetable import Timetable
+from earful.layers.regularisers import SoftLimit
+from earful.layers.timetable import Moment, Timetable
 
 
 class BiasNorm(nn.Module):
@@ -13,15 +12,10 @@ class BiasNorm(nn.Module):
 
     def __init__(self, width: int, timetable: Timetable) -> None:
         super().__init__()
-        self.timetable = timetable
         self.log_scale = nn.Parameter(torch.tensor(1.0))
         self.bias = nn.Parameter(1e-4 * torch.randn(width))
+        self.limit = SoftLimit(timetable, -1.5, 1.5)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gain = softly_limited(self.log_scale, -1.5, 1.5, self.timetable, self.training).exp()
-        return _normalise(x, self.bias, gain)
-
-
-@block
-def _normalise(x: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
-    return x * ((x - bias).square().mean(-1, keepdim=True).rsqrt() * gain)
+    def forward(self, x: Tensor, now: Moment) -> Tensor:
+        gain = self.limit(self.log_scale, now).exp()
+        return x * ((x - self.bias).square().mean(-1, keepdim=True).rsqrt() * gain)

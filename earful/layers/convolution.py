@@ -4,6 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from earful.layers.alignment import aligned
+
+_GROUP_TILE = 64  # With groups of 48 channels, cuDNN's forward pass does not use the tensor cores.
+
 
 def convolve_time(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0, groups: int = 1
@@ -17,3 +21,15 @@ def convolve_time(
     return (
         F.conv2d(image, kernel, bias, (1, stride), (0, padding), groups=groups).permute(0, 2, 3, 1).squeeze(1)
     )
+
+
+def convolve_groups(x: Tensor, weight: Tensor, bias: Tensor, padding: int, groups: int) -> Tensor:
+    """`convolve_time` with as many channels out as in, and with groups of a size that suits the device."""
+    size = weight.size(1)
+    spare = aligned(size, _GROUP_TILE, x.device) - size
+    if not spare:
+        return convolve_time(x, weight, bias, padding=padding, groups=groups)
+    x, bias = (F.pad(part.unflatten(-1, (groups, size)), (0, spare)).flatten(-2) for part in (x, bias))
+    weight = F.pad(weight.unflatten(0, (groups, size)), (0, 0, 0, spare, 0, spare)).flatten(0, 1)
+    wide = convolve_time(x, weight, bias, padding=padding, groups=groups)
+    return wide.unflatten(-1, (groups, -1))[..., :size].flatten(-2)

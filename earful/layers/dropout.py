@@ -29,12 +29,5 @@ def dropout_over_time(x: Tensor, p: float, training: bool) -> Tensor:
     return x * dropout(x.new_ones(x.size(0), 1, x.size(2)), p, training)
 
 
-def kept_rows(x: Tensor, p: float, training: bool) -> Tensor | None:
-    """A factor for each row of `x` that is 0 with probability `p`, and otherwise 1. `None` keeps them all."""
-    if not training or p == 0:
-        return None
-    return (torch.rand(len(x), *[1] * (x.dim() - 1), device=x.device) >= p).to(x.dtype)
-
-
 def add_branch(x: Tensor, branch: Tensor, kept: Tensor | None) -> Tensor:
     return x + branch if kept is None else torch.addcmul(x, branch, kept)

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from earful.layers.graph import Number
+
 
 class _PenaliseBeyond(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, limit: float, slope: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, limit: float, slope: Number) -> Tensor:
         ctx.save_for_backward(x)
         ctx.limit, ctx.slope = limit, slope
         return x.view_as(x)
@@ -16,10 +18,13 @@ class _PenaliseBeyond(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        return grad.add(x.hardshrink(ctx.limit).sign_(), alpha=ctx.slope), None, None
+        beyond = x.hardshrink(ctx.limit).sign_()
+        if isinstance(ctx.slope, Tensor):
+            return grad.addcmul(beyond, ctx.slope), None, None
+        return grad.add(beyond, alpha=ctx.slope), None, None
 
 
-def penalise_beyond(x: Tensor, limit: float, slope: float) -> Tensor:
+def penalise_beyond(x: Tensor, limit: float, slope: Number) -> Tensor:
     """Return `x`, and train as if the loss included slope · Σ max(0, |x| − limit).
 
     To mean the same at any batch size and loss scale, `slope` must include `Clock.loss_weight`.

@@ -5,15 +5,16 @@ Their corrections are proportional to the incoming gradient, so no loss scale or
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from earful.layers.timetable import Scheduled, Timetable, chance
+from earful.layers.graph import Number
+from earful.layers.precision import without_autocast
+from earful.layers.timetable import Gate, Moment, Scheduled, Timetable
 
-Range = tuple[float, float]
+Range = tuple[Number, Number]
 _TINY = 1e-20
 _BALANCER_STRENGTH = 0.04
 _USUAL_CHANCE: Scheduled = {0: 0.5, 8000: 0.125}
@@ -25,27 +26,38 @@ _SOFT_LIMIT_CHANCE = 0.6
 
 class _AlterGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, alter: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, acts: Gate, rule: Callable[..., Tensor], settings: tuple) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.alter = alter
+        ctx.acts, ctx.rule, ctx.settings = acts, rule, settings
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (x,) = ctx.saved_tensors
-        return ctx.alter(x, grad).to(grad.dtype), None
+        with without_autocast(grad.device):  # The compiler traces this during the forward pass.
+            altered = ctx.rule(x, grad, *ctx.settings).to(grad.dtype)
+        return altered if ctx.acts is True else torch.where(ctx.acts, altered, grad), None, None, None
+
+
+def _log(number: Number) -> Number:
+    return number.log() if isinstance(number, Tensor) else math.log(number)
+
+
+def _side(value: Tensor, low: Number, high: Number) -> Tensor:
+    """−1 below the range, 1 above it, and 0 within."""
+    return (value > high).float() - (value < low).float()
 
 
 def balanced_gradient(x: Tensor, grad: Tensor, positive: Range, magnitude: Range) -> Tensor:
     """Push each channel's share of positive values, and its mean magnitude, back into their ranges."""
     # For a normal distribution, these are limits on mean / deviation and on the RMS.
-    low, high = (0.8139535143 / 2 * math.log((2 * p + 1e-10) / (2 - 2 * p + 1e-10)) for p in positive)
+    low, high = (0.8139535143 / 2 * _log((2 * p + 1e-10) / (2 - 2 * p + 1e-10)) for p in positive)
     rms_low, rms_high = (1.25331413732 * size for size in magnitude)
     x, axes = x.float(), tuple(range(x.dim() - 1))
     mean, square = x.mean(axes), x.square().mean(axes)
     rms, deviation = square.clamp(min=_TINY).sqrt(), (square - mean**2).clamp(min=_TINY).sqrt()
     ratio = mean / deviation
-    skewed, sized = (ratio - ratio.clamp(low, high)).sign(), (rms - rms.clamp(rms_low, rms_high)).sign()
+    skewed, sized = _side(ratio, low, high), _side(rms, rms_low, rms_high)
 
     # The penalty's gradient is offset + slope · x in each channel. Both are scaled by deviation² / rms
     # here, which cancels below and keeps a constant channel from overflowing.
@@ -58,7 +70,7 @@ def balanced_gradient(x: Tensor, grad: Tensor, positive: Range, magnitude: Range
     return torch.addcmul(grad, grad.abs(), push, value=_BALANCER_STRENGTH)
 
 
-def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: float, strength: float) -> Tensor:
+def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: Number, strength: float) -> Tensor:
     """Push the covariance of each group of channels towards a multiple of the identity."""
     channels = x.size(-1)
     # In float32: where one direction dominates, the two terms of the push nearly cancel.
@@ -74,7 +86,7 @@ def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: float, streng
     return torch.addcmul(grad, push, length / (push.norm() + _TINY))
 
 
-def limited_gradient(value: Tensor, grad: Tensor, low: float, high: float) -> Tensor:
+def limited_gradient(value: Tensor, grad: Tensor, low: Number, high: float) -> Tensor:
     """Reverse the gradient wherever descent would lead further out of the range."""
     return torch.where(((value < low) & (grad > 0)) | ((value > high) & (grad < 0)), -grad, grad)
 
@@ -88,16 +100,15 @@ class Balancer(nn.Module):
         probability: Scheduled = _USUAL_CHANCE,
     ) -> None:
         super().__init__()
-        self.timetable, self.probability = timetable, probability
-        self.positive, self.magnitude = positive, magnitude
+        self.chance = timetable.chance(probability, costly=True)
+        self.ranges = [(timetable.value(low), timetable.value(high)) for low, high in (positive, magnitude)]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, now: Moment) -> Tensor:
         """Channels are the last axis."""
-        if not (self.training and chance(self.timetable.rate(self.probability))):
+        if (acts := now.acts(self.chance)) is False:
             return x
-        now = self.timetable.now
-        positive, magnitude = ((now(low), now(high)) for low, high in (self.positive, self.magnitude))
-        return _AlterGradient.apply(x, partial(balanced_gradient, positive=positive, magnitude=magnitude))
+        ranges = tuple((now.value(low), now.value(high)) for low, high in self.ranges)
+        return _AlterGradient.apply(x, acts, balanced_gradient, ranges)
 
 
 class Whiten(nn.Module):
@@ -105,23 +116,23 @@ class Whiten(nn.Module):
         self, timetable: Timetable, limit: Scheduled, groups: int = 1, strength: float = 0.01
     ) -> None:
         super().__init__()
-        self.timetable, self.limit, self.groups, self.strength = timetable, limit, groups, strength
+        self.chance, self.limit = timetable.chance(_WHITEN_CHANCE, costly=True), timetable.value(limit)
+        self.groups, self.strength = groups, strength
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and chance(self.timetable.rate(_WHITEN_CHANCE))):
+    def forward(self, x: Tensor, now: Moment) -> Tensor:
+        if (acts := now.acts(self.chance)) is False:
             return x
-        alter = partial(
-            whitened_gradient,
-            groups=self.groups,
-            limit=self.timetable.now(self.limit),
-            strength=self.strength,
-        )
-        return _AlterGradient.apply(x, alter)
+        settings = (self.groups, now.value(self.limit), self.strength)
+        return _AlterGradient.apply(x, acts, whitened_gradient, settings)
 
 
-def softly_limited(
-    parameter: Tensor, low: Scheduled, high: float, timetable: Timetable, training: bool
-) -> Tensor:
-    if not (training and chance(timetable.rate(_SOFT_LIMIT_CHANCE))):
-        return parameter
-    return _AlterGradient.apply(parameter, partial(limited_gradient, low=timetable.now(low), high=high))
+class SoftLimit:
+    """For a parameter."""
+
+    def __init__(self, timetable: Timetable, low: Scheduled, high: float) -> None:
+        self.chance, self.low, self.high = timetable.chance(_SOFT_LIMIT_CHANCE), timetable.value(low), high
+
+    def __call__(self, parameter: Tensor, now: Moment) -> Tensor:
+        if (acts := now.acts(self.chance)) is False:
+            return parameter
+        return _AlterGradient.apply(parameter, acts, limited_gradient, (now.value(self.low), self.high))

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from earful.layers.blocks import block
 from earful.layers.precision import without_autocast
 
 _LEAK = 0.08
@@ -22,7 +21,9 @@ class _Swoosh(torch.autograd.Function):
         with without_autocast(x.device):
             # SwooshR's terms nearly cancel around 0, which half precision cannot resolve.
             wide = x.to(torch.promote_types(x.dtype, torch.float32)) if offset > 0.1 else x
-            return F.softplus(wide - shift).sub_(wide, alpha=_LEAK).sub_(offset).to(x.dtype)
+            y = F.softplus(wide - shift).sub_(wide, alpha=_LEAK).sub_(offset).to(x.dtype)
+        # Compiled, torch 2.11 loses the gradient of a result that is also an intermediate. The copy is fused.
+        return y.clone() if torch.compiler.is_compiling() else y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -30,11 +31,9 @@ class _Swoosh(torch.autograd.Function):
         return (x - ctx.shift).sigmoid_().sub_(_LEAK).mul_(grad), None, None
 
 
-@block
 def swoosh_l(x: Tensor) -> Tensor:
     return _Swoosh.apply(x, 4.0, 0.035)
 
 
-@block
 def swoosh_r(x: Tensor) -> Tensor:
     return _Swoosh.apply(x, 1.0, 0.313261687)

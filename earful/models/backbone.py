@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from earful.config import Settings, probability, setting
 from earful.layers.dropout import dropout
+from earful.layers.graph import one_graph
 from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
@@ -120,7 +121,11 @@ class Backbone(nn.Module):
         self, embedded: Embedded, time_mask: Tensor | None = None, channel_mask: Tensor | None = None
     ) -> Tensor:
         """The masks are (batch, frames) and (batch, channels), true where the input is hidden."""
-        x = dropout(self.projection(embedded.normed), self.config.dropout_input, self.training)
+        return self._project(embedded.normed, time_mask, channel_mask)
+
+    @one_graph(draws=True)
+    def _project(self, normed: Tensor, time_mask: Tensor | None, channel_mask: Tensor | None) -> Tensor:
+        x = dropout(self.projection(normed), self.config.dropout_input, self.training)
         x = x.to(self.mask_vector.dtype)  # The residual stream is not rounded to half precision.
         if time_mask is not None:
             x = torch.where(time_mask[..., None], self.mask_vector, x)

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from earful.batch import FRAME_HOP
 from earful.config import Settings, setting
 from earful.errors import UserError
+from earful.layers.alignment import aligned
 from earful.layers.convolution import convolve_time
+from earful.layers.graph import Number, one_graph
 from earful.layers.magnitude_penalty import penalise_beyond
 from earful.layers.padding import centre_over_time
 from earful.layers.precision import LayerNorm
@@ -21,6 +23,7 @@ from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, st
 from earful.progress import Clock
 
 _FP16_LIMIT = 1000  # Healthy outputs stay below 100, and fp16 ends at 65,504.
+_TAP_TILE = 16
 _TRAINED = ("--feature-grad-mult above 0", lambda settings: settings.feature_grad_mult)
 
 
@@ -71,12 +74,11 @@ class OverflowGuard:
 
     grad_scale: float
     abs_limit: float | None
-    clock: Clock
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, loss_weight: Number) -> Tensor:
         x = scale_grad(x, self.grad_scale)
         limit = _FP16_LIMIT if self.abs_limit is None and x.dtype == torch.float16 else self.abs_limit
-        return penalise_beyond(x, limit, self.clock.loss_weight / limit) if limit else x
+        return penalise_beyond(x, limit, loss_weight / limit) if limit else x
 
 
 class ConvBlock(nn.Module):
@@ -88,8 +90,8 @@ class ConvBlock(nn.Module):
         self.norm = LayerNorm(conv.out_channels) if layer_norm else nn.Identity()
         self.guard = guard
 
-    def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        x = self.guard(convolve_time(x, self.conv.weight, self.conv.bias, self.conv.stride[0]))
+    def forward(self, x: Tensor, lengths: Tensor | None, loss_weight: Number) -> Tensor:
+        x = self.guard(convolve_time(x, self.conv.weight, self.conv.bias, self.conv.stride[0]), loss_weight)
         return F.gelu(self.norm(x).to(x.dtype))
 
 
@@ -108,7 +110,7 @@ class GroupNormBlock(nn.Module):
         if conv.bias is not None:
             conv.bias.requires_grad_(False)  # The norm cancels it.
 
-    def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None, loss_weight: Number) -> Tensor:
         (kernel,), (stride,) = self.conv.kernel_size, self.conv.stride
         frames = None if lengths is None else (lengths - kernel) // stride + 1
         # float64, as neighbouring samples are so alike that w Σ wᵀ cancels badly for a high-pass w.
@@ -125,14 +127,17 @@ class GroupNormBlock(nn.Module):
         # The shift rides along as one more tap, on a constant input. That constant is as small as
         # speech samples are, so this tap's gradient is not the first to overflow fp16.
         constant = 1 / 64
-        patches = F.pad(patches.to(x.dtype), (0, 1), value=constant)
-        folded = torch.cat([folded, (shift / constant).expand(x.size(0), 1, -1)], dim=1)
-        return F.gelu(self.guard(patches @ folded))
+        added = aligned(kernel + 1, _TAP_TILE, x.device) - kernel  # Any further taps have a weight of 0.
+        patches = F.pad(patches.to(x.dtype), (0, added), value=constant)
+        last_taps = F.pad((shift / constant)[None], (0, 0, 0, added - 1))
+        folded = torch.cat([folded, last_taps.expand(x.size(0), -1, -1)], dim=1)
+        return F.gelu(self.guard(patches @ folded, loss_weight))
 
 
 class ConvFrontend(Frontend):
     def __init__(self, config: ConvFrontendConfig, clock: Clock, encoder_dim: int) -> None:
         super().__init__()
+        self.clock = clock
         self.count_frames = partial(count_frames, config.conv_feature_layers)
         self.blocks = nn.ModuleList()
         layer_norm = config.extractor_mode == "layer_norm"
@@ -141,7 +146,7 @@ class ConvFrontend(Frontend):
             conv = nn.Conv1d(width, channels, kernel, stride, bias=config.conv_bias)
             nn.init.kaiming_normal_(conv.weight)
             first = not self.blocks
-            guard = OverflowGuard(config.conv_grad_scale if first else 1, config.conv_abs_limit, clock)
+            guard = OverflowGuard(config.conv_grad_scale if first else 1, config.conv_abs_limit)
             if first and not layer_norm:
                 self.blocks.append(GroupNormBlock(conv, guard))
             else:
@@ -150,7 +155,11 @@ class ConvFrontend(Frontend):
         self.output_dim = self.target_dim = width
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
+        return Frames(self._convolve(waveforms, lengths, self.clock.loss_weight))
+
+    @one_graph()
+    def _convolve(self, waveforms: Tensor, lengths: Tensor | None, loss_weight: Number) -> Tensor:
         x = waveforms[..., None]
         for block in self.blocks:
-            x = block(x, lengths)
-        return Frames(x)
+            x = block(x, lengths, loss_weight)
+        return x

@@ -12,15 +12,16 @@ from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
 from earful.config import setting
 from earful.errors import UserError
 from earful.layers.bias_norm import BiasNorm
-from earful.layers.dropout import add_branch, dropout_over_time, kept_rows
+from earful.layers.dropout import add_branch, dropout_over_time
 from earful.layers.gain import amplify
+from earful.layers.graph import one_graph
 from earful.layers.padding import extend_with_edges, padding_mask, standardise_over_time
 from earful.layers.precision import without_autocast
 from earful.layers.regularisers import Balancer, Whiten
 from earful.layers.scale_grad import scale_grad
 from earful.layers.scaled_linear import scaled_linear
 from earful.layers.swoosh import swoosh_l, swoosh_r
-from earful.layers.timetable import Timetable, TimetableConfig
+from earful.layers.timetable import Moment, Timetable, TimetableConfig
 from earful.models.backbone import Frames, Frontend
 from earful.progress import Clock
 
@@ -77,20 +78,19 @@ class ImageConv(nn.Conv2d):
 class ConvNeXt(nn.Module):
     def __init__(self, channels: int, timetable: Timetable) -> None:
         super().__init__()
-        self.rate = timetable.rate
         self.depthwise_conv = ImageConv(channels, channels, 7, padding=3, groups=channels)
         self.expand = nn.Linear(channels, 3 * channels)
         self.contract = scaled_linear(3 * channels, channels, 0.01)
         self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
+        self.skip = timetable.skip({0: 0.2, 20_000: 0.015})
         self.balance = Balancer(timetable, (0.4, 0.6), (1, 6))
         self.whiten = Whiten(timetable, 5)
         if not timetable.regularises:
             amplify({self.depthwise_conv: 4, self.expand: 4, self.contract: 50})
 
-    def forward(self, x: Tensor) -> Tensor:
-        branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)))))
-        kept = kept_rows(x, self.rate({0: 0.2, 20_000: 0.015}), self.training)
-        return self.whiten(self.balance(add_branch(x, branch, kept)))
+    def forward(self, x: Tensor, now: Moment) -> Tensor:
+        branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)), now)))
+        return self.whiten(self.balance(add_branch(x, branch, now.kept_rows(self.skip, x)), now), now)
 
 
 class FbankFrontend(Frontend):
@@ -105,7 +105,7 @@ class FbankFrontend(Frontend):
         self.config = config
         self.output_dim, self.target_dim = encoder_dim, config.num_mel_bins
         self.count_frames = _count_frames
-        timetable = Timetable(clock, config.ref_duration, config.regularisers)
+        self.timetable = timetable = Timetable(config, clock)
         first, second, third = config.fbank_channels
         self.log_mel = LogMel(config.num_mel_bins)
         self.convs = nn.ModuleList(
@@ -124,22 +124,26 @@ class FbankFrontend(Frontend):
             amplify(dict(zip([*self.convs, self.out], (2, 6, 6, 3), strict=True)))
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
-        mel = self.log_mel(waveforms)
-        frame_lengths = None if lengths is None else _count_frames(lengths)
+        mel = self.log_mel(waveforms)  # The compiler has no kernels for an FFT's complex numbers.
         targets = None
         if time_mask is not None:
-            targets = standardise_over_time(mel[:, ::2], frame_lengths)
+            targets = standardise_over_time(mel[:, ::2], None if lengths is None else _count_frames(lengths))
             mel = mel.masked_fill(_overlapping_mel_frames(time_mask)[:, : mel.size(1), None], 0)
+        x = self._subsample(mel, lengths, self.timetable.read(mel, self.training))
+        return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
+
+    @one_graph()
+    def _subsample(self, mel: Tensor, lengths: Tensor | None, now: Moment) -> Tensor:
         mel_lengths = None if lengths is None else (lengths - FRAME_WINDOW) // _MEL_HOP + 1
         x = extend_with_edges(mel, mel_lengths, _CONTEXT, _CONTEXT)[..., None]
-        for conv, balance in zip(self.convs, self.balancers, strict=True):
-            scaled = conv is self.convs[0] and self.config.regularisers
-            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if scaled else 1)))
+        for number, (conv, balance) in enumerate(zip(self.convs, self.balancers, strict=True)):
+            scaled = number == 0 and self.config.regularisers
+            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if scaled else 1), now))
+        frame_lengths = None if lengths is None else _count_frames(lengths)
         if (padding := padding_mask(frame_lengths, x.size(1))) is not None:
             x = x.masked_fill(padding[..., None, None], 0)
         # Flattened frequency first, which needs no copy; icefall puts the channel first.
-        x = self.norm(self.whiten(self.out(self.convnext(x).flatten(2))))
-        return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
+        return self.norm(self.whiten(self.out(self.convnext(x, now).flatten(2)), now), now)
 
 
 def _count_frames(samples: Any) -> Any:

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from earful.config import Settings, flag, probability, setting
 from earful.errors import UserError
 from earful.layers.attention import attend
-from earful.layers.blocks import block
-from earful.layers.convolution import convolve_time
+from earful.layers.convolution import convolve_groups
 from earful.layers.dropout import dropout
+from earful.layers.graph import one_graph
 from earful.layers.linear import Linear
 from earful.layers.padding import padding_mask, zero_padding
 from earful.layers.precision import LayerNorm
@@ -67,9 +67,10 @@ class ConvPosition(nn.Module):
         self.magnitude = nn.Parameter(direction.square().sum((0, 1), keepdim=True).sqrt())
         self.bias = nn.Parameter(torch.zeros(width))
 
+    @one_graph()
     def forward(self, x: Tensor) -> Tensor:
         weight = self.direction * (self.magnitude * self.direction.square().sum((0, 1), keepdim=True).rsqrt())
-        position = convolve_time(x, weight, self.bias, padding=weight.size(2) // 2, groups=self.groups)
+        position = convolve_groups(x, weight, self.bias, padding=weight.size(2) // 2, groups=self.groups)
         return x + F.gelu(position[:, : x.size(1)])  # An even kernel gives one frame too many.
 
 
@@ -85,7 +86,7 @@ class TransformerLayer(nn.Module):
         self.contract = _linear(config.encoder_ffn_embed_dim, width)
         self.feed_forward_norm = LayerNorm(width)
 
-    @block
+    @one_graph(draws=True)
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         if self.config.layer_norm_first:
             x = x + self._attention(self.attention_norm(x), padding)
@@ -109,7 +110,7 @@ class TransformerLayer(nn.Module):
 class Transformer(Encoder):
     def __init__(self, config: TransformerConfig, clock: Clock) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.clock = config, clock
         self.input_dim = self.output_dim = config.encoder_embed_dim
         self.num_layers = config.encoder_layers
         self.position = ConvPosition(config.encoder_embed_dim, config.conv_pos, config.conv_pos_groups)
@@ -123,8 +124,9 @@ class Transformer(Encoder):
         if not config.layer_norm_first:
             x = self.norm(x)
         x = dropout(x, config.dropout, self.training)
+        drops = self.training and self.clock.costliest is None
         for layer in self.layers:
-            if not (self.training and chance(config.encoder_layerdrop)):
+            if not (drops and chance(config.encoder_layerdrop)):
                 recomputed = config.checkpoint_activations and self.training
                 x = checkpoint(layer, x, padding, use_reentrant=False) if recomputed else layer(x, padding)
             yield x

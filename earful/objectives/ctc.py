@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.data.vocabulary import BLANK
+from earful.layers.graph import one_graph
 from earful.objectives.prefixes import BEAM_WIDTH_NATS, EMPTY, Prefixes, best
 
 
@@ -22,25 +24,39 @@ class CtcHead(nn.Module):
         super().__init__()
         self.output = nn.Linear(width, vocabulary_size)
 
+    @one_graph()
     def forward(self, hidden: Tensor) -> Tensor:
         """Log probabilities, in float32."""
         return self.output(hidden).float().log_softmax(-1)
 
     def loss(self, hidden: Tensor, tokens: Tensor, frames: list[int], token_counts: list[int]) -> Tensor:
-        return F.ctc_loss(self(hidden).transpose(0, 1), tokens, frames, token_counts, BLANK, "sum")  # type: ignore[arg-type]
+        scores = self(hidden).transpose(0, 1)
+        if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass adds in no fixed order.
+            scores, tokens = scores.cpu(), tokens.cpu()
+        return F.ctc_loss(scores, tokens, frames, token_counts, BLANK, "sum").to(hidden.device)  # type: ignore[arg-type]
 
-    def greedy_search(self, hidden: Tensor) -> tuple[list[int], int]:
-        """(frames, width) -> the tokens, and the number of frames that emit none."""
-        path = self(hidden).argmax(-1).cpu()
-        tokens = path.unique_consecutive()
-        return tokens[tokens != BLANK].tolist(), int((path == BLANK).sum())
+    def log_probabilities(self, rows: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each utterance's (frames, width) -> its (frames, vocabulary), on the host."""
+        return self(torch.cat(list(rows))).cpu().split([len(row) for row in rows])
 
-    def beam_search(self, hidden: Tensor, beam: int) -> list[int]:
-        """Prefix search: a hypothesis scores the sum over its alignments."""
+    def greedy_search(self, rows: Sequence[Tensor]) -> list[tuple[list[int], int]]:
+        """Each utterance's (frames, width) -> its tokens, and the number of frames that emit none."""
+        results = []
+        for path in self(torch.cat(list(rows))).argmax(-1).cpu().split([len(row) for row in rows]):
+            tokens = path.unique_consecutive()
+            results.append((tokens[tokens != BLANK].tolist(), int((path == BLANK).sum())))
+        return results
+
+    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[int]]:
+        return [self._prefix_search(scores.numpy(), beam) for scores in self.log_probabilities(rows)]
+
+    @staticmethod
+    def _prefix_search(scores: np.ndarray, beam: int) -> list[int]:
+        """A hypothesis scores the sum over its alignments."""
         prefixes = Prefixes()
         # prefix -> log probability of its alignments that end in [a blank, its last token]
         hypotheses = {EMPTY: [0.0, -math.inf]}
-        for frame in self(hidden).cpu().numpy():
+        for frame in scores:
             likely = [
                 token
                 for token in np.argsort(-frame)[:beam].tolist()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from earful.batch import Batch, Loss, Statistics, TargetDrawer, Targets
 from earful.config import setting
 from earful.errors import UserError
+from earful.layers.graph import one_graph
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.objectives.masked_prediction import (
@@ -82,27 +83,33 @@ class Hubert(MaskedPrediction):
     def forward(self, batch: Batch) -> Loss:
         drawn, count = batch.targets.tensors, batch.targets.count
         _, hidden, penalty = self.masked_pass(batch)
-        masked_loss, predicted, labels = self._predict(hidden, drawn["labels"], drawn["masked"])
-        total = self.config.pred_masked_weight * masked_loss + penalty
+        loss, correct, labels, predictions = self._predict(hidden, drawn["labels"], drawn["masked"])
+        total = self.config.pred_masked_weight * loss + penalty
         statistics: Statistics = {
-            "accuracy": ((predicted == labels).sum(), count),
-            "loss_masked": (masked_loss, count),
+            "accuracy": (correct, count),
+            "loss_masked": (loss, count),
             "loss_feature_penalty": (penalty, count),
-            "label_shares": (histogram(labels, self.num_classes), count),
-            "prediction_shares": (histogram(predicted, self.num_classes), count),
+            "label_shares": (labels, count),
+            "prediction_shares": (predictions, count),
         }
         if "unmasked" in drawn:
-            unmasked_loss, predicted, labels = self._predict(hidden, drawn["labels"], drawn["unmasked"])
-            total = total + self.config.pred_nomask_weight * unmasked_loss
-            statistics["loss_unmasked"] = (unmasked_loss, labels.numel())
-            statistics["accuracy_unmasked"] = ((predicted == labels).sum(), labels.numel())
+            loss, correct, _, _ = self._predict(hidden, drawn["labels"], drawn["unmasked"])
+            total = total + self.config.pred_nomask_weight * loss
+            statistics["loss_unmasked"] = (loss, drawn["unmasked"].numel())
+            statistics["accuracy_unmasked"] = (correct, drawn["unmasked"].numel())
         return Loss(total, statistics)
 
-    def _predict(self, hidden: Tensor, labels: Tensor, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the summed loss, the predictions and the labels at `frames`."""
+    @one_graph()
+    def _predict(self, hidden: Tensor, labels: Tensor, frames: Tensor) -> tuple[Tensor, ...]:
+        """At `frames`: the summed loss, the right answers, and histograms of labels and predictions."""
         logits = self.head(gather_frames(hidden, frames)).flatten(0, 1).float() / self.config.logit_temp
-        labels = labels.gather(1, frames).flatten()
-        return F.cross_entropy(logits, labels, reduction="sum"), logits.argmax(1), labels
+        labels, predicted = labels.gather(1, frames).flatten(), logits.argmax(1)
+        return (
+            F.cross_entropy(logits, labels, reduction="sum"),
+            (predicted == labels).sum(),
+            histogram(labels, self.num_classes),
+            histogram(predicted, self.num_classes),
+        )
 
     def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
         return super().figures(means) | {

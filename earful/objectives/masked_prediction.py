@@ -43,7 +43,7 @@ def histogram(indices: Tensor, size: int) -> Tensor:
     """`torch.bincount`, without its wait for the device."""
     flat = indices.flatten()
     return torch.zeros(size, device=flat.device).index_add_(
-        0, flat, torch.ones(len(flat), device=flat.device)
+        0, flat, torch.ones_like(flat, dtype=torch.float32)
     )
 
 

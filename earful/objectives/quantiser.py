@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from earful.layers.graph import Number
 from earful.layers.precision import without_autocast
 
 
@@ -28,11 +29,16 @@ class GumbelQuantiser(nn.Module):
         nn.init.zeros_(self.scorer.bias)
         self.codebook = nn.Parameter(torch.rand(groups, entries, width // groups))
 
-    def forward(self, x: Tensor, temperature: float) -> Quantised:
+    def noise(self, x: Tensor) -> Tensor | None:
+        """For `forward`. It is drawn apart, so that a compiled loss can be compared with an eager one."""
+        shape = (*x.shape[:-1], *self.codebook.shape[:2])
+        return gumbel_noise(x.new_empty(shape, dtype=torch.float32)) if self.training else None
+
+    def forward(self, x: Tensor, noise: Tensor | None, temperature: Number) -> Quantised:
         # The logits reach ±100, where half precision is too coarse to rank them.
         with without_autocast(x.device):
             logits = self.scorer(x.float()).unflatten(-1, self.codebook.shape[:2])
-        noisy = logits + gumbel_noise(logits) if self.training else logits
+        noisy = logits if noise is None else logits + noise
         codes = noisy.argmax(-1)
         choice = torch.zeros_like(logits).scatter_(-1, codes[..., None], 1.0)
         if self.training:

@@ -110,7 +110,7 @@ class Recogniser(Objective):
         return Loss(total + self.config.ctc_loss_scale * sum(auxiliary), statistics)
 
     def _score(self, rows: list[Tensor], transcripts: Sequence[Transcript]) -> Statistics:
-        results = [next(iter(self.heads.values())).greedy_search(row) for row in rows]
+        results = next(iter(self.heads.values())).greedy_search(rows)
         pairs = [
             (said.text, self.vocabulary.decode(heard))
             for said, (heard, _) in zip(transcripts, results, strict=True)

@@ -1,6 +1,8 @@
-"""A transducer head (Graves, 2012) with a stateless decoder (Ghodsi et al., 2020), and its searches."""
+"""A transducer head (Graves, 2012) with a stateless decoder (Ghodsi et al., 2020)."""
 
 import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -10,10 +12,15 @@ from torch.utils.checkpoint import checkpoint
 from torchaudio.functional import rnnt_loss
 
 from earful.data.vocabulary import BLANK
-from earful.objectives.prefixes import BEAM_WIDTH_NATS, EMPTY, Prefixes, best
+from earful.layers.graph import one_graph
+from earful.layers.transfer import send
+from earful.objectives import transducer_search
+from earful.objectives.transducer_search import Question, Result, Search
 
-_MOST_TOKENS_PER_FRAME = 10  # Keeps an untrained model from emitting for ever.
-_LOOKAHEAD_FRAMES = 16
+
+def _joint_budget(device: torch.device) -> int:
+    """The elements of the largest tensor of a joint that utterances share. A CPU gains nothing by sharing."""
+    return 0 if device.type == "cpu" else 2**28
 
 
 class TransducerHead(nn.Module):
@@ -38,66 +45,79 @@ class TransducerHead(nn.Module):
         return self.output((encoded + decoded).tanh()).float()
 
     def loss(self, hidden: Tensor, tokens: Tensor, frames: list[int], token_counts: list[int]) -> Tensor:
-        """One utterance at a time, and recomputed for the backward pass, so only one joint ever exists."""
+        """In groups of utterances, and recomputed for the backward pass, so only one joint ever exists."""
         encoded = self.from_encoder(hidden)
         decoded = self._decode(
             F.pad(tokens, (self.context_size, 0), value=BLANK).unfold(1, self.context_size, 1)
         )
-        rows = zip(encoded.unbind(), decoded.unbind(), tokens, frames, token_counts, strict=True)
-        losses = [
-            checkpoint(
-                self._utterance_loss, audio[:length], text[: count + 1], ids[:count], use_reentrant=False
+        sizes = list(self._group_sizes(frames, token_counts, _joint_budget(hidden.device)))
+        lengths = send(np.array([frames, token_counts], dtype=np.int32), hidden.device)
+        groups = zip(
+            pairwise([0, *accumulate(sizes)]), encoded.split(sizes), decoded.split(sizes), strict=True
+        )
+        losses = []
+        for (first, end), audio, text in groups:
+            length, count = max(frames[first:end]), max(token_counts[first:end])
+            inputs = (
+                audio[:, :length],
+                text[:, : count + 1],
+                tokens[first:end, :count],
+                *lengths[:, first:end],
             )
-            for audio, text, ids, length, count in rows
-        ]
+            losses.append(checkpoint(self._group_loss, *inputs, use_reentrant=False))
         return torch.stack(losses).sum()
 
-    def _utterance_loss(self, encoded: Tensor, decoded: Tensor, tokens: Tensor) -> Tensor:
-        logits = self._join(
-            encoded[None, :, None], decoded[None, None]
-        )  # (1, frames, tokens + 1, vocabulary)
-        frames, count = (tokens.new_full((1,), len(part), dtype=torch.int32) for part in (encoded, tokens))
-        return rnnt_loss(logits, tokens[None].int(), frames, count, blank=BLANK, reduction="sum")
+    def _group_sizes(self, frames: list[int], token_counts: list[int], budget: int) -> Iterator[int]:
+        depth, first = max(self.output.weight.shape), 0
+        for end in range(1, len(frames)):
+            rows = slice(first, end + 1)
+            if (end + 1 - first) * max(frames[rows]) * (max(token_counts[rows]) + 1) * depth > budget:
+                yield end - first
+                first = end
+        yield len(frames) - first
 
-    def greedy_search(self, hidden: Tensor) -> tuple[list[int], int]:
-        """(frames, width) -> the tokens, and the number of frames that emit none."""
-        encoded = self.from_encoder(hidden)
-        tokens, times, frame = [BLANK] * self.context_size, list[int](), 0
-        while frame < len(encoded):
-            # Nothing changes until a token is emitted, so several frames can be tried at once.
-            decoded = self._decode(torch.tensor(tokens[-self.context_size :], device=hidden.device))
-            choices = self._join(encoded[frame : frame + _LOOKAHEAD_FRAMES], decoded).argmax(-1).tolist()
-            blanks = next((offset for offset, token in enumerate(choices) if token != BLANK), len(choices))
-            frame += blanks
-            if blanks < len(choices):
-                tokens.append(choices[blanks])
-                times.append(frame)
-                frame += times[-_MOST_TOKENS_PER_FRAME:].count(frame) == _MOST_TOKENS_PER_FRAME
-        return tokens[self.context_size :], len(encoded) - len(set(times))
+    def _group_loss(
+        self, encoded: Tensor, decoded: Tensor, tokens: Tensor, frames: Tensor, counts: Tensor
+    ) -> Tensor:
+        logits = self._joint(encoded.contiguous(), decoded.contiguous())
+        return rnnt_loss(logits, tokens.int().contiguous(), frames, counts, blank=BLANK, reduction="sum")
 
-    def beam_search(self, hidden: Tensor, beam: int) -> list[int]:
-        """Frame by frame. Alignments that give the same tokens are summed."""
-        prefixes = Prefixes()
-        hypotheses = {EMPTY: 0.0}
-        for frame in self.from_encoder(hidden):
-            emitting, hypotheses = hypotheses, {}
-            for _ in range(_MOST_TOKENS_PER_FRAME + 1):
-                contexts = [prefixes.last(prefix, self.context_size) for prefix in emitting]
-                logits = self._join(frame, self._decode(torch.tensor(contexts, device=hidden.device)))
-                scores = logits.log_softmax(-1).cpu().numpy() + np.array(list(emitting.values()))[:, None]
-                for prefix, row in zip(emitting, scores, strict=True):
-                    hypotheses[prefix] = np.logaddexp(hypotheses.get(prefix, -math.inf), row[BLANK])
-                scores[:, BLANK] = -math.inf
-                floor, parents = max(hypotheses.values()) - BEAM_WIDTH_NATS, list(emitting)
-                top = (
-                    divmod(index, scores.shape[1]) for index in np.argsort(-scores, axis=None)[:beam].tolist()
-                )
-                emitting = {
-                    prefixes.extend(parents[i], token): scores[i, token]
-                    for i, token in top
-                    if scores[i, token] > floor
-                }
-                if not emitting:
-                    break
-            hypotheses = best(hypotheses, beam)
-        return prefixes.tokens(next(iter(hypotheses)))
+    @one_graph()
+    def _joint(self, encoded: Tensor, decoded: Tensor) -> Tensor:
+        """(utterances, frames, tokens + 1, vocabulary)"""
+        return self._join(encoded[:, :, None], decoded[:, None])
+
+    def greedy_search(self, rows: Sequence[Tensor]) -> list[tuple[list[int], int]]:
+        """Each utterance's (frames, width) -> its tokens, and the number of frames that emit none."""
+        return self._in_step(rows, [transducer_search.greedy(len(row), self.context_size) for row in rows])
+
+    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[int]]:
+        searches = [transducer_search.beam(len(row), self.context_size, beam) for row in rows]
+        return self._in_step(rows, searches)
+
+    def _in_step(self, rows: Sequence[Tensor], searches: list[Search[Result]]) -> list[Result]:
+        """Run one search for each utterance, and answer all their questions in one pass."""
+        encoded, starts = self.from_encoder(torch.cat(list(rows))), [0, *accumulate(map(len, rows))]
+        results: dict[int, Result] = {}
+        answers: dict[int, np.ndarray | None] = dict.fromkeys(range(len(rows)))
+        while answers:
+            questions = {}
+            for row, answer in answers.items():
+                try:
+                    frames, contexts = searches[row].send(answer)  # type: ignore[arg-type]
+                    questions[row] = [starts[row] + frame for frame in frames], contexts
+                except StopIteration as end:
+                    results[row] = end.value
+            scores = self._answer(encoded, list(questions.values())) if questions else []
+            answers = dict(zip(questions, scores, strict=True))
+        return [results[row] for row in range(len(rows))]
+
+    def _answer(self, encoded: Tensor, questions: list[Question]) -> list[np.ndarray]:
+        pairs, all_contexts, ends = [], list[list[int]](), []
+        for frames, contexts in questions:
+            pairs += [(frame, len(all_contexts) + n) for frame in frames for n in range(len(contexts))]
+            all_contexts += contexts
+            ends.append(len(pairs))
+        at, after = send(np.array(pairs), encoded.device).unbind(1)
+        logits = self._join(encoded[at], self._decode(send(np.array(all_contexts), encoded.device))[after])
+        return np.split(logits.log_softmax(-1).cpu().numpy(), ends[:-1])

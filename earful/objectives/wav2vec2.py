@@ -12,6 +12,7 @@ from earful.batch import Batch, Loss, TargetDrawer, Targets
 from earful.config import probability, setting
 from earful.errors import UserError
 from earful.layers.dropout import dropout
+from earful.layers.graph import Number, one_graph
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.objectives.masked_prediction import (
@@ -76,31 +77,47 @@ class Wav2Vec2(MaskedPrediction):
         features = dropout(
             gather_frames(embedded.targets, drawn["masked"]), config.dropout_features, self.training
         )
-        quantised = self.quantiser(features, self.temperature)
-        logits, tied = self._contrast(gather_frames(hidden, drawn["masked"]), quantised, drawn["negatives"])
-        contrastive = -logits.log_softmax(-1)[..., 0].sum()
-
+        noise = self.quantiser.noise(features)
+        contrastive, soft_perplexity, correct, code_counts, tied = self._score(
+            hidden, features, drawn["masked"], drawn["negatives"], noise, self.temperature
+        )
         size = config.latent_groups * config.latent_vars
-        shares = quantised.logits.softmax(-1).mean((0, 1))  # (groups, entries)
-        soft_perplexity = (-(shares * (shares + 1e-7).log()).sum(-1)).exp().sum()
         diversity = (size - soft_perplexity) * (config.diversity_weight * count / size)
-
-        # A frame whose negatives were all ruled out wins by default, which is not a correct answer.
-        correct = (logits[..., 0] > logits[..., 1:].amax(-1)) & ~tied.all(-1)
-        first_entries = torch.arange(0, size, config.latent_vars, device=logits.device)
-        code_counts = histogram(quantised.logits.argmax(-1) + first_entries, size).view_as(shares)
         return Loss(
             contrastive + diversity + penalty,
             {
-                "accuracy": (correct.sum(), count),
+                "accuracy": (correct, count),
                 "loss_contrastive": (contrastive, count),
                 "loss_diversity": (diversity, count),
                 "loss_feature_penalty": (penalty, count),
                 "prob_perplexity": (soft_perplexity * count, count),
                 "code_shares": (code_counts, count),
-                "tied_negatives": (tied.sum(), tied.numel()),
+                "tied_negatives": (tied, drawn["negatives"].numel()),
             },
         )
+
+    @one_graph()
+    def _score(
+        self,
+        hidden: Tensor,
+        features: Tensor,
+        masked: Tensor,
+        negatives: Tensor,
+        noise: Tensor | None,
+        temperature: Number,
+    ) -> tuple[Tensor, ...]:
+        """The contrastive loss, the soft perplexity, and counts of right answers, codes and ties."""
+        quantised = self.quantiser(features, noise, temperature)
+        logits, tied = self._contrast(gather_frames(hidden, masked), quantised, negatives)
+        contrastive = -logits.log_softmax(-1)[..., 0].sum()
+        shares = quantised.logits.softmax(-1).mean((0, 1))  # (groups, entries)
+        soft_perplexity = (-(shares * (shares + 1e-7).log()).sum(-1)).exp().sum()
+
+        # A frame whose negatives were all ruled out wins by default, which is not a correct answer.
+        correct = (logits[..., 0] > logits[..., 1:].amax(-1)) & ~tied.all(-1)
+        first_entries = torch.arange(0, shares.numel(), shares.size(1), device=logits.device)
+        code_counts = histogram(quantised.logits.argmax(-1) + first_entries, shares.numel()).view_as(shares)
+        return contrastive, soft_perplexity, correct.sum(), code_counts, tied.sum()
 
     def _contrast(self, hidden: Tensor, quantised: Quantised, negatives: Tensor) -> tuple[Tensor, Tensor]:
         """Return logits (rows, masked, 1 + negatives), the truth first, and the negatives tied with it."""

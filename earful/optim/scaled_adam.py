@@ -1,7 +1,7 @@
 """ScaledAdam (Yao et al., 2024): steps in proportion to each tensor's RMS, whose size is learned apart."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -40,7 +40,7 @@ class _Packing:
         self.sizes = torch.tensor([float(tensor.numel()) for tensor in tensors], device=device)
         self._owner = torch.arange(len(tensors)).repeat_interleave(torch.tensor(self.rows)).to(device)
         self._offsets = torch.tensor([0, *self.rows]).cumsum(0).to(device)
-        self._fill = [tensor.new_zeros(-tensor.numel() % _BLOCK) for tensor in tensors]
+        self._fill = [[t.new_zeros(-t.numel() % _BLOCK)] if t.numel() % _BLOCK else [] for t in tensors]
         # A CPU is faster if it takes a few tensors through all operations while they are in its cache.
         starts = [0, *accumulate(self.rows)]
         size = _ROWS_IN_CACHE if device.type == "cpu" else starts[-1]
@@ -49,12 +49,16 @@ class _Packing:
 
     def pack(self, tensors: Sequence[Tensor], which: slice = slice(None)) -> Tensor:
         pairs = zip(tensors[which], self._fill[which], strict=True)
-        pieces = [piece for tensor, fill in pairs for piece in (tensor.flatten(), fill) if piece.numel()]
-        return torch.cat(pieces).view(-1, _BLOCK)
+        pieces = [piece for tensor, fill in pairs for piece in (tensor, *fill)]
+        flat = torch._utils._flatten_dense_tensors(pieces)  # One call, where `cat` needs one for each tensor.
+        return (flat if len(pieces) > 1 else flat.clone()).view(-1, _BLOCK)
 
-    def in_parts(self, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-        """Packed copies of a few tensors at a time, with their rows."""
-        return ((rows, self.pack(tensors, which)) for which, rows in self._parts)
+    def in_parts(self, tensors: Sequence[Tensor]) -> Callable[[], Iterable[tuple[slice, Tensor]]]:
+        """Each call gives packed copies of a few tensors at a time, with their rows. A sole part is kept."""
+        if len(self._parts) > 1:
+            return lambda: ((rows, self.pack(tensors, which)) for which, rows in self._parts)
+        whole = [(slice(None), self.pack(tensors))]
+        return lambda: whole
 
     def views(self, packed: Tensor) -> list[Tensor]:
         parts = zip(packed.split(self.rows), self.shapes, strict=True)
@@ -67,11 +71,13 @@ class _Packing:
     def squares(self, packed: Tensor) -> Tensor:
         return self.total(torch.linalg.vector_norm(packed, dim=1).square())
 
-    def squares_and_products(self, tensors: Sequence[Tensor], packed: Tensor) -> tuple[Tensor, Tensor]:
+    def squares_and_products(
+        self, parts: Iterable[tuple[slice, Tensor]], packed: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Each tensor's dot product with itself, and with its rows of `packed`."""
         per_row = [
-            (torch.linalg.vector_norm(part, dim=1).square(), part.mul_(packed[rows]).sum(1))
-            for rows, part in self.in_parts(tensors)
+            (torch.linalg.vector_norm(part, dim=1).square(), (part * packed[rows]).sum(1))
+            for rows, part in parts
         ]
         squares, products = zip(*per_row, strict=True)
         return self.total(torch.cat(squares)), self.total(torch.cat(products))
@@ -107,8 +113,8 @@ class ScaledAdam(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         packing, state = self._packing, self._packed or self._pack_state()
         step = int(state["step"])
-        grads, weights = [parameter.grad for parameter in self._parameters], self._weights
-        squares, products = packing.squares_and_products(grads, weights)
+        grads, weights = packing.in_parts([parameter.grad for parameter in self._parameters]), self._weights
+        squares, products = packing.squares_and_products(grads(), weights)
         rate = torch.cat(
             [weights.new_full((len(group["params"]),), group["lr"]) for group in self.param_groups]
         )
@@ -124,7 +130,7 @@ class ScaledAdam(torch.optim.Optimizer):
         step_size = packing.spread(
             rate * root * torch.where(self._is_scalar, _SCALAR_RATE, state["rms"].clamp(min=_MIN_RMS))
         )
-        for rows, grad in packing.in_parts(grads):
+        for rows, grad in grads():
             clipped, momentum = grad.mul_(clipping), state["momentum"][rows].mul_(_BETA1)
             if growth is not None:
                 momentum.addcmul_(weights[rows], growth[rows], value=1 - _BETA1)

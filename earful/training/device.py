@@ -1,14 +1,31 @@
 """Getting the most out of the hardware at hand."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
+import torch.utils.deterministic
 
+from earful.config import Settings, setting
 from earful.errors import UserError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+@dataclass(frozen=True)
+class DeviceConfig(Settings):
+    """Hardware"""
+
+    device: str = setting(
+        "auto",
+        "auto: a GPU if the machine has one; one that torch cannot use is an error",
+        choices=("auto", "cpu", "cuda"),
+    )
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -22,10 +39,29 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def tune_for_training(device: torch.device) -> None:
+    tune(device)
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which cuDNN's convolutions use by default.
+
+
+def tune(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape. Flash attention does not.
     elif device.type == "cpu":
         keep_heap()
+
+
+@contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """Enter it before the first product on a GPU, which is when cuBLAS reads its setting."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def keep_heap() -> None:

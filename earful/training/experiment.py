@@ -9,12 +9,12 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from earful import atomic
-from earful.config import Settings, setting
+from earful.config import Settings, Values, setting
 from earful.errors import UserError, some_of
 from earful.progress import Progress
 from earful.training.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
@@ -64,7 +64,7 @@ def lock_is_free(folder: Path) -> bool:
 
 
 class Experiment:
-    """Only the main rank may call the methods that write."""
+    """Only one rank at a time may call the methods that write."""
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self.folder, self.config = folder, config
@@ -87,6 +87,14 @@ class Experiment:
                     "%s cannot be locked (%s). Start no second run in it.", self.folder, error.strerror
                 )
             yield
+
+    def stored_settings(self) -> Values:
+        """Those of the run in this folder, if there is one. Damage is dealt with when it starts."""
+        with suppress(UserError):
+            return read_checkpoint(self.folder / LAST, verify=False)["settings"]
+        with suppress(UserError, IndexError):
+            return read_checkpoint(list(self._survey()[0])[-1], verify=False)["settings"]
+        return {}
 
     def find_start(self) -> Start:
         """Decide where to start, and change nothing."""
@@ -126,9 +134,10 @@ class Experiment:
         if start.rewinds:
             atomic.write_json(self._applied_start, {"from": start.path.name})
 
-    def save(self, checkpoint: Checkpoint, names: Sequence[str]) -> None:
-        """Write last.pt once, and give it the other names. Prune only when it is safe on disk."""
-        write_checkpoint(self.folder / LAST, checkpoint | {"names": list(names)})
+    def save(self, checkpoint: Checkpoint | None, names: Sequence[str]) -> None:
+        """Write last.pt once, if it is new, and give it the other names. Prune only when it is on disk."""
+        if checkpoint:
+            write_checkpoint(self.folder / LAST, checkpoint | {"names": list(names)})
         for name in names:
             atomic.link(self.folder / LAST, self.folder / name)
         for _, path in self._numbered("checkpoint-")[: -self.config.keep_last_k]:

@@ -12,8 +12,8 @@ from earful.batch import Batch
 from earful.config import Settings, setting
 from earful.errors import UserError, some_of
 from earful.training.checkpoint import write_checkpoint
-from earful.training.experiment import Experiment
 from earful.training.nonfinite import NonFiniteProbe
+from earful.training.saver import Saver
 from earful.training.state import RunState
 from earful.training.step import Outcome
 
@@ -36,7 +36,7 @@ class HealthConfig(Settings):
     inf_check: bool = setting(
         False,
         "name the module behind every non-finite update; slow",
-        needs=("--compile 0", lambda s: not (s.compile and s.inf_check)),
+        needs=("--compile 0", lambda s: not (s.compile is True and s.inf_check)),
     )
     collapse_patience: int = setting(
         5000, "stop after so many collapsed updates in a row; 0 is never", at_least=0
@@ -47,8 +47,8 @@ class HealthConfig(Settings):
 
 
 class Health:
-    def __init__(self, config: HealthConfig, state: RunState, experiment: Experiment, cuts: int) -> None:
-        self.config, self.state, self.experiment = config, state, experiment
+    def __init__(self, config: HealthConfig, state: RunState, saver: Saver, cuts: int) -> None:
+        self.config, self.state, self.saver, self.experiment = config, state, saver, saver.experiment
         self.stepper, self.world = state.stepper, state.stepper.world
         self._unreadable: set[str] = set()
         self._unreadable_budget = min(config.max_unreadable, cuts // 2)
@@ -119,6 +119,7 @@ class Health:
     def _autopsy(self, batches: Sequence[Batch], count: float) -> str:
         """Replay the failed micro-batches under hooks, and save the evidence."""
         folder, mine = self.experiment.folder, None
+        self.saver.wait()
         for batch in batches:
             with NonFiniteProbe().watching(self.stepper.objective) as probe:
                 self.stepper.accumulate([batch], count, alone=True)

@@ -41,6 +41,7 @@ class Reporter:
     def writing_to(self, path: Path, tensorboard: bool) -> Iterator[None]:
         """Outside this block, as on all ranks but the main one, nothing is written or drawn."""
         start = self._first[1]
+        self._first = self._previous = (time.monotonic(), start)  # Compiling is no part of the pace.
         self.metrics = MetricsLog(path, start, tensorboard)
         self._bar = tqdm(total=self._total, initial=start.updates, unit="update", disable=None, leave=False)
         with closing(self.metrics), self._bar:

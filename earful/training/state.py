@@ -19,7 +19,7 @@ class RunState:
     data: dict[str, Any]  # The identity of the cuts and labels.
     plan_length: int  # Micro-batches per epoch.
     best_valid_loss: float | None = None
-    awaiting_validation: list[str] | None = None  # The names under which this state was saved before it.
+    awaiting_validation: list[str] | None = None  # The names that this state gets once it is validated.
     health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
 
     @property
@@ -61,11 +61,7 @@ class RunState:
         stepper.optimizer.load_state_dict(optimizer)
         if stepper.loss_scale and checkpoint["loss_scale"]:
             stepper.loss_scale = LossScale(**checkpoint["loss_scale"])
-        if stepper.world.is_main:
-            self.average.weights, self.average.samples = (
-                checkpoint["model_avg"],
-                checkpoint["model_avg_samples"],
-            )
+        self.average.weights, self.average.samples = checkpoint["model_avg"], checkpoint["model_avg_samples"]
         self.best_valid_loss = checkpoint["best_valid_loss"]
         self.awaiting_validation = checkpoint["awaiting_validation"]
         self.health = checkpoint["health"]

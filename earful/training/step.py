@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from earful.batch import Batch, Loss, Statistics
 from earful.config import Settings, setting
-from earful.layers.blocks import compiled_blocks
+from earful.errors import is_out_of_memory
 from earful.objective import Objective
 from earful.optim.multipliers import factors_by_name
 from earful.training.device import choose_dtype, seed_generators, tune_for_training
+from earful.training.graphs import Graphs
 from earful.training.loss_scale import LossScale
 from earful.training.world import World
 
@@ -31,8 +33,13 @@ class StepConfig(Settings):
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     use_fp16: bool | None = setting(None, "as in icefall: 1 means --precision fp16, and 0 fp32")
-    compile: bool = setting(
-        False, "compile the encoder's blocks for training; the first updates take minutes"
+    compile: bool | str = setting(
+        "auto",
+        "compile the model before the first update, which takes minutes; auto: for base and large on a GPU, "
+        "if it works and is faster",
+    )
+    deterministic: bool = setting(
+        False, "make a run on a GPU repeat and resume exactly; about a seventh slower"
     )
     clip_norm: float = setting(0.0, "largest norm of the gradient per target; 0 is off", at_least=0)
     grad_mult: tuple[str, ...] = setting(
@@ -53,6 +60,10 @@ class Outcome:
     @property
     def applied(self) -> bool:
         return math.isfinite(self.gradient_norm)
+
+
+class BatchTooLarge(MemoryError):
+    """Memory ran out before the update had changed anything."""
 
 
 class _TensorOutput(nn.Module):
@@ -91,13 +102,18 @@ class Stepper:
         self._rate_factors = list(groups)
 
         self._local = _TensorOutput(objective)
-        self._synchronised: nn.Module = self._local
-        if world.size > 1:
-            # LayerDrop leaves each rank other parameters unused.
-            self._synchronised = DistributedDataParallel(
-                self._local, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
+        self.graphs = Graphs(objective) if config.compile is True else None
         tune_for_training(world.device)
+
+    @cached_property
+    def _synchronised(self) -> nn.Module:
+        """Made for the first update, as DDP would take the gradients of earlier trials for that update's."""
+        if self.world.control is None:
+            return self._local
+        # LayerDrop leaves each rank other parameters unused. The buffers are constants.
+        return DistributedDataParallel(
+            self._local, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
+        )
 
     @property
     def scale(self) -> float:
@@ -105,7 +121,12 @@ class Stepper:
 
     def update(self, batches: Sequence[Batch], count: float, rate_factor: float) -> Outcome:
         """`count` is the number of targets in the update, over all ranks."""
-        statistics = self.accumulate(batches, count)
+        try:
+            statistics = self.accumulate(batches, count)
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise BatchTooLarge from error
+            raise
         norm = self.gradient_norm()
         # The update's one wait for the device. Gradients are equal on all ranks, and so is the verdict.
         outcome = Outcome(statistics, norm.item(), bool(self.loss_scale and not self.loss_scale.exhausted))
@@ -122,20 +143,26 @@ class Stepper:
         """
         model = self._local if alone else self._synchronised
         weight = self.scale / count * (1 if alone else self.world.size)  # DDP divides by the world size.
-        self.objective.train().zero_grad()
+        if not self.objective.training:  # A walk over a Zipformer's modules takes milliseconds.
+            self.objective.train()
+        self.clear_gradients()
         statistics = []
         for number, batch in enumerate(batches, 1):
             self.objective.clock.loss_weight = weight if batch.targets.count else 0.0
             held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
             with (
                 model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
-                compiled_blocks() if self.config.compile and not alone else nullcontext(),
+                self.graphs.in_use() if self.graphs and not alone else nullcontext(),
             ):
                 total, batch_statistics = self._forward(model, batch)
                 (total * self.objective.clock.loss_weight).backward()
             if batch.targets.count:
                 statistics.append(batch_statistics)
         return statistics
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
 
     def gradient_norm(self) -> Tensor:
         """Apply --grad-mult, and return the norm without the loss scale."""
@@ -146,7 +173,7 @@ class Stepper:
             self.never_had_gradient.discard(name)
             if self._grad_factors[name] != 1:
                 parameter.grad.mul_(self._grad_factors[name])
-        return nn.utils.get_total_norm(self._gradients()) / self.scale
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients()))) / self.scale
 
     def apply(self, norm: Tensor, rate_factor: float) -> None:
         if self.config.clip_norm:

@@ -3,19 +3,25 @@
 import logging
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from itertools import count as count_from
 from pathlib import Path
 
 from earful.config import Settings, setting
 from earful.data.loader import Loader, Share
+from earful.data.plan import Planned
+from earful.errors import UserError
 from earful.optim.schedule import Schedule
-from earful.training.experiment import BEST, LAST, Experiment
+from earful.training.experiment import BEST
 from earful.training.health import Health
 from earful.training.length import Length
 from earful.training.reporter import Reporter
+from earful.training.saver import Saver
 from earful.training.signals import StopRequest
 from earful.training.state import RunState
+from earful.training.step import BatchTooLarge
 from earful.training.tally import Tally
 
 logger = logging.getLogger(__name__)
@@ -43,7 +49,9 @@ class RunConfig(Settings):
         None, "stop after this update; the schedule stays, so the run can be extended", at_least=1
     )
     seed: int = setting(42, "for the weights, the order, crops, masks and dropout", at_least=0, below=2**63)
-    num_workers: int = setting(2, "threads per process that read audio", at_least=0)
+    num_workers: int | None = setting(
+        None, "threads per process that read audio; none: its cores less one, from 2 to 8", at_least=0
+    )
     log_interval: int = setting(50, "updates between log lines", at_least=1)
     valid_interval: int = setting(
         0, "also validate every so many updates; 0: after each epoch only", at_least=0
@@ -60,12 +68,13 @@ class Trainer:
     schedule: Schedule
     train: Loader
     valid: Loader
-    experiment: Experiment
+    saver: Saver
     health: Health
     stop_request: StopRequest
 
     def __post_init__(self) -> None:
         self.stepper, self.world = self.state.stepper, self.state.stepper.world
+        self.experiment = self.saver.experiment
         config, start = self.config, self.state.progress
         self._length = Length(config.max_updates, config.num_epochs, self.schedule)
         last_update = self._length.last_update(
@@ -79,46 +88,62 @@ class Trainer:
     def run(self) -> bool:
         """Return whether the run reached its end, as opposed to being asked to stop."""
         writing = self._reporter.writing_to(self.experiment.metrics, self.config.tensorboard)
-        with writing if self.world.is_main else nullcontext():
+        with writing if self.world.is_main else nullcontext(), self.saver.finishing():
             self._validate_if_due()
-            while not self.ending():
-                if not self._run_epoch():
-                    return False
+            if not self.ending() and not self._train():
+                return False
         return not self._asked_to_stop()
 
     def ending(self) -> str | None:
         """The limit that the run has reached, if any."""
         return self._length.reached(self.state.progress)
 
-    def _run_epoch(self) -> bool:
-        config, world, progress = self.config, self.world, self.state.progress
-        plan = self.train.plan(config.seed, progress.epochs + 1)[progress.batches :]
-        shares = self.train.shares(plan, world.rank, world.size, config.accum_grad)
-        for share in self._reporter.waiting_for(shares):
-            # Whatever one rank alone knows is settled here, so all take the same branches below.
-            count, seconds, unreadable, stop, timer = world.sum(
-                sum(batch.targets.count for batch in share.batches),
-                sum(batch.seconds for batch in share.batches if batch.targets.count),
-                len(share.unreadable),
-                bool(self.stop_request),
-                world.is_main and self._timer_is_due(),
-            )
-            if stop or timer:
-                self._save([f"checkpoint-{self.state.progress.updates}.pt"])
-            if stop:
-                return False
-            if unreadable:
-                self.health.check_unreadable(share.unreadable)
-            applied = self._update(share, count, seconds)
-            self._keep_records(applied)
-            if self.ending():
-                break
+    def _train(self) -> bool:
+        world = self.world
+        shares = self.train.shares_of_epochs(self._plans(), world.rank, world.size, self.config.accum_grad)
+        with closing(shares):
+            for share in self._reporter.waiting_for(shares):
+                self.saver.check()
+                # Whatever one rank alone knows is settled here, so all take the same branches below.
+                count, seconds, unreadable, stop, timer = world.sum(
+                    sum(batch.targets.count for batch in share.batches),
+                    sum(batch.seconds for batch in share.batches if batch.targets.count),
+                    len(share.unreadable),
+                    bool(self.stop_request),
+                    world.is_main and self._timer_is_due(),
+                )
+                if stop or timer:
+                    self._save([f"checkpoint-{self.state.progress.updates}.pt"])
+                if stop:
+                    return False
+                if unreadable:
+                    self.health.check_unreadable(share.unreadable)
+                applied = self._update(share, count, seconds)
+                self._keep_records(applied)
+                if self.ending():
+                    break
         return True
+
+    def _plans(self) -> Iterator[list[Planned]]:
+        """What is left of this epoch, and every later one."""
+        start = self.state.progress
+        yield self.train.plan(self.config.seed, start.epochs + 1)[start.batches :]
+        for epoch in count_from(start.epochs + 2):
+            yield self.train.plan(self.config.seed, epoch)
 
     def _update(self, share: Share, count: float, seconds: float) -> bool:
         before = self.state.progress
         rate_factor = self.schedule.factor(before)
-        outcome = self.health.guarded_update(share.batches, count, rate_factor) if count else None
+        try:
+            outcome = self.health.guarded_update(share.batches, count, rate_factor) if count else None
+        except BatchTooLarge as error:
+            if before.updates:
+                self.saver.rescue([f"checkpoint-{before.updates}.pt"])
+            raise UserError(
+                f"Out of memory after update {before.updates}, and nothing is lost. Lower --max-duration "
+                f"from {self.train.config.max_duration:g} (--update-duration keeps the audio per update), or "
+                "set --checkpoint-activations 1."
+            ) from error
         after = replace(before, batches=before.batches + share.taken)
         if after.batches == self.state.plan_length:
             after = replace(after, epochs=after.epochs + 1, batches=0)
@@ -130,8 +155,7 @@ class Trainer:
         )
         self._tally.add(outcome.statistics)
         self._latest_update = {"lr": self.stepper.base_rate * rate_factor, "grad_norm": outcome.gradient_norm}
-        if self.world.is_main:
-            self.state.average.sample(self.stepper.objective, self.state.progress.updates)
+        self.state.average.sample(self.stepper.objective, self.state.progress.updates)
         self._reporter.advance(self.state.progress)
         return True
 
@@ -152,22 +176,26 @@ class Trainer:
             self._log()
         if epoch_ended or run_ended or every(self.config.valid_interval):
             self.state.awaiting_validation = names
-        if names or run_ended:
-            self._save(names)  # First, so that a failure or a stop in validation costs no training.
-        self._validate_if_due()
+            self._validate_if_due()
+        elif names:
+            self._save(names)
 
     def _validate_if_due(self) -> None:
+        """The state is written afterwards, once, with the result. A failure or a stop writes it without."""
         if (names := self.state.awaiting_validation) is None:
             return
         self._log()
-        if (loss := self._validate()) is None:
-            return
-        self.state.awaiting_validation, best = None, self.state.best_valid_loss
-        if math.isfinite(loss) and (best is None or loss < best):
-            self.state.best_valid_loss = loss
-            self._save([*names, BEST], announce=False)
-        elif self.ending():
-            self._save(names, announce=False)
+        try:
+            loss = self._validate()
+        except Exception:
+            self.saver.rescue(names)
+            raise
+        if loss is not None:
+            self.state.awaiting_validation, best = None, self.state.best_valid_loss
+            if math.isfinite(loss) and (best is None or loss < best):
+                self.state.best_valid_loss, names = loss, [*names, BEST]
+        if names or self.ending():
+            self._save(names)
 
     def _log(self) -> None:
         if not self._latest_update:
@@ -198,14 +226,9 @@ class Trainer:
             logger.info("  %s", example)
         return figures["loss"]
 
-    def _save(self, names: list[str], announce: bool = True) -> None:
+    def _save(self, names: list[str]) -> None:
         self._log()  # A resumed run could not log the updates since the last line.
-        if self.world.is_main:
-            self.experiment.save(self.state.to_checkpoint(), names)
-        if announce:
-            logger.info(
-                "Saved %s.", ", ".join(str(self.experiment.folder / name) for name in names or [LAST])
-            )
+        self.saver.save(names)
         self._saved_at = time.monotonic()
 
     def _asked_to_stop(self) -> bool:

@@ -5,11 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from earful.layers.blocks import block
 from earful.layers.magnitude_penalty import penalise_beyond
 from earful.layers.regularisers import Balancer, Whiten
 from earful.layers.scaled_linear import scaled_linear
-from earful.layers.timetable import Timetable, chance
+from earful.layers.timetable import Moment, Timetable
 from earful.models.zipformer.config import StackSizes
 
 _SCORE_LIMIT, _SCORE_PENALTY, _SCORE_PENALTY_CHANCE = 25.0, 1e-4, 0.1
@@ -32,16 +31,9 @@ def _by_key(scores: Tensor) -> Tensor:
     return sheared.unflatten(-1, (frames, -1))[..., :frames]
 
 
-@block
-def _scores(query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor | None) -> Tensor:
-    scores = query @ key.mT
-    return scores if position_key is None else scores + _by_key(position_query @ position_key)
-
-
 class AttentionWeights(nn.Module):
     def __init__(self, sizes: StackSizes, pos_dim: int, timetable: Timetable) -> None:
         super().__init__()
-        self.timetable = timetable
         self.heads = heads = sizes.num_heads
         self.parts = [heads * sizes.query_head_dim] * 2 + [heads * sizes.pos_head_dim]
         # The initial scale stands in for the usual division of the scores by √size.
@@ -49,18 +41,21 @@ class AttentionWeights(nn.Module):
         self.linear_pos = scaled_linear(pos_dim, self.parts[2], 0.05, bias=False)
         self.balance_keys = Balancer(timetable, (0.4, 0.6), (0, 100), probability=0.025)
         self.whiten_keys = Whiten(timetable, {0: 3, 20_000: 6}, groups=heads, strength=0.025)
+        self.omit_positions = timetable.chance({0: 0.5, 4000: 0})
+        self.penalise_scores = timetable.chance(_SCORE_PENALTY_CHANCE, costly=True)
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor | None, now: Moment) -> Tensor:
         """Return (batch, heads, queries, keys)."""
         parts = list(self.in_proj(x).split(self.parts, dim=-1))
-        parts[1] = self.whiten_keys(self.balance_keys(parts[1]))
+        parts[1] = self.whiten_keys(self.balance_keys(parts[1], now), now)
         query, key, position_query = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        position_key = None
-        if not (self.training and chance(self.timetable.rate({0: 0.5, 4000: 0}))):
+        scores = query @ key.mT
+        if (omitted := now.acts(self.omit_positions)) is not True:
             position_key = self.linear_pos(positions).unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
-        scores = _scores(query, key, position_query, position_key)
-        if self.training and chance(self.timetable.rate(_SCORE_PENALTY_CHANCE)):
-            scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * self.timetable.clock.loss_weight)
+            position_key = position_key if omitted is False else position_key.masked_fill(omitted, 0)
+            scores = scores + _by_key(position_query @ position_key)
+        if (acts := now.acts(self.penalise_scores)) is not False:
+            scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * now.loss_weight * acts)
         if padding is not None:
             scores = scores.masked_fill(padding[:, None, None, :], torch.finfo(scores.dtype).min)
         return scores.softmax(-1, dtype=scores.dtype)  # Naming the type keeps autocast from storing float32.
@@ -74,9 +69,9 @@ class SelfAttention(nn.Module):
         self.out_proj = scaled_linear(values, sizes.encoder_dim, 0.05)
         self.whiten = Whiten(timetable, {0: 7.5, 20_000: 22.5})
 
-    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, now: Moment) -> Tensor:
         values = self.in_proj(x).unflatten(-1, (weights.size(1), -1)).transpose(1, 2)
-        return self.whiten(self.out_proj((weights @ values).transpose(1, 2).flatten(2)))
+        return self.whiten(self.out_proj((weights @ values).transpose(1, 2).flatten(2)), now)
 
 
 class NonlinearAttention(nn.Module):
@@ -91,12 +86,7 @@ class NonlinearAttention(nn.Module):
         self.whiten_values = Whiten(timetable, {0: 5, 20_000: 10})
         self.whiten = Whiten(timetable, {0: 5, 20_000: 15})
 
-    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, now: Moment) -> Tensor:
         gate, values, multiplier = self.in_proj(x).chunk(3, dim=-1)
-        mixed = _mix(weights[:, 0], self.balance_gate(gate), self.whiten_values(values), multiplier)
-        return self.whiten(self.out_proj(mixed))
-
-
-@block
-def _mix(weights: Tensor, gate: Tensor, values: Tensor, multiplier: Tensor) -> Tensor:
-    return (weights @ (gate.tanh() * values)) * multiplier
+        gated = self.balance_gate(gate, now).tanh() * self.whiten_values(values, now)
+        return self.whiten(self.out_proj((weights[:, 0] @ gated) * multiplier), now)

@@ -23,7 +23,7 @@ _LAYER_SKIP_WARM_UP = 4000
 
 
 class Stack(nn.Module):
-    def __init__(self, config: ZipformerConfig, index: int, timetable: Timetable) -> None:
+    def __init__(self, config: ZipformerConfig, index: int, clock: Clock) -> None:
         super().__init__()
         self.config = config
         self.sizes = sizes = config.stacks()[index]
@@ -35,34 +35,38 @@ class Stack(nn.Module):
                 for n in (number, number + 1)
             )
             skip = {begin: 0.5, end: 0.035 * math.sqrt(sizes.downsampling_factor)}
-            self.layers.append(ZipformerLayer(config, sizes, timetable, skip))
+            self.layers.append(ZipformerLayer(config, sizes, clock, skip))
             self.layers[-1].load_state_dict(self.layers[0].state_dict())  # As published, all start alike.
         if sizes.downsampling_factor > 1:
             self.downsample_logits = nn.Parameter(torch.zeros(sizes.downsampling_factor))
-            self.out_combiner = Bypass(sizes.encoder_dim, timetable)
+            self.timetable = Timetable(config, clock)
+            self.out_combiner = Bypass(sizes.encoder_dim, self.timetable)
 
-    def forward(self, x: Tensor, lengths: Tensor | None, kept_halves: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None) -> Tensor:
+        """`table` holds the position codes for the frames of `x`."""
         factor, frames = self.sizes.downsampling_factor, x.size(1)
         x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
         if factor == 1:
-            return self._run_layers(x, lengths, kept_halves)
+            return self._run_layers(x, lengths, table, kept_halves)
         groups = extend_with_edges(x, lengths, 0, -frames % factor).unflatten(1, (-1, factor))
         reduced = (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
-        reduced = self._run_layers(reduced, None if lengths is None else -(-lengths // factor), kept_halves)
+        table = table.narrow(0, frames - reduced.size(1), 2 * reduced.size(1))
+        lengths = None if lengths is None else -(-lengths // factor)
+        reduced = self._run_layers(reduced, lengths, table, kept_halves)
         repeated = reduced[:, :, None].expand(-1, -1, factor, -1).flatten(1, 2)
-        return self.out_combiner(x, repeated[:, :frames])
+        return self.out_combiner(x, repeated[:, :frames], self.timetable.read(x, self.training))
 
-    def _run_layers(self, x: Tensor, lengths: Tensor | None, kept_halves: Tensor | None) -> Tensor:
+    def _run_layers(
+        self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None
+    ) -> Tensor:
         padding, mask = padding_mask(lengths, x.size(1)), self._feature_mask(kept_halves)
-        positions = position_table(x.size(1), self.config.pos_dim, x.device).to(x.dtype)
-        positions = dropout(positions, _POSITION_DROPOUT, self.training)
+        positions = dropout(table, _POSITION_DROPOUT, self.training)
         x = x if mask is None else x * mask
+        recomputed = self.config.checkpoint_activations and self.training
         for layer in self.layers:
-            if self.config.checkpoint_activations and self.training:
-                x = checkpoint(layer, x, positions, padding, use_reentrant=False)
-            else:
-                x = layer(x, positions, padding)
-            x = x if mask is None else x * mask
+            assert isinstance(layer, ZipformerLayer)
+            inputs = x, positions, padding, mask, layer.timetable.read(x, self.training)
+            x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
         return x
 
     def _feature_mask(self, kept_halves: Tensor | None) -> Tensor | None:
@@ -83,16 +87,18 @@ class Zipformer(Encoder):
         super().__init__()
         widths = [stack.encoder_dim for stack in config.stacks()]
         self.input_dim, self.output_dim, self.num_layers = widths[0], max(widths), len(widths)
-        self.timetable = Timetable(clock, config.ref_duration, config.regularisers)
-        self.stacks = nn.ModuleList(Stack(config, index, self.timetable) for index in range(len(widths)))
+        self.config = config
+        self.stacks = nn.ModuleList(Stack(config, index, clock) for index in range(len(widths)))
 
     def each_layer(self, x: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
         kept_halves = None
-        if self.training and self.timetable.regularises:  # The second half is kept only if the first is.
+        if self.training and self.config.regularisers:  # The second half is kept only if the first is.
             draws = torch.rand(len(x), 1, 2, device=x.device)
-            kept_halves = (draws >= _FEATURE_MASK_CHANCE).to(x.dtype).cumprod(-1)
+            first, second = (draws >= _FEATURE_MASK_CHANCE).unbind(-1)
+            kept_halves = torch.stack([first, first & second], dim=-1).to(x.dtype)
+        table = position_table(x.size(1), self.config.pos_dim, x.device).to(x.dtype)
         for stack in self.stacks:
-            x = stack(x, lengths, kept_halves)
+            x = stack(x, lengths, table, kept_halves)
             yield x
 
     def finish(self, outputs: list[Tensor]) -> Tensor:

@@ -4,17 +4,18 @@ import torch
 from torch import Tensor, nn
 
 from earful.layers.bias_norm import BiasNorm
-from earful.layers.blocks import block
 from earful.layers.convolution import convolve_time
-from earful.layers.dropout import add_branch, dropout_over_time, kept_rows
+from earful.layers.dropout import add_branch
 from earful.layers.gain import amplify
+from earful.layers.graph import one_graph
 from earful.layers.padding import zero_padding
-from earful.layers.regularisers import Balancer, Whiten, softly_limited
+from earful.layers.regularisers import Balancer, SoftLimit, Whiten
 from earful.layers.scaled_linear import scaled_linear
 from earful.layers.swoosh import swoosh_l, swoosh_r
-from earful.layers.timetable import Scheduled, Timetable
+from earful.layers.timetable import Moment, Scheduled, Timetable
 from earful.models.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
 from earful.models.zipformer.config import StackSizes, ZipformerConfig
+from earful.progress import Clock
 
 _SKIP_MIXING: Scheduled = {0: 0.2, 4000: 0.05, 16_000: 0}  # For attention and convolution.
 _SKIP_FEED_FORWARD: Scheduled = {0: 0.1, 4000: 0.01, 50_000: 0}
@@ -26,20 +27,18 @@ class Bypass(nn.Module):
 
     def __init__(self, width: int, timetable: Timetable, skip: Scheduled = 0) -> None:
         super().__init__()
-        self.timetable, self.skip = timetable, skip
+        self.limit, self.skip = SoftLimit(timetable, {0: 0.9, 20_000: 0.2}, 1), timetable.skip(skip)
         self.scale = nn.Parameter(torch.full((width,), 0.5))
 
-    def forward(self, old: Tensor, new: Tensor) -> Tensor:
-        scale = softly_limited(self.scale, {0: 0.9, 20_000: 0.2}, 1, self.timetable, self.training)
-        kept = kept_rows(old, self.timetable.rate(self.skip), self.training)
+    def forward(self, old: Tensor, new: Tensor, now: Moment) -> Tensor:
+        scale, kept = self.limit(self.scale, now), now.kept_rows(self.skip, old)
         return old.lerp(new, scale if kept is None else scale * kept)
 
 
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int, timetable: Timetable, dropout: float | None) -> None:
         super().__init__()
-        self.now = timetable.now
-        self.dropout = _FEED_FORWARD_DROPOUT if dropout is None else dropout
+        self.dropout = timetable.dropout(hidden, _FEED_FORWARD_DROPOUT if dropout is None else dropout)
         self.in_proj = nn.Linear(width, hidden)
         self.out_proj = scaled_linear(hidden, width, 0.1)
         self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
@@ -47,15 +46,9 @@ class FeedForward(nn.Module):
         if not timetable.regularises:
             amplify({self.in_proj: 2, self.out_proj: 10})
 
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = swoosh_l(self.balance_hidden(self.in_proj(x)))
-        hidden = dropout_over_time(hidden, self.now(self.dropout), self.training)
-        return self.whiten(self.out_proj(hidden))
-
-
-@block
-def _gated(values: Tensor, gate: Tensor, padding: Tensor | None) -> Tensor:
-    return zero_padding(values * gate.sigmoid(), padding)
+    def forward(self, x: Tensor, now: Moment) -> Tensor:
+        hidden = swoosh_l(self.balance_hidden(self.in_proj(x), now))
+        return self.whiten(self.out_proj(now.dropout(hidden, *self.dropout)), now)
 
 
 class Convolution(nn.Module):
@@ -70,20 +63,18 @@ class Convolution(nn.Module):
         if not timetable.regularises:
             amplify({self.in_proj: 2, self.depthwise_conv: 3, self.out_proj: 20})
 
-    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, padding: Tensor | None, now: Moment) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
-        x = _gated(values, self.balance_gate(gate), padding)
+        x = zero_padding(values * self.balance_gate(gate, now).sigmoid(), padding)
         conv = self.depthwise_conv
         x = convolve_time(x, conv.weight, conv.bias, padding=conv.kernel_size[0] // 2, groups=conv.groups)
-        return self.out_proj(swoosh_r(self.whiten(self.balance(x))))
+        return self.out_proj(swoosh_r(self.whiten(self.balance(x, now), now)))
 
 
 class ZipformerLayer(nn.Module):
-    def __init__(
-        self, config: ZipformerConfig, sizes: StackSizes, timetable: Timetable, skip: Scheduled
-    ) -> None:
+    def __init__(self, config: ZipformerConfig, sizes: StackSizes, clock: Clock, skip: Scheduled) -> None:
         super().__init__()
-        self.rate = timetable.rate
+        self.timetable = timetable = Timetable(config, clock, together=True)
         width, hidden, dropout = sizes.encoder_dim, sizes.feedforward_dim, config.feedforward_dropout
         self.self_attn_weights = AttentionWeights(sizes, config.pos_dim, timetable)
         self.feed_forward1 = FeedForward(width, 3 * hidden // 4, timetable, dropout)
@@ -104,23 +95,26 @@ class ZipformerLayer(nn.Module):
         self.balance_before_norm = Balancer(timetable, (0.45, 0.55), (0.2, 4))
         self.balance = Balancer(timetable, (0.45, 0.55), (0.1, 4))
         self.whiten = Whiten(timetable, {0: 4, 20_000: 12})
+        self.skips = [timetable.skip(rate) for rate in [_SKIP_MIXING] * 3 + [_SKIP_FEED_FORWARD] * 2]
         if not timetable.regularises:
             amplify({part.out_proj: 5 for part in (self.nonlin_attention, self.self_attn1, self.self_attn2)})
 
-    def forward(self, start: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
-        def kept(skip: Scheduled) -> Tensor | None:
-            return kept_rows(start, self.rate(skip), self.training)
-
-        weights = self.self_attn_weights(start, positions, padding)
-        attends = kept(_SKIP_MIXING)
-        x = start + self.feed_forward1(start)
-        x = add_branch(x, self.balance_nonlin(self.nonlin_attention(x, weights)), attends)
-        x = add_branch(x, self.self_attn1(x, weights), attends)
-        x = add_branch(x, self.conv_module1(x, padding), kept(_SKIP_MIXING))
-        x = add_branch(x, self.balance_ff2(self.feed_forward2(x)), kept(_SKIP_FEED_FORWARD))
-        x = self.bypass_mid(start, x)
-        x = add_branch(x, self.self_attn2(x, weights), attends)
-        x = add_branch(x, self.conv_module2(x, padding), kept(_SKIP_MIXING))
-        x = add_branch(x, self.balance_ff3(self.feed_forward3(x)), kept(_SKIP_FEED_FORWARD))
-        x = self.bypass(start, self.norm(self.balance_before_norm(x)))
-        return self.whiten(self.balance(x))
+    @one_graph()
+    def forward(
+        self, start: Tensor, positions: Tensor, padding: Tensor | None, mask: Tensor | None, now: Moment
+    ) -> Tensor:
+        """`now` is a reading of this layer's timetable, and `mask` multiplies the output."""
+        attends, conv1, conv2, ff2, ff3 = (now.kept_rows(skip, start) for skip in self.skips)
+        weights = self.self_attn_weights(start, positions, padding, now)
+        x = start + self.feed_forward1(start, now)
+        x = add_branch(x, self.balance_nonlin(self.nonlin_attention(x, weights, now), now), attends)
+        x = add_branch(x, self.self_attn1(x, weights, now), attends)
+        x = add_branch(x, self.conv_module1(x, padding, now), conv1)
+        x = add_branch(x, self.balance_ff2(self.feed_forward2(x, now), now), ff2)
+        x = self.bypass_mid(start, x, now)
+        x = add_branch(x, self.self_attn2(x, weights, now), attends)
+        x = add_branch(x, self.conv_module2(x, padding, now), conv2)
+        x = add_branch(x, self.balance_ff3(self.feed_forward3(x, now), now), ff3)
+        x = self.bypass(start, self.norm(self.balance_before_norm(x, now), now), now)
+        x = self.whiten(self.balance(x, now), now)
+        return x if mask is None else x * mask
