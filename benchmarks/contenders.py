@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from earful.batch import FRAME_HOP, SAMPLE_RATE
+from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
 from earful.build import COMPONENTS, build_objective, build_optimizer, choose
 from earful.config import Values
 from earful.layers.linear import Linear
@@ -60,10 +60,23 @@ def earful(load: Workload, **flags: Any) -> Update:
 
     The Zipformer's regularisers act most often when a run begins, so it is timed at its slowest.
     """
+    return updates(stepper(load, **flags), load)
+
+
+def stepper(load: Workload, world: World | None = None, **flags: Any) -> Stepper:
     values = _settings(load, flags)
-    objective = build_objective(values)
-    stepper = Stepper(StepConfig.from_values(values), objective, build_optimizer(values), World(load.device))
-    batch, seeds = synthetic_batch(objective, load.rows, load.samples, _CLASSES), count()
+    config, objective = StepConfig.from_values(values), build_objective(values)
+    return Stepper(config, objective, build_optimizer(values), world or World(load.device))
+
+
+def noise(stepper: Stepper, load: Workload) -> Batch:
+    """As the loader hands it over."""
+    batch = synthetic_batch(stepper.objective, load.rows, load.samples, _CLASSES)
+    return batch.map(Tensor.pin_memory) if load.device.type == "cuda" else batch
+
+
+def updates(stepper: Stepper, load: Workload) -> Update:
+    batch, seeds = noise(stepper, load), count()
     return lambda: stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, rate_factor=0.01)
 
 
@@ -92,7 +105,7 @@ def matrix_size(load: Workload) -> int:
     return 8192 if load.device.type == "cuda" else 2048
 
 
-def transformers_wav2vec2(load: Workload) -> Update:
+def transformers_wav2vec2(load: Workload, compile: bool = False) -> Update:
     from transformers import Wav2Vec2Config, Wav2Vec2ForPreTraining
 
     model = Wav2Vec2ForPreTraining(Wav2Vec2Config(layerdrop=0, activation_dropout=0, feat_proj_dropout=0.1))
@@ -107,10 +120,12 @@ def transformers_wav2vec2(load: Workload) -> Update:
         "mask_time_indices": torch.from_numpy(mask),
         "sampled_negative_indices": torch.from_numpy(np.stack(negatives)),
     }
-    return _peer_update(load, model, lambda: model(**{k: v.to(load.device) for k, v in inputs.items()}).loss)
+    return _peer_update(
+        load, model, lambda: model(**{k: v.to(load.device) for k, v in inputs.items()}).loss, compile
+    )
 
 
-def torchaudio_hubert(load: Workload) -> Update:
+def torchaudio_hubert(load: Workload, compile: bool = False) -> Update:
     from torchaudio.models import hubert_pretrain_base
 
     model = hubert_pretrain_base(encoder_layer_drop=0, num_classes=_CLASSES)
@@ -121,18 +136,21 @@ def torchaudio_hubert(load: Workload) -> Update:
         logits, _, penalty = model(audio.to(load.device), labels.to(load.device))
         return -logits.float().log_softmax(-1)[:, 0].sum() + 10 * len(logits) * penalty
 
-    return _peer_update(load, model, loss)
+    return _peer_update(load, model, loss, compile)
 
 
-def _peer_update(load: Workload, model: nn.Module, loss: Callable[[], Tensor]) -> Update:
+def _peer_update(load: Workload, model: nn.Module, loss: Callable[[], Tensor], compile: bool) -> Update:
     model.to(load.device).train()
+    if compile:
+        model.compile()
     if load.device.type == "cuda":
-        tune_for_training(load.device)  # TF32 for all.
+        torch.set_float32_matmul_precision("high")  # TF32 for all.
+    dtype = choose_dtype(load.precision, load.device)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-6, (0.9, 0.98), 1e-6, fused=True)
 
     def update() -> None:
         optimizer.zero_grad()
-        with torch.autocast(load.device.type, torch.bfloat16, enabled=load.precision == "bf16"):
+        with torch.autocast(load.device.type, dtype, enabled=dtype != torch.float32):
             total = loss()
         total.backward()
         optimizer.step()

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# The GPU tests and benchmarks. They need only torch, torchaudio, transformers and pytest.
+# Usage: benchmarks/gpu.sh [--out FILE] [--speech FOLDER]
+# The GPU tests and benchmarks, in under 9 minutes. The report, gpu-report.txt, is a file to send us.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "Error: torch finds no GPU.")'
-python -m pytest -m gpu tests/test_gpu.py
-python -m benchmarks.step --rows 7 --seconds 12.5 --rounds 20 --compile
-python -m benchmarks.memory
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=python
+if [[ -z "${VIRTUAL_ENV:-}${CONDA_PREFIX:-}" && -x "$root/.venv/bin/python" ]]; then python=$root/.venv/bin/python; fi
+PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" exec "$python" -m benchmarks.gpu "$@"

@@ -33,7 +33,8 @@ MODELS = {
     "wav2vec2": f"{_NARROW_TRANSFORMER} --objective wav2vec2",
     "Zipformer": (
         "--encoder zipformer --frontend fbank --fbank-channels 2,4,8 --encoder-dim 16 "
-        "--encoder-unmasked-dim 12 --feedforward-dim 24 --num-heads 2 --query-head-dim 8"
+        "--encoder-unmasked-dim 12 --feedforward-dim 24 --num-heads 2 --query-head-dim 8 "
+        "--cnn-module-kernel 15"
     ),
 }
 _GRAPH_EVENTS = ("Torch-Compiled Region", "CompiledFunction")

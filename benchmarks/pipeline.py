@@ -29,12 +29,16 @@ from earful.job.settings import defaults
 from earful.labeling.clustering import nearest
 from earful.labeling.features import mfcc_features
 from earful.progress import Progress
+from earful.training.average import ModelAverage
 from earful.training.device import keep_heap
+from earful.training.experiment import LAST, CheckpointConfig, Experiment
 from earful.training.reporter import Reporter
+from earful.training.saver import Saver
+from earful.training.state import RunState
 from earful.training.trial import wait_for
 
 _PUBLIC_MODEL = "facebook/wav2vec2-base-960h"
-_WARM_UP = 2
+_WARM_UP, _SAVES = 2, 3
 
 
 def trainer(cuts: CutTable, folder: Path) -> None:
@@ -51,6 +55,7 @@ def trainer(cuts: CutTable, folder: Path) -> None:
         laps.append((progress.audio_seconds, ended, time.perf_counter()))
 
     flags = "--objective wav2vec2 --accum-grad 1 --encoder-layerdrop 0 --precision bf16 --max-updates 14"
+    flags += " --compile 0"
     with mock.patch.object(Reporter, "advance", take_turn):
         earful(["pretrain", "--manifest-dir", str(folder), "--exp-dir", str(folder / "exp"), *flags.split()])
     first, *timed = laps[_WARM_UP - 1 :]
@@ -58,6 +63,29 @@ def trainer(cuts: CutTable, folder: Path) -> None:
     real = (timed[-1][0] - first[0]) / (timed[-1][2] - first[2] - bare_seconds)
     fixed = len(timed) * load.rows * load.seconds / bare_seconds
     print(f"Trainer: {real:.2f} audio s/s; bare step: {fixed:.2f}; {fixed / real - 1:+.1%} time per second")
+
+
+def checkpoint(cuts: CutTable, folder: Path) -> None:
+    load = contenders.Workload(1, 1, DEVICE, "bf16")
+    stepper, average = contenders.stepper(load), ModelAverage(1)
+    contenders.updates(stepper, load)()
+    average.sample(stepper.objective, 1)
+    time_checkpoints(RunState(stepper, average, {}, {}, 1), folder)
+
+
+def time_checkpoints(state: RunState, folder: Path) -> None:
+    saver, laps = Saver(Experiment(folder, CheckpointConfig()), state), []
+    for updates in range(_SAVES):
+        state.progress, began = Progress(updates), time.perf_counter()
+        saver.save([])
+        copied = time.perf_counter()
+        saver.wait()
+        laps.append((copied - began, time.perf_counter() - copied))
+    first, (stall, write) = laps[0][0], map(statistics.median, zip(*laps[1:], strict=True))
+    print(
+        f"* a checkpoint of {(folder / LAST).stat().st_size / 1e9:.1f} GB: training stands still for "
+        f"{stall:.2f} s ({first:.2f} s the first time), {stall / write:.0%} of the {write:.2f} s write"
+    )
 
 
 def loader(cuts: CutTable, folder: Path) -> None:
@@ -116,7 +144,7 @@ def transcribe(cuts: CutTable, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (loader, mfcc, transcribe, trainer)}
+    parts = {part.__name__: part for part in (loader, mfcc, transcribe, checkpoint, trainer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="training audio, such as LibriSpeech's train-clean-5")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

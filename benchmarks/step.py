@@ -12,7 +12,7 @@ from earful.config import Values
 from earful.training.device import keep_heap
 
 # peer -> (its update, the flags of each of our models that it is compared with)
-HEATS: dict[str, tuple[Callable[[Workload], Update], dict[str, Values]]] = {
+HEATS: dict[str, tuple[Callable[..., Update], dict[str, Values]]] = {
     "transformers": (contenders.transformers_wav2vec2, {"wav2vec 2.0 Base": {"objective": "wav2vec2"}}),
     "torchaudio": (
         contenders.torchaudio_hubert,
@@ -36,6 +36,7 @@ def run_heat(peer: str, load: Workload, rounds: int, compile: bool, tuned: bool)
     if tuned and load.device.type == "cpu":
         peers[f"{peer}, our malloc setting"] = partial(_with_kept_heap, build, load)
     if compile:
+        peers[f"{peer}, compiled"] = partial(build, load, compile=True)
         models = models | {f"{name}, compiled": flags | {"compile": True} for name, flags in models.items()}
     ours = {name: partial(contenders.earful, load, **flags) for name, flags in models.items()}
     times = race({"matrix": partial(contenders.matrix_products, load), **peers, **ours}, rounds)
@@ -59,9 +60,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", choices=HEATS, default=list(HEATS))
-    parser.add_argument(
-        "--compile", action="store_true", help="also time our models with --compile 1; the peers stay eager"
-    )
+    parser.add_argument("--compile", action="store_true", help="also time every model compiled")
     parser.add_argument(
         "--untuned", action="store_true", help="save memory: no peers with our malloc setting"
     )

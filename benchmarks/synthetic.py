@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from earful.batch import SAMPLE_RATE
+from earful import atomic
+from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
 from earful.cli.main import main as earful
+from earful.data.cuts import read_cuts
+from earful.data.labels import write_labels
+from earful.data.manifest import find_manifests
 
-_WORDS = "THE QUICK BROWN FOX JUMPS OVER A LAZY DOG".split()  # noqa: SIM905
+_WORDS = ["THE", "QUICK", "BROWN", "FOX", "JUMPS", "OVER", "A", "LAZY", "DOG"]
+_CLUSTERS = 504
 _WORDS_PER_SECOND = 2.7  # As in LibriSpeech.
 
 
@@ -22,15 +27,21 @@ def write_clip(path: Path, seconds: float, seed: int = 0) -> Path:
     return path
 
 
-def write_corpus(folder: Path, clips: int, shortest: float, longest: float) -> Path:
-    """Transcribed FLAC files of mixed lengths, with their manifests in `folder` and their labels below it."""
+def write_corpus(folder: Path, clips: int, shortest: float, longest: float, copies: int = 1) -> Path:
+    """Transcribed FLAC files of mixed lengths, with manifests in `folder` and random labels below it."""
     rng = np.random.default_rng(0)
     (folder / "audio").mkdir(parents=True)
     for number, seconds in enumerate(np.linspace(shortest, longest, clips)):
-        clip = write_clip(folder / f"audio/{number}.flac", seconds, number)
-        clip.with_suffix(".txt").write_text(" ".join(rng.choice(_WORDS, round(_WORDS_PER_SECOND * seconds))))
-    place = ["--manifest-dir", str(folder)]
+        clip = write_clip(folder / f"{number}.flac", seconds, number)
+        for copy in range(copies):
+            path = folder / f"audio/{number}-{copy}.flac"
+            atomic.link(clip, path)
+            words = rng.choice(_WORDS, round(_WORDS_PER_SECOND * seconds))
+            path.with_suffix(".txt").write_text(" ".join(words))
     with redirect_stdout(io.StringIO()):
-        earful(["prepare", str(folder / "audio"), *place])
-        earful(["label", *place, "--label-dir", str(folder / "labels"), "--fit-duration", "100"])
+        earful(["prepare", str(folder / "audio"), "--manifest-dir", str(folder)])
+    cuts = read_cuts(find_manifests(folder))
+    labels = (rng.integers(_CLUSTERS, size=samples // FRAME_HOP) for samples in cuts.samples)
+    info = {"num_clusters": _CLUSTERS, "label_rate": FRAME_RATE, "source": {}}
+    write_labels(folder / "labels", zip(cuts.ids, labels, strict=True), info)
     return folder

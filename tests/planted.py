@@ -3,17 +3,21 @@
 Spawned ranks import this file again, so what it plants reaches them too.
 """
 
+import atexit
 import os
 import resource
 import signal
+import threading
 
 import torch
 import torch.distributed as dist
 
 from earful import atomic
 from earful.cli.main import main
+from earful.job import run
 from earful.models.transformer import TransformerLayer
 from earful.objectives.quantiser import GumbelQuantiser
+from earful.training import graphs
 from earful.training.step import Stepper
 
 now = {"update": 0}
@@ -103,6 +107,80 @@ def killed_while_saving(number, moment):
         if len(saves) == int(number):
             os.killpg(0, signal.SIGKILL)
         link(*args)
+
+
+def killed_in_the_background():
+    """SIGKILL in update 8, with half of update 6's checkpoint written."""
+    half_written = threading.Event()
+
+    @wrap(torch, "save")
+    def _(save, checkpoint, file):
+        save(checkpoint, file)
+        if checkpoint["progress"]["updates"] == 6:
+            file.truncate(file.tell() // 2)
+            half_written.set()
+            threading.Event().wait()
+
+    @wrap(Stepper, "apply")
+    def _(apply, *args):
+        if now["update"] == 8 and half_written.wait(30):
+            os.killpg(0, signal.SIGKILL)
+        apply(*args)
+
+
+def out_of_memory(direction):
+    """In update 4, on the last rank, in the middle of a pass."""
+
+    def fail(_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    @wrap(TransformerLayer, "forward")
+    def _(forward, self, x, padding):
+        if now["update"] == 4 and on_last_rank():
+            fail(x) if direction == "forward" else x.register_hook(fail)
+        return forward(self, x, padding)
+
+
+def wrong_gradient_backend(graph, inputs):
+    """Each graph's gradients are a fifth too large."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    def backward(module, _):
+        return make_boxed_func(lambda *args: [g if g is None else 1.2 * g for g in module(*args)])
+
+    return aot_autograd(fw_compiler=lambda module, _: make_boxed_func(module), bw_compiler=backward)(
+        graph, inputs
+    )
+
+
+def compile_as_on_a_gpu(last_backend):
+    @wrap(run, "wants_graphs")
+    def _(*args):
+        graphs.BACKEND = last_backend if on_last_rank() else "aot_eager"
+        return True
+
+    @wrap(Stepper, "apply")
+    def _(apply, self, *args):
+        print(f"Rank {self.world.rank} is {'compiled' if self.graphs else 'eager'}.", flush=True)
+        apply(self, *args)
+
+
+def compiler_fails():
+    def backend(graph, inputs):
+        raise RuntimeError("no C compiler")
+
+    compile_as_on_a_gpu(backend)
+
+
+def wrong_gradient():
+    compile_as_on_a_gpu(wrong_gradient_backend)
+
+
+def count_cache_misses():
+    from torch._dynamo.utils import counters
+
+    atexit.register(lambda: print(f"Cache misses: {counters['inductor']['fxgraph_cache_miss']}."))
 
 
 def full_disk():

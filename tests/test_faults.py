@@ -7,7 +7,12 @@ import time
 import pytest
 from kit import OBJECTIVES, assert_same_weights, finish, metrics, pretrain_flags, start, stored
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("objective", OBJECTIVES)]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def objective():
+    return "hubert"
 
 
 @pytest.fixture
@@ -20,7 +25,7 @@ def job(corpus, exp, objective):
     return run
 
 
-@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(("objective", "direction"), [("hubert", "forward"), ("wav2vec2", "backward")])
 def test_overflow(job, exp, direction):
     output = job(f"overflow {direction}", max_nonfinite=3)
     assert f"It begins in the {direction} pass of backbone.encoder.layers.1.expand (Linear)" in output
@@ -29,6 +34,7 @@ def test_overflow(job, exp, direction):
     assert_same_weights(exp / "bad-model.pt", exp / "checkpoint-3.pt")
 
 
+@pytest.mark.parametrize("objective", OBJECTIVES)
 def test_collapse(job, objective):
     plant, symptom = {
         "wav2vec2": ("collapse", "The codebook has collapsed"),

@@ -1,4 +1,4 @@
-"""benchmarks/gpu.sh runs these. All but the last need only torch, torchaudio, transformers and pytest."""
+"""benchmarks/gpu.sh runs these. Most need only torch, torchaudio, transformers and pytest."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ import torch
 from kit import (
     OBJECTIVES,
     assert_near,
+    assert_same_weights,
     gradients,
     make_batch,
     make_objective,
@@ -17,12 +18,14 @@ from kit import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from earful.build import build_optimizer
+from earful.training.compiling import switch_to_graphs
 from earful.training.launch import launch
 from earful.training.step import StepConfig, Stepper
-from earful.training.world import join, leave
+from earful.training.world import Place, connect, join, leave
 
 pytestmark = pytest.mark.gpu
 ENCODERS = ["transformer", "zipformer"]
+ONE_STACK = {"encoder": "zipformer", "downsampling_factor": (2,), "encoder_dim": (16,)}
 
 
 def first_gradients(stepper):
@@ -37,13 +40,16 @@ def test_cuda_gives_the_gradients_of_the_cpu():
         assert_near(gradient, expected[name], name, relative=1e-2, absolute=1e-4)  # TF32 has 10 bits.
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
-def test_compiled_blocks_give_the_same_gradients(encoder):
-    eager, compiled = (
-        first_gradients(make_stepper("cuda", encoder=encoder, compile=on)) for on in (False, True)
-    )
-    for name, gradient in compiled.items():
-        assert_near(gradient, eager[name], name, relative=1e-2, absolute=1e-4)
+@pytest.mark.parametrize("changes", [{"precision": "fp16", "objective": "wav2vec2"}, ONE_STACK])
+def test_compiled_graphs_pass_the_check_and_serve_other_lengths(changes):
+    stepper = make_stepper("cuda", compile=True, **changes)
+    sample, *shapes = (make_batch(stepper.objective, rows, 32_000 // rows) for rows in (2, 4, 3))
+    switch_to_graphs(stepper, sample, iter(shapes), cache=None)
+    batch = make_batch(stepper.objective, 5, 20_000)
+    with torch.profiler.profile() as profiler:
+        stepper.update([batch], batch.targets.count, 1)
+    names = {event.name for event in profiler.events()}
+    assert "CompiledFunctionBackward" in names and "aten::linear" not in names
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
@@ -69,6 +75,18 @@ def test_a_step_uses_flash_attention_and_never_waits(encoder):
             stepper.apply(stepper.gradient_norm(), 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_nccl_on_one_rank_changes_no_gradient(tmp_path):
+    world, values = (
+        connect(Place(rendezvous=(tmp_path / "meet").as_uri()), torch.device("cuda", 0)),
+        settings(),
+    )
+    stepper = Stepper(StepConfig.from_values(values), make_objective(), build_optimizer(values), world)
+    torch.testing.assert_close(
+        first_gradients(stepper), first_gradients(make_stepper("cuda")), rtol=1e-3, atol=1e-5
+    )
+    leave(world)
 
 
 def save_gradients(path, place):
@@ -97,3 +115,26 @@ def test_a_run_learns_and_resumes(train, exp, objective, precision):
         assert "on cuda" in train(objective=objective, precision=precision, num_epochs=epochs).out
     valid = metrics(exp, "valid")
     assert valid[-1]["loss"] < valid[0]["loss"]
+
+
+@pytest.mark.parametrize("changes", [{"dropout": 0.1}, {"objective": "wav2vec2"}, ONE_STACK])
+def test_a_deterministic_run_resumes_exactly(train, exp, tmp_path, changes):
+    flags = {"deterministic": True, "precision": "auto", **changes}
+    train(tmp_path / "whole", max_updates=8, **flags)
+    for updates in (3, 8):
+        train(max_updates=updates, **flags)
+    assert_same_weights(exp / "last.pt", tmp_path / "whole/last.pt")
+
+
+def test_a_deterministic_recogniser_of_the_base_preset_sizes_itself_and_decodes(finetune, cli, corpus, exp):
+    flags = {
+        "preset": "base",
+        "max_duration": None,
+        "compile": False,
+        "precision": "auto",
+        "deterministic": True,
+    }
+    assert "Chose --max-duration" in finetune(use_ctc=1, use_transducer=1, max_updates=2, **flags).out
+    cuts = corpus / "transcribed/audio_cuts_train.jsonl.gz"
+    for head in ("ctc", "transducer"):
+        assert "WER" in cli("decode", "--exp-dir", exp, "--cuts", cuts, "--head", head).out

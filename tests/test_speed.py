@@ -55,7 +55,7 @@ def test_the_gpu_tests_and_benchmarks_load_on_a_bare_machine():
     absent = "lhotse soundfile soxr sklearn sentencepiece tensorboard kaldialign charset_normalizer"
     program = f"""import sys, pytest
 sys.modules.update(dict.fromkeys({absent.split()}))
-import benchmarks.memory, benchmarks.step
+import benchmarks.gpu.__main__, benchmarks.memory, benchmarks.step
 sys.exit(pytest.main(["--collect-only", "tests/test_gpu.py"]))"""
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -35,7 +35,6 @@ def compile_for(stepper: Stepper, train: Loader, cache: Path) -> None:
     plan = typical_batches(train.plan(0, 0))
     if stepper.world.device.type == "cpu":
         plan = [*plan[: -1 : max(1, len(plan) // (_SHAPES_ON_A_CPU - 1))], plan[-1]]
-    # A third of the rows, as the check takes a pass in float32 too.
     sample = replace(plan[0], rows=plan[0].rows[: max(2, len(plan[0].rows) // 3)])
     batches = (share.batches[0] for share in train.shares([sample, *plan]))
     switch_to_graphs(stepper, next(batches), batches, cache)

@@ -26,12 +26,8 @@ _TIMED_ROUNDS = 3
 _LONGEST_CAUSE = 400
 
 
-class _Mismatch(Exception):
-    pass
-
-
 def switch_to_graphs(stepper: Stepper, sample: Batch, shapes: Iterator[Batch], cache: Path | None) -> None:
-    """`sample` is checked. `shapes` covers those of the run, the largest first: kernels are tuned for it.
+    """`shapes` covers those of the run. Kernels are tuned and checked on the first; `sample` is smaller.
 
     Every rank must call it. A later batch that fits no graph runs eagerly, so the compiler cannot end a run.
     """
@@ -91,8 +87,8 @@ def _build(
             rows = len(batch.waveforms)
             logger.info("  %d graphs for micro-batches like %d × %.1f s", new, rows, batch.seconds / rows)
     with unfrozen(stepper):
-        if difference := find_difference(stepper, graphs, sample):
-            raise _Mismatch(difference)
+        if difference := find_difference(stepper, graphs, largest, sample):
+            raise UserError(difference)
         graphs.closed = True
         return _seconds(stepper, None, largest) / _seconds(stepper, graphs, largest) if timed else None
 
@@ -112,8 +108,6 @@ def _seconds(stepper: Stepper, graphs: Graphs | None, batch: Batch) -> float:
 def _cause(error: Exception) -> str:
     if is_out_of_memory(error):
         return "it ran out of memory, which a lower --max-duration would avoid"
-    if isinstance(error, _Mismatch):
-        return str(error)
     inner = getattr(error, "inner_exception", error)
     text = explain(inner) or f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0]}"
     return text[:_LONGEST_CAUSE]

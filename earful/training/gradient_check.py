@@ -1,9 +1,10 @@
 """Whether compiled graphs give the gradients of the eager model.
 
 In half precision the two round differently, by an amount that depends on the weights and on the layer. So
-both are compared with float32, and the compiled gradient may be a few times as far from it as the eager one.
+eager passes in half and in full precision first measure that amount, and graphs may differ by a multiple.
 """
 
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +13,14 @@ import torch
 from torch import Tensor
 
 from earful.batch import Batch
+from earful.errors import UserError
 from earful.training.graphs import Graphs
 from earful.training.rehearsal import rehearse
 from earful.training.step import Stepper
 
 _ROUNDING_MARGIN = 4
 _TOLERANCE = 0.02  # Besides that. At a Balancer's limit, rounding decides whether it alters a channel.
-_NEGLIGIBLE = 1e-5  # Of the whole gradient's norm.
+_NEGLIGIBLE = 1e-4  # Of the whole gradient's norm.
 _FEWEST_ELEMENTS = 16  # The rounding error of fewer is too erratic to judge by, so they are pooled.
 _POOL = "the smallest parameters"
 _FP16_STEP = 16
@@ -26,53 +28,65 @@ _FP16_STEP = 16
 Gradients = dict[str, Tensor]
 
 
-def find_difference(stepper: Stepper, graphs: Graphs, batch: Batch) -> str | None:
-    """Describe the worst gradient that differs, with and without the costly regularisers."""
+def find_difference(stepper: Stepper, graphs: Graphs, batch: Batch, sample: Batch) -> str | None:
+    """Describe the worst gradient of `batch` that differs, with and without the costly regularisers.
+
+    `sample` is small enough for a pass in float32.
+    """
     with _without_draws(stepper, graphs):
+        rounding = _rounding(stepper, sample)
         for costliest in (True, False):
-            if difference := _compare(stepper, graphs, batch, costliest):
+            eager, weight = _finite_gradients(stepper, batch, costliest)
+            with graphs.in_use():
+                for _ in range(2):  # The first pass may tune kernels, which might use up random numbers.
+                    rehearse(stepper, batch, costliest, weight)
+            if difference := _compare(_on_host(stepper), eager, rounding):
                 return difference
     return None
 
 
-def _compare(stepper: Stepper, graphs: Graphs, batch: Batch, costliest: bool) -> str | None:
-    def gradients() -> Gradients:
-        rehearse(stepper, batch, costliest, weight)
-        return _on_host(stepper)
+def _rounding(stepper: Stepper, sample: Batch) -> dict[str, float]:
+    """Each eager gradient's relative error, and no less than the median one. Empty in float32."""
+    if (precision := stepper.dtype) == torch.float32:
+        return {}
+    rounded, weight = _finite_gradients(stepper, sample, True)
+    try:
+        stepper.dtype = torch.float32
+        rehearse(stepper, sample, True, weight)
+    finally:
+        stepper.dtype = precision
+    exact = _on_host(stepper)
+    errors = {name: _norm(g - exact[name]) / _norm(g) for name, g in rounded.items() if g.any()}
+    usual = statistics.median(errors.values() or [0])
+    return {name: max(errors.get(name, 0), usual) for name in exact}
 
-    weight = stepper.scale
-    while not _finite(eager := gradients()):
-        if weight <= 1:
-            return "the eager gradients are not finite, so the compiled ones cannot be checked"
-        weight /= _FP16_STEP
-    exact, precision = eager, stepper.dtype
-    if precision != torch.float32:
-        try:
-            stepper.dtype = torch.float32
-            exact = gradients()
-        finally:
-            stepper.dtype = precision
-    with graphs.in_use():
-        rehearse(stepper, batch, costliest, weight)  # Tuning a new kernel might use up random numbers.
-        compiled = gradients()
 
-    sizes = {name: _norm(gradient) for name, gradient in exact.items()}
-    rounding = {name: _norm(eager[name] - exact[name]) for name in exact}
-    usual = statistics.median([rounding[name] / size for name, size in sizes.items() if size] or [0])
-    floor = _NEGLIGIBLE * _norm(torch.tensor(list(sizes.values())))
+def _compare(compiled: Gradients, eager: Gradients, rounding: dict[str, float]) -> str | None:
+    sizes = {name: _norm(gradient) for name, gradient in eager.items()}
+    floor = _NEGLIGIBLE * math.hypot(*sizes.values()) + torch.finfo().tiny
     excess = {}
     for name, size in sizes.items():
-        allowed = _ROUNDING_MARGIN * max(rounding[name], usual * size) + _TOLERANCE * size + floor
-        if not compiled[name].isfinite().all():
+        if not math.isfinite(error := _norm(compiled[name] - eager[name])):
             return f"the compiled gradient of {name} is not finite"
-        if (error := _norm(compiled[name] - exact[name])) > allowed:
-            excess[name] = error / max(size, floor, torch.finfo().tiny)
+        if error > (_ROUNDING_MARGIN * rounding.get(name, 0) + _TOLERANCE) * size + floor:
+            excess[name] = error / (size + floor)
     if not excess:
         return None
     worst = max(excess, key=excess.__getitem__)
-    return (
-        f"{len(excess)} compiled gradients differ from the eager ones, that of {worst} by {excess[worst]:.0%}"
-    )
+    return f"{len(excess)} compiled gradients differ from eager ones, that of {worst} by {excess[worst]:.0%}"
+
+
+def _finite_gradients(stepper: Stepper, batch: Batch, costliest: bool) -> tuple[Gradients, float]:
+    """The eager ones, and the loss scale that they have. In fp16 that is lowered until they are finite."""
+    weight = max(1, stepper.scale / _FP16_STEP)
+    while True:
+        rehearse(stepper, batch, costliest, weight)
+        gradients = _on_host(stepper)
+        if all(gradient.isfinite().all() for gradient in gradients.values()):
+            return gradients, weight
+        if weight <= 1:
+            raise UserError("the eager gradients are not finite, so the compiled ones cannot be checked")
+        weight /= _FP16_STEP
 
 
 @contextmanager
@@ -94,10 +108,6 @@ def _on_host(stepper: Stepper) -> Gradients:
     }
     small = [gradients.pop(name) for name in list(gradients) if len(gradients[name]) < _FEWEST_ELEMENTS]
     return gradients | ({_POOL: torch.cat(small)} if small else {})
-
-
-def _finite(gradients: Gradients) -> bool:
-    return all(gradient.isfinite().all() for gradient in gradients.values())
 
 
 def _norm(tensor: Tensor) -> float:

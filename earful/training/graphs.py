@@ -78,8 +78,9 @@ def _compiler_settings() -> Iterator[None]:
             autograd_cache_allow_custom_autograd_functions=True, backward_pass_autocast="off"
         ),
         # The models are channels-last already, and torch 2.11's search for layouts fails on symbolic lengths.
-        inductor_config.patch(
-            layout_optimization=False, deterministic=torch.are_deterministic_algorithms_enabled()
-        ),
+        inductor_config.patch(layout_optimization=False),
+        # It would make each graph hold for a range of sizes only.
+        inductor_config.patch("triton.mix_order_reduction", False),
+        inductor_config.patch(deterministic=torch.are_deterministic_algorithms_enabled()),
     ):
         yield
