@@ -1,6 +1,8 @@
 """--compile. Most tests trace as Inductor does, but run the graphs without generating kernels."""
 
+import itertools
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ from earful.training.graphs import Graphs, graphs_compiled
 pytestmark = pytest.mark.slow
 
 ONE_STACK = {"downsampling_factor": (2,), "num_encoder_layers": (2,), "encoder_dim": (16,)}
+SHORT = {"max_keep_size": 48_000}  # Three lengths, and too few single rows to compile for.
 MODELS = {
     "zipformer": {"encoder": "zipformer", "frontend": "fbank", **ONE_STACK, "checkpoint_activations": True},
     "transformer": {"objective": "wav2vec2", "conv_abs_limit": 0.5, "latent_temp": (2.0, 0.5, 0.9)},
@@ -77,7 +80,7 @@ def test_the_check_allows_for_rounding_and_no_more(monkeypatch):
     ("plant", "cause"), [("compiler_fails", "no C compiler"), ("wrong_gradient", "gradients differ")]
 )
 def test_a_fault_on_one_rank_leaves_both_eager(corpus, exp, tmp_path_factory, plant, cause):
-    flags = {"world_size": 2, "max_updates": 4, "dropout": 0.1, "encoder_layerdrop": 0.3}
+    flags = {"world_size": 2, "max_updates": 4, "dropout": 0.1, "encoder_layerdrop": 0.3, **SHORT}
     output = finish(start(pretrain_flags(corpus, exp, **flags), PLANT=plant))
     assert "Warning: Compiling failed on rank 1" in output and cause in output and "Traceback" not in output
     assert "Rank 0 is eager" in output and "Rank 1 is eager" in output
@@ -98,12 +101,18 @@ def test_a_failure_is_an_error_if_compiling_was_asked_for(corpus, exp, tmp_path)
 def test_auto_keeps_the_graphs_if_they_are_faster(train, monkeypatch, gain):
     monkeypatch.setattr("earful.job.run.wants_graphs", lambda values, world: True)
     monkeypatch.setattr("earful.training.compiling._seconds", lambda _, graphs, batch: 1 if graphs else gain)
-    assert ("so they are not used" in train(max_updates=1).out) == (gain < 1)
-    assert "Compiling" not in train(max_updates=1).out  # The run is finished.
+    assert ("so they are not used" in train(max_updates=1, **SHORT).out) == (gain < 1)
+    assert "Compiling" not in train(max_updates=1, **SHORT).out  # The run is finished.
+
+
+def test_compiling_for_each_length_is_given_up(train, monkeypatch):
+    monkeypatch.setattr("earful.training.compiling.graphs_compiled", partial(next, itertools.count()))
+    monkeypatch.setattr("earful.training.compiling.rehearse", lambda *arguments: None)
+    assert "keeps compiling for new lengths" in train(compile=True, fails=True).err
 
 
 def test_fine_tuning_has_graphs_for_both_of_its_phases(finetune, exp, tmp_path, monkeypatch):
-    flags = {"use_ctc": 1, "use_transducer": 1, "freeze_finetune_updates": 2, "max_updates": 5}
+    flags = {"use_ctc": 1, "use_transducer": 1, "freeze_finetune_updates": 2, "max_updates": 5, **SHORT}
     finetune(tmp_path / "eager", **flags)
     assert "agree with the eager ones" in finetune(compile=True, **flags).out
     losses = [[line["loss"] for line in metrics(run, "train")] for run in (exp, tmp_path / "eager")]
@@ -112,12 +121,13 @@ def test_fine_tuning_has_graphs_for_both_of_its_phases(finetune, exp, tmp_path, 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
 def test_a_run_on_generated_kernels_learns_as_an_eager_one_and_reuses_its_cache(corpus, exp, tmp_path, train):
-    train(tmp_path / "eager", max_updates=12)
+    train(tmp_path / "eager", max_updates=12, **SHORT)
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "local")}
-    finish(start(pretrain_flags(corpus, exp, compile=True, max_updates=6), **variables))
+    output = finish(start(pretrain_flags(corpus, exp, compile=True, max_updates=6, **SHORT), **variables))
+    assert output.count("graphs for micro-batches like") == 1
     for traced in ("fxgraph", "aotautograd"):  # As on another node, but for the C++ compiler's output.
         shutil.rmtree(tmp_path / "local" / traced)
-    flags = pretrain_flags(corpus, exp, compile=True, max_updates=12)
+    flags = pretrain_flags(corpus, exp, compile=True, max_updates=12, **SHORT)
     output = finish(start(flags, PLANT="count_cache_misses", **variables))
     assert f"with the cache in {exp}" in output and "Cache misses: 0." in output
     losses = [[line["loss"] for line in metrics(run, "train")] for run in (exp, tmp_path / "eager")]

@@ -23,6 +23,7 @@ from earful.training.world import World
 logger = logging.getLogger(__name__)
 
 _TIMED_ROUNDS = 3
+_MOST_SETS_OF_GRAPHS = 3  # Single rows need a set of their own. A set for each length would take hours.
 _LONGEST_CAUSE = 400
 
 
@@ -75,6 +76,7 @@ def _build(
     stepper: Stepper, graphs: Graphs, shapes: Iterator[Batch], sample: Batch, timed: bool
 ) -> float | None:
     largest, frozen = next(shapes), stepper.objective.partly_frozen
+    counts = []
     for batch in chain([largest], shapes):
         known = graphs_compiled()
         with graphs.in_use():
@@ -84,8 +86,11 @@ def _build(
                 if frozen:
                     rehearse(stepper, batch, costliest)
         if new := graphs_compiled() - known:
+            counts.append(new)
             rows = len(batch.waveforms)
             logger.info("  %d graphs for micro-batches like %d × %.1f s", new, rows, batch.seconds / rows)
+            if sum(counts) > _MOST_SETS_OF_GRAPHS * max(counts):
+                raise UserError(f"torch {torch.__version__} keeps compiling for new lengths")
     with unfrozen(stepper):
         if difference := find_difference(stepper, graphs, largest, sample):
             raise UserError(difference)

@@ -50,7 +50,17 @@ def graphs_compiled() -> int:
 @cache
 def _compiled(method: Callable[..., Any], backend: str | Callable[..., Any]) -> Callable[..., Any]:
     """Only the axes that `_as_input` marks are symbolic. Widths and settings become constants."""
+    if backend == "inductor":
+        _leave_convolutions_to_cudnn()
     return torch.compile(method, fullgraph=True, dynamic=False, backend=backend)
+
+
+def _leave_convolutions_to_cudnn() -> None:
+    """torch 2.14 ends up doing so too, but on the way it ties the graph to one length."""
+    from torch._inductor.lowering import fallback_handler, lowerings
+
+    backward = torch.ops.aten.convolution_backward.default
+    lowerings[backward] = fallback_handler(backward)
 
 
 def _as_input(argument: Any, device: torch.device) -> Any:
