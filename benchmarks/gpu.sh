@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: benchmarks/gpu.sh [--out FILE] [--speech FOLDER]
+# Usage: benchmarks/gpu.sh [--out FILE] [--speech FOLDER] [--only WORD]
 # The GPU tests and benchmarks, in under 9 minutes. The report, gpu-report.txt, is a file to send us.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import signal
 from functools import partial
 
 import pytest
@@ -109,6 +110,17 @@ def test_compiling_for_each_length_is_given_up(train, monkeypatch):
     monkeypatch.setattr("earful.training.compiling.graphs_compiled", partial(next, itertools.count()))
     monkeypatch.setattr("earful.training.compiling.rehearse", lambda *arguments: None)
     assert "keeps compiling for new lengths" in train(compile=True, fails=True).err
+
+
+def test_a_signal_ends_the_compiling(train, exp, monkeypatch):
+    def signalling(graph, inputs):
+        compiled.append(signal.raise_signal(signal.SIGUSR1))
+        return graph
+
+    compiled = []
+    monkeypatch.setattr("earful.training.graphs.BACKEND", signalling)
+    assert "Stopped on request at update 0" in train(compile=True).out
+    assert len(compiled) == 1 and (exp / "status").read_text() == "stopped\n"
 
 
 def test_fine_tuning_has_graphs_for_both_of_its_phases(finetune, exp, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What only a GPU would run: its arithmetic on the CPU, and its traffic on the `meta` device."""
 
+import pickle
 import time
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from kit import assert_near, gradients, make_batch, make_objective, settings
 
+from benchmarks.gpu.jobs import plan_jobs
 from benchmarks.gpu.lanes import Job, run_jobs
 from earful.batch import Batch, Transcript
 from earful.build import build_objective
@@ -49,6 +51,19 @@ def test_padded_groups_and_taps_change_no_result(monkeypatch, width, groups, pad
     assert_near(loss, plain)
     for name, gradient in gradients(objective).items():
         assert_near(gradient, expected[name], name)
+
+
+def test_the_large_front_end_begins_with_a_product_of_16_taps(monkeypatch):
+    frontend = make_objective(extractor_mode="layer_norm", conv_bias=True).backbone.frontend
+    audio, first = torch.randn(2, 4003), list(frontend.blocks[0].conv.parameters())
+    plain = frontend(audio, None).features
+    as_on_a_gpu(monkeypatch)
+    taps = record(monkeypatch, F, "linear", lambda x, weight, bias: weight.size(1))
+    padded = frontend(audio, None).features
+    assert taps == [16]
+    results = ([y, *torch.autograd.grad(y.square().sum(), first)] for y in (padded, plain))
+    for pair in zip(*results, strict=True):
+        assert_near(*pair)
 
 
 def test_attention_avoids_cudnn():
@@ -116,6 +131,11 @@ def test_a_fine_tuning_step_waits_only_within_its_losses(model, monkeypatch):
     recogniser(batch.map(lambda part: part.to(META))).total.backward()
     assert calls == [3, 27]  # One joint for all three utterances.
     assert all(p.grad.is_meta for p in recogniser.transducer.parameters())
+
+
+def test_every_job_of_the_gpu_script_can_be_sent_to_a_process(tmp_path):
+    jobs = pickle.loads(pickle.dumps(plan_jobs(CPU, 80, None, tmp_path)))
+    assert jobs and not any(job.work.func.__module__.endswith("__main__") for job in jobs)
 
 
 def finishes(alone):

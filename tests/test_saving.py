@@ -7,13 +7,26 @@ from itertools import count
 
 import pytest
 import torch
-from kit import assert_same_weights, finish, make_objective, metrics, pretrain_flags, start, stored
+from kit import (
+    assert_same_weights,
+    finish,
+    make_objective,
+    make_stepper,
+    metrics,
+    pretrain_flags,
+    start,
+    stored,
+)
 
 from earful.data.cuts import read_cuts
 from earful.data.loader import CroppingLoader
 from earful.data.manifest import find_manifests
 from earful.data.plan import CropConfig
+from earful.training.average import ModelAverage
+from earful.training.experiment import CheckpointConfig, Experiment
 from earful.training.reporter import Reporter
+from earful.training.saver import Saver
+from earful.training.state import RunState
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "scaled-adam"])
@@ -46,6 +59,18 @@ def test_a_failed_write_stops_the_run_before_the_next_one_is_due(train, exp, mon
     monkeypatch.setattr(torch, "save", full)
     assert "Could not write" in train(max_updates=99, save_every_n=20, epoch_interval=99, fails=True).err
     assert metrics(exp, "train")[-1]["update"] < 39 and (exp / "status").read_text() == "failed\n"
+
+
+def test_a_save_waits_for_a_rank_that_is_rescuing_the_run(tmp_path):
+    state = RunState(make_stepper(), ModelAverage(0), {}, {}, 1)
+    main, other = (Saver(Experiment(tmp_path, CheckpointConfig()), state) for _ in range(2))
+    saving = threading.Thread(target=lambda: main.save([]) or main.wait())
+    with other._claimed():
+        saving.start()
+        saving.join(1)
+        assert not (tmp_path / "last.pt").exists()
+    saving.join()
+    assert stored(tmp_path / "last.pt")["plan_length"] == 1
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import torch
 from kit import assert_same_weights, finish, make_stepper, pretrain_flags, start, stored
 
 from earful import UserError
+from earful.job.settings import resolve
 from earful.job.sizing import largest
 from earful.models.transformer import TransformerLayer
 
@@ -56,6 +57,14 @@ def test_a_new_run_fills_the_gpu_and_a_resumed_one_keeps_its_choice(gpu, train, 
     settings = stored(exp / "last.pt")["settings"]
     assert (settings["max_duration"], settings["accum_grad"]) == (16, 3)
     assert "Chose" not in result.out and "--max-duration was" not in result.err
+
+
+@pytest.mark.parametrize(("ranks", "seconds", "accum"), [(3, 16, 1), (2, 12, 2), (8, 6, 1)])
+def test_a_run_resumed_on_more_gpus_keeps_its_update(gpu, train, exp, ranks, seconds, accum):
+    gpu(seconds=17)
+    train(**BASE)
+    values = resolve(BASE | {"exp_dir": exp, "world_size": ranks})
+    assert (values["max_duration"], values["accum_grad"]) == (seconds, accum)
 
 
 def test_a_small_corpus_and_a_typed_accumulation_keep_the_micro_batch_small(gpu, train, exp, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import assert_near, melody, stored, write_audio
+from kit import NO_DROPOUT, assert_near, make_batch, make_stepper, melody, stored, write_audio
 
 import earful
 from earful.corpora.ledger import Ledger
@@ -66,3 +66,20 @@ def test_a_run_from_before_a_preset_was_revised_resumes_as_it_began(train, finet
         before = run("old", 1)
     assert run("old", 2) == before | {"max_updates": 2}
     assert run("new", 1)["lr_mult"] == run("new", 2)["lr_mult"] != before["lr_mult"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "losses"),
+    [
+        ({}, [166.312, 185.4691, 110.6562, 152.6012]),
+        ({"objective": "wav2vec2"}, [163.7952, 178.7388, 109.0736, 138.2195]),
+        ({"frontend": "fbank"}, [3754.3738, 4053.7996, 2952.5842, 3268.791]),
+    ],
+)
+def test_the_transformer_has_the_losses_that_it_had_at_e242c7c(changes, losses):
+    """With every dropout on, so that a change in the order of the draws shows too."""
+    stepper = make_stepper(**dict.fromkeys(NO_DROPOUT, 0.2), **changes)
+    for seed, expected in enumerate(losses):
+        batch = make_batch(stepper.objective, seed=seed)
+        (statistics,) = stepper.update([batch], batch.targets.count, 1).statistics
+        assert statistics["loss"][0].item() == pytest.approx(expected, rel=1e-5)

@@ -72,6 +72,7 @@ def print_kernels(stepper: Stepper, load: Workload, alone: Alone) -> None:
         update()
         wait_for(load.device)
     kernels = [row for row in profiler.key_averages() if row.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [row for row in kernels if not row.is_user_annotation]
     busy = sum(row.device_time_total for row in kernels) / 1000
     print(f"One update has {sum(row.count for row in kernels):,} kernels, of {busy:.1f} ms. The longest:")
     for row in sorted(kernels, key=lambda row: -row.device_time_total)[:_PROFILED_KERNELS]:

@@ -98,7 +98,7 @@ def _run_rank(values: Values, sizing: Values | None, place: Place) -> None:
         health = Health(HealthConfig.from_values(values), state, saver, len(train.cuts))
         trainer = Trainer(config, state, build_schedule(values), train, valid, saver, health, stop_request)
         if wants_graphs(values, world) and not trainer.ending():
-            compile_for(state.stepper, train, experiment.folder / "compile-cache")
+            compile_for(state.stepper, train, experiment.folder / "compile-cache", stop_request)
         finished = trainer.run()
         if world.is_main:
             experiment.set_status("finished" if finished else "stopped")

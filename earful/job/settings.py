@@ -1,6 +1,7 @@
 """From the flags that were given to the value of every setting."""
 
 import logging
+import math
 from pathlib import Path
 
 from earful.build import COMPONENTS, RECOGNITION, Choices, choose, section_of
@@ -86,7 +87,8 @@ def resolve(given: Values, resumes: bool = True) -> Values:
     _refuse_contradictions(given)
     fixed, suggested = _inherited(given)
     known = suggested | fixed | given
-    default = _defaults_of_this_run(known, _stored(known) if resumes else {}) | suggested
+    stored = _stored(known) if resumes else {}
+    default = _defaults_of_this_run(known, stored) | suggested
     if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
         default |= {"num_epochs": None, "max_updates": None}
     for name, value in fixed.items():
@@ -100,6 +102,8 @@ def resolve(given: Values, resumes: bool = True) -> Values:
     _refuse_idle_flags(given, values)
     if sizes_itself(given, values, resumes):
         return values
+    if stored and values["preset"] in FULL_SIZE and not given.keys() & {"max_duration", "accum_grad"}:
+        values["max_duration"] = _shared_out(values, stored, defaults(known)["max_duration"])
     return with_max_duration(values["max_duration"], values, given)
 
 
@@ -141,6 +145,19 @@ def _defaults_of_this_run(given: Values, stored: Values) -> Values:
     if current["preset"] in FULL_SIZE:
         kept["max_duration"] = stored["max_duration"]
     return current | kept
+
+
+def _shared_out(values: Values, stored: Values, usual: float) -> float:
+    """A micro-batch that was chosen for other GPUs shrinks, if the update would not stay as it was."""
+    seconds, update = values["max_duration"], values["update_duration"]
+    if not update or seconds == usual or values["world_size"] == stored.get("world_size"):
+        return seconds
+    per_rank = update / values["world_size"]
+    fraction = per_rank / math.ceil(round(per_rank / seconds, 6))
+    if math.isclose(fraction, seconds):
+        return seconds
+    # Below its usual length, fine-tuning might have to leave out cuts that it began with.
+    return max(fraction, min(seconds, usual)) if values["objective"] == RECOGNITION else fraction
 
 
 def _stored(given: Values) -> Values:

@@ -13,7 +13,7 @@ from earful.config import Values
 from earful.data.plan import largest_batches
 from earful.errors import UserError, is_out_of_memory
 from earful.job.task import Task
-from earful.training.rehearsal import rehearse, room_for_updates, unfrozen
+from earful.training.rehearsal import rehearse, release_memory, room_for_updates, unfrozen
 from earful.training.step import Stepper
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,9 @@ def largest(
     fractions = (per_rank / count for count in range(1, int(per_rank / least) + 1))
     options = [seconds for seconds in fractions if seconds <= min(most, _MOST_SECONDS)]
     options = options or [min(most, math.ceil(least))]
-    first = max(stepper.world.gather(bisect_left(options, True, key=suits)))
+    mine = bisect_left(options, True, key=suits)
+    release_memory()
+    first = max(stepper.world.gather(mine))
     if first == len(options):
         raise UserError(
             f"Out of memory, even with {options[-1]:g} s of audio in a micro-batch. Set "
@@ -64,6 +66,7 @@ def largest(
 
 def fits(stepper: Stepper, batches: Iterable[Batch]) -> bool:
     """With a margin, in the costliest pass that the run will make."""
+    release_memory()
     try:
         with room_for_updates(stepper), unfrozen(stepper):
             within_budget = _watch_memory(stepper.world.device)

@@ -91,8 +91,18 @@ class ConvBlock(nn.Module):
         self.guard = guard
 
     def forward(self, x: Tensor, lengths: Tensor | None, loss_weight: Number) -> Tensor:
-        x = self.guard(convolve_time(x, self.conv.weight, self.conv.bias, self.conv.stride[0]), loss_weight)
+        x = self.guard(self._convolve(x), loss_weight)
         return F.gelu(self.norm(x).to(x.dtype))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        conv, (kernel,), (stride,) = self.conv, self.conv.kernel_size, self.conv.stride
+        spare = aligned(kernel, _TAP_TILE, x.device) - kernel
+        if conv.in_channels > 1 or not spare:
+            return convolve_time(x, conv.weight, conv.bias, stride)
+        patches, taps = (
+            F.pad(part, (0, spare)) for part in (x[..., 0].unfold(1, kernel, stride), conv.weight[:, 0])
+        )
+        return F.linear(patches, taps, conv.bias)
 
 
 class GroupNormBlock(nn.Module):

@@ -14,8 +14,9 @@ from earful import atomic
 from earful.batch import Batch
 from earful.errors import UserError, explain, is_out_of_memory
 from earful.training.gradient_check import find_difference
-from earful.training.graphs import Graphs, graphs_compiled
-from earful.training.rehearsal import rehearse, room_for_updates, unfrozen
+from earful.training.graphs import Graphs, Stopped, graphs_compiled
+from earful.training.rehearsal import rehearse, release_memory, room_for_updates, unfrozen
+from earful.training.signals import StopRequest
 from earful.training.step import Stepper
 from earful.training.trial import wait_for
 from earful.training.world import World
@@ -27,7 +28,13 @@ _MOST_SETS_OF_GRAPHS = 3  # Single rows need a set of their own. A set for each 
 _LONGEST_CAUSE = 400
 
 
-def switch_to_graphs(stepper: Stepper, sample: Batch, shapes: Iterator[Batch], cache: Path | None) -> None:
+def switch_to_graphs(
+    stepper: Stepper,
+    sample: Batch,
+    shapes: Iterator[Batch],
+    cache: Path | None,
+    stop_request: StopRequest | None = None,
+) -> None:
     """`shapes` covers those of the run. Kernels are tuned and checked on the first; `sample` is smaller.
 
     Every rank must call it. A later batch that fits no graph runs eagerly, so the compiler cannot end a run.
@@ -39,17 +46,22 @@ def switch_to_graphs(stepper: Stepper, sample: Batch, shapes: Iterator[Batch], c
     logger.info(
         "Compiling the model%s.", f", with the cache in {cache}" if from_cache else ". It takes minutes"
     )
-    stepper.graphs, graphs, problem, gain = None, Graphs(stepper.objective), None, None
+    stepper.graphs, graphs, problem, gain = None, Graphs(stepper.objective, stop_request), None, None
     try:
         with room_for_updates(stepper):
             gain = _build(
                 stepper, graphs, shapes, sample, timed=not (required or stepper.config.deterministic)
             )
+    except Stopped:
+        pass
     except Exception as error:  # The compiler fails in many ways, and none may cost the run.
         logger.debug("Compiling failed.", exc_info=True)
         problem = _cause(error)
 
-    problems, gains = zip(*world.gather((problem, gain)), strict=True)
+    release_memory()
+    problems, gains, stops = zip(*world.gather((problem, gain, bool(stop_request))), strict=True)
+    if any(stops):  # The trainer stops at once.
+        return
     if failed := [rank for rank, problem in enumerate(problems) if problem]:
         where = f" on rank {failed[0]}" if world.size > 1 else ""
         message = f"Compiling failed{where}: {problems[failed[0]].rstrip('.')}."

@@ -17,13 +17,13 @@ _OLDEST_IN_CUDA_13, _FIRST_BEYOND_CUDA_12_6 = 7.5, 10.0  # Compute capabilities.
 _VERSION = "2.11.0"  # It has builds for CUDA 12.6, 12.8 and 13.0.
 
 
-def uses_gpu(device: str) -> bool:
+def uses_gpu(device: str, local_rank: int = 0) -> bool:
     """`device` is the value of --device. A GPU that torch cannot use is never passed over in silence."""
     if device == "cpu":
         return False
     with warnings.catch_warnings(action="ignore"):  # torch's own, about what is diagnosed here.
         if torch.cuda.is_available():
-            _check_kernels()
+            _check_kernels(local_rank % torch.cuda.device_count())
             return True
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDING
     if not hidden and (name := _ask_driver("name")):
@@ -37,15 +37,16 @@ def uses_gpu(device: str) -> bool:
     return False
 
 
-def _check_kernels() -> None:
+def _check_kernels(index: int) -> None:
     """A kernel runs on later cards of its major version, and PTX (`compute_`) on all later ones."""
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))  # None with ROCm.
-    for index in range(torch.cuda.device_count() if built else 0):
-        major, minor = torch.cuda.get_device_capability(index)
-        earlier = [(kind, int(number)) for kind, number in built if int(number) <= 10 * major + minor]
-        if not any(kind == "compute" or number // 10 == major for kind, number in earlier):
-            problem = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}"
-            _refuse(problem, major + minor / 10, _number(_ask_driver("driver_version")))
+    major, minor = torch.cuda.get_device_capability(index)
+    earlier = [(kind, int(number)) for kind, number in built if int(number) <= 10 * major + minor]
+    if built and not any(kind == "compute" or number // 10 == major for kind, number in earlier):
+        problem = (
+            f"torch {torch.__version__} has no kernels for GPU {index}, a {torch.cuda.get_device_name(index)}"
+        )
+        _refuse(problem, major + minor / 10, _number(_ask_driver("driver_version")))
 
 
 def _refuse(problem: str, capability: float | None, driver: float | None) -> NoReturn:

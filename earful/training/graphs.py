@@ -11,12 +11,18 @@ from torch import Tensor, nn
 
 from earful.layers.graph import marked_methods
 from earful.layers.transfer import send
+from earful.training.signals import StopRequest
 
 BACKEND: str | Callable[..., Any] = "inductor"
 
 
+class Stopped(Exception):
+    """A stop was requested before all graphs were compiled."""
+
+
 class Graphs:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, stop_request: StopRequest | None = None) -> None:
+        self._stop_request = stop_request
         self.closed = False  # Then nothing more is compiled: a call that no graph fits runs eagerly.
         marks = [(part, *mark) for part in model.modules() for mark in marked_methods(type(part)).items()]
         self.drawing = [part for part, _, mark in marks if mark.draws]
@@ -37,8 +43,9 @@ class Graphs:
             for attributes, name, _ in self._overrides:
                 del attributes[name]
 
-    @staticmethod
-    def _run(compiled: Callable[..., Any], part: nn.Module, *arguments: Any) -> Any:
+    def _run(self, compiled: Callable[..., Any], part: nn.Module, *arguments: Any) -> Any:
+        if self._stop_request and not self.closed:
+            raise Stopped
         return compiled(part, *(_as_input(argument, arguments[0].device) for argument in arguments))
 
 

@@ -1,5 +1,6 @@
 """Passes before the first update. They change no weight and involve no other rank."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ def unfrozen(stepper: Stepper) -> Iterator[None]:
 
 @contextmanager
 def room_for_updates(stepper: Stepper) -> Iterator[None]:
-    """Occupy what an update needs besides one pass, and hand all memory back afterwards.
+    """Occupy what an update needs besides one pass.
 
     That is the gradients of earlier micro-batches, DDP's buckets, and the moments if they do not exist yet.
     """
@@ -49,4 +50,9 @@ def room_for_updates(stepper: Stepper) -> Iterator[None]:
     finally:
         held.clear()
         stepper.clear_gradients()
-        torch.cuda.empty_cache()
+
+
+def release_memory() -> None:
+    """NCCL allocates outside torch's cache. Call it when no exception is alive, as those hold activations."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -38,9 +38,15 @@ class Saver:
             return
         self.wait()
         version = self._state.progress, self._state.awaiting_validation
-        checkpoint = None if version == self._written else self._snapshots.take(self._state.to_checkpoint())
+        self._take_claim()
+        try:
+            checkpoint = (
+                None if version == self._written else self._snapshots.take(self._state.to_checkpoint())
+            )
+        except Exception:
+            self._claim.unlink()
+            raise
         self._written = version
-        self._claim.touch()
         # A daemon, as a second Ctrl-C does not wait for the checkpoint.
         self._writer = threading.Thread(target=self._write, args=(checkpoint, names), daemon=True)
         self._writer.start()
@@ -95,14 +101,17 @@ class Saver:
         self.experiment.save(checkpoint, names)
         logger.info("Saved %s.", ", ".join(str(self.experiment.folder / name) for name in names or [LAST]))
 
-    @contextmanager
-    def _claimed(self) -> Iterator[None]:
+    def _take_claim(self) -> None:
         deadline = time.monotonic() + _LONGEST_WRITE
         while time.monotonic() < deadline:
             with suppress(FileExistsError):
                 self._claim.touch(exist_ok=False)
-                break
+                return
             time.sleep(0.1)
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        self._take_claim()
         try:
             yield
         finally:

@@ -188,7 +188,10 @@ class Trainer:
         try:
             loss = self._validate()
         except Exception:
-            self.saver.rescue(names)
+            try:
+                self.saver.rescue(names)
+            except Exception as error:  # It must not hide the cause.
+                logger.warning("The run could not be saved: %s", error)
             raise
         if loss is not None:
             self.state.awaiting_validation, best = None, self.state.best_valid_loss

@@ -71,7 +71,7 @@ class World:
 
 def join(place: Place, device: str = "auto") -> World:
     """`device` is the value of --device."""
-    chosen = _take_gpu(place) if uses_gpu(device) else torch.device("cpu")
+    chosen = _take_gpu(place) if uses_gpu(device, place.local_rank) else torch.device("cpu")
     if "OMP_NUM_THREADS" not in os.environ and place.local_size > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
     return World(chosen) if place.size == 1 else connect(place, chosen)
