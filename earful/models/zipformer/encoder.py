@@ -50,7 +50,8 @@ class Stack(nn.Module):
             return self._run_layers(x, lengths, table, kept_halves)
         groups = extend_with_edges(x, lengths, 0, -frames % factor).unflatten(1, (-1, factor))
         reduced = (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
-        table = table.narrow(0, frames - reduced.size(1), 2 * reduced.size(1))
+        # The middle of the table. The ONNX exporter cannot follow the length of a slice.
+        table = table[torch.arange(frames - reduced.size(1), frames + reduced.size(1), device=x.device)]
         lengths = None if lengths is None else -(-lengths // factor)
         reduced = self._run_layers(reduced, lengths, table, kept_halves)
         repeated = reduced[:, :, None].expand(-1, -1, factor, -1).flatten(1, 2)
