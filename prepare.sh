@@ -20,49 +20,33 @@
 #
 # With one stage selected, further FLAGS go to its command:
 #   ./prepare.sh --stage 1 --num-clusters 200
-set -euo pipefail
+set -eo pipefail
 # shellcheck source=local/stages.sh
 source "$(dirname "$0")/local/stages.sh"
-cd "$(dirname "$0")"
-source local/environment.sh
 
-stage=0 stop_stage=100 data_dir="" exp_dir=""
-options="corpus stage stop_stage data_dir exp_dir $reading_options"
-parse_options "$@"
+parse_options "" "$@"
 check_stages 2
 ((${#extra[@]} == 0 || stage == stop_stage)) ||
   fail "${extra[0]} is not an option of prepare.sh. To pass it on, select one stage. See $0 --help."
 choose_folders
 use_environment ""
+manifests="$data_dir/manifests"
 
 if begin_stage 0 "manifests"; then
-  python -m earful prepare "${corpora[@]}" \
-    --manifest-dir "$data_dir/manifests" \
-    ${reading[@]+"${reading[@]}"} \
-    ${extra[@]+"${extra[@]}"}
+  earful prepare "${corpora[@]}" --manifest-dir "$manifests" "${reading[@]}" "${extra[@]}"
 fi
 
+# Sets $has_transcripts and $mfcc_flags. The labels suit the preset that the corpus would get on a GPU.
+make_plan --device cuda --stage mfcc "$data_dir/labels"
+
 if begin_stage 1 "labels"; then
-  # A corpus large enough for the base preset gets the published labels. Labels that exist stay as they are.
-  features=()
-  if [[ ! -f "$data_dir/labels/info.json" && ! "${extra[*]:-}" =~ --(from-fairseq|checkpoint) ]] &&
-    [[ $(python -m local.choose_preset "${corpora[*]}" "$data_dir/manifests" --device cuda) == small ]]; then
-    features=(--normalize-features 1)
-  fi
-  python -m earful label \
-    ${features[@]+"${features[@]}"} \
-    --manifest-dir "$data_dir/manifests" \
-    --label-dir "$data_dir/labels" \
-    ${extra[@]+"${extra[@]}"}
+  earful label --manifest-dir "$manifests" --label-dir "$data_dir/labels" "${mfcc_flags[@]}" "${extra[@]}"
 fi
 
 if begin_stage 2 "BPE model"; then
-  if python local/has_transcripts.py "$data_dir/manifests"; then
-    python -m earful bpe \
-      --manifest-dir "$data_dir/manifests" \
-      --bpe-model "$data_dir/bpe.model" \
-      ${extra[@]+"${extra[@]}"}
+  if $has_transcripts; then
+    earful bpe --manifest-dir "$manifests" --bpe-model "$data_dir/bpe.model" "${extra[@]}"
   else
-    echo "Skipped, as $data_dir/manifests has no training transcripts."
+    echo "Skipped, as $manifests has no training transcripts."
   fi
 fi

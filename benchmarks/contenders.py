@@ -7,7 +7,6 @@ The Transformers have dropout 0.1 and fused AdamW; the Zipformer has its own dro
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +14,18 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
-from earful.build import COMPONENTS, build_objective, build_optimizer, choose
-from earful.config import Values
-from earful.layers.linear import Linear
+from earful.build.model import ModelSettings
+from earful.build.situation import Situation
+from earful.models.transformer.linear import Linear
 from earful.objectives.masking import span_mask
-from earful.presets import preset_values
-from earful.training.device import choose_dtype, tune_for_training
+from earful.progress import Occasion, Progress
+from earful.runtime.device import choose_dtype, tune_for_training
+from earful.runtime.world import World
 from earful.training.step import StepConfig, Stepper
 from earful.training.trial import synthetic_batch
-from earful.training.world import World
 
 Update = Callable[[], object]
+Flags = dict[str, object]  # By the names of their settings.
 MATRIX_PRODUCTS = 20
 _CLASSES = 504
 
@@ -49,24 +49,24 @@ class Workload:
         return 0.1 * torch.randn(self.rows, self.samples)
 
 
-def _settings(load: Workload, flags: Values) -> Values:
-    choices = choose(flags)
-    values = preset_values(choices["preset"], [choices[kind] for kind in COMPONENTS]) | choices
-    return values | {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision} | flags
+def _settings(load: Workload, flags: Flags) -> tuple[ModelSettings, StepConfig]:
+    situation = Situation.of(flags)
+    trial = {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision}
+    values = situation.defaults() | situation.choices.to_values() | trial | flags
+    return ModelSettings.from_values(values), StepConfig.from_values(values)
 
 
-def earful(load: Workload, **flags: Any) -> Update:
+def earful(load: Workload, flags: Flags) -> Update:
     """The trainer's own `Stepper`, with the preset's settings.
 
     The Zipformer's regularisers act most often when a run begins, so it is timed at its slowest.
     """
-    return updates(stepper(load, **flags), load)
+    return updates(stepper(load, flags), load)
 
 
-def stepper(load: Workload, world: World | None = None, **flags: Any) -> Stepper:
-    values = _settings(load, flags)
-    config, objective = StepConfig.from_values(values), build_objective(values)
-    return Stepper(config, objective, build_optimizer(values), world or World(load.device))
+def stepper(load: Workload, flags: Flags, world: World | None = None) -> Stepper:
+    model, step = _settings(load, flags)
+    return Stepper(step, model.build(), model.build_optimizer(), world or World(load.device))
 
 
 def noise(stepper: Stepper, load: Workload) -> Batch:
@@ -77,15 +77,17 @@ def noise(stepper: Stepper, load: Workload) -> Batch:
 
 def updates(stepper: Stepper, load: Workload) -> Update:
     batch, seeds = noise(stepper, load), count()
-    return lambda: stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, rate_factor=0.01)
+    return lambda: stepper.update(
+        [replace(batch, seed=next(seeds))], batch.targets.count, Progress(), rate_factor=0.01
+    )
 
 
-def useful_operations(load: Workload, **flags: Any) -> float:
+def useful_operations(load: Workload, flags: Flags) -> float:
     """Those of the matrix products and convolutions. The backward pass has twice the forward pass's."""
-    objective = build_objective(_settings(load, flags)).to("meta").eval()
+    objective = _settings(load, flags)[0].build().to("meta").eval()
     batch = synthetic_batch(objective, load.rows, load.samples, _CLASSES).map(lambda part: part.to("meta"))
     with FlopCounterMode(display=False) as counter:
-        objective(batch)
+        objective(batch, Occasion(Progress()))
     return 3 * counter.get_total_flops()
 
 

@@ -42,8 +42,8 @@ def main() -> None:
     for peer, (build, models) in HEATS.items():
         theirs = measure(build, load)
         print(f"{peer:<26}{theirs:6.2f} GiB", flush=True)
-        for name, settings in models.items():
-            ours = measure(partial(contenders.earful, **settings), load)
+        for name, model in models.items():
+            ours = measure(partial(contenders.earful, flags=model), load)
             print(f"{name:<26}{ours:6.2f} GiB, {ours / theirs:.2f} of that", flush=True)
 
 

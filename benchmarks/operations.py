@@ -21,7 +21,7 @@ import torch
 from benchmarks.synthetic import write_corpus
 from earful.cli.main import main as earful
 from earful.progress import Progress
-from earful.training import graphs
+from earful.training.compiling import graphs
 from earful.training.reporter import Reporter
 
 _NARROW_TRANSFORMER = (
@@ -77,7 +77,7 @@ def count(model: str, corpus: Path, compile: bool = True, updates: int = 100) ->
         mock.patch.object(Reporter, "advance", after_update),
         mock.patch.object(graphs, "BACKEND", "aot_eager"),
         redirect_stdout(io.StringIO()),
-        mock.patch("earful.job.settings.logger"),  # It would warn of so small an update.
+        mock.patch("earful.train.job.logger"),  # It would warn of so small an update.
     ):
         earful(["pretrain", "--manifest-dir", str(corpus), "--exp-dir", exp, *labels, *flags.split()])
     names = [name for event in profiler.events() or [] if not event.cpu_parent for name in _launches(event)]

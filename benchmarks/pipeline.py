@@ -14,24 +14,25 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.race import DEVICE, describe_hardware, race
+from earful.audio.inspection import clips_of
+from earful.audio.reading import read_audio
 from earful.batch import SAMPLE_RATE
-from earful.build import build_objective
+from earful.build.run import Run
+from earful.build.situation import Situation
 from earful.cli.main import main as earful
-from earful.data.audio import read_audio
 from earful.data.cuts import CutTable, read_cuts
-from earful.data.inspection import clips_of
 from earful.data.loader import CroppingLoader
 from earful.data.manifest import find_manifests
 from earful.data.plan import CropConfig
-from earful.decoding.transcriber import Transcriber
+from earful.decoding.transcriber import SearchConfig, Transcriber
+from earful.experiment.folder import LAST, CheckpointConfig, Experiment
+from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
-from earful.job.settings import defaults
 from earful.labeling.clustering import nearest
 from earful.labeling.features import mfcc_features
 from earful.progress import Progress
+from earful.runtime.device import keep_heap
 from earful.training.average import ModelAverage
-from earful.training.device import keep_heap
-from earful.training.experiment import LAST, CheckpointConfig, Experiment
 from earful.training.reporter import Reporter
 from earful.training.saver import Saver
 from earful.training.state import RunState
@@ -44,7 +45,7 @@ _WARM_UP, _SAVES = 2, 3
 def trainer(cuts: CutTable, folder: Path) -> None:
     """`earful pretrain` itself, which pauses after each update for one of the bare step."""
     load = contenders.Workload(7, 12.5, DEVICE, "bf16")
-    bare = contenders.earful(load, objective="wav2vec2")
+    bare = contenders.earful(load, {"objective": "wav2vec2"})
     laps: list[tuple[float, float, float]] = []  # Audio so far; when the update ended; when the next began.
 
     def take_turn(_: Reporter, progress: Progress) -> None:
@@ -67,10 +68,10 @@ def trainer(cuts: CutTable, folder: Path) -> None:
 
 def checkpoint(cuts: CutTable, folder: Path) -> None:
     load = contenders.Workload(1, 1, DEVICE, "bf16")
-    stepper, average = contenders.stepper(load), ModelAverage(1)
+    stepper, average = contenders.stepper(load, {}), ModelAverage(1)
     contenders.updates(stepper, load)()
     average.sample(stepper.objective, 1)
-    time_checkpoints(RunState(stepper, average, {}, {}, 1), folder)
+    time_checkpoints(RunState(stepper, average, {}, 1), folder)
 
 
 def time_checkpoints(state: RunState, folder: Path) -> None:
@@ -90,7 +91,7 @@ def time_checkpoints(state: RunState, folder: Path) -> None:
 
 def loader(cuts: CutTable, folder: Path) -> None:
     with torch.device("meta"):
-        drawer = build_objective(defaults({"objective": "wav2vec2"})).target_drawer()
+        drawer = Run.by_default(Situation.of({"objective": "wav2vec2"})).model.build().target_drawer()
     loader = CroppingLoader(cuts.take(cuts.samples >= 2 * SAMPLE_RATE), drawer, CropConfig())
     plan = [planned for epoch in range(3) for planned in loader.plan(0, epoch)]
     for loader.workers in (1, 2):
@@ -111,7 +112,12 @@ def mfcc(cuts: CutTable, folder: Path) -> None:
 
 
 def _our_transcriber(paths: list[str]) -> Callable[[], object]:
-    transcriber = Transcriber(open_model(Path(_PUBLIC_MODEL)), Path(_PUBLIC_MODEL), {"precision": "fp32"})
+    transcriber = Transcriber(
+        open_model(Path(_PUBLIC_MODEL)),
+        Path(_PUBLIC_MODEL),
+        SearchConfig(),
+        InferenceConfig(precision="fp32"),
+    )
 
     def run() -> list[str]:
         with clips_of(paths) as clips:

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import contenders
-from benchmarks.contenders import MATRIX_PRODUCTS, Update, Workload
+from benchmarks.contenders import MATRIX_PRODUCTS, Flags, Update, Workload
 from benchmarks.race import DEVICE, Contender, describe_hardware, race
-from earful.config import Values
-from earful.training.device import keep_heap
+from earful.runtime.device import keep_heap
 
 # peer -> (its update, the flags of each of our models that it is compared with)
-HEATS: dict[str, tuple[Callable[..., Update], dict[str, Values]]] = {
+HEATS: dict[str, tuple[Callable[..., Update], dict[str, Flags]]] = {
     "transformers": (contenders.transformers_wav2vec2, {"wav2vec 2.0 Base": {"objective": "wav2vec2"}}),
     "torchaudio": (
         contenders.torchaudio_hubert,
@@ -38,7 +37,7 @@ def run_heat(peer: str, load: Workload, rounds: int, compile: bool, tuned: bool)
     if compile:
         peers[f"{peer}, compiled"] = partial(build, load, compile=True)
         models = models | {f"{name}, compiled": flags | {"compile": True} for name, flags in models.items()}
-    ours = {name: partial(contenders.earful, load, **flags) for name, flags in models.items()}
+    ours = {name: partial(contenders.earful, load, flags) for name, flags in models.items()}
     times = race({"matrix": partial(contenders.matrix_products, load), **peers, **ours}, rounds)
     median = {name: statistics.median(seconds) for name, seconds in times.items()}
     rate = MATRIX_PRODUCTS * 2 * contenders.matrix_size(load) ** 3 / median["matrix"]
@@ -46,7 +45,7 @@ def run_heat(peer: str, load: Workload, rounds: int, compile: bool, tuned: bool)
     for name in [*peers, *ours]:
         line = f"{name:<34}{median[name]:7.3f} s ({min(times[name]):.3f}–{max(times[name]):.3f})"
         if name in ours:
-            operations = contenders.useful_operations(load, **models[name])
+            operations = contenders.useful_operations(load, models[name])
             ratios = ", ".join(f"{median[rival] / median[name]:.2f} ×" for rival in peers)
             share = operations / median[name] / rate
             line += f"  {ratios};  {operations / 1e9:,.0f} GFLOP, {share:.0%} of that rate"

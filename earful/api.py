@@ -1,7 +1,7 @@
 """A pretrained model as a part of someone else's. docs/python.md describes it."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -10,22 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.build import load_backbone
+from earful.build.model import BackboneSettings, load_backbone
+from earful.config import Settings
 from earful.errors import UserError
 from earful.interop.sources import announce_exceptions, open_model
 from earful.layers.padding import padding_mask, zero_padding
 from earful.models.backbone import Embedded
+from earful.models.conv_frontend import ConvFrontendConfig
+from earful.models.transformer.encoder import TransformerConfig
+from earful.models.zipformer.timetable import TimetableConfig
 from earful.objectives.masking import MaskConfig, padded_span_mask
-from earful.progress import Progress
+from earful.progress import AFTER_TRAINING
 
 Lengths = Tensor | Sequence[int] | None
-# Whatever pretraining used, another program expects plain gradients and every layer.
-_WITHOUT_TRAINING_TRICKS = {
-    "feature_grad_mult": 1.0,
-    "conv_grad_scale": 1.0,
-    "conv_abs_limit": 0.0,
-    "regularisers": False,
-}
 
 
 class SpeechModel(nn.Module):
@@ -40,10 +37,12 @@ class SpeechModel(nn.Module):
         self._masks = MaskConfig(mask_prob, mask_length)
         checkpoint = open_model(source)
         announce_exceptions(checkpoint)
-        if layerdrop and checkpoint["settings"]["encoder"] != "transformer":
+        stored = BackboneSettings.of(checkpoint)
+        if layerdrop and not isinstance(stored.encoder, TransformerConfig):
             raise UserError(f"layerdrop needs a Transformer, and {source} has none. Leave it out.")
-        self.backbone = load_backbone(checkpoint, _WITHOUT_TRAINING_TRICKS | {"encoder_layerdrop": layerdrop})
-        self.backbone.clock.progress = Progress(audio_seconds=math.inf)  # Dropout has its final rate.
+        parts = (_without_training_tricks(part, layerdrop) for part in (stored.frontend, stored.encoder))
+        plain = BackboneSettings(replace(stored.common, feature_grad_mult=1.0), *parts)
+        self.backbone = load_backbone(checkpoint, plain)
         self.backbone.mask_vector.requires_grad_(mask_prob > 0)  # DDP rejects an unused parameter.
         self.num_layers: int = self.backbone.encoder.num_layers
         self.output_dim: int = self.backbone.encoder.output_dim
@@ -54,7 +53,7 @@ class SpeechModel(nn.Module):
         if layer is not None and layer not in range(1, self.num_layers + 1):
             raise UserError(f"layer must be from 1 to {self.num_layers}, or None; it is {layer}.")
         embedded, x = self._embed(waveforms, lengths)
-        return embedded.trim(self.backbone.encoder(x, embedded.lengths, layer))
+        return embedded.trim(self.backbone.encoder(x, embedded.lengths, AFTER_TRAINING, layer))
 
     def extract_features(
         self, waveforms: Tensor, lengths: Lengths = None, layer: int | None = None
@@ -65,7 +64,8 @@ class SpeechModel(nn.Module):
     def extract_layers(self, waveforms: Tensor, lengths: Lengths = None) -> tuple[list[Tensor], Tensor]:
         """The outputs of all `num_layers` layers."""
         embedded, x = self._embed(waveforms, lengths)
-        trimmed = [embedded.trim(output) for output in self.backbone.encoder.each_layer(x, embedded.lengths)]
+        outputs = self.backbone.encoder.each_layer(x, embedded.lengths, AFTER_TRAINING)
+        trimmed = [embedded.trim(output) for output in outputs]
         return [features for features, _ in trimmed], trimmed[0][1]
 
     def freeze_frontend(self) -> Self:
@@ -103,8 +103,17 @@ class SpeechModel(nn.Module):
             mask = padded_span_mask(
                 frames, count_frames(samples), self._masks.mask_prob, self._masks.mask_length, rng
             ).to(waveforms.device)
-        embedded = backbone.embed(waveforms, lengths, mask)
+        embedded = backbone.embed(waveforms, AFTER_TRAINING, lengths, mask)
         return embedded, backbone.encoder_input(embedded, mask)
+
+
+def _without_training_tricks(part: Settings, layerdrop: float) -> Settings:
+    """Whatever pretraining used, another program expects plain gradients and every layer."""
+    if isinstance(part, ConvFrontendConfig):
+        return replace(part, conv_grad_scale=1.0, conv_abs_limit=0.0)
+    if isinstance(part, TransformerConfig):
+        return replace(part, encoder_layerdrop=layerdrop)
+    return replace(part, regularisers=False) if isinstance(part, TimetableConfig) else part
 
 
 class WeightedSum(nn.Module):

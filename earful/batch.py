@@ -29,8 +29,40 @@ class Targets:
     transcripts: tuple[Transcript, ...] = ()
 
 
-# (rows, samples per row, each row's frame labels or transcript, generator) -> targets
-TargetDrawer = Callable[[int, int, Sequence[Any], np.random.Generator], Targets]
+@dataclass(frozen=True)
+class Needs:
+    """What an objective draws its targets from, besides the shape of the micro-batch."""
+
+    labels: bool = False  # Its settings then derive from `LabelledConfig`.
+    transcripts: bool = False
+    audio: bool = False
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A micro-batch in a data worker. What the objective did not ask for is empty."""
+
+    rows: int
+    samples: int
+    labels: Sequence[np.ndarray] = ()  # Each row's, at 50 Hz.
+    transcripts: Sequence[Transcript] = ()
+    audio: Sequence[np.ndarray] = ()
+
+
+@dataclass(frozen=True)
+class TargetDrawer:
+    """An objective's part in the data workers."""
+
+    needs: Needs
+    draw: Callable[[Examples, np.random.Generator], Targets]
+
+    def __call__(self, audio: np.ndarray, annotations: Sequence[Any], rng: np.random.Generator) -> Targets:
+        """`audio` is (rows, samples), and `annotations` has each row's labels or transcript."""
+        needs, (rows, samples) = self.needs, audio.shape
+        labels, transcripts = (annotations if needed else () for needed in (needs.labels, needs.transcripts))
+        return self.draw(
+            Examples(rows, samples, labels, transcripts, list(audio) if needs.audio else ()), rng
+        )
 
 
 @dataclass(frozen=True)

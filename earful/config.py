@@ -1,16 +1,20 @@
 """Settings are frozen dataclasses. Each field is one flag, and one entry in a checkpoint."""
 
 import dataclasses
+import logging
 import math
 import operator
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from earful.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,15 @@ class Rules:
     architecture: bool = False  # Weights trained with one value mean nothing with another.
     # When the setting has an effect: in words, and as a test on a namespace of all settings.
     needs: tuple[str, Callable[[Any], object]] | None = None
+    may_be_idle: bool = False  # Commands written for icefall have it, so without an effect it only warns.
+
+    def check(self, name: str, value: object) -> None:
+        for item in value if isinstance(value, tuple) else [value]:
+            if item is not None and (demand := _unmet_demand(item, self)):
+                raise UserError(f"{flag(name)} must be {demand}, not {spell(value)}.")
 
 
-# Every setting of a run by name, as checkpoints store them.
+# Settings by name, as flags are parsed and as files store them. Everything else takes the dataclasses.
 Values = dict[str, Any]
 
 
@@ -61,12 +71,12 @@ def spell(value: Any) -> str:
 class Settings:
     """Base of all settings. An instance that exists is valid."""
 
+    # The fields whose flags were given.
+    typed: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, compare=False, repr=False)
+
     def __post_init__(self) -> None:
         for name, rules in self.rules().items():
-            value = getattr(self, name)
-            for item in value if isinstance(value, tuple) else [value]:
-                if item is not None and (demand := _unmet_demand(item, rules)):
-                    raise UserError(f"{flag(name)} must be {demand}, not {spell(value)}.")
+            rules.check(name, getattr(self, name))
         self.check()
 
     def check(self) -> None:
@@ -74,37 +84,75 @@ class Settings:
 
     @classmethod
     def rules(cls) -> dict[str, Rules]:
-        return {field.name: field.metadata["rules"] for field in dataclasses.fields(cls)}
+        return {field.name: field.metadata["rules"] for field in dataclasses.fields(cls) if field.metadata}
 
     @classmethod
     def kind(cls, name: str) -> Any:
         """The type of a field, without its `| None`."""
-        hint = typing.get_type_hints(cls)[name]
+        hint = _type_hints(cls)[name]  # type: ignore[arg-type]
         return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> Self:
+    def from_values(cls, values: Mapping[str, Any], typed: Collection[str] = ()) -> Self:
         """Pick this class's fields from parsed flags or stored values. Absent ones take their defaults."""
-        names = [name for name in cls.rules() if name in values]
-        return cls(**{name: _from_plain(values[name], cls.kind(name)) for name in names})
+        own = {name: _from_plain(values[name], cls.kind(name)) for name in cls.rules() if name in values}
+        return cls(**own, typed=frozenset(own).intersection(typed))
 
     @classmethod
     def from_flags(cls, given: Mapping[str, Any]) -> Self:
         """As `from_values`, but a flag that would have no effect is refused."""
-        settings = cls.from_values(given)
-        for name, rules in cls.rules().items():
-            if name in given and (lacking := unmet_need(rules, settings.to_values())):
-                raise UserError(f"{flag(name)} has no effect here: it needs {lacking}. Leave it out.")
+        settings = cls.from_values(given, typed=given)
+        refuse_idle([settings])
         return settings
+
+    def with_defaults(self, stored: Mapping[str, Any]) -> Self:
+        """The fields that were not typed take these values, where there are any."""
+        return self.from_values({**stored, **{name: getattr(self, name) for name in self.typed}}, self.typed)
 
     def to_values(self) -> Values:
         """The fields as JSON holds them."""
         return {name: _to_plain(getattr(self, name)) for name in self.rules()}
 
 
-def unmet_need(rules: Rules, values: Values) -> str | None:
-    """What a setting lacks to have any effect."""
-    return rules.needs[0] if rules.needs and not rules.needs[1](types.SimpleNamespace(**values)) else None
+@dataclass(frozen=True)
+class Tree:
+    """Base of the dataclasses whose fields are settings, or trees of them."""
+
+    def parts(self) -> list[Settings]:
+        branches = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return [part for b in branches if b for part in (b.parts() if isinstance(b, Tree) else [b])]
+
+    def to_values(self) -> Values:
+        return {name: value for part in self.parts() for name, value in part.to_values().items()}
+
+    def architecture(self) -> Values:
+        """The settings that weights depend on."""
+        names = {name for part in self.parts() for name, rules in part.rules().items() if rules.architecture}
+        return {name: value for name, value in self.to_values().items() if name in names}
+
+
+def refuse_idle(parts: Collection[Settings], others: Iterable[tuple[str, Rules, str]] = ()) -> None:
+    """Refuse typed flags that would have no effect.
+
+    `others` holds further ones that the caller knows to be idle: the name, the rules and what is lacking.
+    """
+    everything = types.SimpleNamespace(**{n: getattr(part, n) for part in parts for n in part.rules()})
+    unmet = [
+        (name, rules, rules.needs[0])
+        for part in parts
+        for name, rules in part.rules().items()
+        if name in part.typed and rules.needs and not rules.needs[1](everything)
+    ]
+    for name, rules, lacking in dict.fromkeys([*others, *unmet]):
+        message = f"{flag(name)} has no effect here: it needs {lacking}."
+        if not rules.may_be_idle:
+            raise UserError(f"{message} Leave it out.")
+        logger.warning("%s", message)
+
+
+@cache
+def _type_hints(section: type) -> dict[str, Any]:
+    return typing.get_type_hints(section)
 
 
 def _unmet_demand(value: Any, rules: Rules) -> str | None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime", "m4a": "av"}  # As in pyproject.toml.
+_EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime"}  # As in pyproject.toml.
 _OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|ALLOC_FAILED")
 _LOST_PEER = re.compile("Connection (closed|reset) by peer")
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earful.audio.reading import Clip
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
 from earful.config import setting
-from earful.data.audio import Clip
 from earful.data.plan import padded_lengths
 from earful.layers.alignment import has_tensor_cores
 from earful.layers.transfer import send
 from earful.models.backbone import Backbone
-from earful.prefetch import prefetch, read_ahead
-from earful.training.device import DeviceConfig, choose_dtype, tune
-from earful.training.world import Place
+from earful.runtime.device import DeviceConfig, choose_dtype, tune
+from earful.runtime.prefetch import prefetch, read_ahead
+from earful.runtime.world import Place
 
 _CPU_BATCH = 20  # Seconds. A CPU gains nothing from more, and computes the padding.
 _GPU_BATCH_PER_GIB, _LARGEST_GPU_BATCH = 10, 600  # A second takes up to 25 MB.

@@ -1,29 +1,49 @@
 """All that the trainer knows about a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import nn
 
-from earful.batch import Batch, Loss, TargetDrawer
-from earful.progress import Clock
+from earful.batch import Batch, Examples, Loss, Needs, TargetDrawer, Targets
+from earful.config import Settings, setting
+from earful.defaults import Default
+from earful.progress import Occasion, Progress
+
+
+@dataclass(frozen=True)
+class LabelledConfig(Settings):
+    """The labels settle this before the model is built."""
+
+    num_classes: int | None = setting(
+        None, "rows of the head; none: as many as the labels have clusters", at_least=2, architecture=True
+    )
 
 
 class Objective(nn.Module, ABC):
     """A backbone with a head and a loss."""
 
-    clock: Clock
+    needs: ClassVar[Needs] = Needs()
+    defaults: ClassVar[Sequence[Default]] = ()  # Laid over the preset.
 
     @abstractmethod
-    def target_drawer(self) -> TargetDrawer:
-        """Return the function that data workers call for each micro-batch. It holds no weights."""
+    def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
+        """Masks, negatives and the like. Data workers call it ahead of time, so it must read no weight."""
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Loss:
+    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
         """Return the loss summed over the batch's targets."""
 
-    @property
-    def partly_frozen(self) -> bool:
+    def target_drawer(self) -> TargetDrawer:
+        return TargetDrawer(self.needs, self.draw_targets)
+
+    def after_update(self, progress: Progress) -> None:
+        """Called on every rank, once after each applied update, which `progress` counts."""
+
+    def partly_frozen(self, progress: Progress) -> bool:
         """Whether trainable parameters are, for now, meant to get no gradient."""
         return False
 
@@ -31,7 +51,7 @@ class Objective(nn.Module, ABC):
         """Lines for the log, gathered in validation."""
         return []
 
-    def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
+    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
         """Turn the means of the statistics into what is logged, which must include `accuracy`."""
         return {name: float(mean) for name, mean in means.items() if mean.ndim == 0}
 

@@ -1,5 +1,6 @@
 """How far a run has come: the one input of every schedule."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -22,13 +23,16 @@ class Progress:
         return self.updates + self.skipped
 
 
-@dataclass
-class Clock:
-    """Shared by the modules of one model, and set by the trainer before each update."""
+@dataclass(frozen=True)
+class Occasion:
+    """What a model may know about a pass besides its input. Every pass is handed its own."""
 
-    progress: Progress = Progress()
+    progress: Progress
     # What the summed loss is multiplied by before the backward pass. A penalty that is added
     # straight to a gradient must be multiplied by the same.
     loss_weight: float = 1.0
     # For trial passes. True: no layer is dropped, and every costly regulariser acts. False: none acts.
     costliest: bool | None = None
+
+
+AFTER_TRAINING = Occasion(Progress(audio_seconds=math.inf))  # Whatever is scheduled has its final value.

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from earful.audio.reading import read_audio
 from earful.batch import SAMPLE_RATE
-from earful.corpora.sample import PACKED
-from earful.data.audio import read_audio
+from earful.prepare.sample import PACKED
 
 VOICES = ("awb", "kal16", "rms", "slt")
 STRETCHES = (0.85, 1.0, 1.15)

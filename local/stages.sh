@@ -1,9 +1,16 @@
 # shellcheck shell=bash
-# Kaldi-style options and stages, for prepare.sh and run.sh. Source it before leaving the caller's folder.
+# shellcheck disable=SC2034  # The scripts read what is set here.
+# Kaldi-style options and stages, for prepare.sh and run.sh. Sourcing it changes into the recipe's root.
 
 caller_dir=$PWD
-extra=()
-corpus="" corpora=()
+cd "$(dirname "$0")" || exit
+source local/environment.sh
+shopt -s extglob
+
+stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() extra=()
+# What make_plan sets.
+has_transcripts=false mfcc_flags=() iteration1_flags=() wav2vec2_flags=() zipformer_flags=() relabel_flags=()
+iteration2_flags=() finetune_flags=()
 
 fail() {
   echo "Error: $*" >&2
@@ -15,10 +22,11 @@ print_help() {
   sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$(basename "$0")"
 }
 
-# Set the variables named in $options from --name VALUE or --name=VALUE. Other words go to $extra.
+# Set the common options, and those that $1 names, from --name VALUE or --name=VALUE. Other words go to $extra.
 # Each --corpus is added to $corpora.
 parse_options() {
-  local name
+  local name options="corpus stage stop_stage data_dir exp_dir $reading_options $1"
+  shift
   while (($#)); do
     if [[ "$1" == -h || "$1" == --help ]]; then
       print_help
@@ -41,10 +49,15 @@ parse_options() {
   done
 }
 
+is_count() {
+  [[ "$1" == @(0|[1-9]*([0-9])) ]]
+}
+
 # Check $stage and $stop_stage against the last stage that there is.
 check_stages() {
-  [[ "${stage:?}" =~ ^(0|-?[1-9][0-9]*)$ && "${stop_stage:?}" =~ ^(0|[1-9][0-9]*)$ ]] ||
+  if ! is_count "${stage#-}" || ! is_count "$stop_stage"; then
     fail "--stage and --stop-stage take whole numbers. See $0 --help."
+  fi
   ((stage <= $1)) || fail "There is no stage $stage: the last is $1. See $0 --help."
   ((stage <= stop_stage)) || fail "--stage $stage comes after --stop-stage $stop_stage, so nothing would run."
   ((stage >= 0)) || stage=0
@@ -72,6 +85,39 @@ supervised() {
 
 python() {
   supervised "$(type -P python)" "$@"
+}
+
+# This checkout's, installed or not.
+earful() {
+  printf '+ earful%s\n' "$(printf ' %q' "$@")"
+  python -m earful "$@"
+}
+
+# Refuse a mistake in run.sh's choices now, and not after hours of preparing.
+check_choices() {
+  if ! is_count "${world_size:-1}" || [[ "${world_size:-}" == 0 ]]; then
+    fail "--world-size must be a whole number from 1, not $world_size."
+  fi
+  if [[ "${preset:-}${encoder:-}${frontend:-}${device:-}" != conv ]]; then
+    python -m local.plan --preset "$preset" --encoder "$encoder" --frontend "$frontend" --device "$device"
+  fi
+}
+
+# The arguments are those of local/plan.py.
+make_plan() {
+  local assignments
+  ((stop_stage > 0)) || return 0
+  assignments=$(python -m local.plan --corpus "${corpora[*]}" --manifest-dir "$data_dir/manifests" "$@" -- "${extra[@]}")
+  eval "$assignments"
+}
+
+has_unfinished_run() {
+  grep -qsvx finished "$1"/*/status
+}
+
+# A trainer that was asked to stop exits with 0. The next stage must not begin then.
+end_if_stopped() {
+  if grep -qsx stopped "$1/status"; then exit 0; fi
 }
 
 # A path as the caller meant it, although the scripts run in the recipe's root.

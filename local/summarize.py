@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from earful.console import log_to_console
 from earful.report.page import write_report
 from earful.report.run import Run, find_runs
+from earful.runtime.console import log_to_console
 
 
 def pretraining_rows(runs: list[Run]) -> list[list[str]]:

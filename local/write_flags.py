@@ -1,19 +1,20 @@
 """Print docs/flags.md. Usage: python -m local.write_flags > docs/flags.md"""
 
-from earful.build import COMPONENTS, RECOGNITION
-from earful.config import Settings, Values, flag, spell
-from earful.corpora.bpe import BpeConfig
-from earful.corpora.prepare import PrepareConfig
+from earful.build.components import COMPONENTS, RECOGNITION
+from earful.build.run import Run, sections
+from earful.build.situation import Situation
+from earful.config import Settings, flag, spell
 from earful.decoding.decode import DecodeConfig
 from earful.decoding.transcriber import SearchConfig
 from earful.decoding.weights import WeightsConfig
 from earful.inference import InferenceConfig
 from earful.interop.export import ExportConfig
 from earful.interop.sources import ImportConfig
-from earful.job.bench import BenchConfig
-from earful.job.settings import defaults, sections
 from earful.labeling.extract import ExtractConfig
 from earful.labeling.label import LabelConfig
+from earful.prepare.bpe import BpeConfig
+from earful.prepare.prepare import PrepareConfig
+from earful.train.bench import BenchConfig
 
 _OPENING = """# Flags
 
@@ -36,13 +37,14 @@ _OTHERS: dict[str, list[type[Settings]]] = {
 }
 
 
-def _table(parts: list[type[Settings]], values: Values, finetuning: Values) -> str:
+def _table(sections: list[type[Settings]], run: Run | None = None, finetuning: Run | None = None) -> str:
     rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
-    for part in parts:
-        for name, rules in part.rules().items():
-            default = spell(values.get(name, getattr(part, name)))
-            if name in finetuning and name != "objective" and spell(finetuning[name]) != default:
-                default += f"; finetune: {spell(finetuning[name])}"
+    values, others = (each.to_values() if each else {} for each in (run, finetuning))
+    for section in sections:
+        for name, rules in section.rules().items():
+            default = spell(values.get(name, getattr(section, name)))
+            if name in others and name != "objective" and spell(others[name]) != default:
+                default += f"; finetune: {spell(others[name])}"
             choices = ", ".join(choice for choice in rules.choices if choice != RECOGNITION)
             rows.append(f"| `{flag(name)}` | {default} | {rules.help}{f' ({choices})' * bool(choices)} |")
     return "\n".join(rows) + "\n"
@@ -51,15 +53,15 @@ def _table(parts: list[type[Settings]], values: Values, finetuning: Values) -> s
 def flags_page() -> str:
     parts, shown = [_OPENING, "## pretrain and finetune\n"], set[str | None]()
     for choice in [{}, *({kind: name} for kind, table in COMPONENTS.items() for name in table)]:
-        finetuning = defaults(choice | _FINETUNING)
-        values = finetuning if choice.get("objective") == RECOGNITION else defaults(choice)
-        for section in sections(values):
+        finetuning = Run.by_default(Situation.of(choice | _FINETUNING))
+        run = finetuning if choice.get("objective") == RECOGNITION else Run.by_default(Situation.of(choice))
+        for section in sections(run.model.choices):
             if section.__doc__ not in shown:
-                only = " (finetune only)" * (values is finetuning)
-                parts += [f"### {section.__doc__}{only}\n", _table([section], values, finetuning)]
+                only = " (finetune only)" * (run is finetuning)
+                parts += [f"### {section.__doc__}{only}\n", _table([section], run, finetuning)]
                 shown.add(section.__doc__)
     for commands, others in _OTHERS.items():
-        parts += [f"## {commands}\n", _table(others, {}, {})]
+        parts += [f"## {commands}\n", _table(others)]
     return "\n".join(parts)
 
 

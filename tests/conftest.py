@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,15 +10,28 @@ import pytest
 import torch
 from kit import CLUSTERS, finetune_flags, melody, pretrain_flags, settings, write_audio
 
-from earful.build import COMPONENTS, build_objective, section_of
+from earful.build.model import ModelSettings
 from earful.cli.main import main
-from earful.models.backbone import BackboneConfig
-from earful.training.checkpoint import write_checkpoint
+from earful.experiment.checkpoint import write_checkpoint
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_modifyitems(items):
+    """Files are dealt out to the cores in this order, and the longest must not come last."""
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+        items.sort(key=lambda item: (item.path.name != "test_compile.py", not slow[item.path]))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Trial passes collect garbage, which would walk all that earlier tests have imported and traced."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -100,14 +115,12 @@ def save(tmp_path):
     """Write a micro model whose weights are all perturbed: norms and biases at 1 and 0 would hide mix-ups."""
 
     def write(vocabulary=None, **changes):
-        values = settings(**changes)
-        sections = [BackboneConfig, *(section_of(kind, values) for kind in COMPONENTS)]
-        values |= {name: v for part in sections for name, v in part.from_values(values).to_values().items()}
+        model = ModelSettings.from_values(settings(**changes))
         torch.manual_seed(0)
-        weights = build_objective(values, vocabulary).state_dict()
+        weights = model.build(vocabulary).state_dict()
         checkpoint = {
             "model": {name: w + 0.05 * torch.randn_like(w) for name, w in weights.items()},
-            "settings": values,
+            "settings": model.to_values(),
             "progress": {"updates": 1},
             "data": {"train": {"description": "1 cut"}, "vocabulary": vocabulary and asdict(vocabulary)},
         }

@@ -2,9 +2,6 @@
 
 import csv
 import json
-import os
-import subprocess
-import sys
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -13,12 +10,14 @@ import numpy as np
 import torch
 
 from earful.batch import Batch, Targets
-from earful.build import build_objective, build_optimizer, choose
+from earful.build.model import ModelSettings
+from earful.build.situation import Situation
 from earful.config import flag, spell
 from earful.models.conv_layout import standard_layout
 from earful.objectives.masking import positions
+from earful.progress import Occasion, Progress
+from earful.runtime.world import World
 from earful.training.step import StepConfig, Stepper
-from earful.training.world import World
 
 ROOT = Path(__file__).parents[1]
 OBJECTIVES = ["hubert", "wav2vec2"]
@@ -52,6 +51,14 @@ NO_DROPOUT = dict.fromkeys(
 )
 
 
+START = Progress()
+FIRST_PASS = Occasion(START)
+
+
+def choose(changes):
+    return Situation.of(changes).choices.to_values()
+
+
 def micro(changes):
     choices = choose({name: value for name, value in changes.items() if name != "preset"})
     return MICRO[choices["frontend"]] | MICRO[choices["encoder"]]
@@ -62,22 +69,22 @@ def settings(**changes):
     return choose(changes) | micro(changes) | NO_DROPOUT | heads | changes
 
 
-def make_objective(**changes):
+def make_objective(vocabulary=None, **changes):
     torch.manual_seed(0)
-    return build_objective(settings(**changes))
+    return ModelSettings.from_values(settings(**changes)).build(vocabulary)
 
 
-def make_stepper(device="cpu", **changes):
-    values = settings(**changes)
-    world = World(torch.device(device))
-    return Stepper(StepConfig.from_values(values), make_objective(**changes), build_optimizer(values), world)
+def make_stepper(device="cpu", world=None, **changes):
+    values, world = settings(**changes), world or World(torch.device(device))
+    optimizer = ModelSettings.from_values(values).build_optimizer()
+    return Stepper(StepConfig.from_values(values), make_objective(**changes), optimizer, world)
 
 
 def make_batch(objective, rows=2, samples=16_080, seed=0, gain=0.1):
     rng = np.random.default_rng(seed)
-    audio = torch.from_numpy(gain * rng.standard_normal((rows, samples), dtype=np.float32))
+    audio = gain * rng.standard_normal((rows, samples), dtype=np.float32)
     labels = rng.integers(CLUSTERS, size=(rows, samples // 320))
-    return Batch(audio, objective.target_drawer()(rows, samples, labels, rng), seed)
+    return Batch(torch.from_numpy(audio), objective.target_drawer()(audio, labels, rng), seed)
 
 
 def masked_batch(waveforms, mask, **tensors):
@@ -166,29 +173,6 @@ def write_arpa(path, sentences):
         lines.append(f"{np.log10(probability):.5f}\t{first} {second}")
     path.write_text("\n".join([*lines, "", "\\end\\", ""]))
     return path
-
-
-def start(arguments, launcher=(), **variables):
-    """The command line in a process group of its own, with the faults of planted.py at hand."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.Popen(
-        [sys.executable, *launcher, ROOT / "tests/planted.py", *map(str, arguments)],
-        env=environment | {"GLOO_SOCKET_IFNAME": "lo"} | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def finish(process, status=0, timeout=240):
-    try:
-        output, _ = process.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, 9)
-        raise
-    assert process.returncode == status, output
-    return output
 
 
 def metrics(exp_dir, split):

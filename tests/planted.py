@@ -3,7 +3,6 @@
 Spawned ranks import this file again, so what it plants reaches them too.
 """
 
-import atexit
 import os
 import resource
 import signal
@@ -14,10 +13,10 @@ import torch.distributed as dist
 
 from earful import atomic
 from earful.cli.main import main
-from earful.job import run
-from earful.models.transformer import TransformerLayer
+from earful.models.transformer.encoder import TransformerLayer
 from earful.objectives.quantiser import GumbelQuantiser
-from earful.training import graphs
+from earful.train import ranks
+from earful.training.compiling import graphs
 from earful.training.step import Stepper
 
 now = {"update": 0}
@@ -46,8 +45,10 @@ def plain_mean(path):
     save_first_gradient(path)
 
     @wrap(Stepper, "accumulate")
-    def _(accumulate, self, batches, count):
-        return accumulate(self, batches, self.world.size * sum(batch.targets.count for batch in batches))
+    def _(accumulate, self, batches, count, progress):
+        return accumulate(
+            self, batches, self.world.size * sum(batch.targets.count for batch in batches), progress
+        )
 
 
 def overflow(direction):
@@ -155,7 +156,7 @@ def wrong_gradient_backend(graph, inputs):
 
 
 def compile_as_on_a_gpu(last_backend):
-    @wrap(run, "wants_graphs")
+    @wrap(ranks, "wants_graphs")
     def _(*args):
         graphs.BACKEND = last_backend if on_last_rank() else "aot_eager"
         return True
@@ -180,7 +181,10 @@ def wrong_gradient():
 def count_cache_misses():
     from torch._dynamo.utils import counters
 
-    atexit.register(lambda: print(f"Cache misses: {counters['inductor']['fxgraph_cache_miss']}."))
+    @wrap(ranks, "leave")
+    def _(leave, world):
+        print(f"Cache misses: {counters['inductor']['fxgraph_cache_miss']}.")
+        leave(world)
 
 
 def full_disk():
@@ -198,9 +202,9 @@ if plant := os.environ.get("PLANT"):
     globals()[name](*arguments)
 
     @wrap(Stepper, "update")
-    def _(update, self, *args):
-        now["update"] = self.objective.clock.progress.updates + 1
-        return update(self, *args)
+    def _(update, self, batches, count, progress, rate_factor):
+        now["update"] = progress.updates + 1
+        return update(self, batches, count, progress, rate_factor)
 
 
 if __name__ == "__main__":

@@ -6,22 +6,19 @@ import pytest
 import torch
 from kit import (
     OBJECTIVES,
+    START,
     assert_near,
     assert_same_weights,
     gradients,
     make_batch,
-    make_objective,
     make_stepper,
     metrics,
-    settings,
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from earful.build import build_optimizer
-from earful.training.compiling import switch_to_graphs
-from earful.training.launch import launch
-from earful.training.step import StepConfig, Stepper
-from earful.training.world import Place, connect, join, leave
+from earful.runtime.launch import launch
+from earful.runtime.world import Place, connect, join, leave
+from earful.training.compiling.switch import switch_to_graphs
 
 pytestmark = pytest.mark.gpu
 ENCODERS = ["transformer", "zipformer"]
@@ -30,7 +27,7 @@ ONE_STACK = {"encoder": "zipformer", "downsampling_factor": (2,), "encoder_dim":
 
 def first_gradients(stepper):
     batch = make_batch(stepper.objective)
-    stepper.accumulate([batch], batch.targets.count)
+    stepper.accumulate([batch], batch.targets.count, START)
     return {name: gradient.cpu() for name, gradient in gradients(stepper.objective).items()}
 
 
@@ -44,10 +41,10 @@ def test_cuda_gives_the_gradients_of_the_cpu():
 def test_compiled_graphs_pass_the_check_and_serve_other_lengths(changes):
     stepper = make_stepper("cuda", compile=True, **changes)
     sample, *shapes = (make_batch(stepper.objective, rows, 32_000 // rows) for rows in (2, 4, 3))
-    switch_to_graphs(stepper, sample, iter(shapes), cache=None)
+    switch_to_graphs(stepper, sample, iter(shapes), START, cache=None)
     batch = make_batch(stepper.objective, 5, 20_000)
     with torch.profiler.profile() as profiler:
-        stepper.update([batch], batch.targets.count, 1)
+        stepper.update([batch], batch.targets.count, START, 1)
     names = {event.name for event in profiler.events()}
     assert "CompiledFunctionBackward" in names and "aten::linear" not in names
 
@@ -58,7 +55,9 @@ def test_compiled_graphs_pass_the_check_and_serve_other_lengths(changes):
 def test_updates_lower_the_loss(encoder, objective, precision):
     stepper = make_stepper("cuda", encoder=encoder, objective=objective, precision=precision, lr=3e-3)
     batch = make_batch(stepper.objective)
-    losses = [stepper.update([batch], batch.targets.count, 0.3).statistics[0]["loss"][0] for _ in range(60)]
+    losses = [
+        stepper.update([batch], batch.targets.count, START, 0.3).statistics[0]["loss"][0] for _ in range(60)
+    ]
     assert losses[-1] < losses[0]
 
 
@@ -67,35 +66,32 @@ def test_updates_lower_the_loss(encoder, objective, precision):
 def test_a_step_uses_flash_attention_and_never_waits(encoder):
     stepper = make_stepper("cuda", encoder=encoder, precision="bf16", attention_dropout=0.1, clip_norm=1.0)
     batch = make_batch(stepper.objective).map(torch.Tensor.pin_memory)
-    assert stepper.update([batch], batch.targets.count, 1).applied
+    assert stepper.update([batch], batch.targets.count, START, 1).applied
     torch.cuda.set_sync_debug_mode("error")
     try:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            stepper.accumulate([batch], batch.targets.count)
+            stepper.accumulate([batch], batch.targets.count, START)
             stepper.apply(stepper.gradient_norm(), 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
 def test_nccl_on_one_rank_changes_no_gradient(tmp_path):
-    world, values = (
-        connect(Place(rendezvous=(tmp_path / "meet").as_uri()), torch.device("cuda", 0)),
-        settings(),
+    stepper = make_stepper(
+        world=connect(Place(rendezvous=(tmp_path / "meet").as_uri()), torch.device("cuda", 0))
     )
-    stepper = Stepper(StepConfig.from_values(values), make_objective(), build_optimizer(values), world)
     torch.testing.assert_close(
         first_gradients(stepper), first_gradients(make_stepper("cuda")), rtol=1e-3, atol=1e-5
     )
-    leave(world)
+    leave(stepper.world)
 
 
 def save_gradients(path, place):
-    world, values = join(place), settings(encoder_layerdrop=0.3)
-    stepper = Stepper(
-        StepConfig.from_values(values), make_objective(**values), build_optimizer(values), world
-    )
+    stepper = make_stepper(world=(world := join(place)), encoder_layerdrop=0.3)
     batches = [make_batch(stepper.objective, samples=8000 * seed, seed=seed) for seed in (1, 2, 3, 4)]
-    stepper.accumulate(batches[world.rank :: world.size], sum(batch.targets.count for batch in batches))
+    stepper.accumulate(
+        batches[world.rank :: world.size], sum(batch.targets.count for batch in batches), START
+    )
     if world.is_main:
         torch.save(gradients(stepper.objective), path)
     leave(world)

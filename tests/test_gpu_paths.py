@@ -8,16 +8,15 @@ import pytest
 import soundfile
 import torch
 import torch.nn.functional as F
-from kit import assert_near, gradients, make_batch, make_objective, settings
+from kit import FIRST_PASS, assert_near, gradients, make_batch, make_objective
 
 from benchmarks.gpu.jobs import plan_jobs
 from benchmarks.gpu.lanes import Job, run_jobs
+from earful.audio.inspection import clips_of
 from earful.batch import Batch, Transcript
-from earful.build import build_objective
-from earful.data.inspection import clips_of
-from earful.data.vocabulary import Vocabulary
 from earful.inference import Inference, InferenceConfig
-from earful.training.device import tune
+from earful.runtime.device import tune
+from earful.text.vocabulary import Vocabulary
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -39,14 +38,14 @@ def test_padded_groups_and_taps_change_no_result(monkeypatch, width, groups, pad
     objective.backbone.frontend.blocks[0].norm.bias.data.normal_()
     objective.backbone.encoder.position.bias.data.normal_()
     batch = make_batch(objective)
-    (plain := objective(batch).total).backward()
+    (plain := objective(batch, FIRST_PASS).total).backward()
     expected = gradients(objective)
     objective.zero_grad()
 
     as_on_a_gpu(monkeypatch)
     kernels = record(monkeypatch, F, "conv2d", lambda x, weight, *_: weight.shape[:2])
     products = record(monkeypatch, torch.Tensor, "__matmul__", lambda x, y: (x.dtype, *y.shape[1:]))
-    (loss := objective(batch).total).backward()
+    (loss := objective(batch, FIRST_PASS).total).backward()
     assert kernels[-1] == (groups * padded, padded) and (torch.float32, 16, 16) in products
     assert_near(loss, plain)
     for name, gradient in gradients(objective).items():
@@ -56,10 +55,10 @@ def test_padded_groups_and_taps_change_no_result(monkeypatch, width, groups, pad
 def test_the_large_front_end_begins_with_a_product_of_16_taps(monkeypatch):
     frontend = make_objective(extractor_mode="layer_norm", conv_bias=True).backbone.frontend
     audio, first = torch.randn(2, 4003), list(frontend.blocks[0].conv.parameters())
-    plain = frontend(audio, None).features
+    plain = frontend(audio, None, FIRST_PASS).features
     as_on_a_gpu(monkeypatch)
     taps = record(monkeypatch, F, "linear", lambda x, weight, bias: weight.size(1))
-    padded = frontend(audio, None).features
+    padded = frontend(audio, None, FIRST_PASS).features
     assert taps == [16]
     results = ([y, *torch.autograd.grad(y.square().sum(), first)] for y in (padded, plain))
     for pair in zip(*results, strict=True):
@@ -122,13 +121,15 @@ def test_a_fine_tuning_step_waits_only_within_its_losses(model, monkeypatch):
         return scores.sum()
 
     calls = []
-    monkeypatch.setattr("earful.objectives.transducer.rnnt_loss", loss)
+    monkeypatch.setattr("earful.objectives.recognition.transducer.rnnt_loss", loss)
     monkeypatch.setattr(F, "ctc_loss", loss)
-    values = settings(objective="recognition", use_transducer=True, mask_channel_prob=0.2, **model)
-    recogniser = build_objective(values, Vocabulary.of_characters(["DO RE"])).to(META)
+    flags = {"objective": "recognition", "use_transducer": True, "mask_channel_prob": 0.2, **model}
+    recogniser = make_objective(Vocabulary.of_characters(["DO RE"]), **flags).to(META)
     said = [Transcript(samples, [1, 2, 3][: samples // 3000], "") for samples in (9000, 7000, 4000)]
-    batch = Batch(torch.zeros(3, 9000), recogniser.target_drawer()(3, 9000, said, np.random.default_rng(0)))
-    recogniser(batch.map(lambda part: part.to(META))).total.backward()
+    batch = Batch(
+        torch.zeros(3, 9000), recogniser.target_drawer()(np.zeros((3, 9000)), said, np.random.default_rng(0))
+    )
+    recogniser(batch.map(lambda part: part.to(META)), FIRST_PASS).total.backward()
     assert calls == [3, 27]  # One joint for all three utterances.
     assert all(p.grad.is_meta for p in recogniser.transducer.parameters())
 

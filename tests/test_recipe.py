@@ -9,6 +9,9 @@ import time
 import pytest
 from kit import ROOT, metrics
 
+from earful.build.recipe import STAGES
+from local import plan
+
 
 def run(*command, cwd, status=0, **variables):
     environment = os.environ | variables
@@ -40,29 +43,29 @@ def test_help_lists_the_stages(tmp_path):
 
 @pytest.mark.slow
 def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(tmp_path):
-    def stage(number, *flags):
-        selection = ["--data-dir", "d a", "--exp-dir=e x", "--stage", number, "--stop-stage", number]
-        return run(ROOT / "run.sh", *selection, *flags, cwd=tmp_path)
-
-    for number in (1, 2, 3):
-        stage(number, "--max-updates", 3)
-    stage(4, "--fit-duration", 60)
-    for number in (5, 6):
-        stage(number, "--max-updates", 3)
-    summary = stage(7).partition("== Results on the sample (synthetic speech)")[2]
+    """The `python` on the path ends each training run after three updates."""
+    (shim := tmp_path / "bin/python").parent.mkdir()
+    shorten = '[[ "${3:-}" != pretrain && "${3:-}" != finetune ]] || set -- "$@" --max-updates 3'
+    shorten += '\n[[ "${3:-}" != label ]] || set -- "$@" --fit-duration 60'
+    shim.write_text(f'#!/usr/bin/env bash\n{shorten}\nexec "{sys.executable}" "$@"\n')
+    shim.chmod(0o755)
+    command = [ROOT / "run.sh", "--data-dir", "d a", "--exp-dir=e x"]
+    place = {"cwd": tmp_path, "PATH": f"{shim.parent}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
+    stages, _, summary = run(*command, **place).partition("== Results on the sample (synthetic speech)")
+    assert "+ earful pretrain --objective wav2vec2 --preset tiny" in stages
     for name in ("hubert", "wav2vec2", "zipformer", "hubert-iter2"):
         assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
         assert f"{name}/last.pt" in summary
     assert "finetune/decode/test-ctc-greedy_search" in summary
     assert "e x/report.html" in summary
-    assert stage(0).count("up to date") == 3
-    assert "Saved" not in stage(1, "--max-updates", 3)
+    again = run(*command, "--stop-stage", 1, **place)
+    assert again.count("up to date") == 3 and "Saved" not in again
 
 
 @pytest.mark.slow
 def test_a_signal_to_the_script_stops_the_trainer_and_the_data_stays(corpus, tmp_path):
     shutil.copytree(corpus / "audio", tmp_path / "audio")
-    command = [ROOT / "run.sh", "--corpus=audio", "--data-dir=data", "--exp-dir=exp", "--preset=tiny"]
+    command = [ROOT / "run.sh", "--corpus=audio", "--data-dir=data", "--exp-dir=exp"]
     status = tmp_path / "exp/hubert/status"
     for _ in range(2):
         script = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
@@ -76,21 +79,63 @@ def test_a_signal_to_the_script_stops_the_trainer_and_the_data_stays(corpus, tmp
     assert "Keeping" in output and "Resuming" in output and "stage 2" not in output
 
 
-@pytest.mark.slow
-def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_iteration(corpus, tmp_path):
-    recipe = [ROOT / "run.sh", f"--corpus={corpus}/audio", "--data-dir=data", "--exp-dir=exp"]
-    recipe += ["--encoder=zipformer", "--frontend=fbank"]
-    run(*recipe, "--stage=3", "--stop-stage=3", "--max-updates=1", "--num-heads=1", cwd=tmp_path)
-    script = subprocess.Popen([*recipe, "--stage=4"], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
-    status = tmp_path / "exp/zipformer-iter2-fbank/status"
-    while not status.exists() or status.read_text() != "running\n":
-        assert script.poll() is None
-        time.sleep(0.1)
-    script.terminate()
-    assert "Starting from the weights of" in script.communicate(timeout=60)[0]
-    assert "Resuming" in run(*recipe, "--stage=5", "--stop-stage=5", "--max-updates=3", cwd=tmp_path)
-    for labels in ("labels", "labels-zipformer-fbank"):
-        assert "normalize_features" in (tmp_path / "data" / labels / "info.json").read_text()
+@pytest.fixture
+def planned(corpus, tmp_path, monkeypatch, capsys):
+    """What the scripts are told. Each stage's folder has its name."""
+
+    def ask(*options):
+        stages = [word for stage in STAGES for word in ("--stage", stage, tmp_path / stage)]
+        arguments = ["--manifest-dir", corpus / "manifests", *stages, *options]
+        monkeypatch.setattr(sys, "argv", ["plan", *map(str, arguments)])
+        capsys.readouterr()
+        plan.main()
+        return {
+            name: value.strip("()")
+            for name, _, value in (line.partition("=") for line in capsys.readouterr().out.splitlines())
+        }
+
+    return ask
+
+
+def test_base_gets_the_published_length_and_clusters_unless_flags_choose_another_schedule(planned, corpus):
+    told = planned("--preset=base")
+    assert (told["iteration1_flags"], told["relabel_flags"]) == (
+        "--total-updates 250000",
+        "--num-clusters 500",
+    )
+    assert told["iteration2_flags"] == told["mfcc_flags"] == "" and told["has_transcripts"] == "false"
+    assert planned("--preset=base", "--", "--base-lr=0.1")["iteration1_flags"] == ""
+    assert planned("--preset=base", "--", "--label-dir=--base-lr")["iteration1_flags"] != ""
+    assert planned("--manifest-dir", corpus / "transcribed")["has_transcripts"] == "true"
+    with pytest.raises(SystemExit, match="--encoder must be one of"):
+        planned("--encoder=lstm")
+
+
+def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_iteration(
+    planned, train, corpus, tmp_path
+):
+    zipformer, warm = (
+        ("--encoder=zipformer", "--frontend=fbank"),
+        f"--init-from {tmp_path}/iteration1/last.pt",
+    )
+    told = planned(*zipformer)
+    assert (told["preset"], told["mfcc_flags"], told["iteration2_flags"]) == (
+        "small",
+        "--normalize-features 1",
+        warm,
+    )
+    assert told["relabel_flags"] == "--num-clusters 100 --layer -1 --normalize-features 1"
+    assert planned(*zipformer, "--", "--num-heads", 1)["iteration2_flags"] == ""
+
+    # Work that has begun goes on as it began.
+    shutil.copytree(corpus / "labels", tmp_path / "relabel")
+    train(tmp_path / "iteration1", max_updates=1)
+    for source, flags in ((tmp_path / "iteration1/last.pt", warm), (None, "")):
+        shutil.rmtree(tmp_path / "iteration2", ignore_errors=True)
+        train(tmp_path / "iteration2", max_updates=1, init_from=source)
+        told = planned(*zipformer, "--", "--max-updates", 3)
+        assert (told["relabel_flags"], told["iteration2_flags"]) == ("", flags)
+    assert planned("--preset=tiny")["iteration1_flags"] == ""
 
 
 @pytest.mark.slow
@@ -103,6 +148,10 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", wheel, cwd=tmp_path)
     installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
     assert str(tmp_path) in run(sys.executable, "-c", "import earful; print(earful.__file__)", **installed)
-    for command in ("prepare sample", "label --fit-duration 60", "pretrain --preset tiny --max-updates 2"):
+    for command in (
+        "prepare sample",
+        "pretrain --preset tiny --objective wav2vec2 --max-updates 2",
+        "report exp",
+    ):
         run(tmp_path / "site/bin/earful", *command.split(), **installed)
-    assert (tmp_path / "exp/hubert/last.pt").exists()
+    assert (tmp_path / "exp/wav2vec2/last.pt").exists()

@@ -2,13 +2,17 @@
 
 import subprocess
 import sys
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import ROOT, assert_near, make_batch, make_stepper, metrics
+from kit import ROOT, START, assert_near, make_batch, make_stepper, metrics
 
-from earful.layers.linear import Linear
+from earful.data.loader import Loader
+from earful.models.transformer.linear import Linear
+from earful.training.step import Stepper
 
 
 def test_pretraining_attention_qualifies_for_the_flash_kernel(monkeypatch):
@@ -20,7 +24,7 @@ def test_pretraining_attention_qualifies_for_the_flash_kernel(monkeypatch):
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
     stepper = make_stepper("meta", attention_dropout=0.1)
-    stepper.accumulate([make_batch(stepper.objective)], 1)
+    stepper.accumulate([make_batch(stepper.objective)], 1, START)
     assert calls == [(None, 0.1, {(4, 1)})] * 2
 
 
@@ -34,9 +38,14 @@ def test_a_large_linear_map_is_the_plain_one():
         assert_near(*pair)
 
 
-def test_the_log_has_the_data_wait(train, exp):
-    assert "data wait" in train(max_updates=2, num_workers=0).out
-    assert all(0 < line["data_wait"] < 1 for line in metrics(exp, "train"))
+def test_the_log_has_the_data_wait(train, exp, monkeypatch):
+    """On a made-up clock, reading a micro-batch takes 1 s in update 1, 2 s in update 2, and so on."""
+    now, loads, load, update = [0], count(1), Loader._load, Stepper.update
+    monkeypatch.setattr("earful.training.reporter.time", SimpleNamespace(monotonic=lambda: sum(now)))
+    monkeypatch.setattr(Loader, "_load", lambda *arguments: now.append(next(loads)) or load(*arguments))
+    monkeypatch.setattr(Stepper, "update", lambda *arguments: now.append(3) or update(*arguments))
+    assert "data wait 40%" in train(max_updates=3, num_workers=0).out
+    assert [line["data_wait"] for line in metrics(exp, "train")] == [1 / 4, 2 / 5, 3 / 6]
 
 
 def test_bench_projects_a_run(cli):
@@ -52,7 +61,7 @@ def test_bench_projects_a_run(cli):
 
 @pytest.mark.slow
 def test_the_gpu_tests_and_benchmarks_load_on_a_bare_machine():
-    absent = "lhotse soundfile soxr sklearn sentencepiece tensorboard kaldialign charset_normalizer"
+    absent = "lhotse soundfile soxr av sklearn sentencepiece tensorboard kaldialign charset_normalizer"
     program = f"""import sys, pytest
 sys.modules.update(dict.fromkeys({absent.split()}))
 import benchmarks.gpu.__main__, benchmarks.memory, benchmarks.step

@@ -5,13 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import NO_DROPOUT, assert_near, make_batch, make_stepper, melody, stored, write_audio
+from kit import (
+    NO_DROPOUT,
+    START,
+    assert_near,
+    make_batch,
+    make_stepper,
+    melody,
+    stored,
+    write_audio,
+)
 
 import earful
-from earful.corpora.ledger import Ledger
 from earful.data.cuts import read_cuts
 from earful.data.labels import read_labels
 from earful.data.manifest import find_manifests
+from earful.prepare.ledger import Ledger
 
 STORED = Path(__file__).with_name("stored") / "v1"
 AUDIO = torch.tensor(melody(0.3), dtype=torch.float32)[None]
@@ -55,19 +64,6 @@ def test_runs_resume(cli, tmp_path, monkeypatch, command, name):
         assert cli("transcribe", "exp/last.pt", path).out.startswith(f"{path}\t")
 
 
-def test_a_run_from_before_a_preset_was_revised_resumes_as_it_began(train, finetune, tmp_path, monkeypatch):
-    def run(name, updates):
-        finetune(tmp_path / name, pretrained_dir=tmp_path / "encoder", max_updates=updates)
-        return stored(tmp_path / name / "last.pt")["settings"]
-
-    train(tmp_path / "encoder", preset="small", max_updates=1)
-    with monkeypatch.context() as unrevised:
-        unrevised.setattr("earful.presets.REVISIONS", {})
-        before = run("old", 1)
-    assert run("old", 2) == before | {"max_updates": 2}
-    assert run("new", 1)["lr_mult"] == run("new", 2)["lr_mult"] != before["lr_mult"]
-
-
 @pytest.mark.parametrize(
     ("changes", "losses"),
     [
@@ -81,5 +77,5 @@ def test_the_transformer_has_the_losses_that_it_had_at_e242c7c(changes, losses):
     stepper = make_stepper(**dict.fromkeys(NO_DROPOUT, 0.2), **changes)
     for seed, expected in enumerate(losses):
         batch = make_batch(stepper.objective, seed=seed)
-        (statistics,) = stepper.update([batch], batch.targets.count, 1).statistics
+        (statistics,) = stepper.update([batch], batch.targets.count, START, 1).statistics
         assert statistics["loss"][0].item() == pytest.approx(expected, rel=1e-5)

@@ -1,4 +1,4 @@
-"""The losses of short whole runs, with every random part on. A change of arithmetic or of draws shows here."""
+"""The losses of short whole runs, with every random part on. Other arithmetic or draws show here."""
 
 import json
 

@@ -14,7 +14,7 @@ import torch
 from benchmarks.gpu.jobs import plan_jobs
 from benchmarks.gpu.lanes import run_jobs
 from earful.errors import UserError
-from earful.training.world import Place, join
+from earful.runtime.world import Place, join
 
 _SECONDS = 510
 _LONGEST_OUTPUT = 12_000  # Characters of each job's.

@@ -4,11 +4,12 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from benchmarks.contenders import Flags
 from benchmarks.gpu.lanes import Alone
 from benchmarks.pipeline import time_checkpoints
 from benchmarks.synthetic import write_corpus
 from earful.cli.main import main as earful
-from earful.config import Values, flag, spell
+from earful.config import flag, spell
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.progress import Progress
@@ -20,7 +21,7 @@ _CLIPS, _SECONDS = 40, (6.0, 17.0)
 _COPIES = 60  # So that there are enough cuts of each length to fill a micro-batch.
 
 
-def pretrain(flags: Values, bare: float, speech: Path | None, folder: Path, alone: Alone) -> None:
+def pretrain(flags: Flags, bare: float, speech: Path | None, folder: Path, alone: Alone) -> None:
     if speech:
         _run("prepare", {"manifest_dir": folder}, speech)
         _run("label", {"manifest_dir": folder, "label_dir": folder / "labels", "fit_duration": 100})
@@ -33,7 +34,7 @@ def pretrain(flags: Values, bare: float, speech: Path | None, folder: Path, alon
         time_checkpoints(trainer.state, folder)
 
 
-def finetune(flags: Values, folder: Path, alone: Alone) -> None:
+def finetune(flags: Flags, folder: Path, alone: Alone) -> None:
     """From random weights, so only the times mean anything."""
     write_corpus(folder, _CLIPS, *_SECONDS, copies=_COPIES // 4)
     (manifest,) = find_manifests(folder, "train")
@@ -62,7 +63,7 @@ def finetune(flags: Values, folder: Path, alone: Alone) -> None:
     _train("finetune", flags | {"compile": 1}, folder, alone)
 
 
-def _train(command: str, flags: Values, folder: Path, alone: Alone) -> tuple[Trainer, float]:
+def _train(command: str, flags: Flags, folder: Path, alone: Alone) -> tuple[Trainer, float]:
     """Times the updates alone: no compiling before them, and no validation or checkpoint after."""
     run, trainers, marks = Trainer.run, [], []
 
@@ -86,7 +87,7 @@ def _train(command: str, flags: Values, folder: Path, alone: Alone) -> tuple[Tra
     return trainers[0], speed
 
 
-def _run(command: str, flags: Values, *words: object) -> None:
+def _run(command: str, flags: Flags, *words: object) -> None:
     earful(
         [command, *map(str, words), *(word for name, v in flags.items() for word in (flag(name), spell(v)))]
     )

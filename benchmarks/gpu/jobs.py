@@ -10,22 +10,19 @@ from pathlib import Path
 import torch
 
 from benchmarks import contenders
-from benchmarks.contenders import Workload
+from benchmarks.contenders import Flags, Workload
 from benchmarks.gpu import steps
 from benchmarks.gpu.lanes import Alone, Job
-from earful.config import Values
 from earful.models.zipformer.config import ZipformerConfig
-from earful.training.device import choose_dtype
+from earful.runtime.device import choose_dtype
 
 _CLIP, _PEERS_ROWS = 12.5, 7
 _ROWS_ON_8_GPUS = {"transformer": 28, "zipformer": 48}  # The published updates.
 _GIB_FOR_THOSE = 30
-_ZIPFORMER = {"encoder": "zipformer", "frontend": "fbank"}
+_ZIPFORMER: Flags = {"encoder": "zipformer", "frontend": "fbank"}
 
 
-def pretraining(
-    flags: Values, loads: list[Workload], speech: Path | None, folder: Path, alone: Alone
-) -> None:
+def pretraining(flags: Flags, loads: list[Workload], speech: Path | None, folder: Path, alone: Alone) -> None:
     logger = logging.getLogger("earful")  # Its console needs tqdm, which a bare machine lacks.
     logger.setLevel(logging.DEBUG)
     logger.addHandler(logging.StreamHandler())
@@ -47,7 +44,7 @@ def pretraining(
         commands.pretrain(flags | run | {"device": load.device.type}, speed, speech, folder, alone)
 
 
-def finetuning(flags: Values, load: Workload, folder: Path, alone: Alone) -> None:
+def finetuning(flags: Flags, load: Workload, folder: Path, alone: Alone) -> None:
     if _has_all_requirements():
         from benchmarks.gpu import commands
 
@@ -73,7 +70,7 @@ def plan_jobs(device: torch.device, memory: float, speech: Path | None, folder: 
         small, size = replace(small, rows=2, seconds=2), {"preset": "tiny"}
         hubert = zipformer = replace(small, rows=8)
 
-    def pretrain(title: str, flags: Values, loads: list[Workload], gib_per_row: float) -> Job:
+    def pretrain(title: str, flags: Flags, loads: list[Workload], gib_per_row: float) -> Job:
         work = partial(pretraining, size | flags, loads, speech, folder / title.split()[0])
         return Job(title, work, 4 + gib_per_row * loads[0].rows)
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import torch
 
 from benchmarks import contenders
-from benchmarks.contenders import Update, Workload
+from benchmarks.contenders import Flags, Update, Workload
 from benchmarks.gpu.lanes import Alone
-from earful.config import Values
 from earful.models.zipformer.attention import position_table
-from earful.training.compiling import switch_to_graphs
-from earful.training.graphs import Graphs
+from earful.progress import Occasion, Progress
+from earful.runtime.world import Place, connect, leave
+from earful.training.compiling.graphs import Graphs
+from earful.training.compiling.switch import switch_to_graphs
 from earful.training.step import Stepper
 from earful.training.trial import peak_memory, wait_for
-from earful.training.world import Place, connect, leave
 
 _ROUNDS, _UPDATES_PER_ROUND = 5, 3
 _PROFILED_KERNELS = 12
@@ -53,15 +53,17 @@ def peer(build: Callable[..., Update], load: Workload, alone: Alone) -> None:
     time_update("compiled", build(load, compile=True), load, alone)
 
 
-def bare_step(flags: Values, loads: list[Workload], alone: Alone) -> tuple[Stepper, float]:
+def bare_step(flags: Flags, loads: list[Workload], alone: Alone) -> tuple[Stepper, float]:
     """Eager, then compiled as the trainer does it. Returns the speed on the first, largest load."""
-    stepper = contenders.stepper(loads[0], **flags)
+    stepper = contenders.stepper(loads[0], flags)
 
     for load in loads:
         time_update("eager", contenders.updates(stepper, load), load, alone)
     stepper.config = replace(stepper.config, compile=True)
     sample = contenders.noise(stepper, replace(loads[0], rows=max(2, loads[0].rows // 3)))
-    switch_to_graphs(stepper, sample, (contenders.noise(stepper, load) for load in loads), cache=None)
+    switch_to_graphs(
+        stepper, sample, (contenders.noise(stepper, load) for load in loads), Progress(), cache=None
+    )
     speeds = [time_update("compiled", contenders.updates(stepper, load), load, alone) for load in loads]
     return stepper, speeds[0]
 
@@ -79,27 +81,33 @@ def print_kernels(stepper: Stepper, load: Workload, alone: Alone) -> None:
         print(f"  {row.device_time_total / 1000:6.2f} ms {row.count:4} × {row.key[:90]}")
 
 
-def under_ddp(flags: Values, load: Workload, alone: Alone) -> None:
+def under_ddp(flags: Flags, load: Workload, alone: Alone) -> None:
     """One rank, so it shows that NCCL and DDP work with the graphs, and what they cost the host."""
     with tempfile.TemporaryDirectory() as folder:
         world = connect(Place(rendezvous=Path(folder, "meet").as_uri()), load.device)
-        stepper = contenders.stepper(load, world, **flags, compile=True)
+        stepper = contenders.stepper(load, flags | {"compile": True}, world)
         title = f"compiled, under DDP and {torch.distributed.get_backend()} at world size 1"
         time_update(title, contenders.updates(stepper, load), load, alone)
         leave(world)
 
 
-def fill_cache(flags: Values, index: int, load: Workload, alone: Alone) -> None:
+def fill_cache(flags: Flags, index: int, load: Workload, alone: Alone) -> None:
     """Compile one stack of the Zipformer, which its own job then finds in torch's cache."""
-    stepper = contenders.stepper(load, **flags)
+    stepper = contenders.stepper(load, flags)
     encoder = stepper.objective.get_submodule("backbone.encoder")
     stack, device = encoder.get_submodule(f"stacks.{index}"), load.device
     x = torch.randn(load.rows, load.frames, 1, device=device, requires_grad=True)
     table = position_table(load.frames, stack.config.pos_dim, device)  # type: ignore[union-attr, arg-type]
-    for stepper.objective.clock.costliest in (True, False):
+    for costliest in (True, False):
         with Graphs(stack).in_use():
             with torch.autocast(device.type, stepper.dtype, enabled=stepper.dtype != torch.float32):
-                output = stack(x, None, table, torch.ones(load.rows, 1, 2, device=device))
+                output = stack(
+                    x,
+                    None,
+                    table,
+                    torch.ones(load.rows, 1, 2, device=device),
+                    Occasion(Progress(), costliest=costliest),
+                )
             output.sum().backward()
 
 

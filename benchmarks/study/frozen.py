@@ -11,9 +11,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from earful.audio.reading import Clip
 from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
-from earful.build import build_backbone, load_backbone
-from earful.data.audio import Clip
+from earful.build.model import BackboneSettings, load_backbone
+from earful.build.run import Run
 from earful.data.cuts import CutTable
 from earful.data.labels import labels_in_memory
 from earful.inference import Inference, InferenceConfig
@@ -48,9 +49,9 @@ class Phones:
         """The highest PNMI of any layer, and the probe on the layer that suits the dev speaker."""
         checkpoint = open_model(path)
         with _GENERATOR:
-            torch.manual_seed(checkpoint["settings"]["seed"])
+            torch.manual_seed(Run.of(checkpoint).loop.seed)
             backbone = (
-                build_backbone(checkpoint["settings"]).eval() if untrained else load_backbone(checkpoint)
+                BackboneSettings.of(checkpoint).build().eval() if untrained else load_backbone(checkpoint)
             )
         layers = {}
         for layer in range(1, backbone.encoder.num_layers + 1):

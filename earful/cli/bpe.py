@@ -1,8 +1,8 @@
 from earful.cli.flags import Parser
-from earful.corpora.bpe import BpeConfig, train_bpe
+from earful.prepare.bpe import BpeConfig, train_bpe
 
 
 def run(arguments: list[str]) -> None:
     parser = Parser("bpe", "Train a sentencepiece BPE model on the training transcripts.")
     parser.add_settings([BpeConfig])
-    train_bpe(BpeConfig.from_values(parser.given(arguments)))
+    train_bpe(BpeConfig.from_flags(parser.given(arguments)))

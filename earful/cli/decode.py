@@ -8,4 +8,10 @@ from earful.inference import InferenceConfig
 def run(arguments: list[str]) -> None:
     parser = Parser("decode", "Transcribe a manifest; write hypotheses, aligned errors and scores.json.")
     parser.add_settings([WeightsConfig, DecodeConfig, SearchConfig, InferenceConfig])
-    decode(parser.given(arguments))
+    given = parser.given(arguments)
+    decode(
+        DecodeConfig.from_flags(given),
+        WeightsConfig.from_flags(given),
+        SearchConfig.from_flags(given),
+        InferenceConfig.from_flags(given),
+    )

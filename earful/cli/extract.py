@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from earful.cli.flags import Parser
-from earful.corpora.text_files import TextReader
 from earful.inference import InferenceConfig
 from earful.labeling.extract import ExtractConfig, extract
+from earful.text.files import TextReader
 
 
 def run(arguments: list[str]) -> None:
@@ -17,4 +17,4 @@ def run(arguments: list[str]) -> None:
             [line.strip() for _, line in reader.lines(Path(word[1:]))] if word.startswith("@") else [word]
         )
     reader.announce_guesses()
-    extract(list(filter(None, paths)), given)
+    extract(list(filter(None, paths)), ExtractConfig.from_flags(given), InferenceConfig.from_flags(given))

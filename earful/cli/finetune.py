@@ -1,8 +1,9 @@
-from earful.build import RECOGNITION
+from earful.build.components import RECOGNITION
 from earful.cli.training import parse_training_flags
-from earful.job.run import train
+from earful.train.ranks import train
+from earful.train.resolution import resolve
 
 
 def run(arguments: list[str]) -> None:
     purpose = "Train a speech recogniser. The same command again resumes."
-    train(parse_training_flags("finetune", purpose, arguments, {"objective": RECOGNITION}))
+    train(resolve(parse_training_flags("finetune", purpose, arguments, {"objective": RECOGNITION})))

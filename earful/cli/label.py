@@ -1,6 +1,7 @@
 from earful.cli.flags import Parser
 from earful.inference import InferenceConfig
 from earful.labeling.label import LabelConfig, label
+from earful.runtime.launch import outer_world_size, silence_other_ranks
 
 
 def run(arguments: list[str]) -> None:
@@ -10,4 +11,7 @@ def run(arguments: list[str]) -> None:
         "resumes. Where --label-dir already has such labels, their settings are the defaults.",
     )
     parser.add_settings([LabelConfig, InferenceConfig])
-    label(parser.given(arguments))
+    silence_other_ranks()
+    given = parser.given(arguments)
+    given |= outer_world_size(given.get("world_size"))
+    label(LabelConfig.from_flags(given), InferenceConfig.from_flags(given))

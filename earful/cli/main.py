@@ -1,5 +1,7 @@
 """`earful COMMAND`. A command's module is imported only when it runs, so `earful --help` is instant."""
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -42,8 +44,9 @@ def _dispatch(arguments: list[str]) -> None:
     elif command == "--version":
         print(f"earful {__version__}")
     elif command in COMMANDS:
-        from earful.console import log_to_console
+        from earful.runtime.console import log_to_console
 
+        atexit.register(gc.freeze)  # A last collection would walk all of torch's objects, for over a second.
         log_to_console()
         importlib.import_module(f"earful.cli.{command}").run(arguments[1:])
     else:

@@ -1,5 +1,5 @@
 from earful.cli.flags import Parser
-from earful.corpora.prepare import PrepareConfig, prepare
+from earful.prepare.prepare import PrepareConfig, prepare
 
 
 def run(arguments: list[str]) -> None:

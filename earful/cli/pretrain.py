@@ -1,7 +1,8 @@
 from earful.cli.training import parse_training_flags
-from earful.job.run import train
+from earful.train.ranks import train
+from earful.train.resolution import resolve
 
 
 def run(arguments: list[str]) -> None:
     purpose = "Pretrain a speech encoder. The same command again resumes."
-    train(parse_training_flags("pretrain", purpose, arguments, {}))
+    train(resolve(parse_training_flags("pretrain", purpose, arguments, {})))

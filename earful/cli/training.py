@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from earful.build import RECOGNITION, Choices
+from earful.build.components import RECOGNITION, Choices
+from earful.build.run import ALL_SECTIONS, Run, sections
+from earful.build.situation import Situation
 from earful.cli.flags import Parser
 from earful.config import Settings, Values
 from earful.errors import UserError
-from earful.job.finetuning import FinetuningConfig
-from earful.job.settings import all_sections, defaults, sections
+from earful.objectives.recognition.defaults import FinetuningConfig
+from earful.runtime.launch import silence_other_ranks
 
 
 def parse_training_flags(
@@ -19,20 +21,23 @@ def parse_training_flags(
     without: Collection[str] = (),
 ) -> Values:
     """`fixed` holds the settings that the command decides, and that are no flags of it."""
+    silence_other_ranks()
     description = (
         f"{purpose} This help shows the flags and defaults of the chosen "
         "components and preset: try `--encoder zipformer --preset small --help`."
     )
     parser = Parser(command, description, add_help=False)
     parser.add_settings([Choices, FinetuningConfig], without=fixed)
-    default = defaults(vars(parser.parse_known_args(arguments)[0]) | fixed)
+    default = Run.by_default(Situation.of(vars(parser.parse_known_args(arguments)[0]) | fixed))
 
-    if default["objective"] == RECOGNITION and not fixed:
+    if default.finetuning and not fixed:
         raise UserError(f"--objective {RECOGNITION} is not pretraining. Use `earful finetune`.")
 
     parser = Parser(command, description)
     parser.usage = f"earful {command} [FLAGS]"
     # Other components' flags are parsed too, so that their refusal can say what they need.
-    shown = sections if {"-h", "--help"} & set(arguments) else all_sections
-    parser.add_settings([*own, *shown(default)], default, without={*fixed, *without})
+    others = [] if {"-h", "--help"} & set(arguments) else ALL_SECTIONS
+    parser.add_settings(
+        [*own, *sections(default.model.choices), *others], default.to_values(), without={*fixed, *without}
+    )
     return parser.given(arguments) | fixed

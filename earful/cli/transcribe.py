@@ -1,7 +1,7 @@
 from pathlib import Path
 
+from earful.audio.inspection import clips_of
 from earful.cli.flags import Parser
-from earful.data.inspection import clips_of
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
@@ -13,7 +13,8 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("audio", nargs="+", metavar="AUDIO")
     parser.add_settings([SearchConfig, InferenceConfig])
     given = parser.given(arguments)
-    transcriber = Transcriber(open_model(given["checkpoint"]), given["checkpoint"], given)
+    search, inference = SearchConfig.from_flags(given), InferenceConfig.from_flags(given)
+    transcriber = Transcriber(open_model(given["checkpoint"]), given["checkpoint"], search, inference)
     with clips_of(given["audio"]) as clips:
         for path, text in zip(given["audio"], transcriber.transcribe(clips), strict=True):
             print(path, text, sep="\t", flush=True)

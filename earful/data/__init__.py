@@ -1,1 +1,1 @@
-"""Manifests, audio, labels, and the plan that turns them into micro-batches."""
+"""Manifests, labels, and the plan that turns them into micro-batches."""

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from earful.audio.reading import Clip, read_audio
 from earful.batch import SAMPLE_RATE
-from earful.data.audio import Clip, read_audio
 from earful.data.index import Index, encoded, open_index
 
 _BLOCK = 2**16

@@ -16,7 +16,10 @@ from earful.errors import UserError
 
 _USUAL_FOLDER = Path("data/labels")
 _ICEFALL_CLASSES = 504  # 500 clusters, and fairseq's 4 special symbols.
-_FOR_HUBERT = ("--objective hubert", lambda settings: hasattr(settings, "num_classes"))
+_FOR_HUBERT = (
+    "--objective hubert, or another with labels",
+    lambda settings: hasattr(settings, "num_classes"),
+)
 
 
 @dataclass(frozen=True)

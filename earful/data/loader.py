@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from earful.audio.reading import UnreadableAudio
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE, Batch, TargetDrawer, Transcript
-from earful.data.audio import UnreadableAudio
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore
 from earful.data.plan import CropConfig, PlanConfig, Planned, plan_epoch
-from earful.prefetch import prefetch
+from earful.runtime.prefetch import prefetch
 
 
 @dataclass(frozen=True)
@@ -78,15 +78,17 @@ class Loader(ABC):
         if not examples:
             return None, unreadable
         waveforms, labels = zip(*examples.values(), strict=True)
-        targets = self.draw_targets(len(examples), planned.samples, labels, rng)
-        batch = Batch(torch.from_numpy(np.stack(waveforms)), targets, planned.seed, tuple(examples))
+        audio = np.stack(waveforms)
+        batch = Batch(
+            torch.from_numpy(audio), self.draw_targets(audio, labels, rng), planned.seed, tuple(examples)
+        )
         return batch.map(torch.Tensor.pin_memory) if self.pin_memory else batch, unreadable
 
     def _filler(self) -> Batch:
         """DDP needs a backward pass from every rank, also from one that the update has no audio for."""
         rng = np.random.default_rng(0)
         noise = 0.1 * rng.standard_normal((1, SAMPLE_RATE), dtype=np.float32)
-        targets = self.draw_targets(1, SAMPLE_RATE, [self._filler_labels()], rng)
+        targets = self.draw_targets(noise, [self._filler_labels()], rng)
         return Batch(torch.from_numpy(noise), replace(targets, count=0))
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
-from earful.data.audio import ALL_CHANNELS
 from earful.errors import UserError
 
 Parsed = TypeVar("Parsed")

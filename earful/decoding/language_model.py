@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from earful.data.text import normalise
-from earful.data.vocabulary import BLANK, BOUNDARY, Vocabulary
 from earful.errors import UserError, some_of
+from earful.text.normalisation import normalise
+from earful.text.vocabulary import BLANK, BOUNDARY, Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -1,21 +1,22 @@
 """A recogniser and a search, from clips to words."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from earful.build import load_recogniser
-from earful.config import Settings, Values, setting
-from earful.data.audio import Clip
+from earful.audio.reading import Clip
+from earful.build.model import load_recogniser
+from earful.config import Settings, setting
 from earful.decoding.language_model import LanguageModelSearch
 from earful.errors import UserError
+from earful.experiment.checkpoint import Checkpoint
 from earful.inference import Inference, InferenceConfig
-from earful.objectives.ctc import CtcHead
-from earful.training.checkpoint import Checkpoint
-from earful.training.world import Place, join
+from earful.objectives.recognition.ctc import CtcHead
+from earful.runtime.world import Place, join
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0
 _WITH_LM = ("--lm", lambda settings: settings.lm)
@@ -49,6 +50,11 @@ class SearchConfig(Settings):
         at_least=1,
     )
 
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> Self:
+        implied = {"decoding_method": "beam_search", "head": "ctc"} if given.get("lm") else {}
+        return super().from_flags({**implied, **given})
+
     def check(self) -> None:
         if self.lm and (self.head == "transducer" or self.decoding_method == "greedy_search"):
             raise UserError(
@@ -57,11 +63,10 @@ class SearchConfig(Settings):
 
 
 class Transcriber:
-    def __init__(self, checkpoint: Checkpoint, path: Path, given: Values) -> None:
-        """`given` holds the typed flags of `SearchConfig` and `InferenceConfig`."""
-        implied = {"decoding_method": "beam_search", "head": "ctc"} if given.get("lm") else {}
-        self.search = search = SearchConfig.from_flags(implied | given)
-        inference = InferenceConfig.from_flags(given)
+    def __init__(
+        self, checkpoint: Checkpoint, path: Path, search: SearchConfig, inference: InferenceConfig
+    ) -> None:
+        self.search = search
         device = join(Place(), inference.device).device
         self._recogniser = recogniser = load_recogniser(checkpoint, path).to(device)
         self.head = search.head or next(iter(recogniser.heads))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from earful.config import Settings, setting
 from earful.errors import UserError
+from earful.experiment.checkpoint import Checkpoint, read_checkpoint
+from earful.experiment.folder import LAST
 from earful.interop.sources import locate, open_model
-from earful.training.checkpoint import Checkpoint, read_checkpoint
-from earful.training.experiment import LAST
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from earful.build import RECOGNITION
+from earful.build.model import ModelSettings
 from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.interop.exportable import Exportable, Runner
 from earful.interop.hf_export import write_transformers
 from earful.interop.onnx_export import write_onnx
 from earful.interop.sources import open_model
+from earful.objectives.recognition.recogniser import RecogniserConfig
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +42,9 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
     if out.exists() and not (format == "hf" and out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} exists. Remove it, or name another place.")
     checkpoint = open_model(source)
-    settings = checkpoint["settings"]
-    if settings["objective"] == RECOGNITION and settings["use_transducer"] and not config.backbone_only:
-        if not settings["use_ctc"]:
+    heads = ModelSettings.of(checkpoint).objective
+    if isinstance(heads, RecogniserConfig) and heads.use_transducer and not config.backbone_only:
+        if not heads.use_ctc:
             raise UserError(
                 f"{source} has only a transducer head, which cannot be exported. Fine-tune with --use-ctc 1, "
                 "or export its features with --backbone-only 1."

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from earful.build import RECOGNITION, load_backbone, load_recogniser
-from earful.training.checkpoint import Checkpoint
+from earful.build.model import ModelSettings, load_backbone, load_recogniser
+from earful.experiment.checkpoint import Checkpoint
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (frames, outputs).
 
@@ -17,8 +17,9 @@ class Exportable(nn.Module):
     def __init__(self, checkpoint: Checkpoint, source: Path, backbone_only: bool) -> None:
         super().__init__()
         self.checkpoint, self.backbone_only = checkpoint, backbone_only
+        self.settings = ModelSettings.of(checkpoint)
         self.ctc, self.vocabulary = None, None
-        if checkpoint["settings"]["objective"] == RECOGNITION and not backbone_only:
+        if self.settings.choices.finetunes and not backbone_only:
             recogniser = load_recogniser(checkpoint, source)
             self.backbone, self.ctc, self.vocabulary = (
                 recogniser.backbone,

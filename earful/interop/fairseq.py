@@ -6,14 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from earful.batch import SAMPLE_RATE
-from earful.build import RECOGNITION
+from earful.build.components import RECOGNITION
 from earful.config import Values
-from earful.data.vocabulary import Vocabulary
 from earful.errors import UserError
 from earful.interop.foreign import MASK_VECTOR, ForeignModel, Names, Weights, require
 from earful.interop.pickles import plain
 from earful.models.conv_layout import parse_layout
 from earful.models.zipformer.config import ZipformerConfig
+from earful.text.files import TextReader
+from earful.text.vocabulary import Vocabulary
 
 _LAYER, _STACK = "backbone.encoder.layers.*.", "backbone.encoder.stacks.*."
 _SHARED: Names = [
@@ -165,5 +166,5 @@ def _symbols(saved: dict[str, Any], path: Path) -> list[str]:
             f"it does not hold its letters. Put its {listing.name} beside it, or use `earful import "
             "--backbone-only 1`."
         )
-    lines = listing.read_text(encoding="utf-8-sig").splitlines()
+    lines = (line for _, line in TextReader().lines(listing))
     return ["<s>", "<pad>", "</s>", "<unk>", *(line.split()[0] for line in lines if line.strip())]

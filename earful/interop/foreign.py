@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from earful.build import COMPONENTS, build_objective, choose, section_of
-from earful.config import Settings, Values
-from earful.data.vocabulary import Vocabulary
+from earful.build.model import ModelSettings
+from earful.build.situation import Situation
+from earful.config import Values
 from earful.errors import UserError, some_of
-from earful.models.backbone import BackboneConfig
-from earful.training.checkpoint import FORMAT_VERSION, Checkpoint
+from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint
+from earful.text.vocabulary import Vocabulary
 
 Weights = dict[str, Tensor]
 # (their name, ours), for parts of names. A * stands for a number. The first pair that fits is used.
@@ -82,7 +82,7 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
     """Every weight is accounted for, on both sides. The exceptions are announced in `imported.notes`."""
     settings, notes = _complete(foreign.settings), list(foreign.notes)
     with torch.device("meta"):
-        shapes = {n: w.shape for n, w in build_objective(settings, foreign.vocabulary).state_dict().items()}
+        shapes = {n: w.shape for n, w in settings.build(foreign.vocabulary).state_dict().items()}
     unused = [name for name in foreign.weights if _UNUSED.fullmatch(name)]
     if unused:
         notes.append(f"{len(unused)} tensors that the Zipformer never uses are left out.")
@@ -119,7 +119,7 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
     return {
         "format_version": FORMAT_VERSION,
         "model": model,
-        "settings": settings,
+        "settings": settings.to_values(),
         "data": {"vocabulary": vocabulary} if vocabulary else {},
         "imported": {"source": source, "notes": notes},
     }
@@ -131,13 +131,10 @@ def _in_backbone(name: str, names: Names) -> bool:
     return name.partition(".")[0] in modules
 
 
-def _complete(given: Values) -> Values:
+def _complete(given: Values) -> ModelSettings:
     large = given.get("encoder_embed_dim", 0) >= _LARGE_WIDTH
-    values = choose(given | {"preset": "large" if large else "base"})
-    sections: list[type[Settings]] = [BackboneConfig, *(section_of(kind, values) for kind in COMPONENTS)]
-    for section in sections:
-        values |= section.from_values(given).to_values()
-    return values
+    choices = Situation.of(given | {"preset": "large" if large else "base"}).choices
+    return ModelSettings.from_values(given | choices.to_values())
 
 
 def _their_names(ours: list[str], foreign: ForeignModel) -> list[str]:

@@ -9,27 +9,34 @@ import torch
 from torch import Tensor
 
 from earful.batch import SAMPLE_RATE
-from earful.config import Values
-from earful.data.vocabulary import BLANK, BOUNDARY, Vocabulary
+from earful.build.model import ModelSettings
 from earful.errors import UserError, optional_package
 from earful.interop import hf_names
 from earful.interop.exportable import Exportable, Runner
 from earful.interop.foreign import Weights, to_their_names
+from earful.models.conv_frontend import ConvFrontendConfig
+from earful.models.transformer.encoder import TransformerConfig
+from earful.text.vocabulary import BLANK, BOUNDARY, Vocabulary
 
 logger = logging.getLogger(__name__)
 
 
 def write_transformers(model: Exportable, folder: Path) -> Runner:
-    settings, weights = model.checkpoint["settings"], dict(model.checkpoint["model"])
-    if (settings["frontend"], settings["encoder"]) != ("conv", "transformer"):
+    choices, backbone, weights = (
+        model.settings.choices,
+        model.settings.backbone,
+        dict(model.checkpoint["model"]),
+    )
+    convolutions, transformer = backbone.frontend, backbone.encoder
+    if not (isinstance(convolutions, ConvFrontendConfig) and isinstance(transformer, TransformerConfig)):
         raise UserError(
-            f"transformers has no model with a {settings['frontend']} front end and a {settings['encoder']}. "
+            f"transformers has no model with a {choices.frontend} front end and a {choices.encoder}. "
             "Use --format onnx."
         )
     library = optional_package("transformers", "hf", "--format hf")
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
-    family = "Hubert" if settings["objective"] == "hubert" else "Wav2Vec2"
+    family = "Hubert" if choices.objective == "hubert" else "Wav2Vec2"
     pretraining = "quantiser.codebook" in weights and not model.backbone_only
     name = family + ("ForCTC" if model.ctc else "ForPreTraining" if pretraining else "Model")
     if any(key.startswith("head.") for key in weights) and not model.backbone_only:
@@ -37,25 +44,29 @@ def write_transformers(model: Exportable, folder: Path) -> Runner:
 
     with torch.device("meta"):
         peer = getattr(library, name)(
-            getattr(library, f"{family}Config")(**_config(settings, model.vocabulary))
+            getattr(library, f"{family}Config")(**_config(model.settings, model.vocabulary))
         )
-    peer.load_state_dict(_weights(weights, settings, bare=name.endswith("Model")), assign=True)
+    peer.load_state_dict(
+        _weights(weights, transformer.encoder_embed_dim, bare=name.endswith("Model")), assign=True
+    )
     peer.save_pretrained(folder)
     processor = library.Wav2Vec2FeatureExtractor(
-        do_normalize=settings["do_normalize"],
-        return_attention_mask=settings["extractor_mode"] == "layer_norm",
+        do_normalize=backbone.common.do_normalize,
+        return_attention_mask=convolutions.extractor_mode == "layer_norm",
     )
     processor.save_pretrained(folder)
     if model.vocabulary:
         library.Wav2Vec2Processor(processor, _tokenizer(library, model.vocabulary, folder)).save_pretrained(
             folder
         )
-    (folder / "README.md").write_text(_model_card(model, name), encoding="utf-8")
+    (folder / "README.md").write_text(_model_card(model, name, convolutions, transformer), encoding="utf-8")
     return _reload(library, folder, model.vocabulary)
 
 
-def _config(settings: Values, vocabulary: Vocabulary | None) -> dict[str, Any]:
-    settings = settings | {"latent_dim": settings.get("latent_dim") or settings.get("final_dim")}
+def _config(model: ModelSettings, vocabulary: Vocabulary | None) -> dict[str, Any]:
+    """config.json: our stored form, under their names."""
+    settings = model.to_values()
+    settings["latent_dim"] = settings.get("latent_dim") or settings.get("final_dim")
     config = {
         theirs: settings[ours] for theirs, ours in hf_names.SETTINGS.items() if settings.get(ours) is not None
     }
@@ -70,9 +81,8 @@ def _config(settings: Values, vocabulary: Vocabulary | None) -> dict[str, Any]:
     return config | {"layerdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
 
 
-def _weights(ours: Weights, settings: Values, bare: bool) -> Weights:
+def _weights(ours: Weights, width: int, bare: bool) -> Weights:
     if "backbone.projection.weight" not in ours:  # transformers projects even between equal widths.
-        width = settings["encoder_embed_dim"]
         ours |= {
             "backbone.projection.weight": torch.eye(width),
             "backbone.projection.bias": torch.zeros(width),
@@ -117,8 +127,10 @@ def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner
     return lambda rows: [run_one(row) for row in rows]
 
 
-def _model_card(model: Exportable, name: str) -> str:
-    checkpoint, settings = model.checkpoint, model.checkpoint["settings"]
+def _model_card(
+    model: Exportable, name: str, convolutions: ConvFrontendConfig, transformer: TransformerConfig
+) -> str:
+    checkpoint, common = model.checkpoint, model.settings.backbone.common
     task = "automatic-speech-recognition" if model.ctc else "feature-extraction"
     if imported := checkpoint.get("imported"):
         history = f"It holds the weights of `{Path(imported['source']).name}`, whose licence applies."
@@ -129,7 +141,7 @@ def _model_card(model: Exportable, name: str) -> str:
         )
     lines = [
         f"---\nlibrary_name: transformers\npipeline_tag: {task}\n---\n\n# {name}, exported by Earful\n",
-        f"{settings['encoder_layers']} Transformer layers of width {settings['encoder_embed_dim']}, for "
+        f"{transformer.encoder_layers} Transformer layers of width {transformer.encoder_embed_dim}, for "
         f"16 kHz mono audio. {history}\n",
         "```python",
         f'transformers.pipeline("{task}", model=FOLDER)(samples)'
@@ -137,9 +149,9 @@ def _model_card(model: Exportable, name: str) -> str:
         else "transformers.AutoModel.from_pretrained(FOLDER)",
         "```\n",
     ]
-    if settings["extractor_mode"] == "default":
+    if convolutions.extractor_mode == "default":
         lines.append("Padding changes this model's output in transformers, so run clips one at a time.")
-    if settings["do_normalize"] and settings.get("normalize_eps") != hf_names.NORMALISATION_EPS:
+    if common.do_normalize and common.normalize_eps != hf_names.NORMALISATION_EPS:
         lines.append(
             "transformers normalises with a smaller epsilon than Earful, which shows on very quiet audio."
         )

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from earful.batch import SAMPLE_RATE
-from earful.build import RECOGNITION
+from earful.build.components import RECOGNITION
 from earful.config import Values
-from earful.data.vocabulary import Vocabulary
 from earful.errors import UserError, optional_package
 from earful.interop import hf_names
 from earful.interop.foreign import ForeignModel, Weights, require
 from earful.interop.pickles import read_pickle
 from earful.models.conv_layout import standard_layout
+from earful.text.vocabulary import Vocabulary
 
 _SUPPORTED = {
     "hidden_act": "gelu",

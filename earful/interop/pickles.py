@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from earful.errors import explain
-from earful.training.checkpoint import DamagedCheckpoint
+from earful.experiment.checkpoint import DamagedCheckpoint
 
 _NEEDED_FOR_TENSORS = {
     ("collections", "OrderedDict"): OrderedDict,

@@ -5,14 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from earful.build.model import ModelSettings
 from earful.config import Settings, setting
 from earful.errors import UserError
+from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
+from earful.experiment.folder import LAST
 from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
 from earful.interop.pickles import read_pickle
-from earful.training.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
-from earful.training.experiment import LAST
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +70,9 @@ def import_model(source: Path, out: Path, config: ImportConfig) -> None:
     announce_exceptions(checkpoint)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_checkpoint(out, checkpoint)
-    settings, size = checkpoint["settings"], sum(weight.numel() for weight in checkpoint["model"].values())
-    logger.info(f"Wrote {out}: {settings['objective']} with a {settings['encoder']}, {size:,} parameters.")
+    choices = ModelSettings.of(checkpoint).choices
+    size = sum(weight.numel() for weight in checkpoint["model"].values())
+    logger.info(f"Wrote {out}: {choices.objective} with a {choices.encoder}, {size:,} parameters.")
 
 
 def _own_or_empty(path: Path) -> Checkpoint:

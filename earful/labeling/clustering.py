@@ -21,7 +21,7 @@ from earful.data.cuts import CutTable
 from earful.data.labels import write_labels
 from earful.errors import UserError
 from earful.labeling.features import Features
-from earful.training.world import World
+from earful.runtime.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ import torch
 from tqdm import tqdm
 
 from earful import atomic
-from earful.config import Settings, Values, flag, setting
-from earful.data.audio import Clip
+from earful.audio.inspection import clips_of
+from earful.audio.reading import Clip
+from earful.config import Settings, refuse_idle, setting
 from earful.data.cuts import read_cuts
-from earful.data.inspection import clips_of
 from earful.data.labels import read_centroids, read_labels
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import nearest
-from earful.labeling.features import Features, idle_without_a_model, mfcc_features, model_features
-from earful.training.world import Place, join
+from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
+from earful.runtime.world import Place, join
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +41,13 @@ class ExtractConfig(Settings):
     out_dir: Path | None = setting(None, "where ID.npy or clusters.txt go")
 
 
-def extract(paths: list[str], given: Values) -> None:
-    config = ExtractConfig.from_flags(given)
+def extract(paths: list[str], config: ExtractConfig, inference: InferenceConfig) -> None:
     if config.out_dir is None:
         raise UserError("Name the folder to write to with --out-dir.")
     if bool(paths) == bool(config.cuts):
         raise UserError("Name either audio files or a manifest, with --cuts.")
     centroids = torch.from_numpy(read_centroids(config.label_dir)) if config.label_dir else None
-    features = _features(config, given)
+    features = _features(config, inference)
     with clips_of(paths) as files:
         stems = Counter(Path(path).stem for path in set(paths))
         ids = [Path(path).stem if stems[Path(path).stem] == 1 else str(Path(path)) for path in paths]
@@ -81,16 +80,17 @@ def _file_name(id: str) -> str:
     return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in id) + ".npy"
 
 
-def _features(config: ExtractConfig, given: Values) -> Features:
+def _features(config: ExtractConfig, inference: InferenceConfig) -> Features:
     source = read_labels(config.label_dir).info["source"] if config.label_dir else {}
     normalize = source.get("normalize_features", False)
     if source.get("features") == "mfcc":
-        if idle := idle_without_a_model(given):
-            raise UserError(f"{flag(idle)} has no effect, as {config.label_dir} clusters MFCC. Leave it out.")
+        lacking = f"the clusters of a model, and {config.label_dir} clusters MFCC"
+        refuse_idle([], [("checkpoint", config.rules()["checkpoint"], lacking)] if config.checkpoint else [])
+        refuse_model_flags(inference, lacking)
         return mfcc_features(Place().readers(), normalize)
     if config.checkpoint is None:
         raise UserError("Name the model with --checkpoint.")
-    layer, inference = source.get("layer", config.layer), InferenceConfig.from_flags(given)
+    layer = source.get("layer", config.layer)
     features = model_features(
         config.checkpoint, layer, inference, join(Place(), inference.device).device, normalize
     )

@@ -9,6 +9,8 @@ import numpy as np
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore, labels_in_memory, parse_labels
 from earful.errors import UserError
+from earful.text.fairseq_tsv import read_tsv
+from earful.text.files import TextReader
 
 _USUAL_RATES = (50, 100)
 
@@ -43,17 +45,14 @@ def _read_pair(tsv: Path) -> Iterator[tuple[int, str, np.ndarray]]:
     for path in (tsv, km):
         if not path.is_file():
             raise UserError(f"{path} does not exist. --from-fairseq takes NAME.tsv, with NAME.km beside it.")
-    with (
-        tsv.open(encoding="utf-8-sig", errors="replace") as paths,
-        km.open(encoding="utf-8-sig", errors="replace") as lines,
-    ):
-        next(paths, None)  # The root folder.
-        for number, (entry, text) in enumerate(zip_longest(paths, lines, fillvalue=""), 1):
-            if bool(entry.strip()) != bool(text.strip()):
-                raise UserError(
-                    f"{km} and {tsv} part ways at line {number} of the labels. Each path needs one line."
-                )
-            if (labels := parse_labels(text)) is None:
-                raise UserError(f"{km}, line {number} is not whole numbers from 0 to 65,535. Check the file.")
-            if entry.strip():
-                yield number + 1, entry.strip().split("\t")[0], labels
+    reader = TextReader()
+    lines = (line for line in reader.lines(km) if line[1].strip())
+    for count, (entry, line) in enumerate(zip_longest(read_tsv(tsv, reader)[1], lines), 1):
+        if entry is None or line is None:
+            raise UserError(
+                f"{km} and {tsv} part ways at line {count} of the labels. Each path needs one line."
+            )
+        if (labels := parse_labels(line[1])) is None:
+            raise UserError(f"{km}, line {line[0]} is not whole numbers from 0 to 65,535. Check the file.")
+        yield entry.number, entry.path, labels
+    reader.announce_guesses()

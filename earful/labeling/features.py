@@ -13,16 +13,16 @@ from torch import Tensor
 from torchaudio.compliance import kaldi
 from torchaudio.functional import compute_deltas
 
+from earful.audio.reading import Clip
 from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
-from earful.build import load_backbone
-from earful.config import Values
-from earful.data.audio import Clip
+from earful.build.model import load_backbone
+from earful.config import refuse_idle
 from earful.errors import UserError
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
 from earful.layers.padding import standardise_over_time
-from earful.prefetch import prefetch
-from earful.training.world import Place
+from earful.runtime.prefetch import prefetch
+from earful.runtime.world import Place
 
 _CHUNK_SECONDS = 40.0
 _LIFTER = 22  # Kaldi's.
@@ -36,10 +36,11 @@ class Features:
     source: dict[str, Any]  # What info.json says about them.
 
 
-def idle_without_a_model(given: Values) -> str | None:
-    """A typed setting that only a model could follow. MFCC are computed on the CPU."""
-    idle = [name for name in ("checkpoint", *InferenceConfig.rules()) if given.get(name) is not None]
-    return next((name for name in idle if name != "device" or given[name] == "cuda"), None)
+def refuse_model_flags(inference: InferenceConfig, lacking: str) -> None:
+    """For features that no model computes. --device cpu is no lie there, as MFCC are computed on the CPU."""
+    typed = [name for name in sorted(inference.typed) if getattr(inference, name) is not None]
+    idle = [name for name in typed if name != "device" or inference.device == "cuda"]
+    refuse_idle([], [(name, inference.rules()[name], lacking) for name in idle])
 
 
 def mfcc_features(workers: int, normalize: bool = False) -> Features:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from earful import atomic
-from earful.config import Settings, Values, flag, setting
-from earful.console import log_to_console
+from earful.config import Settings, setting
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.labels import MOST_CLUSTERS, read_labels, write_labels
 from earful.data.manifest import find_manifests
@@ -17,10 +16,10 @@ from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import Clustering
 from earful.labeling.fairseq_labels import read_fairseq_labels
-from earful.labeling.features import idle_without_a_model, mfcc_features, model_features
+from earful.labeling.features import mfcc_features, model_features, refuse_model_flags
 from earful.labeling.phones import phone_scores, read_ctm
-from earful.training.launch import launch, outer_place, outer_world_size
-from earful.training.world import Place, World, join, leave
+from earful.runtime.launch import launch
+from earful.runtime.world import Place, World, join, leave
 
 logger = logging.getLogger(__name__)
 
@@ -76,27 +75,18 @@ class LabelConfig(Settings):
         return "fairseq" if self.from_fairseq else "model" if self.checkpoint else "mfcc"
 
 
-def label(given: Values) -> None:
-    if (place := outer_place()) and place.rank:
-        log_to_console(silent=True)
-    config = LabelConfig.from_flags(given | outer_world_size(given.get("world_size")))
-    if not config.checkpoint and (name := idle_without_a_model(given)):
-        raise UserError(f"{flag(name)} has no effect here: it needs --checkpoint. Leave it out.")
-    there = _stored_info(config.label_dir).get("source", {}).get("features")
-    if "label_dir" not in given and there not in (None, config.feature_kind):
+def label(config: LabelConfig, inference: InferenceConfig) -> None:
+    if not config.checkpoint:
+        refuse_model_flags(inference, "--checkpoint")
+    info = _stored_info(config.label_dir)
+    there = info.get("source", {}).get("features")
+    if "label_dir" not in config.typed and there not in (None, config.feature_kind):
         raise UserError(
             f"{config.label_dir} holds {there} labels, which a run may need. Name a folder with --label-dir."
         )
-    config = LabelConfig.from_values(_earlier_settings(config) | given)
-    launch(partial(_run_rank, config, InferenceConfig.from_flags(given)), config.world_size, None)
-
-
-def _earlier_settings(config: LabelConfig) -> Values:
-    """Untyped flags keep the values of like labels that are there already: a run may depend on those."""
-    info = _stored_info(config.label_dir)
-    if config.from_fairseq or not info or info["source"]["features"] != config.feature_kind:
-        return {}
-    return {"num_clusters": info["num_clusters"], **info["source"]}
+    if there == config.feature_kind and not config.from_fairseq:  # A run may depend on how those were made.
+        config = config.with_defaults({"num_clusters": info["num_clusters"], **info["source"]})
+    launch(partial(_run_rank, config, inference), config.world_size, None)
 
 
 def _stored_info(folder: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.data.labels import LabelStore
 from earful.errors import UserError
+from earful.text.files import TextReader
 
 Alignments = dict[str, list[tuple[float, float, str]]]  # cut id -> (start, end, phone)
 
@@ -16,17 +17,16 @@ def read_ctm(path: Path) -> Alignments:
     if not path.is_file():
         raise UserError(f"--phones {path} does not exist. Check the path.")
     alignments: Alignments = defaultdict(list)
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip() or line.startswith(";;"):
-                continue
-            try:
-                cut_id, _, start, duration, phone = line.split()[:5]
-                alignments[cut_id].append((float(start), float(start) + float(duration), phone))
-            except ValueError:
-                raise UserError(
-                    f"{path}, line {number}: expected id, channel, start, duration, phone."
-                ) from None
+    reader = TextReader()
+    for number, line in reader.lines(path):
+        if not line.strip() or line.startswith(";;"):
+            continue
+        try:
+            cut_id, _, start, duration, phone = line.split()[:5]
+            alignments[cut_id].append((float(start), float(start) + float(duration), phone))
+        except ValueError:
+            raise UserError(f"{path}, line {number}: expected id, channel, start, duration, phone.") from None
+    reader.announce_guesses()
     return alignments
 
 

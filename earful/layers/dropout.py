@@ -22,12 +22,6 @@ def dropout(x: Tensor, p: float, training: bool) -> Tensor:
     return (x * keep).mul_(_LEVELS / (_LEVELS - dropped))
 
 
-def dropout_over_time(x: Tensor, p: float, training: bool) -> Tensor:
-    """One draw per row and channel of `x`, (batch, time, channels)."""
-    if not training or p == 0:
-        return x
-    return x * dropout(x.new_ones(x.size(0), 1, x.size(2)), p, training)
-
-
-def add_branch(x: Tensor, branch: Tensor, kept: Tensor | None) -> Tensor:
-    return x + branch if kept is None else torch.addcmul(x, branch, kept)
+def chance(probability: float) -> bool:
+    """Drawn on the host, so that a GPU never has to be waited for."""
+    return probability > 0 and torch.rand((), device="cpu").item() < probability

@@ -1,4 +1,4 @@
-"""The mark on the methods that can be compiled whole. It changes nothing: training/graphs.py acts on it.
+"""The mark on the methods that can be compiled whole. It changes nothing: training/compiling/ acts on it.
 
 A whole model would not do, as LayerDrop and the regularisers decide on the host, anew for each micro-batch.
 A marked method decides nothing, so one graph serves every layer of its size, and every length.

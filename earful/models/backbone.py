@@ -15,7 +15,7 @@ from earful.layers.graph import one_graph
 from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
-from earful.progress import Clock
+from earful.progress import AFTER_TRAINING, Occasion
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Frontend(nn.Module, ABC):
     count_frames: Callable[[Any], Any]  # Samples -> frames, for ints and tensors. It holds no weights.
 
     @abstractmethod
-    def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
+    def forward(
+        self, waveforms: Tensor, lengths: Tensor | None, occasion: Occasion, time_mask: Tensor | None = None
+    ) -> Frames:
         """`waveforms` is (batch, samples). No frame may reveal a masked one, windows' overlap aside."""
 
 
@@ -62,16 +64,18 @@ class Encoder(nn.Module, ABC):
     num_layers: int
 
     @abstractmethod
-    def each_layer(self, x: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
+    def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
         """(batch, frames, input_dim) -> the output of every layer, a dropped one included."""
 
     @abstractmethod
     def finish(self, outputs: list[Tensor]) -> Tensor:
         """The encoder's output, from those of all its layers."""
 
-    def forward(self, x: Tensor, lengths: Tensor | None, layer: int | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, lengths: Tensor | None, occasion: Occasion, layer: int | None = None
+    ) -> Tensor:
         """The output of `layer`, counted from 1, or of the whole encoder."""
-        outputs = list(islice(self.each_layer(x, lengths), layer))
+        outputs = list(islice(self.each_layer(x, lengths, occasion), layer))
         return outputs[-1] if layer else self.finish(outputs)
 
 
@@ -91,10 +95,9 @@ class Embedded:
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: BackboneConfig, frontend: Frontend, encoder: Encoder, clock: Clock) -> None:
+    def __init__(self, config: BackboneConfig, frontend: Frontend, encoder: Encoder) -> None:
         super().__init__()
         self.config = config
-        self.clock = clock
         self.frontend = frontend
         self.norm = LayerNorm(frontend.output_dim)
         projects = config.always_project or frontend.output_dim != encoder.input_dim
@@ -105,13 +108,17 @@ class Backbone(nn.Module):
             frontend.requires_grad_(False)
 
     def embed(
-        self, waveforms: Tensor, lengths: Tensor | None = None, time_mask: Tensor | None = None
+        self,
+        waveforms: Tensor,
+        occasion: Occasion,
+        lengths: Tensor | None = None,
+        time_mask: Tensor | None = None,
     ) -> Embedded:
         if self.config.do_normalize:
             waveforms = standardise_over_time(waveforms[..., None], lengths, self.config.normalize_eps)[
                 ..., 0
             ]
-        frames: Frames = self.frontend(waveforms, lengths, time_mask)
+        frames: Frames = self.frontend(waveforms, lengths, occasion, time_mask)
         raw = scale_grad(frames.features, self.config.feature_grad_mult)
         normed = self.norm(raw)
         frame_lengths = None if lengths is None else self.frontend.count_frames(lengths).clamp(min=0)
@@ -134,15 +141,17 @@ class Backbone(nn.Module):
     def encode(
         self,
         embedded: Embedded,
+        occasion: Occasion,
         time_mask: Tensor | None = None,
         channel_mask: Tensor | None = None,
         layer: int | None = None,
     ) -> Tensor:
-        return self.encoder(self.encoder_input(embedded, time_mask, channel_mask), embedded.lengths, layer)
+        x = self.encoder_input(embedded, time_mask, channel_mask)
+        return self.encoder(x, embedded.lengths, occasion, layer)
 
     def extract_features(
         self, waveforms: Tensor, lengths: Tensor | None = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """Features without masking, and each row's frame count. Padding must be finite."""
-        embedded = self.embed(waveforms, lengths)
-        return embedded.trim(self.encode(embedded, layer=layer))
+        embedded = self.embed(waveforms, AFTER_TRAINING, lengths)
+        return embedded.trim(self.encode(embedded, AFTER_TRAINING, layer=layer))

@@ -20,7 +20,7 @@ from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
 from earful.models.backbone import Frames, Frontend
 from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, standard_layout
-from earful.progress import Clock
+from earful.progress import Occasion
 
 _FP16_LIMIT = 1000  # Healthy outputs stay below 100, and fp16 ends at 65,504.
 _TAP_TILE = 16
@@ -145,9 +145,8 @@ class GroupNormBlock(nn.Module):
 
 
 class ConvFrontend(Frontend):
-    def __init__(self, config: ConvFrontendConfig, clock: Clock, encoder_dim: int) -> None:
+    def __init__(self, config: ConvFrontendConfig, encoder_dim: int) -> None:
         super().__init__()
-        self.clock = clock
         self.count_frames = partial(count_frames, config.conv_feature_layers)
         self.blocks = nn.ModuleList()
         layer_norm = config.extractor_mode == "layer_norm"
@@ -164,8 +163,10 @@ class ConvFrontend(Frontend):
             width = channels
         self.output_dim = self.target_dim = width
 
-    def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
-        return Frames(self._convolve(waveforms, lengths, self.clock.loss_weight))
+    def forward(
+        self, waveforms: Tensor, lengths: Tensor | None, occasion: Occasion, time_mask: Tensor | None = None
+    ) -> Frames:
+        return Frames(self._convolve(waveforms, lengths, occasion.loss_weight))
 
     @one_graph()
     def _convolve(self, waveforms: Tensor, lengths: Tensor | None, loss_weight: Number) -> Tensor:

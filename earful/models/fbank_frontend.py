@@ -11,19 +11,19 @@ from torchaudio.functional import melscale_fbanks
 from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
 from earful.config import setting
 from earful.errors import UserError
-from earful.layers.bias_norm import BiasNorm
-from earful.layers.dropout import add_branch, dropout_over_time
-from earful.layers.gain import amplify
 from earful.layers.graph import one_graph
 from earful.layers.padding import extend_with_edges, padding_mask, standardise_over_time
 from earful.layers.precision import without_autocast
-from earful.layers.regularisers import Balancer, Whiten
 from earful.layers.scale_grad import scale_grad
-from earful.layers.scaled_linear import scaled_linear
-from earful.layers.swoosh import swoosh_l, swoosh_r
-from earful.layers.timetable import Moment, Timetable, TimetableConfig
 from earful.models.backbone import Frames, Frontend
-from earful.progress import Clock
+from earful.models.zipformer.bias_norm import BiasNorm
+from earful.models.zipformer.branches import add_branch, dropout_over_time
+from earful.models.zipformer.gain import amplify
+from earful.models.zipformer.regularisers import Balancer, Whiten
+from earful.models.zipformer.scaled_linear import scaled_linear
+from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
+from earful.models.zipformer.timetable import Moment, Timetable, TimetableConfig
+from earful.progress import Occasion
 
 _MEL_HOP = FRAME_HOP // 2  # So mel frame 2t has exactly the window of frame t.
 _FFT_SIZE = 512
@@ -100,12 +100,12 @@ class FbankFrontend(Frontend):
     mel frames themselves: convolved ones could be made to encode their visible neighbours.
     """
 
-    def __init__(self, config: FbankFrontendConfig, clock: Clock, encoder_dim: int) -> None:
+    def __init__(self, config: FbankFrontendConfig, encoder_dim: int) -> None:
         super().__init__()
         self.config = config
         self.output_dim, self.target_dim = encoder_dim, config.num_mel_bins
         self.count_frames = _count_frames
-        self.timetable = timetable = Timetable(config, clock)
+        self.timetable = timetable = Timetable(config)
         first, second, third = config.fbank_channels
         self.log_mel = LogMel(config.num_mel_bins)
         self.convs = nn.ModuleList(
@@ -123,13 +123,15 @@ class FbankFrontend(Frontend):
         if not config.regularisers:
             amplify(dict(zip([*self.convs, self.out], (2, 6, 6, 3), strict=True)))
 
-    def forward(self, waveforms: Tensor, lengths: Tensor | None, time_mask: Tensor | None = None) -> Frames:
+    def forward(
+        self, waveforms: Tensor, lengths: Tensor | None, occasion: Occasion, time_mask: Tensor | None = None
+    ) -> Frames:
         mel = self.log_mel(waveforms)  # The compiler has no kernels for an FFT's complex numbers.
         targets = None
         if time_mask is not None:
             targets = standardise_over_time(mel[:, ::2], None if lengths is None else _count_frames(lengths))
             mel = mel.masked_fill(_overlapping_mel_frames(time_mask)[:, : mel.size(1), None], 0)
-        x = self._subsample(mel, lengths, self.timetable.read(mel, self.training))
+        x = self._subsample(mel, lengths, self.timetable.read(mel, self.training, occasion))
         return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
 
     @one_graph()

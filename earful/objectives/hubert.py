@@ -1,31 +1,32 @@
 """HuBERT (Hsu et al., 2021): predict the cluster label of each masked frame."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.batch import Batch, Loss, Statistics, TargetDrawer, Targets
+from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets
 from earful.config import setting
+from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.graph import one_graph
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
+from earful.objective import LabelledConfig
 from earful.objectives.masked_prediction import (
     MaskedPrediction,
     MaskedPredictionConfig,
     histogram,
     perplexity,
 )
-from earful.objectives.masking import Masker, gather_frames, positions
+from earful.objectives.masking import gather_frames, positions
+from earful.progress import Occasion, Progress
 
 
 @dataclass(frozen=True)
-class HubertConfig(MaskedPredictionConfig):
+class HubertConfig(LabelledConfig, MaskedPredictionConfig):
     """HuBERT"""
 
     hubert_head: str = setting(
@@ -40,9 +41,7 @@ class HubertConfig(MaskedPredictionConfig):
         at_least=1,
         architecture=True,
         needs=("--hubert-head cosine", lambda config: config.hubert_head == "cosine"),
-    )
-    num_classes: int | None = setting(
-        None, "rows of the head; none: as many as the labels have clusters", at_least=2, architecture=True
+        may_be_idle=True,
     )
     pred_masked_weight: float = setting(1.0, "weight of the loss on masked frames", at_least=0)
     pred_nomask_weight: float = setting(0.0, "weight of the loss on unmasked frames", at_least=0)
@@ -65,6 +64,27 @@ class CosineHead(nn.Module):
 
 
 class Hubert(MaskedPrediction):
+    needs = Needs(labels=True)
+    defaults = (
+        when("zipformer", hubert_head="linear"),
+        when("tiny", mask_length=5, final_dim=64),
+        # Short crops put more speakers in a batch, and the unmasked loss gets the convolutions going early.
+        when(
+            "small conv", mask_length=5, max_sample_size=32_080, pred_nomask_weight=0.5, feature_penalty=1.0
+        ),
+        when("small fbank", mask_prob=0.55, mask_length=6, pred_nomask_weight=0.1),
+        when("small", final_dim=128),
+        when("small adamw", lr=2e-3),
+        when("small zipformer", logit_temp=1.0),  # At 0.1, the linear head starts from a loss of 25.
+        when("small zipformer fbank", max_duration=17.0, max_sample_size=48_080),
+        when("small zipformer fbank eden", lr_batches=300.0, lr_epochs=6.0, max_updates=15_000),
+        when("base|large", mask_prob=0.8),
+        when("base transformer", update_duration=32 * 87.5),
+        when("base adamw", clip_norm=10.0),
+        when("large", final_dim=768, max_duration=56.25, update_duration=128 * 56.25),
+        when("large adamw", clip_norm=1.0, lr=1.5e-3),
+    )
+
     def __init__(self, config: HubertConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         assert config.num_classes is not None, "set from the labels before the model is built"
@@ -77,12 +97,19 @@ class Hubert(MaskedPrediction):
             else nn.Linear(width, config.num_classes)
         )
 
-    def target_drawer(self) -> TargetDrawer:
-        return partial(_draw_targets, self.masker, self.config.pred_nomask_weight > 0)
+    def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
+        drawn = self.masker(examples, rng)
+        time_mask = drawn["time_mask"].numpy()
+        drawn["labels"] = torch.from_numpy(
+            np.stack(examples.labels)[:, : time_mask.shape[1]].astype(np.int64)
+        )
+        if self.config.pred_nomask_weight:
+            drawn["unmasked"] = positions(~time_mask)
+        return Targets(drawn, drawn["masked"].numel())
 
-    def forward(self, batch: Batch) -> Loss:
+    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
         drawn, count = batch.targets.tensors, batch.targets.count
-        _, hidden, penalty = self.masked_pass(batch)
+        _, hidden, penalty = self.masked_pass(batch, occasion)
         loss, correct, labels, predictions = self._predict(hidden, drawn["labels"], drawn["masked"])
         total = self.config.pred_masked_weight * loss + penalty
         statistics: Statistics = {
@@ -111,8 +138,8 @@ class Hubert(MaskedPrediction):
             histogram(predicted, self.num_classes),
         )
 
-    def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
-        return super().figures(means) | {
+    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        return super().figures(means, progress) | {
             "trivial_accuracy": float(means["label_shares"].max()),
             "prediction_perplexity": perplexity(means["prediction_shares"]),
         }
@@ -126,19 +153,3 @@ class Hubert(MaskedPrediction):
             else "The likely cause is a high learning rate, a short warm-up or little audio per update."
         )
         return f"The model predicts one label everywhere (prediction_perplexity {spread:.2f}). {cause}"
-
-
-def _draw_targets(
-    masker: Masker,
-    with_unmasked: bool,
-    rows: int,
-    samples: int,
-    labels: Sequence[np.ndarray],
-    rng: np.random.Generator,
-) -> Targets:
-    drawn = masker(rows, samples, rng)
-    time_mask = drawn["time_mask"].numpy()
-    drawn["labels"] = torch.from_numpy(np.stack(labels)[:, : time_mask.shape[1]].astype(np.int64))
-    if with_unmasked:
-        drawn["unmasked"] = positions(~time_mask)
-    return Targets(drawn, drawn["masked"].numel())

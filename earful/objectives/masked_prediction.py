@@ -11,6 +11,7 @@ from earful.config import setting
 from earful.models.backbone import Backbone, Embedded
 from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, Masker
+from earful.progress import Occasion
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,14 @@ class MaskedPrediction(Objective):
     def __init__(self, config: MaskedPredictionConfig, backbone: Backbone) -> None:
         super().__init__()
         self.backbone = backbone
-        self.clock = backbone.clock
         self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
         self.penalty_weight = config.feature_penalty
 
-    def masked_pass(self, batch: Batch) -> tuple[Embedded, Tensor, Tensor]:
+    def masked_pass(self, batch: Batch, occasion: Occasion) -> tuple[Embedded, Tensor, Tensor]:
         """Return the front end's output, the encoder's, and the summed penalty."""
         drawn = batch.targets.tensors
-        embedded = self.backbone.embed(batch.waveforms, time_mask=drawn["time_mask"])
-        hidden = self.backbone.encode(embedded, drawn["time_mask"], drawn.get("channel_mask"))
+        embedded = self.backbone.embed(batch.waveforms, occasion, time_mask=drawn["time_mask"])
+        hidden = self.backbone.encode(embedded, occasion, drawn["time_mask"], drawn.get("channel_mask"))
         penalty = embedded.raw.float().square().mean() * (self.penalty_weight * batch.targets.count)
         return embedded, hidden, penalty
 

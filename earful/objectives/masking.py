@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earful.batch import Examples
 from earful.config import Settings, setting
 
 
@@ -27,6 +28,7 @@ class MaskConfig(Settings):
         "channels per masked span",
         at_least=1,
         needs=("--mask-channel-prob above 0", lambda config: config.mask_channel_prob),
+        may_be_idle=True,
     )
 
 
@@ -73,10 +75,10 @@ class Masker:
     count_frames: Callable[[int], int]
     channels: int
 
-    def __call__(self, rows: int, samples: int, rng: np.random.Generator) -> dict[str, Tensor]:
+    def __call__(self, examples: Examples, rng: np.random.Generator) -> dict[str, Tensor]:
         """Draw `time_mask`, its indices `masked`, and `channel_mask` if that is on."""
-        config = self.config
-        mask = span_mask(rows, self.count_frames(samples), config.mask_prob, config.mask_length, 2, rng)
+        config, rows, frames = self.config, examples.rows, self.count_frames(examples.samples)
+        mask = span_mask(rows, frames, config.mask_prob, config.mask_length, 2, rng)
         drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask)}
         if config.mask_channel_prob:
             mask = span_mask(

@@ -1,15 +1,15 @@
 """wav2vec 2.0 (Baevski et al., 2020): tell a masked frame's quantised features from distractors."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.batch import Batch, Loss, TargetDrawer, Targets
+from earful.batch import Batch, Examples, Loss, Targets
 from earful.config import probability, setting
+from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.layers.graph import Number, one_graph
@@ -21,15 +21,18 @@ from earful.objectives.masked_prediction import (
     histogram,
     perplexity,
 )
-from earful.objectives.masking import Masker, gather_frames
+from earful.objectives.masking import gather_frames
 from earful.objectives.quantiser import GumbelQuantiser, Quantised
+from earful.progress import Occasion, Progress
 
 
 @dataclass(frozen=True)
 class Wav2Vec2Config(MaskedPredictionConfig):
     """wav2vec 2.0"""
 
-    final_dim: int = setting(256, "width in which frames are compared", at_least=1, architecture=True)
+    final_dim: int = setting(
+        256, "width in which frames are compared", at_least=1, architecture=True, may_be_idle=True
+    )
     latent_groups: int = setting(2, "codebooks", at_least=1, architecture=True)
     latent_vars: int = setting(320, "entries per codebook", at_least=2, architecture=True)
     latent_dim: int | None = setting(
@@ -40,7 +43,7 @@ class Wav2Vec2Config(MaskedPredictionConfig):
     )
     num_negatives: int = setting(100, "distractors per masked frame", at_least=1)
     diversity_weight: float = setting(0.1, "weight of the loss that keeps the codebook in use", at_least=0)
-    dropout_features: float = probability(0.1, "dropout on the quantiser's input")
+    dropout_features: float = probability(0.1, "dropout on the quantiser's input", may_be_idle=True)
 
     def check(self) -> None:
         if (width := self.latent_dim or self.final_dim) % self.latent_groups:
@@ -53,6 +56,17 @@ class Wav2Vec2Config(MaskedPredictionConfig):
 
 
 class Wav2Vec2(MaskedPrediction):
+    defaults = (
+        when("tiny|small", mask_length=5),
+        when("tiny|small|large", dropout_features=0.0),
+        when("tiny", final_dim=64, latent_vars=32, num_negatives=20, latent_temp=(2.0, 0.5, 0.999)),
+        when("tiny linear", total_updates=800),
+        when("small", final_dim=128, latent_vars=64, num_negatives=50, latent_temp=(2.0, 0.5, 0.9995)),
+        when("base transformer", update_duration=64 * 87.5),
+        when("large", final_dim=768, latent_temp=(2.0, 0.1, 0.999995), conv_bias=True, feature_penalty=0.0),
+        when("large", max_duration=75.0, update_duration=128 * 75.0, lr=5e-3, total_updates=1_000_000),
+    )
+
     def __init__(self, config: Wav2Vec2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.config = config
@@ -63,23 +77,27 @@ class Wav2Vec2(MaskedPrediction):
         self.target_projection = nn.Linear(width, config.final_dim)
         self.context_projection = nn.Linear(backbone.encoder.output_dim, config.final_dim)
 
-    def target_drawer(self) -> TargetDrawer:
-        return partial(_draw_targets, self.masker, self.config.num_negatives)
+    def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
+        drawn = self.masker(examples, rng)
+        rows, masked = drawn["masked"].shape
+        # Uniform over the row's other masked frames: draw from one fewer, and step over the frame itself.
+        others = rng.integers(masked - 1, size=(rows, masked, self.config.num_negatives))
+        drawn["negatives"] = torch.from_numpy(others + (others >= np.arange(masked)[:, None]))
+        return Targets(drawn, rows * masked)
 
-    @property
-    def temperature(self) -> float:
+    def temperature(self, progress: Progress) -> float:
         start, floor, factor = self.config.latent_temp
-        return max(floor, start * factor**self.clock.progress.updates)
+        return max(floor, start * factor**progress.updates)
 
-    def forward(self, batch: Batch) -> Loss:
+    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
         config, drawn, count = self.config, batch.targets.tensors, batch.targets.count
-        embedded, hidden, penalty = self.masked_pass(batch)
+        embedded, hidden, penalty = self.masked_pass(batch, occasion)
         features = dropout(
             gather_frames(embedded.targets, drawn["masked"]), config.dropout_features, self.training
         )
         noise = self.quantiser.noise(features)
         contrastive, soft_perplexity, correct, code_counts, tied = self._score(
-            hidden, features, drawn["masked"], drawn["negatives"], noise, self.temperature
+            hidden, features, drawn["masked"], drawn["negatives"], noise, self.temperature(occasion.progress)
         )
         size = config.latent_groups * config.latent_vars
         diversity = (size - soft_perplexity) * (config.diversity_weight * count / size)
@@ -134,12 +152,12 @@ class Wav2Vec2(MaskedPrediction):
         false = similarity.gather(2, negatives).masked_fill(tied, -torch.inf)
         return torch.cat([true, false], dim=-1) / self.config.logit_temp, tied
 
-    def figures(self, means: dict[str, np.ndarray]) -> dict[str, float]:
-        return super().figures(means) | {
+    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        return super().figures(means, progress) | {
             "trivial_accuracy": 1 / (self.config.num_negatives + 1),
             "code_perplexity": perplexity(means["code_shares"]),
             "codebook_size": self.config.latent_groups * self.config.latent_vars,
-            "temperature": self.temperature,
+            "temperature": self.temperature(progress),
         }
 
     def collapse(self, figures: dict[str, float]) -> str | None:
@@ -152,19 +170,3 @@ class Wav2Vec2(MaskedPrediction):
             "cause is too high a learning rate, too low a --diversity-weight, too small a --max-duration, "
             "or silent audio."
         )
-
-
-def _draw_targets(
-    masker: Masker,
-    num_negatives: int,
-    rows: int,
-    samples: int,
-    labels: object,
-    rng: np.random.Generator,
-) -> Targets:
-    drawn = masker(rows, samples, rng)
-    masked = drawn["masked"].size(1)
-    # Uniform over the row's other masked frames: draw from one fewer, and step over the frame itself.
-    others = rng.integers(masked - 1, size=(rows, masked, num_negatives))
-    drawn["negatives"] = torch.from_numpy(others + (others >= np.arange(masked)[:, None]))
-    return Targets(drawn, rows * masked)

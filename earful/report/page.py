@@ -79,7 +79,8 @@ def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
         health = f'<a href="#health{number}">{_sign(worst)}</a>'
         rows.append([_name(number, run), escape(run.status), f"{run.updates:,}", health, choice])
     table = _table(["Run", "State", "Updates", "Health", "Best checkpoint"], rows)
-    synthetic = any(text.startswith("Manifests: sample_cuts_") for run in runs for _, text in run.messages)
+    manifests = (name for run in runs for start in run.every("started") for name in start["manifests"])
+    synthetic = any(name.startswith("sample_cuts_") for name in manifests)
     return (
         table
         + "<p class=note>The bundled sample is synthetic speech: it only shows that the recipe runs.</p>"

@@ -1,18 +1,15 @@
 """What an experiment folder says about its run, be that finished, failed or still going."""
 
 import json
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from earful.errors import UserError
-from earful.training.experiment import BEST, LAST, lock_is_free
-from earful.training.metrics import read_metrics
-
-Line = dict[str, Any]
-_ENTRY = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+ ([A-Z]+) ", re.M)
+from earful.experiment.folder import BEST, LAST, METRICS, lock_is_free
+from earful.experiment.json_lines import Line, read_lines
+from earful.report.events import read_events
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,7 @@ class Run:
     folder: Path
     status: str
     lines: list[Line]
-    messages: list[tuple[str, str]]  # (level, text) from the logs of all its starts.
+    events: list[Line]  # Of all its starts.
     scores: dict[str, dict[str, Any]]  # By the name of the decoding.
 
     def series(self, split: str, figure: str) -> list[tuple[int, float]]:
@@ -38,10 +35,21 @@ class Run:
         """Such a loss is stored as null, which `series` leaves out."""
         return None in {line["split"]: line.get("loss", 0) for line in self.lines}.values()
 
+    def every(self, kind: str) -> list[Line]:
+        return [event for event in self.events if event["event"] == kind]
+
+    def since_start(self, kind: str) -> Line | None:
+        """The last such event, unless the run was started again after it."""
+        events = [event for event in self.events if event["event"] in (kind, "started")]
+        return events[-1] if events and events[-1]["event"] == kind else None
+
     @property
     def failure(self) -> str | None:
-        errors = (text for level, text in reversed(self.messages) if level == "ERROR")
-        return next(errors, "See its log.") if self.status == "failed" else None
+        return (
+            (self.since_start("failed") or {}).get("message", "See its log.")
+            if self.status == "failed"
+            else None
+        )
 
     @property
     def updates(self) -> int:
@@ -85,25 +93,23 @@ def find_runs(folders: list[Path]) -> list[Run]:
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / "metrics.jsonl").is_file() or (folder / "status").is_file()
+    return (folder / METRICS).is_file() or (folder / "status").is_file()
 
 
-def _status(folder: Path, logs: list[Path]) -> str:
+def _status(folder: Path) -> str:
     """A process that is killed, or hangs, leaves `running` in the file."""
     status = (folder / "status").read_text().strip() if (folder / "status").is_file() else "unknown"
     if status != "running":
         return status
     if lock_is_free(folder):
         return "probably killed"
+    logs = sorted(folder.glob("log/log-*"))
     hours = (time.time() - logs[-1].stat().st_mtime) / 3600 if logs else 0
     return f"silent for {hours:,.1f} h" if hours > 1 else status
 
 
 def _read(name: str, folder: Path) -> Run:
-    logs = sorted(folder.glob("log/log-*"))
-    _, *parts = _ENTRY.split("\n".join(log.read_text(encoding="utf-8", errors="replace") for log in logs))
-    messages = [(level, text.strip()) for level, text in zip(parts[::2], parts[1::2], strict=True)]
     scores = {
         path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("decode/*/scores.json"))
     }
-    return Run(name, folder, _status(folder, logs), read_metrics(folder / "metrics.jsonl"), messages, scores)
+    return Run(name, folder, _status(folder), read_lines(folder / METRICS), read_events(folder), scores)

@@ -85,7 +85,7 @@ def _collapse(run: Run) -> Findings:
 def _numerics(run: Run) -> Findings:
     if run.ends_non_finite:
         yield "bad", "Its latest loss is not finite. --print-diagnostics 1 shows where values grow."
-    elif "non-finite" in (run.failure or ""):
+    elif run.since_start("diverged"):
         yield "bad", "Non-finite gradients stopped it."
     elif (skipped := run.latest("skipped")) is None:
         return
@@ -109,5 +109,6 @@ def _data(run: Run) -> Findings:
     if (wait := _recent(run, "data_wait")) is not None:
         text = f"It waits for audio {wait:.0%} of the time."
         yield ("good", text) if wait < 0.1 else ("watch", f"{text} Raise --num-workers.")
-    if unreadable := sorted({text for _, text in run.messages if text.startswith("Skipping cut")}):
-        yield "watch", f"{len(unreadable):,} cuts could not be read. {unreadable[0]}"
+    if unreadable := {event["cut"]: event["reason"] for event in run.every("unreadable")}:
+        cut, reason = min(unreadable.items())
+        yield "watch", f"{len(unreadable):,} cuts could not be read. {cut} was skipped, as {reason}."

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from earful.batch import Batch
+from earful.progress import Progress
 from earful.training.nonfinite import float_tensors
 from earful.training.step import Stepper
 
@@ -37,12 +38,12 @@ class _Size:
         )
 
 
-def diagnostics_table(stepper: Stepper, batches: Sequence[Batch]) -> str:
+def diagnostics_table(stepper: Stepper, batches: Sequence[Batch], progress: Progress) -> str:
     """Gradients are those of the loss per target, without the loss scale. No weight changes."""
-    sizes = _measure(stepper, batches)
+    sizes = _measure(stepper, batches, progress)
     while stepper.loss_scale and not stepper.loss_scale.exhausted and not stepper.gradient_norm().isfinite():
         stepper.loss_scale.record(finite=False)
-        sizes = _measure(stepper, batches)
+        sizes = _measure(stepper, batches, progress)
     names = [name for name, _ in stepper.objective.named_modules() if name in sizes]
     width = max(map(len, names))
     rows = [
@@ -53,7 +54,7 @@ def diagnostics_table(stepper: Stepper, batches: Sequence[Batch]) -> str:
     return "\n".join("   ".join([name.ljust(width), *cells]) for name, cells in rows)
 
 
-def _measure(stepper: Stepper, batches: Sequence[Batch]) -> dict[str, dict[str, _Size]]:
+def _measure(stepper: Stepper, batches: Sequence[Batch], progress: Progress) -> dict[str, dict[str, _Size]]:
     sizes: dict[str, dict[str, _Size]] = defaultdict(lambda: defaultdict(_Size))
 
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -68,7 +69,8 @@ def _measure(stepper: Stepper, batches: Sequence[Batch]) -> dict[str, dict[str, 
     with ExitStack() as hooks:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(record, name)))
-        stepper.accumulate(batches, max(1, sum(batch.targets.count for batch in batches)), alone=True)
+        count = max(1, sum(batch.targets.count for batch in batches))
+        stepper.accumulate(batches, count, progress, alone=True)
     for name, module in modules.items():
         for parameter in module.parameters(recurse=False):
             sizes[name]["weight"].add(parameter)

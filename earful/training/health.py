@@ -1,8 +1,8 @@
 """The checks that stop a sick run and say why. All ranks see the same figures, and so stop together."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 
 import torch
@@ -11,7 +11,7 @@ from earful import atomic
 from earful.batch import Batch
 from earful.config import Settings, setting
 from earful.errors import UserError, some_of
-from earful.training.checkpoint import write_checkpoint
+from earful.experiment.checkpoint import write_checkpoint
 from earful.training.nonfinite import NonFiniteProbe
 from earful.training.saver import Saver
 from earful.training.state import RunState
@@ -56,16 +56,23 @@ class Health:
         self._updates_made = 0
         self._warned_of_collapse = False
 
-    def guarded_update(self, batches: Sequence[Batch], count: float, rate_factor: float) -> Outcome:
+    @contextmanager
+    def watching(self) -> Iterator[NonFiniteProbe]:
+        """Spans an update. Only with --inf-check does the probe see anything."""
         probe = NonFiniteProbe()
         with probe.watching(self.stepper.objective) if self.config.inf_check else nullcontext():
-            outcome = self.stepper.update(batches, count, rate_factor)
+            yield probe
+
+    def check_update(
+        self, outcome: Outcome, probe: NonFiniteProbe, batches: Sequence[Batch], count: float
+    ) -> None:
+        """Called before the progress counts the update."""
         if outcome.applied:
-            self._updates_made += not self.stepper.objective.partly_frozen
+            self._updates_made += not self.stepper.objective.partly_frozen(self.state.progress)
             if self._updates_made == _UPDATES_TO_GET_A_GRADIENT and self.stepper.never_had_gradient:
                 names = some_of(sorted(self.stepper.never_had_gradient), 20)
                 logger.warning("These trainable parameters have had no gradient so far: %s.", names)
-            return outcome
+            return
 
         attempt = self.state.progress.attempts
         place = next(filter(None, self.world.gather(probe.finding)), None)
@@ -76,13 +83,13 @@ class Health:
             f" It began in {place}." if place else "",
             f" The loss scale is now {self.stepper.scale:g}." if self.stepper.loss_scale else "",
         )
+        self._record("skipped", place=place, expected=outcome.overflow_expected)
         if not outcome.overflow_expected:
             self._faults = [earlier for earlier in self._faults if earlier > attempt - _FAULT_WINDOW] + [
                 attempt
             ]
             if len(self._faults) >= self.config.max_nonfinite:
                 raise UserError(self._autopsy(batches, count))
-        return outcome
 
     def check_unreadable(self, mine: dict[str, str]) -> None:
         """`mine` maps cut ids to what is wrong. Every rank must call it."""
@@ -90,6 +97,7 @@ class Health:
             for cut_id in sorted(failures.keys() - self._unreadable):
                 self._unreadable.add(cut_id)
                 logger.warning("Skipping cut %s, as %s.", cut_id, failures[cut_id])
+                self._record("unreadable", cut=cut_id, reason=failures[cut_id])
         if len(self._unreadable) > self._unreadable_budget:
             raise UserError(
                 f"{len(self._unreadable)} cuts cannot be read: {some_of(sorted(self._unreadable))}. The "
@@ -115,6 +123,11 @@ class Health:
         if lasted >= self.config.collapse_patience / 2 and not self._warned_of_collapse:
             self._warned_of_collapse = True
             logger.warning("The model looks collapsed, and the run will stop if that lasts. %s", diagnosis)
+            self._record("collapsing", since=memory["collapsed_since"], diagnosis=diagnosis)
+
+    def _record(self, event: str, **facts: object) -> None:
+        if self.world.is_main:
+            self.experiment.record(event, self.state.progress, **facts)
 
     def _autopsy(self, batches: Sequence[Batch], count: float) -> str:
         """Replay the failed micro-batches under hooks, and save the evidence."""
@@ -122,7 +135,7 @@ class Health:
         self.saver.wait()
         for batch in batches:
             with NonFiniteProbe().watching(self.stepper.objective) as probe:
-                self.stepper.accumulate([batch], count, alone=True)
+                self.stepper.accumulate([batch], count, self.state.progress, alone=True)
             if probe.finding:
                 mine = probe.finding, batch
                 break
@@ -136,6 +149,7 @@ class Health:
         healthy = self.world.gather(
             self.experiment.way_back(self._faults[0]) if self.world.is_main else None
         )[0]
+        self._record("diverged", place=place, cuts=batch.cut_ids)
         precision = "--precision bf16 or " if self.stepper.loss_scale else ""
         return (
             f"Stopped, as {len(self._faults)} recent updates were non-finite. It begins in {place}.\n"

@@ -9,32 +9,23 @@ from dataclasses import replace
 import torch
 
 from earful.batch import Batch
+from earful.progress import Progress
 from earful.training.step import Stepper
 
 _COPIES_FOR_MOMENTS = 2
 
 
-def rehearse(stepper: Stepper, batch: Batch, costliest: bool = True, weight: float = 1.0) -> None:
-    """Leave the gradient of `weight` × the loss per target. No layer is dropped, and see `Clock`."""
-    clock = stepper.objective.clock
-    clock.costliest = costliest
-    try:
-        stepper.accumulate([batch], max(1, batch.targets.count) * stepper.scale / weight, alone=True)
-    finally:
-        clock.costliest = None
+def rehearse(
+    stepper: Stepper, batch: Batch, progress: Progress, costliest: bool = True, weight: float = 1.0
+) -> None:
+    """Leave the gradient of `weight` × the loss per target. No layer is dropped, and see `Occasion`."""
+    count = max(1, batch.targets.count) * stepper.scale / weight
+    stepper.accumulate([batch], count, progress, alone=True, costliest=costliest)
 
 
-@contextmanager
-def unfrozen(stepper: Stepper) -> Iterator[None]:
-    """As late in the run, when every trainable parameter trains."""
-    clock = stepper.objective.clock
-    now = clock.progress
-    if stepper.objective.partly_frozen:
-        clock.progress = replace(now, updates=sys.maxsize)
-    try:
-        yield
-    finally:
-        clock.progress = now
+def unfrozen(stepper: Stepper, progress: Progress) -> Progress:
+    """As late in the run as it takes for every trainable parameter to train."""
+    return replace(progress, updates=sys.maxsize) if stepper.objective.partly_frozen(progress) else progress
 
 
 @contextmanager

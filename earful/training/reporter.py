@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from earful.experiment.metrics import MetricsLog
 from earful.progress import Progress
-from earful.training.metrics import MetricsLog
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from dataclasses import asdict
 
 from earful import atomic
 from earful.errors import UserError, explain
-from earful.training.checkpoint import Checkpoint, read_checkpoint
-from earful.training.experiment import LAST, Experiment
-from earful.training.snapshot import Snapshots
+from earful.experiment.checkpoint import Checkpoint, read_checkpoint
+from earful.experiment.folder import LAST, Experiment
+from earful.experiment.snapshot import Snapshots
 from earful.training.state import RunState
 
 logger = logging.getLogger(__name__)

@@ -3,10 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from earful.config import Values
+from earful.experiment.checkpoint import Checkpoint
 from earful.progress import Progress
 from earful.training.average import ModelAverage
-from earful.training.checkpoint import Checkpoint
 from earful.training.loss_scale import LossScale
 from earful.training.step import Stepper
 
@@ -15,27 +14,18 @@ from earful.training.step import Stepper
 class RunState:
     stepper: Stepper
     average: ModelAverage
-    settings: Values
-    data: dict[str, Any]  # The identity of the cuts and labels.
+    header: Checkpoint  # The entries that describe the run, and are the same in all its checkpoints.
     plan_length: int  # Micro-batches per epoch.
+    progress: Progress = Progress()
     best_valid_loss: float | None = None
     awaiting_validation: list[str] | None = None  # The names that this state gets once it is validated.
     health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
-
-    @property
-    def progress(self) -> Progress:
-        return self.stepper.objective.clock.progress
-
-    @progress.setter
-    def progress(self, progress: Progress) -> None:
-        self.stepper.objective.clock.progress = progress
 
     def to_checkpoint(self) -> Checkpoint:
         stepper = self.stepper
         return {
             "model": stepper.objective.state_dict(),
-            "settings": self.settings,
-            "data": self.data,
+            **self.header,
             "progress": asdict(self.progress),
             "plan_length": self.plan_length,
             # By name and without hyperparameters, so that --lr and --lr-mult may change on a resume.

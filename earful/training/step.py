@@ -15,10 +15,11 @@ from earful.config import Settings, setting
 from earful.errors import is_out_of_memory
 from earful.objective import Objective
 from earful.optim.multipliers import factors_by_name
-from earful.training.device import choose_dtype, seed_generators, tune_for_training
-from earful.training.graphs import Graphs
+from earful.progress import Occasion, Progress
+from earful.runtime.device import choose_dtype, seed_generators, tune_for_training
+from earful.runtime.world import World
+from earful.training.compiling.graphs import Graphs
 from earful.training.loss_scale import LossScale
-from earful.training.world import World
 
 OptimizerFactory = Callable[[list[dict[str, nn.Parameter]]], torch.optim.Optimizer]
 
@@ -73,8 +74,8 @@ class _TensorOutput(nn.Module):
         super().__init__()
         self.objective = objective
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Statistics]:
-        loss: Loss = self.objective(batch)
+    def forward(self, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics]:
+        loss: Loss = self.objective(batch, occasion)
         statistics = {"loss": (loss.total, batch.targets.count), **loss.statistics}
         return loss.total, {name: (total.detach(), count) for name, (total, count) in statistics.items()}
 
@@ -119,10 +120,12 @@ class Stepper:
     def scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
-    def update(self, batches: Sequence[Batch], count: float, rate_factor: float) -> Outcome:
+    def update(
+        self, batches: Sequence[Batch], count: float, progress: Progress, rate_factor: float
+    ) -> Outcome:
         """`count` is the number of targets in the update, over all ranks."""
         try:
-            statistics = self.accumulate(batches, count)
+            statistics = self.accumulate(batches, count, progress)
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise BatchTooLarge from error
@@ -136,10 +139,19 @@ class Stepper:
             self.loss_scale.record(outcome.applied)
         return outcome
 
-    def accumulate(self, batches: Sequence[Batch], count: float, alone: bool = False) -> list[Statistics]:
+    def accumulate(
+        self,
+        batches: Sequence[Batch],
+        count: float,
+        progress: Progress,
+        *,
+        alone: bool = False,
+        costliest: bool | None = None,
+    ) -> list[Statistics]:
         """Leave the gradient of (summed loss × loss scale / `count`).
 
         `alone` is for inspection: it involves no other rank, and no compiled code that hooks cannot see into.
+        `Occasion` explains `costliest`.
         """
         model = self._local if alone else self._synchronised
         weight = self.scale / count * (1 if alone else self.world.size)  # DDP divides by the world size.
@@ -148,14 +160,14 @@ class Stepper:
         self.clear_gradients()
         statistics = []
         for number, batch in enumerate(batches, 1):
-            self.objective.clock.loss_weight = weight if batch.targets.count else 0.0
+            occasion = Occasion(progress, weight if batch.targets.count else 0.0, costliest)
             held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
             with (
                 model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
                 self.graphs.in_use() if self.graphs and not alone else nullcontext(),
             ):
-                total, batch_statistics = self._forward(model, batch)
-                (total * self.objective.clock.loss_weight).backward()
+                total, batch_statistics = self._forward(model, batch, occasion)
+                (total * occasion.loss_weight).backward()
             if batch.targets.count:
                 statistics.append(batch_statistics)
         return statistics
@@ -185,15 +197,15 @@ class Stepper:
         self.optimizer.step()
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch) -> Statistics:
+    def evaluate(self, batch: Batch, progress: Progress) -> Statistics:
         self.objective.eval()
-        return self._forward(self._local, batch)[1]
+        return self._forward(self._local, batch, Occasion(progress))[1]
 
-    def _forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Statistics]:
+    def _forward(self, model: nn.Module, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics]:
         device = self.world.device
         seed_generators(batch.seed, device)
         with nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype):
-            return model(batch.map(lambda tensor: tensor.to(device, non_blocking=True)))
+            return model(batch.map(lambda tensor: tensor.to(device, non_blocking=True)), occasion)
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from earful.batch import Statistics
-from earful.training.world import World
+from earful.runtime.world import World
 
 
 class Tally:

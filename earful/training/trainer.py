@@ -13,13 +13,13 @@ from earful.config import Settings, setting
 from earful.data.loader import Loader, Share
 from earful.data.plan import Planned
 from earful.errors import UserError
+from earful.experiment.folder import BEST
 from earful.optim.schedule import Schedule
-from earful.training.experiment import BEST
+from earful.runtime.signals import StopRequest
 from earful.training.health import Health
 from earful.training.length import Length
 from earful.training.reporter import Reporter
 from earful.training.saver import Saver
-from earful.training.signals import StopRequest
 from earful.training.state import RunState
 from earful.training.step import BatchTooLarge
 from earful.training.tally import Tally
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RunConfig(Settings):
+class LoopConfig(Settings):
     """The run"""
 
     exp_dir: Path = setting(Path("exp/hubert"), "folder for checkpoints, logs and metrics")
@@ -36,6 +36,7 @@ class RunConfig(Settings):
     master_port: int | None = setting(
         None,
         "port on which the processes meet; none: no fixed port",
+        may_be_idle=True,
         at_least=1,
         at_most=65_535,
         needs=("--world-size above 1", lambda settings: settings.world_size > 1),
@@ -63,7 +64,7 @@ class RunConfig(Settings):
 
 @dataclass
 class Trainer:
-    config: RunConfig
+    config: LoopConfig
     state: RunState
     schedule: Schedule
     train: Loader
@@ -135,7 +136,8 @@ class Trainer:
         before = self.state.progress
         rate_factor = self.schedule.factor(before)
         try:
-            outcome = self.health.guarded_update(share.batches, count, rate_factor) if count else None
+            with self.health.watching() as probe:
+                outcome = self.stepper.update(share.batches, count, before, rate_factor) if count else None
         except BatchTooLarge as error:
             if before.updates:
                 self.saver.rescue([f"checkpoint-{before.updates}.pt"])
@@ -144,6 +146,8 @@ class Trainer:
                 f"from {self.train.config.max_duration:g} (--update-duration keeps the audio per update), or "
                 "set --checkpoint-activations 1."
             ) from error
+        if outcome:
+            self.health.check_update(outcome, probe, share.batches, count)
         after = replace(before, batches=before.batches + share.taken)
         if after.batches == self.state.plan_length:
             after = replace(after, epochs=after.epochs + 1, batches=0)
@@ -153,6 +157,7 @@ class Trainer:
         self.state.progress = replace(
             after, updates=after.updates + 1, audio_seconds=after.audio_seconds + seconds
         )
+        self.stepper.objective.after_update(self.state.progress)
         self._tally.add(outcome.statistics)
         self._latest_update = {"lr": self.stepper.base_rate * rate_factor, "grad_norm": outcome.gradient_norm}
         self.state.average.sample(self.stepper.objective, self.state.progress.updates)
@@ -203,7 +208,8 @@ class Trainer:
     def _log(self) -> None:
         if not self._latest_update:
             return
-        figures = self.stepper.objective.figures(self._tally.take_means(self.world)) | self._latest_update
+        means = self._tally.take_means(self.world)
+        figures = self.stepper.objective.figures(means, self.state.progress) | self._latest_update
         figures["collapsed"] = int(self.stepper.objective.collapse(figures) is not None)
         figures["skipped"] = self.state.progress.skipped
         if self.stepper.loss_scale:
@@ -214,17 +220,19 @@ class Trainer:
 
     def _validate(self) -> float | None:
         """Always the same crops and masks, whatever the seed and the number of ranks. `None` on a stop."""
-        tally, unreadable = Tally(), dict[str, str]()
+        tally, unreadable, progress = Tally(), dict[str, str](), self.state.progress
         for share in self.valid.shares(self.valid.plan(seed=0, epoch=0), self.world.rank, self.world.size):
             if self._asked_to_stop():
                 return None
-            tally.add(self.stepper.evaluate(batch) for batch in share.batches if batch.targets.count)
+            tally.add(
+                self.stepper.evaluate(batch, progress) for batch in share.batches if batch.targets.count
+            )
             unreadable |= share.unreadable
         self.health.check_unreadable(unreadable)
         if not (means := tally.take_means(self.world)):
             return math.nan
-        figures = self.stepper.objective.figures(means)
-        self._reporter.report("valid", self.state.progress, figures)
+        figures = self.stepper.objective.figures(means, progress)
+        self._reporter.report("valid", progress, figures)
         for example in self.stepper.objective.take_examples():
             logger.info("  %s", example)
         return figures["loss"]

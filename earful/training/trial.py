@@ -14,9 +14,9 @@ from earful.objective import Objective
 
 def synthetic_batch(objective: Objective, rows: int, samples: int, classes: int, seed: int = 0) -> Batch:
     rng = np.random.default_rng(seed)
-    audio = torch.from_numpy(0.1 * rng.standard_normal((rows, samples), dtype=np.float32))
+    audio = 0.1 * rng.standard_normal((rows, samples), dtype=np.float32)
     labels = list(rng.integers(classes, size=(rows, samples // FRAME_HOP)))
-    return Batch(audio, objective.target_drawer()(rows, samples, labels, rng), seed)
+    return Batch(torch.from_numpy(audio), objective.target_drawer()(audio, labels, rng), seed)
 
 
 def wait_for(device: torch.device) -> None:

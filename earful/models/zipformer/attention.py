@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from earful.layers.magnitude_penalty import penalise_beyond
-from earful.layers.regularisers import Balancer, Whiten
-from earful.layers.scaled_linear import scaled_linear
-from earful.layers.timetable import Moment, Timetable
 from earful.models.zipformer.config import StackSizes
+from earful.models.zipformer.regularisers import Balancer, Whiten
+from earful.models.zipformer.scaled_linear import scaled_linear
+from earful.models.zipformer.timetable import Moment, Timetable
 
 _SCORE_LIMIT, _SCORE_PENALTY, _SCORE_PENALTY_CHANCE = 25.0, 1e-4, 0.1
 

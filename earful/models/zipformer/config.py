@@ -5,7 +5,7 @@ from typing import Any
 
 from earful.config import flag, setting
 from earful.errors import UserError
-from earful.layers.timetable import TimetableConfig
+from earful.models.zipformer.timetable import TimetableConfig
 
 PerStack = tuple[int, ...]
 

@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from earful.layers.dropout import dropout
 from earful.layers.padding import extend_with_edges, padding_mask
-from earful.layers.timetable import Timetable
 from earful.models.backbone import Encoder
 from earful.models.zipformer.attention import position_table
 from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.layer import Bypass, ZipformerLayer
-from earful.progress import Clock
+from earful.models.zipformer.timetable import Timetable
+from earful.progress import Occasion
 
 _POSITION_DROPOUT = 0.15
 _FEATURE_MASK_CHANCE = 0.125
@@ -23,7 +23,7 @@ _LAYER_SKIP_WARM_UP = 4000
 
 
 class Stack(nn.Module):
-    def __init__(self, config: ZipformerConfig, index: int, clock: Clock) -> None:
+    def __init__(self, config: ZipformerConfig, index: int) -> None:
         super().__init__()
         self.config = config
         self.sizes = sizes = config.stacks()[index]
@@ -35,30 +35,32 @@ class Stack(nn.Module):
                 for n in (number, number + 1)
             )
             skip = {begin: 0.5, end: 0.035 * math.sqrt(sizes.downsampling_factor)}
-            self.layers.append(ZipformerLayer(config, sizes, clock, skip))
+            self.layers.append(ZipformerLayer(config, sizes, skip))
             self.layers[-1].load_state_dict(self.layers[0].state_dict())  # As published, all start alike.
         if sizes.downsampling_factor > 1:
             self.downsample_logits = nn.Parameter(torch.zeros(sizes.downsampling_factor))
-            self.timetable = Timetable(config, clock)
+            self.timetable = Timetable(config)
             self.out_combiner = Bypass(sizes.encoder_dim, self.timetable)
 
-    def forward(self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None, occasion: Occasion
+    ) -> Tensor:
         """`table` holds the position codes for the frames of `x`."""
         factor, frames = self.sizes.downsampling_factor, x.size(1)
         x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
         if factor == 1:
-            return self._run_layers(x, lengths, table, kept_halves)
+            return self._run_layers(x, lengths, table, kept_halves, occasion)
         groups = extend_with_edges(x, lengths, 0, -frames % factor).unflatten(1, (-1, factor))
         reduced = (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
         # The middle of the table. The ONNX exporter cannot follow the length of a slice.
         table = table[torch.arange(frames - reduced.size(1), frames + reduced.size(1), device=x.device)]
         lengths = None if lengths is None else -(-lengths // factor)
-        reduced = self._run_layers(reduced, lengths, table, kept_halves)
+        reduced = self._run_layers(reduced, lengths, table, kept_halves, occasion)
         repeated = reduced[:, :, None].expand(-1, -1, factor, -1).flatten(1, 2)
-        return self.out_combiner(x, repeated[:, :frames], self.timetable.read(x, self.training))
+        return self.out_combiner(x, repeated[:, :frames], self.timetable.read(x, self.training, occasion))
 
     def _run_layers(
-        self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None
+        self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None, occasion: Occasion
     ) -> Tensor:
         padding, mask = padding_mask(lengths, x.size(1)), self._feature_mask(kept_halves)
         positions = dropout(table, _POSITION_DROPOUT, self.training)
@@ -66,7 +68,7 @@ class Stack(nn.Module):
         recomputed = self.config.checkpoint_activations and self.training
         for layer in self.layers:
             assert isinstance(layer, ZipformerLayer)
-            inputs = x, positions, padding, mask, layer.timetable.read(x, self.training)
+            inputs = x, positions, padding, mask, layer.timetable.read(x, self.training, occasion)
             x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
         return x
 
@@ -84,14 +86,14 @@ class Stack(nn.Module):
 
 
 class Zipformer(Encoder):
-    def __init__(self, config: ZipformerConfig, clock: Clock) -> None:
+    def __init__(self, config: ZipformerConfig) -> None:
         super().__init__()
         widths = [stack.encoder_dim for stack in config.stacks()]
         self.input_dim, self.output_dim, self.num_layers = widths[0], max(widths), len(widths)
         self.config = config
-        self.stacks = nn.ModuleList(Stack(config, index, clock) for index in range(len(widths)))
+        self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(widths)))
 
-    def each_layer(self, x: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
+    def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
         kept_halves = None
         if self.training and self.config.regularisers:  # The second half is kept only if the first is.
             draws = torch.rand(len(x), 1, 2, device=x.device)
@@ -99,7 +101,7 @@ class Zipformer(Encoder):
             kept_halves = torch.stack([first, first & second], dim=-1).to(x.dtype)
         table = position_table(x.size(1), self.config.pos_dim, x.device).to(x.dtype)
         for stack in self.stacks:
-            x = stack(x, lengths, table, kept_halves)
+            x = stack(x, lengths, table, kept_halves, occasion)
             yield x
 
     def finish(self, outputs: list[Tensor]) -> Tensor:

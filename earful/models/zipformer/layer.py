@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from earful.layers.bias_norm import BiasNorm
 from earful.layers.convolution import convolve_time
-from earful.layers.dropout import add_branch
-from earful.layers.gain import amplify
 from earful.layers.graph import one_graph
 from earful.layers.padding import zero_padding
-from earful.layers.regularisers import Balancer, SoftLimit, Whiten
-from earful.layers.scaled_linear import scaled_linear
-from earful.layers.swoosh import swoosh_l, swoosh_r
-from earful.layers.timetable import Moment, Scheduled, Timetable
 from earful.models.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
+from earful.models.zipformer.bias_norm import BiasNorm
+from earful.models.zipformer.branches import add_branch
 from earful.models.zipformer.config import StackSizes, ZipformerConfig
-from earful.progress import Clock
+from earful.models.zipformer.gain import amplify
+from earful.models.zipformer.regularisers import Balancer, SoftLimit, Whiten
+from earful.models.zipformer.scaled_linear import scaled_linear
+from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
+from earful.models.zipformer.timetable import Moment, Scheduled, Timetable
 
 _SKIP_MIXING: Scheduled = {0: 0.2, 4000: 0.05, 16_000: 0}  # For attention and convolution.
 _SKIP_FEED_FORWARD: Scheduled = {0: 0.1, 4000: 0.01, 50_000: 0}
@@ -72,9 +71,9 @@ class Convolution(nn.Module):
 
 
 class ZipformerLayer(nn.Module):
-    def __init__(self, config: ZipformerConfig, sizes: StackSizes, clock: Clock, skip: Scheduled) -> None:
+    def __init__(self, config: ZipformerConfig, sizes: StackSizes, skip: Scheduled) -> None:
         super().__init__()
-        self.timetable = timetable = Timetable(config, clock, together=True)
+        self.timetable = timetable = Timetable(config, together=True)
         width, hidden, dropout = sizes.encoder_dim, sizes.feedforward_dim, config.feedforward_dropout
         self.self_attn_weights = AttentionWeights(sizes, config.pos_dim, timetable)
         self.feed_forward1 = FeedForward(width, 3 * hidden // 4, timetable, dropout)

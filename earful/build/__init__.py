@@ -1,0 +1,1 @@
+"""Flags and presets become one typed run, and names become classes."""

@@ -1,0 +1,110 @@
+"""The only place where names become classes. A new component is one line in a table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from earful.build.presets import PRESETS
+from earful.config import Settings, setting
+from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
+from earful.models.fbank_frontend import FbankFrontend, FbankFrontendConfig
+from earful.models.transformer.encoder import Transformer, TransformerConfig
+from earful.models.zipformer.config import ZipformerConfig
+from earful.models.zipformer.encoder import Zipformer
+from earful.objective import Objective
+from earful.optim.adamw import AdamWConfig, adamw
+from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
+from earful.optim.schedule import Eden, LinearSchedule, ThreeStageSchedule
+
+RECOGNITION = "recognition"  # The objective of fine-tuning.
+
+
+class Component(NamedTuple):
+    settings: type[Settings]
+    make: Callable[..., Any] = lambda settings: settings  # A schedule is its settings.
+
+
+def _objective(file: str, name: str) -> Component:
+    """The class `name` of a file in objectives/, and its settings, which are called `name`Config."""
+    module = import_module(f"earful.objectives.{file}")
+    return Component(getattr(module, f"{name}Config"), getattr(module, name))
+
+
+# flag -> name -> component
+COMPONENTS: dict[str, dict[str, Component]] = {
+    "frontend": {
+        "conv": Component(ConvFrontendConfig, ConvFrontend),
+        "fbank": Component(FbankFrontendConfig, FbankFrontend),
+    },
+    "encoder": {
+        "transformer": Component(TransformerConfig, Transformer),
+        "zipformer": Component(ZipformerConfig, Zipformer),
+    },
+    "objective": {
+        "hubert": _objective("hubert", "Hubert"),
+        "wav2vec2": _objective("wav2vec2", "Wav2Vec2"),
+        RECOGNITION: _objective("recognition.recogniser", "Recogniser"),
+    },
+    "optimizer": {
+        "adamw": Component(AdamWConfig, adamw),
+        "scaled-adam": Component(ScaledAdamConfig, ScaledAdam),
+    },
+    "scheduler": {
+        "linear": Component(LinearSchedule),
+        "eden": Component(Eden),
+        "three-stage": Component(ThreeStageSchedule),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Choices(Settings):
+    """What to train"""
+
+    preset: str = setting("base", "the defaults of all other flags", choices=tuple(PRESETS))
+    objective: str = setting("hubert", "the loss", choices=tuple(COMPONENTS["objective"]), architecture=True)
+    encoder: str = setting(
+        "transformer", "the encoder", choices=tuple(COMPONENTS["encoder"]), architecture=True
+    )
+    frontend: str = setting(
+        "conv", "from audio to frames", choices=tuple(COMPONENTS["frontend"]), architecture=True
+    )
+    optimizer: str = setting(
+        "adamw",
+        "by default scaled-adam to pretrain a Zipformer or with --base-lr, else adamw or the preset's",
+        choices=tuple(COMPONENTS["optimizer"]),
+        architecture=True,
+    )
+    scheduler: str = setting(
+        "linear",
+        "by default eden with scaled-adam, else linear or, to fine-tune, three-stage",
+        choices=tuple(COMPONENTS["scheduler"]),
+    )
+
+    @property
+    def finetunes(self) -> bool:
+        return self.objective == RECOGNITION
+
+    def section(self, kind: str) -> type[Settings]:
+        return COMPONENTS[kind][getattr(self, kind)].settings
+
+
+def objective_class(name: str) -> type[Objective]:
+    made = COMPONENTS["objective"][name].make
+    assert isinstance(made, type) and issubclass(made, Objective)
+    return made
+
+
+def name_of(settings: Settings) -> str:
+    return _entry(settings)[0]
+
+
+def make(settings: Settings, *arguments: object) -> Any:
+    """The component that these settings belong to."""
+    return _entry(settings)[1].make(settings, *arguments)
+
+
+def _entry(settings: Settings) -> tuple[str, Component]:
+    entries = (entry for table in COMPONENTS.values() for entry in table.items())
+    return next((name, component) for name, component in entries if component.settings is type(settings))

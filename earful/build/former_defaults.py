@@ -1,0 +1,14 @@
+"""What defaults once were, for checkpoints that do not hold their own: those of commit e242c7c.
+
+Such a run keeps each of these values that it has. When you change a default, enter the old one here.
+"""
+
+from earful.defaults import when
+
+FORMER_DEFAULTS = (
+    when("", compile=False, num_workers=2),
+    when("small zipformer fbank hubert", max_duration=32.0, max_sample_size=64_080),
+    when("small zipformer fbank hubert eden", lr_batches=500.0, lr_epochs=20.0, max_updates=2500),
+    when("small recognition", lr=1e-3, base_lr=0.02, mask_prob=0.1, mask_length=5),
+    when("small recognition", freeze_finetune_updates=0, lr_mult=()),
+)

@@ -1,0 +1,59 @@
+"""Which components flags choose, and which defaults hold then."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from earful.build.components import COMPONENTS, Choices, objective_class
+from earful.build.presets import PRESETS
+from earful.config import Values
+from earful.defaults import Default, matching
+from earful.objectives.recognition.defaults import FinetuningConfig
+
+_STARTS, _HEADS = ("scratch", "pretrained"), ("ctc", "transducer")
+FINETUNING_WORDS = (*FinetuningConfig.rules()["subset"].choices, *_STARTS, *_HEADS)
+
+
+@dataclass(frozen=True)
+class Situation:
+    choices: Choices
+    words: frozenset[str]  # Those that a condition may ask for.
+    typed: frozenset[str]
+
+    @classmethod
+    def of(cls, given: Values, begun: Choices | None = None) -> Self:
+        """`begun` holds the choices of the run that is resumed."""
+        choices, typed = Choices.from_values(given), frozenset(given)
+        words = {choices.preset, choices.objective, choices.encoder, choices.frontend}
+        if choices.finetunes:
+            pretrained = given.get("init_from") or given.get("pretrained_dir")
+            transducer = given.get("use_transducer", not given.get("use_ctc", True))
+            words |= {
+                FinetuningConfig.from_values(given).subset,
+                _STARTS[bool(pretrained)],
+                _HEADS[transducer],
+            }
+        liked = begun.to_values() if begun else cls(choices, frozenset(words), typed).defaults()
+
+        usual = "scaled-adam" if choices.encoder == "zipformer" and not choices.finetunes else "adamw"
+        # icefall trains both encoders with ScaledAdam, and --base-lr is how its users ask for that.
+        optimizer = given.get(
+            "optimizer", "scaled-adam" if "base_lr" in given else liked.get("optimizer", usual)
+        )
+        scheduler = "eden" if optimizer == "scaled-adam" else "three-stage" if choices.finetunes else "linear"
+        if optimizer == liked.get("optimizer"):
+            scheduler = liked.get("scheduler", scheduler)
+        choices = Choices.from_values({"optimizer": optimizer, "scheduler": scheduler} | given)
+        return cls(choices, frozenset({*words, choices.optimizer, choices.scheduler}), typed)
+
+    def defaults(self) -> Values:
+        """Only those that a table sets."""
+        return self.matching(all_defaults())
+
+    def matching(self, table: Iterable[Default]) -> Values:
+        return matching(table, self.words, self.typed)
+
+
+def all_defaults() -> list[Default]:
+    tables = {**PRESETS, **{name: objective_class(name).defaults for name in COMPONENTS["objective"]}}
+    return [entry.only(owner) for owner, table in tables.items() for entry in table]

@@ -1,0 +1,1 @@
+"""An experiment folder: checkpoints, metrics and events on disk."""

@@ -1,0 +1,235 @@
+"""An experiment folder: its lock, its checkpoints, its events, and where a run starts from."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from earful import atomic
+from earful.config import Settings, setting
+from earful.errors import UserError, some_of
+from earful.experiment.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from earful.experiment.json_lines import append_line
+from earful.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+LAST, BEST = "last.pt", "best-valid-loss.pt"
+METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+EVENTS_VERSION = 1
+_LOCK = ".lock"
+_CHECKPOINT_NAME = re.compile(r"(last|best-valid-loss|epoch-\d+|checkpoint-\d+)\.pt")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig(Settings):
+    """Checkpoints"""
+
+    start_epoch: int = setting(1, "go back to epoch-(N−1).pt, once; 1 continues from the newest", at_least=1)
+    start_batch: int = setting(0, "go back to checkpoint-N.pt, once; it overrides --start-epoch", at_least=0)
+    init_from: Path | None = setting(None, "begin a new run with this checkpoint's weights and architecture")
+    save_every_n: int = setting(4000, "write checkpoint-N.pt every so many updates; 0 is never", at_least=0)
+    save_every_minutes: float = setting(
+        30.0, "also write one after so long without any; 0 is never", at_least=0
+    )
+    keep_last_k: int = setting(5, "checkpoint-N.pt files to keep", at_least=1)
+    keep_last_epochs: int = setting(
+        30,
+        "epoch-N.pt files to keep, besides epochs 1 to 9, 10, 20 ... 100, 200 ...; 0 keeps all",
+        at_least=0,
+    )
+    average_period: int = setting(200, "updates between samples of the model average; 0 is off", at_least=0)
+
+
+@dataclass(frozen=True)
+class Start:
+    path: Path | None  # None: a new run.
+    damaged: Sequence[Path] = ()
+    rewinds: bool = False
+
+
+def lock_is_free(folder: Path) -> bool:
+    """Whether a run has held the folder and, as far as this host can see, no longer does."""
+    try:
+        with (folder / _LOCK).open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError:
+        return False
+    return True
+
+
+class Experiment:
+    """Only one rank at a time may call the methods that write."""
+
+    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
+        self.folder, self.config = folder, config
+        self.metrics = folder / METRICS
+        self._applied_start = folder / "start.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lifts the lock when the process ends, however it ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / _LOCK).open("a") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise UserError(
+                        f"Another run is using {self.folder}. Stop it, or change --exp-dir."
+                    ) from None
+                logger.warning(
+                    "%s cannot be locked (%s). Start no second run in it.", self.folder, error.strerror
+                )
+            yield
+
+    def peek(self) -> Checkpoint | None:
+        """A checkpoint of the run in this folder, if there is one. Damage is dealt with when it starts."""
+        with suppress(UserError):
+            return read_checkpoint(self.folder / LAST, verify=False)
+        with suppress(UserError, IndexError):
+            return read_checkpoint(list(self._survey()[0])[-1], verify=False)
+        return None
+
+    def find_start(self) -> Start:
+        """Decide where to start, and change nothing."""
+        if (requested := self._requested_start()) is not None:
+            return Start(requested, rewinds=True)
+        intact, damaged = self._survey()
+        for path in reversed(intact):
+            try:
+                read_checkpoint(path)
+                return Start(path, damaged)
+            except DamagedCheckpoint:
+                damaged.append(path)
+        if damaged:
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged: {some_of([path.name for path in damaged])}. "
+                "Restore one, or move them away to begin again."
+            )
+        return Start(None)
+
+    def commit(self, start: Start, checkpoint: Checkpoint | None) -> None:
+        """Make the folder look as it did when `checkpoint` was written. Safe to interrupt and repeat."""
+        for leftover in self.folder.glob(f".*{atomic.PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        if start.path is None or checkpoint is None:
+            return
+        for path in start.damaged:
+            path.replace(path.with_name(path.name + ".damaged"))
+            logger.warning(
+                "%s is damaged, and is now %s.damaged. Going on from %s.", path, path.name, start.path.name
+            )
+        if start.rewinds:
+            self._set_aside_after(Progress(**checkpoint["progress"]))
+        for name in {LAST, *checkpoint["names"]}:
+            path = self.folder / name
+            if not path.exists() or (name in (LAST, BEST) and not path.samefile(start.path)):
+                atomic.link(start.path, path)
+        if start.rewinds:
+            atomic.write_json(self._applied_start, {"from": start.path.name})
+
+    def save(self, checkpoint: Checkpoint | None, names: Sequence[str]) -> None:
+        """Write last.pt once, if it is new, and give it the other names. Prune only when it is on disk."""
+        if checkpoint:
+            write_checkpoint(self.folder / LAST, checkpoint | {"names": list(names)})
+        for name in names:
+            atomic.link(self.folder / LAST, self.folder / name)
+        for _, path in self._numbered("checkpoint-")[: -self.config.keep_last_k]:
+            path.unlink()
+        for epoch, path in self._numbered("epoch-")[: -self.config.keep_last_epochs]:
+            if len(str(epoch).rstrip("0")) > 1:  # A small corpus has thousands of epochs.
+                path.unlink()
+
+    def way_back(self, attempts: int) -> str:
+        """Name the newest checkpoint of no more than `attempts` updates, and how to go back to it."""
+        earlier = [path for path, progress in self._survey()[0].items() if progress.attempts <= attempts]
+        if not earlier:
+            return "none"
+        kind, _, number = earlier[-1].stem.partition("-")
+        if kind not in ("epoch", "checkpoint") or number == "0":
+            return f"{earlier[-1]} (use --init-from and another --exp-dir)"
+        request = f"--start-epoch {int(number) + 1}" if kind == "epoch" else f"--start-batch {number}"
+        return f"{earlier[-1]} (use {request}{', and delete start.json' * self._applied_start.exists()})"
+
+    def begin(self, progress: Progress, **facts: object) -> None:
+        self.record("started", progress, **facts)
+        self._set_status("running")
+
+    def end(self, status: str, progress: Progress, **facts: object) -> None:
+        self._set_status(status)
+        self.record(status, progress, **facts)
+
+    def record(self, event: str, progress: Progress, **facts: object) -> None:
+        """For programs, as the log is for people. docs/formats.md lists the events."""
+        when = {"time": round(time.time(), 3), "update": progress.updates}
+        append_line(self.folder / EVENTS, {"format_version": EVENTS_VERSION, "event": event, **when, **facts})
+
+    def _set_status(self, status: str) -> None:
+        """For scripts, which cannot tell a finished run from a stopped one by its exit status."""
+        atomic.write_text(self.folder / "status", status + "\n")
+
+    def _checkpoints(self) -> list[Path]:
+        return [path for path in self.folder.glob("*.pt") if _CHECKPOINT_NAME.fullmatch(path.name)]
+
+    def _numbered(self, prefix: str) -> list[tuple[int, Path]]:
+        paths = [path for path in self._checkpoints() if path.name.startswith(prefix)]
+        return sorted((int(path.stem.removeprefix(prefix)), path) for path in paths)
+
+    def _survey(self) -> tuple[dict[Path, Progress], list[Path]]:
+        """The checkpoints that open, oldest first, and those that do not."""
+        intact, damaged = {}, []
+        # Among names of one state, the most lasting comes last.
+        for path in sorted(self._checkpoints(), key=lambda path: (path.name not in (LAST, BEST), path.name)):
+            try:
+                intact[path] = Progress(**read_checkpoint(path, verify=False)["progress"])
+            except DamagedCheckpoint:
+                damaged.append(path)
+        return dict(sorted(intact.items(), key=lambda item: item[1].attempts)), damaged
+
+    def _requested_start(self) -> Path | None:
+        config = self.config
+        if config.start_batch:
+            request, name = f"--start-batch {config.start_batch}", f"checkpoint-{config.start_batch}.pt"
+        elif config.start_epoch > 1:
+            request, name = f"--start-epoch {config.start_epoch}", f"epoch-{config.start_epoch - 1}.pt"
+        else:
+            return None
+        present = sorted(path.name for path in self._checkpoints())
+        if (
+            present
+            and self._applied_start.exists()
+            and json.loads(self._applied_start.read_text())["from"] == name
+        ):
+            logger.info(
+                "%s has taken effect before. To go back again, delete %s.", request, self._applied_start
+            )
+            return None
+        if name not in present:
+            raise UserError(
+                f"{request} needs {self.folder / name}, which does not exist. The folder holds "
+                f"{some_of(present, 8) or 'no checkpoint'}. Check --exp-dir, or leave the flag out."
+            )
+        return self.folder / name
+
+    def _set_aside_after(self, start: Progress) -> None:
+        intact, damaged = self._survey()
+        later = [path for path, progress in intact.items() if progress.attempts > start.attempts] + damaged
+        if not later:
+            return
+        aside = Path(tempfile.mkdtemp(prefix=f"set-aside-after-{start.updates}-", dir=self.folder))
+        shutil.copymode(self.folder, aside)
+        if self.metrics.exists():
+            shutil.copy(self.metrics, aside)
+        for path in later:
+            path.rename(aside / path.name)
+        logger.info("Moved %d later checkpoints to %s.", len(later), aside)

@@ -1,0 +1,1 @@
+"""The objective of fine-tuning, with its two heads and their searches."""

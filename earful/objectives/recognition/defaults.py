@@ -1,0 +1,71 @@
+"""What a fine-tuning run starts from, and the defaults that suit that.
+
+Conditions here may also name the subset, `pretrained` or `scratch`, and `ctc` or `transducer`.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from earful.config import Settings, setting
+from earful.defaults import when
+
+_OPTIMISER_FLAGS = "optimizer scheduler lr adam_betas adam_eps weight_decay base_lr"
+
+
+@dataclass(frozen=True)
+class FinetuningConfig(Settings):
+    """Fine-tuning"""
+
+    pretrained_dir: Path | None = setting(
+        None, "the checkpoint, experiment folder or importable model to fine-tune; none: train from scratch"
+    )
+    bpe_model: Path | None = setting(None, "a sentencepiece model; none: characters")
+    subset: str = setting(
+        "100h",
+        "the published settings for this much transcribed audio, and that part of LibriSpeech if it is there",
+        choices=("1h", "10h", "100h"),
+        needs=(
+            "the base or large preset, or neither --train-cuts nor --full-libri 1",
+            lambda settings: (
+                settings.preset in ("base", "large") or not (settings.train_cuts or settings.full_libri)
+            ),
+        ),
+    )
+
+
+DEFAULTS = (
+    when("", dropout_input=0.0, dropout=0.0, attention_dropout=0.0, activation_dropout=0.1),
+    when("", clip_norm=0.0, adam_eps=1e-8, weight_decay=0.0),
+    when("", min_keep_size=1600, full_libri=False, collapse_patience=0),
+    when("transducer", use_transducer=True, use_ctc=False),
+    # wav2vec 2.0's published settings for Base, which large borrows.
+    when("base|large", max_duration=200.0, update_duration=1600.0, base_lr=0.001),
+    when("base|large", mask_prob=0.65, mask_channel_prob=0.5, mask_channel_length=64),
+    when("base|large", encoder_layerdrop=0.1, feature_grad_mult=0.0, num_epochs=None),
+    when("base|large 1h", total_updates=13_000, max_updates=13_000, mask_channel_prob=0.25),
+    when("base|large 10h", total_updates=20_000, max_updates=20_000, encoder_layerdrop=0.05),
+    when("base|large 1h|10h", lr=5e-5, freeze_finetune_updates=10_000),
+    when("base|large 100h", total_updates=80_000, max_updates=80_000, lr=3e-5),
+    # An epoch of the smaller subsets is only a few updates.
+    when("base|large 1h", epoch_interval=100),
+    when("base|large 10h", epoch_interval=20),
+    when("base|large eden pretrained", lr_batches=100_000.0, lr_epochs=100.0, warmup_batches=0.0),
+    when("base|large scratch", feature_grad_mult=1.0, freeze_finetune_updates=0, lr=3e-4, base_lr=0.045),
+    when("three-stage|linear", max_updates=None),  # These schedules have an end of their own.
+    when("tiny|small", mask_prob=0.1, mask_length=5, total_updates=3000, base_lr=0.02, clip_norm=10.0),
+    when("tiny", lr=3e-3, joiner_dim=128, mask_prob=0.0, activation_dropout=0.0, fbank_dropout=0.0),
+    when("small", lr=1e-3, joiner_dim=256, max_duration=40.0),
+    # A head that learns first, and fast, finds the alignment before the encoder forgets what it knew.
+    when("small pretrained adamw ctc", freeze_finetune_updates=60, lr_mult=("ctc=10",)),
+    when("small pretrained adamw ctc zipformer fbank", lr=2e-3, mask_prob=0.3, mask_length=4),
+    # Masks keep it emitting blanks for longer, and at a higher rate it may never stop.
+    when("small scratch transformer", lr=3e-4),
+    when("small scratch transformer", mask_prob=0.0).unless_typed("mask_length"),
+    # The best of the trials in docs/results.md.
+    when("small scratch zipformer fbank", optimizer="scaled-adam", scheduler="three-stage").unless_typed(
+        *_OPTIMISER_FLAGS.split()
+    ),
+    when(
+        "small scratch zipformer fbank scaled-adam three-stage", base_lr=0.06, mask_prob=0.15, mask_length=4
+    ),
+)

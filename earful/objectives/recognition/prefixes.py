@@ -1,0 +1,43 @@
+"""What the beam searches share."""
+
+import heapq
+
+from earful.text.vocabulary import BLANK
+
+EMPTY = 0
+BEAM_WIDTH_NATS = 12.0  # What scores this much below the best is dropped.
+
+
+class Prefixes:
+    """Token sequences as numbers in a trie, so that extending one costs the same however long it is."""
+
+    def __init__(self) -> None:
+        self._nodes = [(EMPTY, BLANK)]  # (the prefix without its last token, that token)
+        self._numbers: dict[tuple[int, int], int] = {}
+
+    def extend(self, prefix: int, token: int) -> int:
+        number = self._numbers.setdefault((prefix, token), len(self._nodes))
+        if number == len(self._nodes):
+            self._nodes.append((prefix, token))
+        return number
+
+    def last(self, prefix: int, count: int) -> list[int]:
+        """The final tokens, with blanks before the first."""
+        tokens = []
+        for _ in range(count):
+            prefix, token = self._nodes[prefix]
+            tokens.append(token)
+        return tokens[::-1]
+
+    def tokens(self, prefix: int) -> list[int]:
+        tokens = []
+        while prefix != EMPTY:
+            prefix, token = self._nodes[prefix]
+            tokens.append(token)
+        return tokens[::-1]
+
+
+def best(scores: dict[int, float], beam: int) -> dict[int, float]:
+    """The beam, best first."""
+    top = heapq.nlargest(beam, scores.items(), key=lambda item: item[1])
+    return {prefix: score for prefix, score in top if score >= top[0][1] - BEAM_WIDTH_NATS}

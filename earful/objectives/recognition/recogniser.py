@@ -1,0 +1,158 @@
+"""Fine-tuning for speech recognition, with a CTC head, a transducer head, or both."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets, Transcript
+from earful.config import probability, setting
+from earful.errors import UserError
+from earful.layers.dropout import dropout
+from earful.models.backbone import Backbone
+from earful.objective import Objective
+from earful.objectives.masking import MaskConfig, padded_span_mask
+from earful.objectives.recognition.ctc import CtcHead
+from earful.objectives.recognition.defaults import DEFAULTS
+from earful.objectives.recognition.transducer import TransducerHead
+from earful.progress import Occasion, Progress
+from earful.text.scoring import count_errors
+from earful.text.vocabulary import BLANK, Vocabulary
+
+_EXAMPLES = 3
+_FOR_TRANSDUCER = ("--use-transducer 1", lambda settings: settings.use_transducer)
+
+
+@dataclass(frozen=True)
+class RecogniserConfig(MaskConfig):
+    """Recognition"""
+
+    use_ctc: bool = setting(True, "a CTC head; off if only --use-transducer 1 is given", architecture=True)
+    use_transducer: bool = setting(
+        False, "a transducer head; on if only --use-ctc 0 is given", architecture=True
+    )
+    ctc_loss_scale: float = setting(
+        0.2,
+        "weight of the CTC loss beside the transducer's",
+        above=0,
+        needs=(
+            "--use-ctc 1 and --use-transducer 1",
+            lambda settings: settings.use_ctc and settings.use_transducer,
+        ),
+    )
+    joiner_dim: int = setting(
+        512, "width of the joiner", at_least=1, architecture=True, needs=_FOR_TRANSDUCER
+    )
+    context_size: int = setting(
+        2, "tokens that the decoder sees", at_least=1, architecture=True, needs=_FOR_TRANSDUCER
+    )
+    final_dropout: float = probability(0.0, "dropout on the encoder's output")
+    freeze_finetune_updates: int = setting(0, "updates during which only the heads train", at_least=0)
+
+    def check(self) -> None:
+        if not self.use_ctc and not self.use_transducer:
+            raise UserError("--use-ctc and --use-transducer are both 0. Turn one of them on.")
+
+
+class Recogniser(Objective):
+    needs = Needs(transcripts=True)
+    defaults = DEFAULTS
+
+    def __init__(self, config: RecogniserConfig, backbone: Backbone, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.config, self.backbone, self.vocabulary = config, backbone, vocabulary
+        width, size = backbone.encoder.output_dim, len(vocabulary.tokens)
+        self.transducer = (
+            TransducerHead(width, size, config.joiner_dim, config.context_size)
+            if config.use_transducer
+            else None
+        )
+        self.ctc = CtcHead(width, size) if config.use_ctc else None
+        backbone.mask_vector.requires_grad_(config.mask_prob > 0)
+        self._examples: list[str] = []
+
+    @property
+    def heads(self) -> dict[str, CtcHead | TransducerHead]:
+        """The first one decodes, unless another is asked for."""
+        return {name: head for name, head in (("transducer", self.transducer), ("ctc", self.ctc)) if head}
+
+    def partly_frozen(self, progress: Progress) -> bool:
+        return progress.updates < self.config.freeze_finetune_updates
+
+    def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
+        config, transcripts = self.config, examples.transcripts
+        count_frames, channels = self.backbone.frontend.count_frames, self.backbone.encoder.input_dim
+        tokens = [torch.tensor(transcript.tokens) for transcript in transcripts]
+        drawn = {
+            "lengths": torch.tensor([transcript.samples for transcript in transcripts]),
+            "tokens": nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=BLANK),
+        }
+        if config.mask_prob:
+            frames = [count_frames(transcript.samples) for transcript in transcripts]
+            drawn["time_mask"] = padded_span_mask(
+                frames, count_frames(examples.samples), config.mask_prob, config.mask_length, rng
+            )
+        if config.mask_channel_prob:
+            drawn["channel_mask"] = padded_span_mask(
+                [channels] * examples.rows,
+                channels,
+                config.mask_channel_prob,
+                config.mask_channel_length,
+                rng,
+            )
+        return Targets(drawn, sum(map(len, tokens)), tuple(transcripts))
+
+    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+        drawn, transcripts = batch.targets.tensors, batch.targets.transcripts
+        time_mask, channel_mask = (
+            drawn.get(name) if self.training else None for name in ("time_mask", "channel_mask")
+        )
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.partly_frozen(occasion.progress)):
+            embedded = self.backbone.embed(batch.waveforms, occasion, drawn["lengths"], time_mask)
+            hidden = self.backbone.encode(embedded, occasion, time_mask, channel_mask)
+        hidden = dropout(hidden, self.config.final_dropout, self.training)
+
+        frames = [self.backbone.frontend.count_frames(transcript.samples) for transcript in transcripts]
+        token_counts = [len(transcript.tokens) for transcript in transcripts]
+        losses = {
+            name: head.loss(hidden, drawn["tokens"], frames, token_counts)
+            for name, head in self.heads.items()
+        }
+        total, *auxiliary = losses.values()
+        statistics: Statistics = {
+            f"loss_{name}": (loss, batch.targets.count) for name, loss in losses.items()
+        }
+        if not self.training:
+            statistics |= self._score(
+                [row[:length] for row, length in zip(hidden, frames, strict=True)], transcripts
+            )
+        return Loss(total + self.config.ctc_loss_scale * sum(auxiliary), statistics)
+
+    def _score(self, rows: list[Tensor], transcripts: Sequence[Transcript]) -> Statistics:
+        results = next(iter(self.heads.values())).greedy_search(rows)
+        pairs = [
+            (said.text, self.vocabulary.decode(heard))
+            for said, (heard, _) in zip(transcripts, results, strict=True)
+        ]
+        self._examples += [f"said: {said} | heard: {heard[: 2 * len(said)]}" for said, heard in pairs][
+            : _EXAMPLES - len(self._examples)
+        ]
+        counts = count_errors(pairs)
+        return {
+            "wer": (torch.tensor(counts["errors"]), counts["words"]),
+            "cer": (torch.tensor(counts["character_errors"]), counts["characters"]),
+            "blank_share": (torch.tensor(sum(blanks for _, blanks in results)), sum(map(len, rows))),
+        }
+
+    def take_examples(self) -> list[str]:
+        examples, self._examples = self._examples, []
+        return examples
+
+    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        # Training cannot afford to decode, so accuracy is a token's probability, as a geometric mean.
+        return super().figures(means, progress) | {
+            "accuracy": math.exp(-means[f"loss_{next(iter(self.heads))}"])
+        }

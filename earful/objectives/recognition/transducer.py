@@ -1,0 +1,123 @@
+"""A transducer head (Graves, 2012) with a stateless decoder (Ghodsi et al., 2020)."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from torchaudio.functional import rnnt_loss
+
+from earful.layers.graph import one_graph
+from earful.layers.transfer import send
+from earful.objectives.recognition import transducer_search
+from earful.objectives.recognition.transducer_search import Question, Result, Search
+from earful.text.vocabulary import BLANK
+
+
+def _joint_budget(device: torch.device) -> int:
+    """The elements of the largest tensor of a joint that utterances share. A CPU gains nothing by sharing."""
+    return 0 if device.type == "cpu" else 2**28
+
+
+class TransducerHead(nn.Module):
+    def __init__(self, width: int, vocabulary_size: int, joiner_dim: int, context_size: int) -> None:
+        super().__init__()
+        self.context_size = context_size
+        self.from_encoder = nn.Linear(width, joiner_dim)
+        self.embedding = nn.Embedding(vocabulary_size, joiner_dim)
+        self.from_context = nn.Linear(context_size * joiner_dim, joiner_dim)
+        self.output = nn.Linear(joiner_dim, vocabulary_size)
+        # Start with blanks as common as they will be, and with a weak decoder. Otherwise the model first
+        # learns to guess the whole text in one frame, and is slow to start listening.
+        with torch.no_grad():
+            self.output.bias[BLANK] = math.log(3 * vocabulary_size)
+            self.embedding.weight.mul_(0.1)
+
+    def _decode(self, contexts: Tensor) -> Tensor:
+        """(..., context_size) tokens -> (..., joiner_dim)"""
+        return self.from_context(self.embedding(contexts).flatten(-2))
+
+    def _join(self, encoded: Tensor, decoded: Tensor) -> Tensor:
+        return self.output((encoded + decoded).tanh()).float()
+
+    def loss(self, hidden: Tensor, tokens: Tensor, frames: list[int], token_counts: list[int]) -> Tensor:
+        """In groups of utterances, and recomputed for the backward pass, so only one joint ever exists."""
+        encoded = self.from_encoder(hidden)
+        decoded = self._decode(
+            F.pad(tokens, (self.context_size, 0), value=BLANK).unfold(1, self.context_size, 1)
+        )
+        sizes = list(self._group_sizes(frames, token_counts, _joint_budget(hidden.device)))
+        lengths = send(np.array([frames, token_counts], dtype=np.int32), hidden.device)
+        groups = zip(
+            pairwise([0, *accumulate(sizes)]), encoded.split(sizes), decoded.split(sizes), strict=True
+        )
+        losses = []
+        for (first, end), audio, text in groups:
+            length, count = max(frames[first:end]), max(token_counts[first:end])
+            inputs = (
+                audio[:, :length],
+                text[:, : count + 1],
+                tokens[first:end, :count],
+                *lengths[:, first:end],
+            )
+            losses.append(checkpoint(self._group_loss, *inputs, use_reentrant=False))
+        return torch.stack(losses).sum()
+
+    def _group_sizes(self, frames: list[int], token_counts: list[int], budget: int) -> Iterator[int]:
+        depth, first = max(self.output.weight.shape), 0
+        for end in range(1, len(frames)):
+            rows = slice(first, end + 1)
+            if (end + 1 - first) * max(frames[rows]) * (max(token_counts[rows]) + 1) * depth > budget:
+                yield end - first
+                first = end
+        yield len(frames) - first
+
+    def _group_loss(
+        self, encoded: Tensor, decoded: Tensor, tokens: Tensor, frames: Tensor, counts: Tensor
+    ) -> Tensor:
+        logits = self._joint(encoded.contiguous(), decoded.contiguous())
+        return rnnt_loss(logits, tokens.int().contiguous(), frames, counts, blank=BLANK, reduction="sum")
+
+    @one_graph()
+    def _joint(self, encoded: Tensor, decoded: Tensor) -> Tensor:
+        """(utterances, frames, tokens + 1, vocabulary)"""
+        return self._join(encoded[:, :, None], decoded[:, None])
+
+    def greedy_search(self, rows: Sequence[Tensor]) -> list[tuple[list[int], int]]:
+        """Each utterance's (frames, width) -> its tokens, and the number of frames that emit none."""
+        return self._in_step(rows, [transducer_search.greedy(len(row), self.context_size) for row in rows])
+
+    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[int]]:
+        searches = [transducer_search.beam(len(row), self.context_size, beam) for row in rows]
+        return self._in_step(rows, searches)
+
+    def _in_step(self, rows: Sequence[Tensor], searches: list[Search[Result]]) -> list[Result]:
+        """Run one search for each utterance, and answer all their questions in one pass."""
+        encoded, starts = self.from_encoder(torch.cat(list(rows))), [0, *accumulate(map(len, rows))]
+        results: dict[int, Result] = {}
+        answers: dict[int, np.ndarray | None] = dict.fromkeys(range(len(rows)))
+        while answers:
+            questions = {}
+            for row, answer in answers.items():
+                try:
+                    frames, contexts = searches[row].send(answer)  # type: ignore[arg-type]
+                    questions[row] = [starts[row] + frame for frame in frames], contexts
+                except StopIteration as end:
+                    results[row] = end.value
+            scores = self._answer(encoded, list(questions.values())) if questions else []
+            answers = dict(zip(questions, scores, strict=True))
+        return [results[row] for row in range(len(rows))]
+
+    def _answer(self, encoded: Tensor, questions: list[Question]) -> list[np.ndarray]:
+        pairs, all_contexts, ends = [], list[list[int]](), []
+        for frames, contexts in questions:
+            pairs += [(frame, len(all_contexts) + n) for frame in frames for n in range(len(contexts))]
+            all_contexts += contexts
+            ends.append(len(pairs))
+        at, after = send(np.array(pairs), encoded.device).unbind(1)
+        logits = self._join(encoded[at], self._decode(send(np.array(all_contexts), encoded.device))[after])
+        return np.split(logits.log_softmax(-1).cpu().numpy(), ends[:-1])

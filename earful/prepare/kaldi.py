@@ -1,0 +1,67 @@
+"""A Kaldi data directory: wav.scp, and optionally segments, text and utt2spk."""
+
+import math
+from pathlib import Path
+
+from earful.audio.reading import ALL_CHANNELS
+from earful.errors import UserError
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, name_and_split, tidy
+from earful.prepare.lists import at_line
+from earful.prepare.locator import Locator
+from earful.prepare.times import TimeParser
+from earful.text.files import TextReader
+
+
+def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
+    """A line's first word -> its number, and the rest of it. A file that is absent has no lines."""
+    entries: dict[str, tuple[int, str]] = {}
+    for number, line in reader.lines(path) if path.exists() or path.is_symlink() else ():
+        if line.strip():
+            key, *rest = line.split(maxsplit=1)
+            value = "".join(rest).strip()
+            first, earlier = entries.setdefault(tidy(key) or key, (number, value))
+            if earlier != value:
+                raise UserError(f"{path}, line {number}: {key} has another entry on line {first}. Keep one.")
+    return entries
+
+
+def read_kaldi(folder: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
+    name, split = name_and_split(folder)
+    corpus = Corpus(name, has_lists=True)
+    audio, segments, texts, speakers = (
+        read_keyed(folder / file, reader) for file in ("wav.scp", "segments", "text", "utt2spk")
+    )
+    locator = Locator(folder / "wav.scp", [entry for _, entry in audio.values()], audio_root)
+    files = {
+        id: locator.locate(entry if entry.endswith("|") else entry.strip('"'))
+        for id, (_, entry) in audio.items()
+    }
+    parse = TimeParser(word for _, entry in segments.values() for word in entry.split()[1:])
+    unused = dict(files)
+    for id, (number, entry) in (segments or audio).items():
+        with at_line(folder / "segments", number):
+            recording, span, channel = _segment(entry, parse) if segments else (id, None, ALL_CHANNELS)
+        if recording not in files:
+            corpus.rejected[f"{folder / 'segments'}, line {number}"] = (
+                f"its recording is not in wav.scp ({recording})"
+            )
+            continue
+        unused.pop(recording, None)
+        speaker, text = (tidy(table.get(id, (0, None))[1]) for table in (speakers, texts))
+        corpus.utterances.append(
+            Utterance(id, files[recording], split, speaker, text, span, channel, recording)
+        )
+    # A recording without segments has no transcript, and still serves for pretraining.
+    corpus.utterances += [Utterance(id, file, split) for id, file in unused.items()]
+    for id, (number, _) in texts.items():
+        if id not in (segments or audio):
+            corpus.rejected[f"{folder / 'text'}, line {number}"] = f"{NO_AUDIO} ({id})"
+    return corpus
+
+
+def _segment(entry: str, parse: TimeParser) -> tuple[str, tuple[float, float], int]:
+    words = entry.split()
+    if len(words) not in (3, 4) or not all(map(str.isdecimal, words[3:])):
+        raise UserError("expected an utterance, its recording, its start and its end, and perhaps a channel.")
+    end = math.inf if words[2].rstrip("0").rstrip(".,") == "-1" else parse(words[2])
+    return tidy(words[0]) or "", (parse(words[1]), end), int(words[3]) if words[3:] else ALL_CHANNELS

@@ -1,0 +1,79 @@
+"""What `earful prepare` tells its user."""
+
+import csv
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from earful import atomic
+from earful.batch import SAMPLE_RATE
+from earful.data.cuts import describe_duration, read_cuts
+from earful.data.manifest import find_manifests
+from earful.errors import UserError, some_of
+from earful.prepare.auditor import Finding
+from earful.prepare.manifests import Piece
+
+logger = logging.getLogger(__name__)
+
+Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
+
+
+def rejections(findings: list[Finding]) -> list[tuple[str, str]]:
+    return [_note(found, found.verdict.rejection) for found in findings if found.verdict.rejection]
+
+
+def repairs(findings: list[Finding]) -> list[tuple[str, str]]:
+    return [_note(found, repair) for found in findings for repair in found.verdict.repairs]
+
+
+def _note(found: Finding, reason: str) -> tuple[str, str]:
+    return found.utterance.path, reason + f" (segment {found.utterance.id})" * bool(found.utterance.span)
+
+
+def by_reason(notes: Notes) -> str:
+    counts = Counter(reason.partition(" (")[0] for _, reason in notes)
+    return "".join(f"\n{count:>9,}  {reason}" for reason, count in counts.most_common())
+
+
+def describe_split(manifest: Path, pieces: list[Piece]) -> None:
+    seconds = np.array([piece.samples for piece in pieces]) / SAMPLE_RATE
+    speakers = len({piece.utterance.speaker for piece in pieces} - {None})
+    shortest, low, median, high, longest = np.quantile(seconds, [0, 0.05, 0.5, 0.95, 1])
+    bare = sum(not piece.text for piece in pieces)
+    transcripts = "no transcripts" if bare == len(pieces) else f"{bare:,} without a transcript"
+    logger.info(
+        f"{manifest}: {len(pieces):,} cuts, {describe_duration(seconds.sum())}"
+        f"{f' ({seconds.sum() / 3600:.2f} h)' * bool(seconds.sum() < 3600)}, {speakers or 'unknown'} speakers"
+        f"{f', {transcripts} (for pretraining only)' * bool(bare)}.\n  Durations: {shortest:.1f} to "
+        f"{longest:.1f} s; median {median:.1f} s; 90% within {low:.1f} to {high:.1f} s."
+    )
+
+
+def review_folder(folder: Path, corpora: Collection[str]) -> None:
+    """Training reads all of a folder's manifests, whoever wrote them and when."""
+    train, held_out = (
+        find_manifests(folder, "train"),
+        find_manifests(folder, "dev") + find_manifests(folder, "test"),
+    )
+    if others := [path.name for path in train if path.name.partition("_cuts_")[0] not in corpora]:
+        logger.info("Training will also read %s, which are in the same folder.", some_of(others))
+    if train and held_out:
+        with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
+            trained, tested = read_cuts(train), read_cuts(held_out)
+            if shared := tested.ids[np.isin(tested.numbers("id_key"), trained.numbers("id_key"))]:
+                logger.warning("These dev or test cuts are in the training data too: %s.", some_of(shared))
+
+
+def write_notes(path: Path, notes: Iterable[Sequence[str]]) -> None:
+    """No cell begins with text of the user's, so a spreadsheet takes none for a formula."""
+    with (
+        atomic.replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file, delimiter="\t", lineterminator="\n")
+        table.writerow(["path", "reason"])
+        table.writerows([cell.replace("\r", "\\r") for cell in note] for note in notes)

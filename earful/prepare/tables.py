@@ -1,0 +1,156 @@
+"""The rows of a CSV, TSV or JSON Lines file, by column name."""
+
+import csv
+import json
+import logging
+import re
+from collections.abc import Iterator
+from itertools import chain, dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from earful.errors import UserError, some_of
+from earful.prepare.columns import NAMES, assign_roles, roles_among
+from earful.prepare.locator import AUDIO_SUFFIXES
+from earful.text.files import LONGEST_LINE
+
+logger = logging.getLogger(__name__)
+
+Line = tuple[int, str]
+Row = tuple[int, dict[str, Any]]  # Its line, and its values by column name.
+
+_SEPARATORS = "\t,;|"
+_LINES_ABOVE_HEADER = 50
+_AUDIO_NAME = re.compile(rf"\S({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([\"{_SEPARATORS}]|$)", re.I)
+
+
+def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
+    filled = dropwhile(lambda line: _is_comment(line[1]), (line for line in lines if line[1].strip()))
+    head = list(islice(filled, _LINES_ABOVE_HEADER))
+    if not head:
+        raise UserError(f"{path} is empty.")
+    if re.match(r"\s*(\{|\[\s*(\{|$))", head[0][1]):
+        return _json_rows(path, chain(head, filled))
+    # A title may hold a column's name too, but not as many of them as the header does.
+    candidates = [
+        (len(roles), place, separator)
+        for place, (_, line) in enumerate(head)
+        for separator in _SEPARATORS
+        if "path" in (roles := roles_among(_cells(line, separator) or [])) and not _AUDIO_NAME.search(line)
+    ]
+    suffixes = any(_AUDIO_NAME.search(line) for _, line in head)
+    if candidates:
+        _, place, separator = max(candidates, key=lambda found: (*found[:2], found[2] in head[found[1]][1]))
+        separator = separator if separator in head[place][1] else "\t"
+        return _table_rows(path, head[place], chain(head[place + 1 :], filled), separator, suffixes)
+    if path.name == "metadata.csv" and all(line.count("|") == 2 for _, line in head):  # LJ Speech
+        return _table_rows(path, (0, "path|raw_transcription|text"), chain(head, filled), "|", suffixes)
+    if all(line.strip().strip('"').lower().endswith(AUDIO_SUFFIXES) for _, line in head):
+        return ((number, {"path": line.strip().strip('"')}) for number, line in chain(head, filled))
+    raise UserError(
+        f"{path}, line {head[0][0]}: no header names a column of audio files. Begin the list with one, such "
+        f"as path,text. That column may be called {', '.join(NAMES['path'].split()[:4])}."
+    )
+
+
+def _is_comment(line: str) -> bool:
+    return (
+        line.startswith(("#", "//", "```")) and not _AUDIO_NAME.search(line) and not re.match("#[,;\t]", line)
+    )
+
+
+def _cells(record: str, separator: str) -> list[str] | None:
+    """`None` if its quotes are not those of CSV."""
+    if '"' not in record:
+        return [cell.strip() for cell in record.split(separator)]
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    for text in (record, re.sub(rf'" +(?={re.escape(separator)}|$)', '"', record)):
+        try:
+            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
+            return [cell.strip() for cell in cells]
+        except csv.Error:
+            continue
+    return None
+
+
+def _table_rows(
+    path: Path, header: Line, lines: Iterator[Line], separator: str, suffixes: bool
+) -> Iterator[Row]:
+    names = _cells(header[1], separator) or []
+    while not names[-1]:
+        names.pop()
+    try:
+        assign_roles(tuple(names))
+    except UserError as error:
+        raise UserError(f"{path}, line {header[0]}: {error}") from None
+    short = []
+    for number, record in _records(path, lines, separator, len(names), suffixes):
+        # Common Voice's quotes are part of the text, and need not pair up.
+        cells = _cells(record, separator)
+        literal = [cell.strip() for cell in record.split(separator)]
+        if cells is None or (separator == "\t" and len(cells) < len(names) == len(literal)):
+            cells = literal
+        if any(cells[len(names) :]):
+            raise UserError(
+                f"{path}, line {number} has {len(cells)} cells, and the header {len(names)}. Put a cell that "
+                f"contains {separator!r} in double quotes."
+            )
+        if any(cells) and cells[: len(names)] != names:
+            short += [number] * (len(cells) < len(names))
+            yield number, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+    if short:
+        logger.warning(
+            "%s, line %s: too few cells, so the last columns are taken as empty.", path, some_of(short)
+        )
+
+
+def _records(path: Path, lines: Iterator[Line], separator: str, width: int, suffixes: bool) -> Iterator[Line]:
+    """A quoted cell may span lines, but a stray quote does not swallow what looks like the next row.
+
+    `suffixes` tells whether the list's paths have them.
+    """
+
+    def is_row(text: str) -> bool:
+        return text.count(separator) >= width - 1 and (not suffixes or bool(_AUDIO_NAME.search(text)))
+
+    first, record = 0, ""
+    for number, line in lines:
+        if not record and _is_comment(line) and line.count(separator) < max(1, width - 1):
+            continue
+        if record and is_row(line) and is_row(record):
+            yield first, record
+            record = ""
+        elif len(record) > LONGEST_LINE:
+            raise UserError(f"{path}, line {first} opens a quote that is never closed.")
+        first, record = (first, f"{record}\n{line}") if record else (number, line)
+        if _cells(record, separator) is not None or _cells(record + '"', separator) is None:
+            yield first, record
+            record = ""
+    if record:
+        yield first, record
+
+
+def _json_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
+    """Objects one after another, also indented or in an array."""
+    decoder, pending, first = json.JSONDecoder(), "", 0
+    for number, line in lines:
+        if _is_comment(line):
+            continue
+        if pending and (line.startswith("{") or len(pending) > LONGEST_LINE):
+            break
+        first, pending = (first, f"{pending}\n{line}") if pending else (number, line)
+        while pending := pending.lstrip("[], \t\n"):
+            try:
+                row, end = decoder.raw_decode(pending)
+            except (ValueError, RecursionError):
+                break
+            if not isinstance(row, dict):
+                raise UserError(f"{path}, line {first} is not a JSON object.")
+            yield first, row
+            first, pending = number, pending[end:]
+    if pending:
+        try:
+            decoder.raw_decode(pending)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise UserError(f"{path}, line {first} is not valid JSON: {cause}.") from None

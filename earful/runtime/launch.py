@@ -1,0 +1,166 @@
+"""Starting a job's processes, or joining those that torchrun or srun started."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from earful.errors import UserError, explain
+from earful.runtime.console import log_to_console
+from earful.runtime.signals import STOP_SIGNALS, handling
+from earful.runtime.world import Place
+
+logger = logging.getLogger(__name__)
+
+Job = Callable[[Place], None]
+
+
+def outer_place() -> Place | None:
+    """This process's place, if torchrun or srun started it."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size)
+    # SLURM_NTASKS would not do: a batch script has it too, and is only one process.
+    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        per_node = int(re.split(r"\D", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
+        return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node)
+    return None
+
+
+def silence_other_ranks() -> None:
+    """Under torchrun or srun, every process would print the same notes."""
+    if (place := outer_place()) and place.rank:
+        log_to_console(silent=True)
+
+
+def outer_world_size(given: int | None) -> dict[str, int]:
+    """The --world-size that torchrun or srun dictates, as a setting."""
+    if (place := outer_place()) is None:
+        return {}
+    if given not in (None, place.size):
+        raise UserError(f"--world-size is {given}, but the job has {place.size} processes. Leave it out.")
+    return {"world_size": place.size}
+
+
+def launch(job: Job, world_size: int, master_port: int | None) -> None:
+    if place := outer_place():
+        if "MASTER_ADDR" not in os.environ:
+            os.environ["MASTER_ADDR"] = _first_slurm_node()
+        job_port = 20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10_000
+        os.environ.setdefault("MASTER_PORT", str(master_port or job_port))
+        logger.info(
+            "Waiting for %d processes at %s:%s.",
+            place.size,
+            os.environ["MASTER_ADDR"],
+            os.environ["MASTER_PORT"],
+        )
+        job(place)
+    elif world_size == 1:
+        job(Place())
+    else:
+        with tempfile.TemporaryDirectory(prefix="earful-") as folder:
+            # Meeting in a file needs no free port, so jobs on one machine cannot collide.
+            rendezvous = f"tcp://127.0.0.1:{master_port}" if master_port else Path(folder, "meet").as_uri()
+            _spawn(job, [Place(rank, world_size, rank, world_size, rendezvous) for rank in range(world_size)])
+
+
+def _first_slurm_node() -> str:
+    try:
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    except (KeyError, OSError, subprocess.CalledProcessError) as error:
+        raise UserError("The job's first node is unknown. Set MASTER_ADDR to its name.") from error
+
+
+def _spawn(job: Job, places: list[Place]) -> None:
+    context = multiprocessing.get_context("spawn")
+    ranks: dict[Connection, BaseProcess] = {}
+
+    stops = []
+
+    def pass_on(number: int) -> None:
+        stops.append(number)
+        for process in ranks.values():
+            process.terminate()
+
+    try:
+        with handling(STOP_SIGNALS, pass_on):
+            # The ranks inherit this, so a Ctrl-C during their imports prints no tracebacks.
+            on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            for place in places:
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(
+                    target=_run_rank, args=(job, place, writer), name=f"Rank {place.rank}"
+                )
+                process.start()
+                ranks[reader] = process
+                writer.close()
+            signal.signal(signal.SIGINT, on_interrupt)
+            _supervise(ranks)
+    except UserError:
+        if stops and any(-(rank.exitcode or 0) in STOP_SIGNALS for rank in ranks.values()):
+            raise KeyboardInterrupt from None  # Training had not begun.
+        raise
+    finally:
+        for rank in ranks.values():
+            rank.kill()
+            rank.join()
+
+
+def _supervise(ranks: dict[Connection, BaseProcess]) -> None:
+    """Return when all have finished, or raise the first failure. The later ones are its echoes."""
+    running = dict(ranks)
+    while running:
+        failures = []
+        for reader in wait(list(running)):
+            assert isinstance(reader, Connection)
+            process = running.pop(reader)
+            try:
+                failures.append(reader.recv())
+            except EOFError:
+                process.join()
+                if process.exitcode:
+                    failures.append((0, UserError(_describe_exit(process.name, process.exitcode))))
+        if failures:
+            raise min(failures, key=lambda failure: failure[0])[1]
+
+
+def _describe_exit(name: str, code: int) -> str:
+    if code > 0:
+        return f"{name} exited with status {code}. Run the same command again to resume."
+    hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+    return f"{name} was killed by {signal.Signals(-code).name}.{hint} Run the same command again to resume."
+
+
+def _run_rank(job: Job, place: Place, report: Connection) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    log_to_console(silent=place.rank > 0)
+    try:
+        job(place)
+    except BaseException as error:
+        message = explain(error)
+        failure = (
+            UserError(message) if message else RuntimeError(f"Rank {place.rank}:\n{traceback.format_exc()}")
+        )
+        with contextlib.suppress(OSError):
+            report.send((time.time(), failure))
+        os._exit(1)  # Tearing down a process group can wait for ranks that will never come.
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

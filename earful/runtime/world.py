@@ -1,0 +1,103 @@
+"""The processes of a job, and the little they say to each other besides gradients."""
+
+import os
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from earful.errors import UserError
+from earful.runtime.gpus import uses_gpu
+
+Value = TypeVar("Value")
+_PATIENCE = timedelta(minutes=30)
+_FEWEST_READERS, _MOST_READERS = 2, 8  # Eight read FLAC three times as fast as an H100 trains on it.
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process stands in its job."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    rendezvous: str = "env://"
+
+    def readers(self) -> int:
+        """Threads for reading audio: this process's share of the cores, less one for the model."""
+        machine = os.cpu_count() or 1
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+        # srun gives each task its own cores. Ranks that torchrun or Earful started share their parent's.
+        own_task = self.rendezvous == "env://" and "RANK" not in os.environ
+        granted = min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", allowed)))
+        cores = min(granted, machine // self.local_size) if own_task else granted // self.local_size
+        return min(max(cores - 1, _FEWEST_READERS), _MOST_READERS)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: Any = None  # A gloo group: messages between hosts never wait for a GPU.
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(map(float, numbers))
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.control)
+        return totals.tolist()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def patient(self) -> Self:
+        """The same world, for work that may keep a rank away for hours. Every rank must call it."""
+        if self.size == 1:
+            return self
+        return replace(self, control=dist.new_group(backend="gloo", timeout=timedelta(hours=12)))
+
+
+def join(place: Place, device: str = "auto") -> World:
+    """`device` is the value of --device."""
+    chosen = _take_gpu(place) if uses_gpu(device, place.local_rank) else torch.device("cpu")
+    if "OMP_NUM_THREADS" not in os.environ and place.local_size > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+    return World(chosen) if place.size == 1 else connect(place, chosen)
+
+
+def connect(place: Place, device: torch.device) -> World:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, place.rendezvous, rank=place.rank, world_size=place.size)
+    return World(device, place.rank, place.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+
+def leave(world: World) -> None:
+    """For a clean end only. In an error path a collective would hide the cause, and hang."""
+    if world.control is not None:
+        world.sum(0)
+        dist.destroy_process_group()
+
+
+def _take_gpu(place: Place) -> torch.device:
+    visible = torch.cuda.device_count()
+    bound_by_slurm = visible == 1 and "SLURM_LOCALID" in os.environ and place.rendezvous == "env://"
+    if place.local_size > visible and not bound_by_slurm:
+        raise UserError(
+            f"{place.local_size} processes run on this machine, but it shows {visible} GPUs. "
+            "Lower --world-size, or check CUDA_VISIBLE_DEVICES."
+        )
+    device = torch.device("cuda", place.local_rank % visible)
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,1 @@
+"""Reading text files, the text rule, vocabularies and scoring."""

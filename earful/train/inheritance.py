@@ -1,0 +1,96 @@
+"""What a run may take over from a checkpoint: everything on a resume, the weights with --init-from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from earful.build.model import ModelSettings
+from earful.config import flag, spell
+from earful.errors import UserError
+from earful.experiment.checkpoint import Checkpoint
+from earful.interop.sources import announce_exceptions, locate, open_model
+from earful.train.task import Task
+
+logger = logging.getLogger(__name__)
+
+_NOT_WORTH_A_NOTE = {"start_epoch", "start_batch", "dry_run", "print_diagnostics", "sanity_check", "exp_dir"}
+_DATA_NAMES = {
+    "train": "training manifests",
+    "valid": "validation manifests",
+    "labels": "labels",
+    "vocabulary": "tokens",
+    "transcripts": "transcripts",
+}
+
+
+def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
+    run, stored, values = task.run, checkpoint["settings"], task.run.to_values()
+    for name in ("init_from", "pretrained_dir"):
+        if values.get(name) not in (None, stored.get(name)):
+            raise UserError(
+                f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give "
+                "another --exp-dir."
+            )
+    if stored.get("pretrained_dir") and not values.get("pretrained_dir", True):
+        raise UserError(
+            f"{path.parent} holds a run that began with --pretrained-dir {stored['pretrained_dir']}. Give "
+            "that flag to resume it, or another --exp-dir to train from scratch."
+        )
+    source = run.source and locate(run.source)
+    if source and source.exists() and source.stat().st_mtime > path.stat().st_mtime:
+        logger.warning(
+            "%s has changed since this run took its weights. To use the new ones, change --exp-dir.", source
+        )
+    changed = {
+        name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
+        for name, value in values.items()
+        if name in stored and stored[name] != value and name not in _NOT_WORTH_A_NOTE
+    }
+    refused = [changed[name] for name in run.architecture() if name in changed]
+    for key, name in _DATA_NAMES.items():
+        before, now = checkpoint["data"].get(key), task.data.get(key)
+        if before and now and before["identity"] != now["identity"]:
+            refused.append(f"the {name} differ (were {_describe(before)}; are {_describe(now)})")
+    if refused:
+        raise UserError(
+            f"Cannot resume from {path}: {'; '.join(refused)}. Undo that, or begin a new run in another "
+            "--exp-dir, where --init-from can take over the weights."
+        )
+    if changed:
+        logger.warning("Flags have changed since %s: %s.", path.name, "; ".join(changed.values()))
+    if checkpoint["progress"]["batches"] and changed.keys() & {"max_duration", "max_sample_size", "seed"}:
+        logger.warning("That reorders the current epoch, so it will repeat some cuts and miss others.")
+
+
+def _describe(data: dict[str, Any]) -> str:
+    return f"{data['description']}, hash {data['identity'][:8]}"
+
+
+def initialise_from(task: Task) -> None:
+    """Take the source's backbone, and its head too if that means the same thing here."""
+    if task.run.source is None:
+        return
+    path, objective = locate(task.run.source), task.objective
+    checkpoint = open_model(path)
+    announce_exceptions(checkpoint)
+    weights, own = checkpoint["model"], objective.state_dict()
+    labels = [
+        (source.get("labels") or source.get("vocabulary") or {}).get("identity")
+        for source in (checkpoint["data"], task.data)
+    ]
+    if all(name.startswith("backbone.") for name in weights):
+        misfit = "it has none"
+    elif ModelSettings.of(checkpoint).choices.objective != task.run.model.choices.objective:
+        misfit = "it was trained with another objective"
+    elif {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in own.items()}:
+        misfit = "it has another shape"
+    elif labels[0] != labels[1]:
+        misfit = "it was trained on other labels or tokens"
+    else:
+        misfit = None
+    objective.load_state_dict(
+        own | {name: w for name, w in weights.items() if not misfit or name.startswith("backbone.")}
+    )
+    logger.info(
+        "Starting from the weights of %s.%s", path, f" The head is reset, as {misfit}." if misfit else ""
+    )

@@ -1,0 +1,143 @@
+"""From the flags that were typed to a job. A flag overrides the source model, and that the defaults."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from earful.build.components import COMPONENTS, RECOGNITION, Choices
+from earful.build.former_defaults import FORMER_DEFAULTS
+from earful.build.model import ModelSettings
+from earful.build.presets import FULL_SIZE
+from earful.build.run import ALL_SECTIONS, Run, usual_folder
+from earful.build.situation import Situation
+from earful.config import Rules, Values, flag, refuse_idle, spell
+from earful.errors import UserError
+from earful.experiment.checkpoint import Checkpoint
+from earful.experiment.folder import LAST, CheckpointConfig, Experiment
+from earful.interop.sources import locate, open_model
+from earful.runtime.gpus import uses_gpu
+from earful.runtime.launch import outer_world_size
+from earful.train.job import Job
+
+# Free to change, but their preset values would not suit another checkpoint's model.
+_FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
+_SET_THE_MICRO_BATCH = {
+    "max_duration",
+    "accum_grad",
+}  # A chosen one beside the second would change the update.
+
+
+def resolve(given: Values, resumes: bool = True) -> Job:
+    """Refuses impossible values, and flags that would have no effect."""
+    _refuse_contradictions(given)
+    fixed, suggested = _from_the_source(given)
+    known = suggested | fixed | given
+    checkpoint = Experiment(_folder(known), CheckpointConfig()).peek() if resumes else None
+    begun = Run.of(checkpoint) if checkpoint else None
+    situation = Situation.of(known, _choices_to_keep(known, begun))
+    defaults = _defaults(situation, checkpoint)
+
+    values = defaults.to_values() | suggested
+    if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
+        values |= {"num_epochs": None, "max_updates": None}
+    run = Run.from_values(values | fixed | given | outer_world_size(given.get("world_size")), typed=given)
+    refuse_idle(run.parts(), _of_absent_parts(given, run))
+
+    open_size = run.model.choices.preset in FULL_SIZE and not given.keys() & _SET_THE_MICRO_BATCH
+    sizes_itself = bool(
+        uses_gpu(run.hardware.device) and open_size and run.loop.update_duration and not begun
+    )
+    job, seconds = Job(run, defaults, situation.words, sizes_itself), run.plan.max_duration
+    if begun and run.model.choices.preset in FULL_SIZE and "max_duration" not in given:
+        seconds = _shared_out(run, begun, seconds) if open_size else begun.plan.max_duration
+    return job if sizes_itself else job.with_max_duration(seconds)
+
+
+def _choices_to_keep(known: Values, begun: Run | None) -> Choices | None:
+    """Another model is refused later, and its optimiser would only confuse the message."""
+    old, new = begun and begun.model.choices, Choices.from_values(known)
+    return old if old and (old.objective, old.encoder) == (new.objective, new.encoder) else None
+
+
+def _defaults(situation: Situation, checkpoint: Checkpoint | None) -> Run:
+    """A run keeps those that it began with, unless its flags now make another situation."""
+    current = Run.by_default(situation)
+    if checkpoint is None:
+        return current
+    if "defaults" not in checkpoint:
+        stored, former = Run.of(checkpoint).to_values(), situation.matching(FORMER_DEFAULTS)
+        kept = {name: value for name, value in former.items() if spell(stored.get(name)) == spell(value)}
+    else:
+        same = set(checkpoint["defaults"]["situation"]) == situation.words
+        kept = checkpoint["defaults"]["settings"] if same else {}
+    return Run.from_values(current.to_values() | kept)
+
+
+def _shared_out(run: Run, begun: Run, usual: float) -> float:
+    """A micro-batch that was chosen for other GPUs shrinks, if the update would not stay as it was."""
+    seconds, update, ranks = begun.plan.max_duration, run.loop.update_duration, run.loop.world_size
+    if not update or seconds == usual or ranks == begun.loop.world_size:
+        return seconds
+    fraction = update / ranks / math.ceil(round(update / ranks / seconds, 6))
+    if math.isclose(fraction, seconds):
+        return seconds
+    # Below its usual length, fine-tuning might have to leave out cuts that it began with.
+    return max(fraction, min(seconds, usual)) if run.finetuning else fraction
+
+
+def _folder(given: Values) -> Path:
+    return Path(given.get("exp_dir") or usual_folder(Choices.from_values(given)))
+
+
+def _from_the_source(given: Values) -> tuple[Values, Values]:
+    """The backbone's architecture in the model that the run begins from, and defaults that suit it."""
+    if not (named := given.get("init_from") or given.get("pretrained_dir")):
+        return {}, {}
+    source, own = locate(Path(named)), _folder(given) / LAST
+    gone = own.exists() and not source.exists()  # A run that has begun no longer needs it.
+    model = ModelSettings.of(open_model(own if gone else source, verify=False))
+    stored, choices = model.to_values(), model.choices
+    fixed = model.backbone.architecture() | {"frontend": choices.frontend, "encoder": choices.encoder}
+    for name, value in fixed.items():
+        if spell(given.get(name, value)) != spell(value):
+            remedy = "Use the other encoder's script" if name == "encoder" else "Leave the flag out"
+            raise UserError(
+                f"{source} has {flag(name)} {spell(value)}, not {spell(given[name])}. "
+                f"{remedy}: the architecture comes from the checkpoint."
+            )
+    suggested = {name: stored[name] for name in _FOLLOW_THE_SOURCE if name in stored}
+    if (
+        choices.objective == Choices.from_values(given).objective != RECOGNITION
+    ):  # So that its head still fits.
+        head = {name: stored[name] for name, rules in model.objective.rules().items() if rules.architecture}
+        suggested |= head | {"num_classes": None}
+    return fixed, suggested
+
+
+def _refuse_contradictions(given: Values) -> None:
+    for first, second in (("update_duration", "accum_grad"), ("pretrained_dir", "init_from")):
+        if given.get(first) and given.get(second):
+            raise UserError(f"{flag(first)} and {flag(second)} set the same thing. Give only one of them.")
+    precision = given.get("precision", "auto")
+    if precision != "auto" and given.get("use_fp16") not in (None, precision == "fp16"):
+        raise UserError(f"--use-fp16 contradicts --precision {precision}. Give only one of them.")
+
+
+def _of_absent_parts(given: Values, run: Run) -> Iterator[tuple[str, Rules, str]]:
+    """The typed flags that this run does not have, with the choices under which they exist."""
+    present = run.to_values()
+    for name in (name for name in given if name not in present):
+        homes = [
+            f"{flag(kind)} {choice}"
+            for kind, table in COMPONENTS.items()
+            for choice, (section, _) in table.items()
+            if name in section.rules()
+            and choice != RECOGNITION
+            and not (run.finetuning and kind == "objective")
+        ]
+        rules = next(section.rules()[name] for section in ALL_SECTIONS if name in section.rules())
+        yield (
+            name,
+            rules,
+            " or ".join(homes) or ("`earful pretrain`" if run.finetuning else "`earful finetune`"),
+        )

@@ -1,0 +1,1 @@
+"""`--compile`, applied to a plain model from outside."""

@@ -1,0 +1,151 @@
+"""--compile: every graph is built and checked before the first update, or no rank uses any."""
+
+import logging
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from earful import atomic
+from earful.batch import Batch
+from earful.errors import UserError, explain, is_out_of_memory
+from earful.progress import Progress
+from earful.runtime.signals import StopRequest
+from earful.runtime.world import World
+from earful.training.compiling.gradient_check import find_difference
+from earful.training.compiling.graphs import Graphs, Stopped, graphs_compiled
+from earful.training.rehearsal import rehearse, release_memory, room_for_updates, unfrozen
+from earful.training.step import Stepper
+from earful.training.trial import wait_for
+
+logger = logging.getLogger(__name__)
+
+_TIMED_ROUNDS = 3
+_MOST_SETS_OF_GRAPHS = 3  # Single rows need a set of their own. A set for each length would take hours.
+_LONGEST_CAUSE = 400
+
+
+def switch_to_graphs(
+    stepper: Stepper,
+    sample: Batch,
+    shapes: Iterator[Batch],
+    progress: Progress,
+    cache: Path | None,
+    stop_request: StopRequest | None = None,
+) -> None:
+    """`shapes` covers those of the run. Kernels are tuned and checked on the first; `sample` is smaller.
+
+    Every rank must call it. A later batch that fits no graph runs eagerly, so the compiler cannot end a run.
+    """
+    required, world = stepper.config.compile is True, stepper.world.patient()
+    began, before = time.monotonic(), graphs_compiled()
+    cached = cache and cache / f"{world.device.type}-{world.device.index or 0}.bin"  # Keys name the device.
+    from_cache = cached is not None and _load(cached)
+    logger.info(
+        "Compiling the model%s.", f", with the cache in {cache}" if from_cache else ". It takes minutes"
+    )
+    stepper.graphs, graphs, problem, gain = None, Graphs(stepper.objective, stop_request), None, None
+    try:
+        with room_for_updates(stepper):
+            timed = not (required or stepper.config.deterministic)
+            gain = _build(stepper, graphs, shapes, sample, progress, timed)
+    except Stopped:
+        pass
+    except Exception as error:  # The compiler fails in many ways, and none may cost the run.
+        logger.debug("Compiling failed.", exc_info=True)
+        problem = _cause(error)
+
+    release_memory()
+    problems, gains, stops = zip(*world.gather((problem, gain, bool(stop_request))), strict=True)
+    if any(stops):  # The trainer stops at once.
+        return
+    if failed := [rank for rank, problem in enumerate(problems) if problem]:
+        where = f" on rank {failed[0]}" if world.size > 1 else ""
+        message = f"Compiling failed{where}: {problems[failed[0]].rstrip('.')}."
+        if required:
+            raise UserError(f"{message} Use --compile 0, or --compile auto, which falls back to it.")
+        logger.warning("%s Going on in eager mode, as with --compile 0.", message)
+        return
+    if cached:
+        _store(cached, world)
+    logger.info(
+        f"Compiled {graphs_compiled() - before} graphs in {time.monotonic() - began:.0f} s. Their gradients "
+        "agree with the eager ones."
+    )
+    if gain is not None:
+        gain = statistics.median(gains)
+        logger.info(
+            f"They run at {gain:.2f} × the eager speed{'' if gain > 1 else ', so they are not used'}."
+        )
+    if gain is None or gain > 1:
+        stepper.graphs = graphs
+
+
+def _build(
+    stepper: Stepper, graphs: Graphs, shapes: Iterator[Batch], sample: Batch, progress: Progress, timed: bool
+) -> float | None:
+    largest, late = next(shapes), unfrozen(stepper, progress)
+    counts = []
+    for batch in chain([largest], shapes):
+        known = graphs_compiled()
+        with graphs.in_use():
+            for costliest in (True, False):
+                for phase in dict.fromkeys([late, progress]):
+                    rehearse(stepper, batch, phase, costliest)
+        if new := graphs_compiled() - known:
+            counts.append(new)
+            rows = len(batch.waveforms)
+            logger.info("  %d graphs for micro-batches like %d × %.1f s", new, rows, batch.seconds / rows)
+            if sum(counts) > _MOST_SETS_OF_GRAPHS * max(counts):
+                raise UserError(f"torch {torch.__version__} keeps compiling for new lengths")
+    if difference := find_difference(stepper, graphs, largest, sample, late):
+        raise UserError(difference)
+    graphs.closed = True
+    return (
+        _seconds(stepper, None, largest, late) / _seconds(stepper, graphs, largest, late) if timed else None
+    )
+
+
+def _seconds(stepper: Stepper, graphs: Graphs | None, batch: Batch, progress: Progress) -> float:
+    laps = []
+    with graphs.in_use() if graphs else nullcontext():
+        for _ in range(_TIMED_ROUNDS):
+            began = time.perf_counter()
+            for costliest in (True, False):
+                rehearse(stepper, batch, progress, costliest)
+            wait_for(stepper.world.device)
+            laps.append(time.perf_counter() - began)
+    return min(laps)
+
+
+def _cause(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "it ran out of memory, which a lower --max-duration would avoid"
+    inner = getattr(error, "inner_exception", error)
+    text = explain(inner) or f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0]}"
+    return text[:_LONGEST_CAUSE]
+
+
+def _load(path: Path) -> bool:
+    """torch's own cache is in /tmp, which a requeued job loses. It ignores entries that do not apply."""
+    try:
+        return path.exists() and torch.compiler.load_cache_artifacts(path.read_bytes()) is not None
+    except Exception:  # Damaged, or from another torch. It will be replaced.
+        logger.debug("Could not read %s.", path, exc_info=True)
+        return False
+
+
+def _store(path: Path, world: World) -> None:
+    if world.rank != (world.device.index or 0):  # The first machine writes for all.
+        return
+    try:
+        if artifacts := torch.compiler.save_cache_artifacts():
+            path.parent.mkdir(exist_ok=True)
+            with atomic.replacing(path) as scratch:
+                scratch.write_bytes(artifacts[0])
+    except Exception as error:
+        logger.warning("Could not write %s, so a resumed run will compile again: %s", path, error)

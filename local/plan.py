@@ -1,0 +1,87 @@
+"""Print shell assignments for run.sh and prepare.sh: preset, has_transcripts, and each STAGE_flags."""
+
+import argparse
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from earful.build.checks import check_defaults
+from earful.build.components import Choices
+from earful.build.recipe import FIRST_ITERATION, STAGES
+from earful.build.run import ALL_SECTIONS
+from earful.config import flag, spell
+from earful.data.cuts import read_cuts
+from earful.data.manifest import find_manifests
+from earful.defaults import matching
+from earful.errors import explain
+from earful.experiment.folder import LAST, CheckpointConfig, Experiment
+from earful.labeling.label import LabelConfig
+from earful.runtime.device import DeviceConfig
+
+HOURS_FOR_BASE = 50
+_LABELLING = ("mfcc", "relabel")
+
+check_defaults((entry for table in STAGES.values() for entry in table), [*ALL_SECTIONS, LabelConfig])
+
+
+def choose_preset(corpus: str, hours: float, device: str) -> str:
+    if corpus == "sample":
+        return "tiny"
+    on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
+    return "base" if on_gpu and hours >= HOURS_FOR_BASE else "small"
+
+
+def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: list[str]) -> list[str]:
+    """`extra` holds the user's flags. Work that has begun in the stage's folder goes on as it began."""
+    typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in extra}
+    wanted = matching(STAGES[stage], {choices.preset, choices.encoder, choices.frontend}, typed)
+    if warm := wanted.get("init_from") == FIRST_ITERATION:
+        wanted["init_from"] = folders["iteration1"] / LAST
+    if stage in _LABELLING:  # `earful label` takes the settings of the labels that are there.
+        wanted = {} if (folders[stage] / "info.json").exists() else wanted
+    elif begun := Experiment(folders[stage], CheckpointConfig()).peek():
+        wanted = {name: v for name, v in wanted.items() if spell(begun["settings"].get(name)) == spell(v)}
+    elif warm and extra:  # They may give the model another shape.
+        advice = f"it goes on from iteration 1 only if they include --init-from {wanted.pop('init_from')}"
+        if (folders["relabel"] / "info.json").exists():
+            print(f"If you give stage 5 flags of your own, {advice}.", file=sys.stderr)
+    return [word for name, value in wanted.items() for word in (flag(name), spell(value))]
+
+
+def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
+    choices = Choices.from_values({name: value for name, value in vars(options).items() if value})
+    device = DeviceConfig(options.device or "auto").device
+    if not options.manifest_dir:
+        return {}
+    manifests = find_manifests(options.manifest_dir, "train")
+    cuts = read_cuts(manifests) if manifests else None
+    preset = options.preset or choose_preset(options.corpus, cuts.seconds / 3600 if cuts else 0, device)
+    choices, folders = replace(choices, preset=preset), {stage: Path(path) for stage, path in options.stage}
+    return {
+        "preset": preset,
+        "has_transcripts": "true" if cuts and not cuts.texts.empty.all() else "false",
+        **{f"{stage}_flags": stage_flags(stage, choices, folders, options.extra) for stage in folders},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("corpus", "preset", "encoder", "frontend", "device"):
+        parser.add_argument(flag(name))
+    parser.add_argument("--manifest-dir", type=Path, help="without it, the choices are only checked")
+    parser.add_argument("--stage", nargs=2, action="append", default=[], metavar=("NAME", "FOLDER"))
+    parser.add_argument("extra", nargs="*", help="after --, the flags that the user passes on")
+    try:
+        for name, value in plan(parser.parse_args()).items():
+            print(f"{name}=({shlex.join(value)})" if isinstance(value, list) else f"{name}={value}")
+    except Exception as error:
+        if message := explain(error):
+            sys.exit(f"Error: {message}")
+        raise
+
+
+if __name__ == "__main__":
+    main()

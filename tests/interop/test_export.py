@@ -1,0 +1,93 @@
+"""Each export compares itself with its source, so these tests add what a user would do next."""
+
+import json
+
+import pytest
+import soundfile
+import torch
+from kit import assert_near, stored
+
+import earful
+from earful.interop import hf_export
+from earful.interop.sources import open_model
+from earful.models.conv_layout import standard_layout
+from earful.text.vocabulary import Vocabulary
+
+AUDIO = 0.1 * torch.randn(2, 21_000, generator=torch.Generator().manual_seed(0))
+LETTERS = Vocabulary.of_characters(["DO RE MI'"])
+PRE_NORM = {"layer_norm_first": True, "extractor_mode": "layer_norm", "conv_bias": True}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"conv_feature_layers": standard_layout(32), "conv_pos": 7}, {"objective": "wav2vec2", **PRE_NORM}],
+)
+def test_automodel_loads_an_export_and_it_comes_back(cli, save, tmp_path, changes):
+    from transformers import AutoModel
+
+    cli("export", save(**changes), tmp_path / "hf", "--format", "hf")
+    expected = earful.load(save(**changes))(AUDIO)[0]
+    assert_near(AutoModel.from_pretrained(tmp_path / "hf")(AUDIO).last_hidden_state, expected)
+    assert_near(earful.load(tmp_path / "hf")(AUDIO)[0], expected)
+    if "objective" in changes:
+        torch.testing.assert_close(open_model(tmp_path / "hf")["model"], stored(save(**changes))["model"])
+
+
+@pytest.mark.parametrize("bpe", [False, True])
+def test_the_pipeline_gives_our_words(cli, save, corpus, tmp_path, bpe):
+    from transformers import pipeline
+
+    cli("bpe", "--manifest-dir", corpus / "transcribed", "--bpe-model", tmp_path / "bpe.model")
+    model = save(Vocabulary.of_bpe_model(tmp_path / "bpe.model") if bpe else LETTERS, objective="recognition")
+    (tmp_path / "hf").mkdir()
+    cli("export", model, tmp_path / "hf")
+    assert "automatic-speech-recognition" in (tmp_path / "hf/README.md").read_text()
+    file = corpus / "audio/clip00.wav"
+    words = cli("transcribe", model, file).out.split()[1:]
+    theirs = pipeline("automatic-speech-recognition", str(tmp_path / "hf"))(
+        soundfile.read(file, dtype="float32")[0]
+    )
+    assert theirs["text"].replace("<unk>", "").split() == words != []
+    assert cli("transcribe", tmp_path / "hf", file).out.split()[1:] == words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("frontend", "encoder"), [("conv", "transformer"), ("fbank", "zipformer")])
+def test_onnx_takes_any_batch_and_length(cli, save, tmp_path, encoder, frontend):
+    import onnxruntime
+
+    heads = (
+        {"vocabulary": LETTERS, "objective": "recognition"}
+        if (frontend, encoder) == ("conv", "transformer")
+        else {}
+    )
+    stacks = {"downsampling_factor": (1, 4), "encoder_dim": (24, 16)}  # Tracing is slow.
+    model = save(encoder=encoder, frontend=frontend, do_normalize=True, **heads, **stacks)
+    cli("export", model, tmp_path / "model.onnx", "--format", "onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    lengths = torch.tensor([7000, 21_000])
+    outputs, frames = session.run(None, {"waveforms": AUDIO.numpy(), "lengths": lengths.numpy()})
+    features, expected_frames = earful.load(model)(AUDIO, lengths)
+    assert frames.tolist() == expected_frames.tolist()
+    if heads:
+        assert json.loads(session.get_modelmeta().custom_metadata_map["tokens"]) == LETTERS.tokens
+        assert outputs.shape == (2, 65, len(LETTERS.tokens))
+    else:
+        assert_near(torch.from_numpy(outputs), features)
+
+
+def test_an_export_that_differs_is_not_kept(cli, save, tmp_path, monkeypatch):
+    config = hf_export._config
+    monkeypatch.setattr(hf_export, "_config", lambda *given: config(*given) | {"hidden_act": "tanh"})
+    assert "differ" in cli("export", save(), tmp_path / "out/hf", fails=True).err
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_unsupported_pairs_are_refused(cli, save, tmp_path):
+    out = tmp_path / "out"
+    assert "--format onnx" in cli("export", save(encoder="zipformer"), out, fails=True).err
+    assert "--format onnx" in cli("export", save(frontend="fbank"), out, fails=True).err
+    transducer = save(LETTERS, objective="recognition", use_ctc=False, use_transducer=True)
+    assert "only a transducer" in cli("export", transducer, out, fails=True).err
+    cli("export", transducer, out, "--backbone-only", 1)
+    assert "exists" in cli("export", transducer, out, fails=True).err

@@ -1,0 +1,141 @@
+import json
+import shutil
+import sys
+from subprocess import PIPE, Popen
+
+import pytest
+from kit import ROOT, metrics, stored
+
+from earful.experiment.json_lines import append_line
+from earful.report.chart import Curve, chart
+from earful.report.run import find_runs
+from earful.report.verdicts import judge
+
+
+def grades(folder):
+    return {verdict.check: verdict.grade for verdict in judge(*find_runs([folder]))}
+
+
+def write_run(folder, status="running", events=(), **late):
+    """40 healthy lines, of which the last 10 take the figures in `late`, and half a line."""
+    healthy = {
+        "loss": 3,
+        "accuracy": 0.3,
+        "trivial_accuracy": 0.05,
+        "grad_norm": 1,
+        "lr": 1e-3,
+        "collapsed": 0,
+    }
+    healthy |= {"skipped": 0, "data_wait": 0.01, "loss_scale": 1024, "code_perplexity": 90}
+    lines = [
+        {"split": split, "update": update, "epoch": 1, **healthy, **(late if update > 30 else {})}
+        for update in range(1, 41)
+        for split in ("train", "valid")
+    ]
+    folder.mkdir(exist_ok=True)
+    (folder / "metrics.jsonl").write_text(
+        "".join(json.dumps(line) + "\n" for line in lines) + '{"split": "tr'
+    )
+    (folder / "status").write_text(status)
+    for event in events:
+        append_line(folder / "events.jsonl", {"format_version": 1, **event})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("late", "expected"),
+    [
+        ({}, {}),
+        ({"loss": None, "grad_norm": None}, {"Numerics": "bad"}),
+        ({"accuracy": 0.06}, {"Learning": "watch"}),
+        ({"loss": 4}, {"Validation": "watch"}),
+        ({"loss": 0.01, "collapsed": 1}, {"Collapse": "bad"}),
+        ({"code_perplexity": 9, "codebook_size": 128}, {"Collapse": "watch"}),
+        ({"loss_scale": 1}, {"Numerics": "bad"}),
+        ({"skipped": 30}, {"Numerics": "watch"}),
+        ({"grad_norm": 50}, {"Gradient": "watch"}),
+        ({"data_wait": 0.4}, {"Data": "watch"}),
+    ],
+)
+def test_each_symptom_gets_its_own_verdict(cli, tmp_path, late, expected):
+    assert {
+        check: grade for check, grade in grades(write_run(tmp_path, **late)).items() if grade != "good"
+    } == expected
+    assert str(tmp_path / "report.html") in cli("report", tmp_path).out
+
+
+def test_real_runs_with_their_best_checkpoints(cli, train, finetune, corpus, tmp_path):
+    train(tmp_path / "pre", num_epochs=3)
+    finetune(tmp_path / "fine", num_epochs=2)
+    cli("decode", "--exp-dir", tmp_path / "fine", "--cuts", corpus / "transcribed/audio_cuts_train.jsonl.gz")
+    train(tmp_path / "failed", lr=1e30, clip_norm=0, max_nonfinite=1, fails=True)
+    for log in tmp_path.glob("*/log"):  # Nothing depends on their sentences.
+        shutil.rmtree(log)
+    cli("report", tmp_path, "--out", tmp_path / "all.html")
+    page = (tmp_path / "all.html").read_text()
+    assert all(part in page for part in ("train-ctc-greedy_search", "were non-finite", "Word error rate"))
+    assert grades(tmp_path / "failed")["State"] == grades(tmp_path / "failed")["Numerics"] == "bad"
+    for name, figure in (("pre", "loss"), ("fine", "wer")):
+        path, _ = find_runs([tmp_path / name])[0].best_checkpoint()
+        by_update = {line["update"]: line[figure] for line in metrics(tmp_path / name, "valid")}
+        assert by_update[stored(path)["progress"]["updates"]] == min(by_update.values())
+    assert "holds no run" in cli("report", corpus, fails=True).err
+    assert "not an HTML page" in cli("report", tmp_path, "--out", path, fails=True).err
+
+
+@pytest.mark.parametrize("folder", ["v1/run-without-events", "v1/run"])
+def test_stored_folders_give_their_report(cli, tmp_path, folder):
+    """Both lost a file of the sample, and then diverged."""
+    cli("report", ROOT / "tests/stored" / folder, "--out", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    for part in (
+        "synthetic speech",
+        "1 cuts could not be read",
+        "were non-finite",
+    ):
+        assert part in page
+    assert find_runs([ROOT / "tests/stored" / folder])[0].since_start("diverged")
+
+
+def test_a_run_from_before_the_events_keeps_its_past_when_it_is_resumed(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/v1/run-without-events", tmp_path / "run")
+    write_run(folder, events=[{"event": "started", "log": "log-train-later", "manifests": []}])
+    assert {check for check, grade in grades(folder).items() if grade != "good"} == {"Data"}
+
+
+def test_a_killed_run_is_told_from_a_live_one(tmp_path):
+    hold = "import fcntl; f = open('.lock', 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
+    with Popen([sys.executable, "-c", hold], cwd=write_run(tmp_path), stdin=PIPE, stdout=PIPE) as holder:
+        holder.stdout.readline()
+        assert find_runs([tmp_path])[0].status == "running"
+        holder.kill()
+    assert find_runs([tmp_path])[0].status == "probably killed"
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_spike():
+    flat, spiked = ([(x, 1 + spike * (x == 54_321)) for x in range(100_000)] for spike in (0, 8))
+    drawing = chart([Curve("", "", spiked)])
+    assert len(drawing) < 10_000 and ",29.4 " in drawing and ",29.4 " not in chart([Curve("", "", flat)])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_in_a_browser(cli, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    markup = '<img src="x.png">'
+    write_run(tmp_path / "healthy")
+    write_run(tmp_path / markup, "failed", [{"event": "failed", "message": f"No file {markup}"}], collapsed=1)
+    cli("report", tmp_path)
+    with sync_playwright() as playwright:
+        page, requests = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        assert requests == [(tmp_path / "report.html").as_uri()]
+        assert f"No file {markup}" in page.inner_text("#health0")
+        curve = page.locator("path.run1").first
+        assert curve.bounding_box()["width"] > 200
+        page.uncheck("#show1")
+        assert not curve.is_visible()
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
