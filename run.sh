@@ -47,7 +47,7 @@ check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
   fail "${extra[0]} is not an option of run.sh: see $0 --help. For a flag of the trainer, select one" \
     "stage, as in --stage 1 --stop-stage 1. For one of earful prepare or label, use ./prepare.sh."
-[[ "$stage,$stop_stage,$encoder" != @(1,1,zipformer|3,3,transformer) ]] ||
+[[ "$stage,$stop_stage,$encoder" != @(1,1,zipformer|3,3,!(|zipformer)) ]] ||
   fail "Stage $stage does not train the $encoder. See $0 --help."
 choose_folders
 use_environment ""

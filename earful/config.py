@@ -105,6 +105,11 @@ class Settings:
         refuse_idle([settings])
         return settings
 
+    def refuse(self, names: Iterable[str], lacking: str) -> None:
+        """For flags that turn out to be idle only once the inputs are known. Those left at none pass."""
+        given = (name for name in names if name in self.typed and getattr(self, name) is not None)
+        refuse_idle([], [(name, self.rules()[name], lacking) for name in given])
+
     def with_defaults(self, stored: Mapping[str, Any]) -> Self:
         """The fields that were not typed take these values, where there are any."""
         return self.from_values({**stored, **{name: getattr(self, name) for name in self.typed}}, self.typed)

@@ -11,7 +11,8 @@ import torch
 from earful.build.checks import check_defaults
 from earful.build.components import Choices
 from earful.build.recipe import FIRST_ITERATION, STAGES
-from earful.build.run import ALL_SECTIONS
+from earful.build.run import ALL_SECTIONS, Run
+from earful.build.situation import Situation
 from earful.config import flag, spell
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
@@ -37,18 +38,29 @@ def choose_preset(corpus: str, hours: float, device: str) -> str:
 def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: list[str]) -> list[str]:
     """`extra` holds the user's flags. Work that has begun in the stage's folder goes on as it began."""
     typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in extra}
-    wanted = matching(STAGES[stage], {choices.preset, choices.encoder, choices.frontend}, typed)
-    if warm := wanted.get("init_from") == FIRST_ITERATION:
-        wanted["init_from"] = folders["iteration1"] / LAST
+    words = {choices.preset, "zipformer" if stage == "zipformer" else choices.encoder, choices.frontend}
+    usual, wanted = (matching(STAGES[stage], words, flags) for flags in ((), typed))
+    if warm := usual.get("init_from") == FIRST_ITERATION:
+        usual["init_from"] = wanted["init_from"] = folders["iteration1"] / LAST
     if stage in _LABELLING:  # `earful label` takes the settings of the labels that are there.
         wanted = {} if (folders[stage] / "info.json").exists() else wanted
-    elif begun := Experiment(folders[stage], CheckpointConfig()).peek():
-        wanted = {name: v for name, v in wanted.items() if spell(begun["settings"].get(name)) == spell(v)}
+    elif checkpoint := Experiment(folders[stage], CheckpointConfig()).peek():
+        wanted = _as_it_began(Run.of(checkpoint), usual, wanted)
     elif warm and extra:  # They may give the model another shape.
         advice = f"it goes on from iteration 1 only if they include --init-from {wanted.pop('init_from')}"
         if (folders["relabel"] / "info.json").exists():
             print(f"If you give stage 5 flags of your own, {advice}.", file=sys.stderr)
     return [word for name, value in wanted.items() for word in (flag(name), spell(value))]
+
+
+def _as_it_began(begun: Run, usual: dict[str, object], wanted: dict[str, object]) -> dict[str, object]:
+    """The flags that the run has had, and those that a flag of the user's stood in for until now."""
+    stored, preset = (
+        begun.to_values(),
+        Run.by_default(Situation.of(begun.model.choices.to_values())).to_values(),
+    )
+    had = {name: value for name, value in usual.items() if spell(stored.get(name)) == spell(value)}
+    return had | {n: v for n, v in wanted.items() if n != "init_from" and stored.get(n) != preset.get(n)}
 
 
 def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:

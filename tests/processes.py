@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 PLANTED = Path(__file__).with_name("planted.py")
 _FORKS = multiprocessing.get_context("forkserver")
@@ -53,7 +54,8 @@ class _Fork:
     def __init__(self, arguments, environment):
         ours, theirs = _FORKS.Pipe(duplex=False)
         self._process = _FORKS.Process(target=_run, args=(arguments, environment, theirs))
-        self._process.start()
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # The first starts the server.
+            self._process.start()
         theirs.close()
         self.pid, self.kill, self._output = self._process.pid, self._process.kill, []
         self._reader = threading.Thread(target=self._read, args=(ours,), daemon=True)
@@ -76,14 +78,11 @@ class _Fork:
 
 
 def _run(arguments, environment, output):
-    import torch
-
     os.setsid()
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output.fileno(), stream.fileno())
     os.environ.clear()
     os.environ.update(environment)
-    torch.set_num_threads(1)
     gc.freeze()
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda method: fork  # For its ranks.

@@ -36,6 +36,12 @@ def test_scripts_explain_mistakes(tmp_path, script, arguments, message):
     assert message in run(ROOT / script, *arguments.split(), cwd=tmp_path, status=1)
 
 
+@pytest.mark.parametrize(("stage", "encoder"), [(1, "zipformer"), (3, "transformer"), (3, "another")])
+def test_a_stage_that_would_do_nothing_is_refused(tmp_path, stage, encoder):
+    options = (f"--stage={stage}", f"--stop-stage={stage}", f"--encoder={encoder}")
+    assert "does not train" in run(ROOT / "run.sh", *options, cwd=tmp_path, status=1)
+
+
 def test_help_lists_the_stages(tmp_path):
     assert "1  pretrain HuBERT" in run(ROOT / "run.sh", "--help", cwd=tmp_path)
     assert "1  cluster MFCC" in run(ROOT / "prepare.sh", "--help", cwd=tmp_path)
@@ -135,7 +141,19 @@ def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_i
         train(tmp_path / "iteration2", max_updates=1, init_from=source)
         told = planned(*zipformer, "--", "--max-updates", 3)
         assert (told["relabel_flags"], told["iteration2_flags"]) == ("", flags)
-    assert planned("--preset=tiny")["iteration1_flags"] == ""
+
+
+@pytest.mark.parametrize(
+    ("began_with", "typed", "flags"),
+    [
+        (500, ["--warmup-updates", 50], "--total-updates 500"),
+        (None, [], ""),  # As a run of commit e242c7c.
+        (77, [], "--total-updates 500"),
+    ],
+)
+def test_a_stage_that_has_begun_keeps_its_length(planned, train, tmp_path, began_with, typed, flags):
+    train(tmp_path / "iteration1", max_updates=1, total_updates=began_with)
+    assert planned("--preset=tiny", "--", *typed)["iteration1_flags"] == flags
 
 
 @pytest.mark.slow

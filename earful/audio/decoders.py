@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO
 
@@ -82,7 +82,9 @@ def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
             )
             chained, whole = ogg_structure(path) if file.format == "OGG" else (False, True)
             # libsndfile stops after the first of joined files, and guesses a length that an MP3 lacks.
-            if chained or (file.format == "MP3" and _mp3_seconds(path) * stream.rate > stated + _MP3_PADDING):
+            if chained or (
+                file.format == "MP3" and _mp3_exceeds(path, (stated + _MP3_PADDING) / stream.rate)
+            ):
                 with _with_ffmpeg(path, file.format.lower()) as longer:
                     yield replace(
                         longer, stated_frames=stated * longer.rate // stream.rate, cut_off=not whole
@@ -91,13 +93,18 @@ def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
                 yield replace(stream, cut_off=not whole)
 
 
-def _mp3_seconds(path: str) -> float:
-    """By its packets, without decoding them. Damage is left for the decoder to judge."""
-    seconds = 0.0
-    with Path(path).open("rb") as file, suppress(av.FFmpegError), _open_with_ffmpeg(file, "mp3") as container:
-        for packet in container.demux(audio=0):
-            seconds += (packet.duration or 0) * float(packet.time_base or 0)
-    return seconds
+def _mp3_exceeds(path: str, seconds: float) -> bool:
+    """Counting packets is cheap, but takes a trailing picture for audio. So decoding has the last word."""
+    with Path(path).open("rb") as file, suppress(av.FFmpegError):  # Damage is for libsndfile to judge.
+        with _open_with_ffmpeg(file, "mp3") as container:
+            packets = container.demux(audio=0)
+            if sum((packet.duration or 0) * float(packet.time_base or 0) for packet in packets) <= seconds:
+                return False
+        file.seek(0)
+        with _open_with_ffmpeg(file, "mp3") as container:
+            lengths = (frame.samples / frame.sample_rate for frame in _frames(container))
+            return any(total > seconds for total in accumulate(lengths))
+    return False
 
 
 def _open_with_ffmpeg(file: IO[bytes], format: str) -> av.container.InputContainer:
@@ -130,7 +137,7 @@ def _with_ffmpeg(path: str, format: str) -> Iterator[Stream]:
             channels = first.layout.nb_channels
             blocks = (
                 converted.to_ndarray().reshape(-1, channels)
-                for frame in chain([first], frames, [None])
+                for frame in chain([first], _like(first, frames), [None])
                 for converted in to_float.resample(frame)
             )
             yield Stream(first.sample_rate, channels, blocks, None, seekable=False)
@@ -143,12 +150,15 @@ def _with_ffmpeg(path: str, format: str) -> Iterator[Stream]:
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
     # Tags lie between the parts of a joined MP3.
     harmless = [av.InvalidDataError] if container.format.name == "mp3" else []
-    formats = set()
     for packet in container.demux(audio=0) if container.streams.audio else ():
         with suppress(*harmless):
             for frame in packet.decode():
                 assert isinstance(frame, av.AudioFrame)
-                formats.add((frame.sample_rate, frame.layout.nb_channels))
-                if len(formats) > 1:
-                    raise UnreadableAudio(_MIXED_FORMATS)
                 yield frame
+
+
+def _like(first: av.AudioFrame, frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    for frame in frames:
+        if (frame.sample_rate, frame.layout.nb_channels) != (first.sample_rate, first.layout.nb_channels):
+            raise UnreadableAudio(_MIXED_FORMATS)
+        yield frame

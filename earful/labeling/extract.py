@@ -13,7 +13,7 @@ from tqdm import tqdm
 from earful import atomic
 from earful.audio.inspection import clips_of
 from earful.audio.reading import Clip
-from earful.config import Settings, refuse_idle, setting
+from earful.config import Settings, setting
 from earful.data.cuts import read_cuts
 from earful.data.labels import read_centroids, read_labels
 from earful.errors import UserError
@@ -85,7 +85,7 @@ def _features(config: ExtractConfig, inference: InferenceConfig) -> Features:
     normalize = source.get("normalize_features", False)
     if source.get("features") == "mfcc":
         lacking = f"the clusters of a model, and {config.label_dir} clusters MFCC"
-        refuse_idle([], [("checkpoint", config.rules()["checkpoint"], lacking)] if config.checkpoint else [])
+        config.refuse(["checkpoint"], lacking)
         refuse_model_flags(inference, lacking)
         return mfcc_features(Place().readers(), normalize)
     if config.checkpoint is None:

@@ -1,7 +1,7 @@
 """fairseq's labels: a .tsv (a root, then an audio path per line) and a .km (a line of labels per path)."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -13,6 +13,7 @@ from earful.text.fairseq_tsv import read_tsv
 from earful.text.files import TextReader
 
 _USUAL_RATES = (50, 100)
+_LONGEST_LINE = 10**8  # Characters: days of labels.
 
 
 def read_fairseq_labels(
@@ -45,9 +46,12 @@ def _read_pair(tsv: Path) -> Iterator[tuple[int, str, np.ndarray]]:
     for path in (tsv, km):
         if not path.is_file():
             raise UserError(f"{path} does not exist. --from-fairseq takes NAME.tsv, with NAME.km beside it.")
-    reader = TextReader()
+    reader = TextReader(longest_line=_LONGEST_LINE)
+    root, entries = read_tsv(tsv, reader)
+    if root.number > 1 and (root.others or PurePosixPath(root.path).suffix):  # The root's line is empty.
+        entries = chain([root], entries)
     lines = (line for line in reader.lines(km) if line[1].strip())
-    for count, (entry, line) in enumerate(zip_longest(read_tsv(tsv, reader)[1], lines), 1):
+    for count, (entry, line) in enumerate(zip_longest(entries, lines), 1):
         if entry is None or line is None:
             raise UserError(
                 f"{km} and {tsv} part ways at line {count} of the labels. Each path needs one line."

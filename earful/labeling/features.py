@@ -16,7 +16,6 @@ from torchaudio.functional import compute_deltas
 from earful.audio.reading import Clip
 from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
 from earful.build.model import load_backbone
-from earful.config import refuse_idle
 from earful.errors import UserError
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
@@ -38,9 +37,7 @@ class Features:
 
 def refuse_model_flags(inference: InferenceConfig, lacking: str) -> None:
     """For features that no model computes. --device cpu is no lie there, as MFCC are computed on the CPU."""
-    typed = [name for name in sorted(inference.typed) if getattr(inference, name) is not None]
-    idle = [name for name in typed if name != "device" or inference.device == "cuda"]
-    refuse_idle([], [(name, inference.rules()[name], lacking) for name in idle])
+    inference.refuse((n for n in inference.rules() if n != "device" or inference.device == "cuda"), lacking)
 
 
 def mfcc_features(workers: int, normalize: bool = False) -> Features:

@@ -53,20 +53,20 @@ class PrepareConfig(Settings):
 
 def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
     """All sources are read before any audio is, so that a mistake in the last one costs no hours."""
-    if config.mirror and DOWNLOADS.keys().isdisjoint(sources):
-        raise UserError(f"--mirror has no effect, as {sources[0]} is not downloaded. Leave it out.")
-    if config.download_dir and set(_NAMED).isdisjoint(sources):
-        raise UserError(f"--download-dir has no effect, as {sources[0]} is not downloaded. Leave it out.")
+    if DOWNLOADS.keys().isdisjoint(sources):
+        config.refuse(["mirror"], "a corpus to download")
+    if set(_NAMED).isdisjoint(sources):
+        config.refuse(["download_dir"], "a corpus to download")
     reader, by_name = TextReader(config.encoding), dict[str, dict[str, Corpus]]()
     for source in sources:
         corpus = _read(source, config, reader)
         origin = source if source in _NAMED else str(Path(source).resolve())
         by_name.setdefault(corpus.name, {})[origin] = corpus
     reader.announce_guesses()
-    if config.encoding and not reader.guessed:
-        raise UserError("--encoding has no effect, as all the text is Unicode. Leave it out.")
-    if config.audio_root and not any(part.has_lists for parts in by_name.values() for part in parts.values()):
-        raise UserError("--audio-root has no effect, as no list names the audio. Leave it out.")
+    if not reader.guessed:
+        config.refuse(["encoding"], "a text file that is not Unicode")
+    if not any(part.has_lists for parts in by_name.values() for part in parts.values()):
+        config.refuse(["audio_root"], "a list that names the audio")
     config.manifest_dir.mkdir(parents=True, exist_ok=True)
     for name, parts in by_name.items():
         _prepare_corpus(join(name, parts.values()), ", ".join(parts), config)

@@ -33,6 +33,7 @@ _UNDECODED = re.compile("[\udc80-\udcff\0]")
 @dataclass
 class TextReader:
     encoding: str | None = None  # For files that are not Unicode; `None` guesses.
+    longest_line: int = LONGEST_LINE
     guessed: dict[str, list[Path]] = field(default_factory=dict)  # By encoding, the files read with it.
 
     def lines(self, path: Path) -> Iterator[tuple[int, str]]:
@@ -41,9 +42,11 @@ class TextReader:
             encoding = self._encoding_of(path)
             errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
             with io.TextIOWrapper(_open(path), encoding, errors) as file:
-                for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 2), ""), 1):
-                    if len(line := line.removesuffix("\n")) > LONGEST_LINE:
-                        raise UserError(f"{path}, line {number} has more than {LONGEST_LINE:,} characters.")
+                for number, line in enumerate(iter(lambda: file.readline(self.longest_line + 2), ""), 1):
+                    if len(line := line.removesuffix("\n")) > self.longest_line:
+                        raise UserError(
+                            f"{path}, line {number} has more than {self.longest_line:,} characters."
+                        )
                     if _UNDECODED.search(line):
                         remedy = (
                             "" if encoding.startswith("utf") else ", or name its encoding with --encoding"

@@ -79,6 +79,13 @@ def test_fairseq_labels_and_alignments_are_read_however_they_were_saved(
     assert read_labels(tmp_path / "labels").info == clean and clean["pnmi"] > 0
 
 
+def test_a_tsv_of_absolute_paths_may_have_an_empty_root(import_pair, changed, corpus, tmp_path):
+    write_pair(tsv := tmp_path / "a.tsv", changed(lambda id, labels: labels))
+    tsv.write_text(tsv.read_text().removeprefix("/somewhere/else").replace("speaker/", "/speaker/"))
+    import_pair()
+    assert np.array_equal(*(read_labels(folder / "labels")["clip00"] for folder in (tmp_path, corpus)))
+
+
 @pytest.mark.parametrize(
     ("km", "message"), [("1 2\n", "part ways at line 2"), ("1 2\n1 x\n", "a.km, line 2 is not")]
 )

@@ -232,6 +232,13 @@ def test_joined_parts_of_different_rates_are_rejected(prepare, tmp_path, suffix)
     assert "different rates" in notes(tmp_path / "out")[parts[0].name]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_picture_after_an_mp3_is_not_taken_for_audio(prepare, tmp_path, seed):
+    picture = np.random.default_rng(seed).integers(256, size=100_000, dtype=np.uint8).tobytes()
+    patch(write_audio(tmp_path / "audio/a.mp3", melody(3)), lambda content: content + picture)
+    assert prepare(tmp_path / "audio").cuts["a"].duration == 3 and not notes(tmp_path / "out", "repaired")
+
+
 def test_the_audit_resumes_and_notices_changed_files(prepare, tmp_path, monkeypatch):
     files = [write_audio(tmp_path / f"audio/{number}.wav", melody(1, number)) for number in range(6)]
     audit, audited = auditor.audit, []

@@ -119,3 +119,11 @@ def test_a_corrupt_or_missing_download_is_named_and_can_be_retried(cli, mirror):
     assert "Could not download" in cli(*mirror.command, fails=True).err
     mirror.files["dev-clean-2.tar.gz"] = good
     cli(*mirror.command)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("--mirror", "x"), ("--download-dir", "x"), ("--encoding", "cp1250"), ("--audio-root", ".")],
+)
+def test_a_flag_that_the_source_leaves_idle_is_refused(prepare, corpus, name, value):
+    assert f"{name} has no effect" in prepare(corpus / "audio", name, value, fails=True).err
