@@ -99,7 +99,7 @@ def test_stored_folders_give_their_report(cli, tmp_path, folder):
 
 def test_a_run_from_before_the_events_keeps_its_past_when_it_is_resumed(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/v1/run-without-events", tmp_path / "run")
-    write_run(folder, events=[{"event": "started", "log": "log-train-later", "manifests": []}])
+    write_run(folder, "finished", [{"event": "started", "log": "log-train-later", "manifests": []}])
     assert {check for check, grade in grades(folder).items() if grade != "good"} == {"Data"}
 
 
