@@ -52,6 +52,8 @@ check_stages 7
 choose_folders
 use_environment ""
 check_choices
+check_space
+follow_corpus
 
 # Where everything goes. The Transformer and the waveform convolutions add nothing to a name.
 name=hubert prefix="" suffix=""
@@ -137,4 +139,5 @@ if begin_stage 7 "decode"; then
   done
 fi
 
+knows_corpus || corpora=("$data_dir")
 python -m local.summarize "${corpora[*]}" "$exp_dir"

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.synthetic import write_clip
-from earful.data.labels import write_labels
+from earful.data.label_folder import write_labels
 
 _FILE_SECONDS = 12
 # getrusage would count this process's memory too, as it stood at the fork.

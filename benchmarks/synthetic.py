@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from earful import atomic
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
 from earful.cli.main import main as earful
 from earful.data.cuts import read_cuts
-from earful.data.labels import write_labels
+from earful.data.label_folder import write_labels
 from earful.data.manifest import find_manifests
+from earful.disk import atomic
 
 _WORDS = ["THE", "QUICK", "BROWN", "FOX", "JUMPS", "OVER", "A", "LAZY", "DOG"]
 _CLUSTERS = 504

@@ -3,12 +3,17 @@
 import difflib
 import errno
 import importlib
+import os
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 _EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime"}  # As in pyproject.toml.
+PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 _OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|ALLOC_FAILED")
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOST_PEER = re.compile("Connection (closed|reset) by peer")
 
 
@@ -37,10 +42,33 @@ def optional_package(module: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
+def system_error(error: BaseException | None) -> OSError | None:
+    """The failure of a disk that a library hides behind an error of its own, if there is one."""
+    while error:
+        if isinstance(error, OSError) and error.errno in (*PASSING_ERRORS, *_NO_SPACE):
+            return error
+        if found := re.search(r"\(os error (\d+)\)", str(error)):  # As libraries in Rust put it.
+            return OSError(int(found[1]), os.strerror(int(found[1])))
+        error = error.__context__
+    return None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     )
+
+
+@contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """Around a whole program: a failure that `explain` knows ends it with that message."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if (message := explain(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
 def explain(error: BaseException) -> str | None:
@@ -50,10 +78,15 @@ def explain(error: BaseException) -> str | None:
         return text
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. Run the same command again to go on."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in _NO_SPACE:
         return (
             f"Could not write {error.filename or 'a file'}: {error.strerror}. What was saved before is "
             "intact. Free some disk space and run the same command again."
+        )
+    if isinstance(error, OSError) and error.errno in PASSING_ERRORS:
+        return (
+            f"Could not read or write {error.filename or 'a file'}: {error.strerror}. That is a fault of the "
+            "disk or its network, and often passes. Run the same command again."
         )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."

@@ -17,7 +17,7 @@ from earful.config import flag, spell
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.defaults import matching
-from earful.errors import explain
+from earful.errors import without_tracebacks
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.labeling.label import LabelConfig
 from earful.runtime.device import DeviceConfig
@@ -86,13 +86,9 @@ def main() -> None:
     parser.add_argument("--manifest-dir", type=Path, help="without it, the choices are only checked")
     parser.add_argument("--stage", nargs=2, action="append", default=[], metavar=("NAME", "FOLDER"))
     parser.add_argument("extra", nargs="*", help="after --, the flags that the user passes on")
-    try:
+    with without_tracebacks():
         for name, value in plan(parser.parse_args()).items():
             print(f"{name}=({shlex.join(value)})" if isinstance(value, list) else f"{name}={value}")
-    except Exception as error:
-        if message := explain(error):
-            sys.exit(f"Error: {message}")
-        raise
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# HuBERT Base on 4 nodes of 8 GPUs, in as many jobs as it takes. From the recipe's root, after prepare.sh:
+# HuBERT Base's first iteration on 4 nodes of 8 GPUs, in as many jobs as it takes.
+# From the recipe's root, after prepare.sh:
 #   sbatch local/pretrain.sbatch
 #SBATCH --job-name=earful
 #SBATCH --nodes=4
@@ -14,14 +15,22 @@ set -euo pipefail
 source local/environment.sh
 use_environment ""
 
+data_dir=data/librispeech
 exp_dir=exp/librispeech/hubert
+iteration1_flags=(--total-updates 250000)
+if [[ -e "$exp_dir/last.pt" ]]; then # A run keeps the length that it began with.
+  plan=$(python -m local.plan --preset base --manifest-dir "$data_dir/manifests" --stage iteration1 "$exp_dir")
+  eval "$plan"
+fi
 
 # Five minutes before the time limit Slurm signals the tasks, which save a checkpoint and exit with 0.
-srun --kill-on-bad-exit python hubert/pretrain.py \
+# Since Slurm 22.05, srun does not take --cpus-per-task from the job.
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python hubert/pretrain.py \
   --preset base \
-  --manifest-dir data/librispeech/manifests \
-  --label-dir data/librispeech/labels \
-  --exp-dir "$exp_dir"
+  --manifest-dir "$data_dir/manifests" \
+  --label-dir "$data_dir/labels" \
+  --exp-dir "$exp_dir" \
+  "${iteration1_flags[@]}"
 
 if grep -qx stopped "$exp_dir/status"; then
   scontrol requeue "$SLURM_JOB_ID"

@@ -111,8 +111,33 @@ make_plan() {
   eval "$assignments"
 }
 
+has_run() {
+  grep -qs . "$1"/*/status
+}
+
 has_unfinished_run() {
   grep -qsvx finished "$1"/*/status
+}
+
+# Refuse the whole 960 h recipe now, and not after days, if the disk is too small for it.
+check_space() {
+  if [[ "${corpora[*]},${preset:-base},$stage,$stop_stage" == librispeech,@(base|large),0,7 ]] && ! has_run "$exp_dir"; then
+    python -m local.check_space "${preset:-base}" "$data_dir" "$exp_dir"
+  fi
+}
+
+# Runs belong to their corpus. If it has moved, the manifests follow it. Another corpus is refused.
+follow_corpus() {
+  local moved
+  if has_run "$exp_dir" && knows_corpus; then
+    moved=$(python -m local.has_moved "$data_dir/manifests" "${corpora[@]}")
+    if $moved; then earful prepare "${corpora[@]}" --manifest-dir "$data_dir/manifests" "${reading[@]}" --moved 1; fi
+  fi
+}
+
+# --data-dir without --corpus may hold any corpus.
+knows_corpus() {
+  $corpus_is_named || [[ -f "$data_dir/manifests/sample.prepared.json" ]]
 }
 
 # A trainer that was asked to stop exits with 0. The next stage must not begin then.
@@ -132,7 +157,8 @@ for name in $reading_options; do printf -v "$name" %s ""; done
 # Settle $corpora, $reading, $data_dir and $exp_dir. Each corpus but the sample gets subfolders of its own.
 choose_folders() {
   local index path name subfolder=""
-  ((${#corpora[@]})) || corpora=(sample)
+  corpus_is_named=true
+  ((${#corpora[@]})) || corpora=(sample) corpus_is_named=false
   for index in "${!corpora[@]}"; do
     name=${corpora[index]}
     if [[ "$name" != @(sample|mini-librispeech|librispeech) ]]; then

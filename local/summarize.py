@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from earful.errors import without_tracebacks
 from earful.report.page import write_report
 from earful.report.run import Run, find_runs
 from earful.runtime.console import log_to_console
@@ -51,4 +52,5 @@ def summarize(corpus: str, exp_dir: Path) -> None:
 
 if __name__ == "__main__":
     log_to_console()
-    summarize(sys.argv[1], Path(sys.argv[2]))
+    with without_tracebacks():
+        summarize(sys.argv[1], Path(sys.argv[2]))

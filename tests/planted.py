@@ -11,8 +11,8 @@ import threading
 import torch
 import torch.distributed as dist
 
-from earful import atomic
 from earful.cli.main import main
+from earful.disk import atomic
 from earful.models.transformer.encoder import TransformerLayer
 from earful.objectives.quantiser import GumbelQuantiser
 from earful.train import ranks

@@ -13,9 +13,7 @@ from unittest import mock
 
 PLANTED = Path(__file__).with_name("planted.py")
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["torch._dynamo", "torch.utils.tensorboard", "torchaudio", "sklearn.cluster", "av"]
-)
+_FORKS.set_forkserver_preload(["torch._dynamo", "torchaudio", "sklearn.cluster", "av"])
 
 
 def start(arguments, launcher=(), fresh=False, **variables):

@@ -7,7 +7,7 @@ import torch
 from kit import assert_near, gradients
 
 import earful
-from earful.data.labels import read_labels
+from earful.data.label_folder import read_labels
 
 MODELS = {
     "post-norm": {"encoder_layerdrop": 0.5},

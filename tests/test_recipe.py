@@ -103,7 +103,9 @@ def planned(corpus, tmp_path, monkeypatch, capsys):
     return ask
 
 
-def test_base_gets_the_published_length_and_clusters_unless_flags_choose_another_schedule(planned, corpus):
+def test_base_gets_the_published_length_and_clusters_unless_flags_choose_another_schedule(
+    planned, corpus, capsys
+):
     told = planned("--preset=base")
     assert (told["iteration1_flags"], told["relabel_flags"]) == (
         "--total-updates 250000",
@@ -113,8 +115,9 @@ def test_base_gets_the_published_length_and_clusters_unless_flags_choose_another
     assert planned("--preset=base", "--", "--base-lr=0.1")["iteration1_flags"] == ""
     assert planned("--preset=base", "--", "--label-dir=--base-lr")["iteration1_flags"] != ""
     assert planned("--manifest-dir", corpus / "transcribed")["has_transcripts"] == "true"
-    with pytest.raises(SystemExit, match="--encoder must be one of"):
+    with pytest.raises(SystemExit):
         planned("--encoder=lstm")
+    assert "--encoder must be one of" in capsys.readouterr().err
 
 
 def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_iteration(

@@ -18,7 +18,7 @@ from kit import (
 
 import earful
 from earful.data.cuts import read_cuts
-from earful.data.labels import read_labels
+from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests
 from earful.prepare.ledger import Ledger
 

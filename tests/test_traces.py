@@ -7,7 +7,7 @@ import pytest
 from kit import CLUSTERS, NO_DROPOUT, ROOT, metrics
 
 from earful.data.cuts import read_cuts
-from earful.data.labels import write_labels
+from earful.data.label_folder import write_labels
 from earful.data.manifest import find_manifests
 
 TRACES = ROOT / "tests/stored/losses.json"

@@ -13,10 +13,10 @@ from benchmarks.study.corpus import MINUTES, split_labelled
 from benchmarks.study.frozen import Phones
 from benchmarks.study.rows import Rows, side_by_side
 from benchmarks.study.steps import Result, Steps
-from earful import atomic
 from earful.config import flag
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
+from earful.disk import atomic
 from earful.labeling.phones import read_ctm
 
 _OWN = ("transformer-hubert", "transformer-wav2vec2", "zipformer-hubert", "zipformer-iteration2")
@@ -98,7 +98,7 @@ def main() -> None:
     rows = prepare(flags)
     results = measure(rows, flags.rows, flags.seeds)
     minutes = rows.steps.minutes()
-    atomic.write_json(flags.out / "results.json", results)
+    atomic.write(flags.out / "results.json", results)
     print(f"\n{table(results)}\nThe frozen figures of a scratch row are the untrained network's.")
     print(f"The steps took {sum(minutes.values()):.0f} minutes on one thread; {flags.out}/steps has each.")
 

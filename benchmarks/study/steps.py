@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import Semaphore
 from typing import Any
 
-from earful import atomic
+from earful.disk import atomic
 
 Result = dict[str, Any]
 
@@ -33,9 +33,7 @@ class Steps:
                     print(f"{name}: {shlex.join(command)}", flush=True)
                     began = time.monotonic()
                     result = work()
-                    atomic.write_json(
-                        path, {"command": command, "seconds": time.monotonic() - began} | result
-                    )
+                    atomic.write(path, {"command": command, "seconds": time.monotonic() - began} | result)
         record = json.loads(path.read_text())
         if record["command"] != command:
             raise SystemExit(f"{path} was made with other settings. Give another --out.")

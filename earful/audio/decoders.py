@@ -34,6 +34,7 @@ class Stream:
     seekable: bool  # Whether we and lhotse can read any stretch of it quickly.
     trusts_header: bool = False  # Reading near its end fails if the header overstates the length.
     cut_off: bool = False  # By an unknown amount.
+    lossless: bool = False
 
 
 class _Sequential(soundfile.SoundFile):
@@ -90,7 +91,7 @@ def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
                         longer, stated_frames=stated * longer.rate // stream.rate, cut_off=not whole
                     )
             else:
-                yield replace(stream, cut_off=not whole)
+                yield replace(stream, cut_off=not whole, lossless=file.subtype.startswith(("PCM", "FLOAT")))
 
 
 def _mp3_exceeds(path: str, seconds: float) -> bool:

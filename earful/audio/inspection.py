@@ -1,22 +1,20 @@
 """What a file really holds. Where `read_audio` could not read it as it is, it gets a repaired copy."""
 
-import errno
 import logging
-import os
-import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
-from earful import atomic
 from earful.audio.decoders import Stream, decoding
 from earful.audio.reading import ALL_CHANNELS, Clip, UnreadableAudio, mono
+from earful.audio.writing import writing_audio
 from earful.batch import FRAME_RATE, SAMPLE_RATE
+from earful.disk.identity import file_digest
 from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +25,6 @@ WRONG_HEADER, RESCALED = "its header misstates its length", "its samples are on 
 CUT_OFF = "it was cut off"
 _LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
 _INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31)
-_FLAC_CHANNELS = 8
 _HEADER_SLACK, _MUCH_LOST = 0.01, 0.5  # Seconds
 
 
@@ -37,6 +34,7 @@ class AudioFacts:
     rate: int
     frames: int
     channels: int
+    checksum: str
     repairs: tuple[str, ...] = ()
     lost_end: bool = False  # So much that a transcript no longer fits.
 
@@ -61,8 +59,10 @@ def inspect_audio(
         if stream.channels > MOST_CHANNELS:
             raise UnreadableAudio(f"it has more than {MOST_CHANNELS} channels ({stream.channels})")
         copied = must_copy or not stream.seekable
-        frames, peak, loudness = _scan(stream, channel, copy if copied else None)
-    facts, gain = AudioFacts(path, stream.rate, frames, stream.channels), 1.0
+        frames, peak, crc, loudness = _scan(stream, channel, copy if copied else None)
+    # The samples outlast a new container or new tags. A lossy codec's differ from one decoder to the next.
+    checksum = f"{crc:08x}" if stream.lossless else str(file_digest(path))[:8]
+    facts, gain = AudioFacts(path, stream.rate, frames, stream.channels, checksum), 1.0
     lost = 0 if stream.stated_frames is None else (stream.stated_frames - frames) / stream.rate
     if abs(lost) > _HEADER_SLACK:
         # A header that was never filled in states 0, or the largest number it can.
@@ -77,48 +77,27 @@ def inspect_audio(
     if gain != 1 or (lost > 0 and not copied and stream.trusts_header):
         with decoding(path) as again:
             blocks = (block * np.float32(gain) for block in again.blocks)
-            _, _, loudness = _scan(replace(again, blocks=blocks), channel, copy)
+            *_, loudness = _scan(replace(again, blocks=blocks), channel, copy)
         copied = True
     return replace(facts, path=str(copy)) if copied else facts, loudness
 
 
-def _scan(stream: Stream, channel: int, copy: Path | None) -> tuple[int, float, Loudness]:
+def _scan(stream: Stream, channel: int, copy: Path | None) -> tuple[int, float, int, Loudness]:
+    """The number of frames, their peak, their checksum and their loudness."""
     window = stream.rate // FRAME_RATE
-    frames, peak, variances, rest = 0, 0.0, [np.zeros(0, np.float32)], np.zeros(0, np.float32)
-    with ExitStack() as stack:
-        writer = copy and _writer(stack, stream, copy)
+    frames, peak, crc, variances, rest = 0, 0.0, 0, [np.zeros(0, np.float32)], np.zeros(0, np.float32)
+    with writing_audio(copy, stream.rate, stream.channels) if copy else nullcontext() as append:
         for block in stream.blocks:
             if not np.isfinite(size := np.abs(block).max(initial=0)):
                 raise UnreadableAudio("it has NaN or infinite samples")
-            frames, peak = frames + len(block), max(peak, float(size))
+            frames, peak, crc = frames + len(block), max(peak, float(size)), zlib.crc32(block.tobytes(), crc)
             rest = np.concatenate([rest, mono(block, channel)])
             whole, rest = np.split(rest, [len(rest) // window * window])
             with np.errstate(over="ignore", invalid="ignore"):
                 variances.append(whole.reshape(-1, window).var(1))
-            if writer:
-                writer.write(block.clip(-1, 1))
-    return frames, peak, Loudness(np.concatenate(variances), window * SAMPLE_RATE / stream.rate)
-
-
-def _writer(stack: ExitStack, stream: Stream, copy: Path) -> soundfile.SoundFile:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    scratch = stack.enter_context(atomic.replacing(copy))
-    stack.enter_context(_blaming(copy))
-    format = "FLAC" if stream.channels <= _FLAC_CHANNELS else "W64"
-    return stack.enter_context(
-        soundfile.SoundFile(scratch, "w", stream.rate, stream.channels, "PCM_16", format=format)
-    )
-
-
-@contextmanager
-def _blaming(copy: Path) -> Iterator[None]:
-    """A full disk must not get good audio rejected."""
-    try:
-        yield
-    except (soundfile.LibsndfileError, AssertionError) as error:  # soundfile asserts that all was written.
-        if shutil.disk_usage(copy.parent).free < 2**24:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(copy)) from error
-        raise
+            if append:
+                append(block)
+    return frames, peak, crc, Loudness(np.concatenate(variances), window * SAMPLE_RATE / stream.rate)
 
 
 @contextmanager

@@ -96,15 +96,7 @@ def objective_class(name: str) -> type[Objective]:
     return made
 
 
-def name_of(settings: Settings) -> str:
-    return _entry(settings)[0]
-
-
 def make(settings: Settings, *arguments: object) -> Any:
     """The component that these settings belong to."""
-    return _entry(settings)[1].make(settings, *arguments)
-
-
-def _entry(settings: Settings) -> tuple[str, Component]:
-    entries = (entry for table in COMPONENTS.values() for entry in table.items())
-    return next((name, component) for name, component in entries if component.settings is type(settings))
+    components = (component for table in COMPONENTS.values() for component in table.values())
+    return next(each for each in components if each.settings is type(settings)).make(settings, *arguments)

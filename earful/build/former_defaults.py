@@ -7,6 +7,9 @@ from earful.defaults import when
 
 FORMER_DEFAULTS = (
     when("", compile=False, num_workers=2),
+    when("base|large", keep_last_epochs=30, keep_last_k=5, keep_round_epochs=True),
+    when("large hubert", max_sample_size=320_000),
+    when("large recognition 100h", max_duration=200.0, mask_prob=0.65, freeze_finetune_updates=0),
     when("small zipformer fbank hubert", max_duration=32.0, max_sample_size=64_080),
     when("small zipformer fbank hubert eden", lr_batches=500.0, lr_epochs=20.0, max_updates=2500),
     when("small recognition", lr=1e-3, base_lr=0.02, mask_prob=0.1, mask_length=5),

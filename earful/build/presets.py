@@ -12,6 +12,10 @@ _EVERY_SIZE = (
     when("scaled-adam", clip_norm=0.0),  # It clips by itself.
 )
 _NO_DROPOUT = when("", dropout_input=0.0, dropout=0.0, attention_dropout=0.0, encoder_layerdrop=0.0)
+_FEW_CHECKPOINTS = (  # Each has gigabytes.
+    when("", keep_last_epochs=5, keep_last_k=2),
+    when("", keep_round_epochs=False).unless_typed("keep_last_epochs"),
+)
 
 PRESETS: dict[str, tuple[Default, ...]] = {
     # Minutes of audio on a laptop: for the sample and for tests.
@@ -85,11 +89,12 @@ PRESETS: dict[str, tuple[Default, ...]] = {
     "base": (
         when("zipformer", max_duration=300.0, update_duration=4800.0),
         when("eden", num_epochs=100),
+        *_FEW_CHECKPOINTS,
         *_EVERY_SIZE,
     ),
     "large": (
         _NO_DROPOUT,
-        when("", do_normalize=True, feature_grad_mult=1.0, max_sample_size=320_000),
+        when("", do_normalize=True, feature_grad_mult=1.0),
         when("conv", extractor_mode="layer_norm"),
         when(
             "transformer",
@@ -108,6 +113,7 @@ PRESETS: dict[str, tuple[Default, ...]] = {
             feedforward_dim=(768, 1024, 2048, 3072, 2048, 1024),
         ),
         when("eden", num_epochs=100),
+        *_FEW_CHECKPOINTS,
         *_EVERY_SIZE,
     ),
 }

@@ -7,6 +7,9 @@ from earful.defaults import Default, when
 
 FIRST_ITERATION = "the first iteration's last.pt"
 _SCHEDULE = ("base_lr", "optimizer", "scheduler")  # With another one, --total-updates may have no effect.
+# Bytes that all stages take on LibriSpeech's 960 h. docs/recipe.md has the sum.
+LIBRISPEECH_DATA = 65e9
+LIBRISPEECH_RUNS = {"base": 85e9, "large": 280e9}
 
 
 def _tiny_length(updates: int) -> Default:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from earful import __version__
-from earful.errors import UserError, explain, suggestion
+from earful.errors import UserError, suggestion, without_tracebacks
 
 COMMANDS = {
     "prepare": "check a corpus and write its manifests",
@@ -26,13 +26,8 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    try:
+    with without_tracebacks():
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except (Exception, KeyboardInterrupt) as error:
-        if (message := explain(error)) is None:
-            raise
-        print(f"Error: {message}", file=sys.stderr)
-        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -5,6 +5,7 @@ from earful.cli.flags import Parser
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
+from earful.text.cells import tab_separated
 
 
 def run(arguments: list[str]) -> None:
@@ -17,4 +18,4 @@ def run(arguments: list[str]) -> None:
     transcriber = Transcriber(open_model(given["checkpoint"]), given["checkpoint"], search, inference)
     with clips_of(given["audio"]) as clips:
         for path, text in zip(given["audio"], transcriber.transcribe(clips), strict=True):
-            print(path, text, sep="\t", flush=True)
+            print(tab_separated(path, text), flush=True)

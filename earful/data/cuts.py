@@ -14,6 +14,7 @@ from earful.batch import SAMPLE_RATE
 from earful.data.index import Index, encoded, open_index
 
 _BLOCK = 2**16
+_PROBES = 100
 
 
 class Strings(Sequence[str]):
@@ -83,6 +84,17 @@ class CutTable:
         for column in (self.numbers("channel"), self.numbers("start"), self.samples):
             digest.update(column.astype("<i8").data)
         return digest.hexdigest()[:16]
+
+    def audio_identity(self) -> str | None:
+        """A hash of the audio itself, if the manifests have its checksums."""
+        keys = self.numbers("audio_key").astype("<i8")
+        return hashlib.sha256(keys.data).hexdigest()[:16] if keys.all() else None
+
+    def missing_audio(self) -> str | None:
+        """A file that is gone, if most of a sample are, as after a move."""
+        tried = list(self.paths[:: len(self) // _PROBES + 1])
+        gone = [path for path in tried if not Path(path).exists()]
+        return gone[0] if 2 * len(gone) > len(tried) else None
 
     def clip(self, row: int) -> Clip:
         start, channel = (int(self.index.numbers(name)[self.rows[row]]) for name in ("start", "channel"))

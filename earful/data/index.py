@@ -1,6 +1,7 @@
 """Manifests as one memory-mapped file of columns: parsing millions of cuts takes minutes and gigabytes.
 
-The file holds the text of each string column end to end, then each column of numbers, then its layout.
+The file holds the text of each string column end to end, then each column of numbers, then its layout
+and a checksum.
 """
 
 import fcntl
@@ -8,8 +9,10 @@ import hashlib
 import json
 import logging
 import mmap
+import os
 import shutil
 import tempfile
+import zlib
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -19,17 +22,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from earful import atomic
 from earful.data.manifest import Cut, parse_cut, read_manifest
+from earful.disk import atomic
+from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _STRINGS = ("id", "speaker", "text", "path")
-_NUMBERS = ("channel", "start", "samples", "id_key", "group_key")
+_NUMBERS = ("channel", "start", "samples", "id_key", "group_key", "audio_key")
 _WORTH_KEEPING = 2**20  # Bytes of manifests. Less is parsed in about a second.
-_LAYOUT_BYTES = 1024
+_LAYOUT_BYTES, _CHECKSUM_BYTES = 1024, 4
+_BLOCK = 2**20
 
 
 def key_of(name: str) -> int:
@@ -66,20 +71,20 @@ def open_index(manifests: Sequence[Path]) -> Index:
             return _open_kept(manifests)
         except OSError as error:
             logger.warning("The manifests' index cannot be kept (%s), so each start builds it.", error)
-    with tempfile.TemporaryFile() as file:
+    with atomic.naming(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
         _write(manifests, file, inputs="", scratch=None)
         return _map(file)
 
 
 def _open_kept(manifests: Sequence[Path]) -> Index:
-    names = ascii([str(path.resolve()) for path in manifests])
-    inputs = _digest(ascii([_VERSION, [(p.stat().st_size, p.stat().st_mtime_ns) for p in manifests]]))
-    path = manifests[0].with_name(f".index-{_digest(names)}")
+    folder, inputs = manifests[0].parent, digest_of([_VERSION, *map(file_digest, manifests)])
+    path = folder / f".index-{digest_of(os.path.relpath(manifest, folder) for manifest in manifests)}"
 
     def current() -> Index | None:
         with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-            index = _map(file)
-            return index if index.layout["inputs"] == inputs else None
+            intact = _checksum(file, file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES) == file.read()
+            if intact and (index := _map(file)).layout["inputs"] == inputs:
+                return index
         return None
 
     if index := current():
@@ -94,14 +99,19 @@ def _open_kept(manifests: Sequence[Path]) -> Index:
             return _map(file)
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _checksum(file: IO[bytes], size: int) -> bytes:
+    """Of the first `size` bytes, which it leaves the file after."""
+    file.seek(0)
+    crc = 0
+    for first in range(0, size, _BLOCK):
+        crc = zlib.crc32(file.read(min(_BLOCK, size - first)), crc)
+    return crc.to_bytes(_CHECKSUM_BYTES)
 
 
 def _map(file: IO[bytes]) -> Index:
     file.flush()
     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return Index(content, json.loads(content[-_LAYOUT_BYTES:]))
+    return Index(content, json.loads(content[-_LAYOUT_BYTES - _CHECKSUM_BYTES : -_CHECKSUM_BYTES]))
 
 
 def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Path | None) -> None:
@@ -127,7 +137,8 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Pat
                 known[cut.id] = len(text_bounds) - 1, audio
                 for value, text, ends in zip(cut[:4], texts, bounds, strict=True):
                     ends.append(ends[-1] + text.write(encoded(value)))
-                numbers = (*cut[4:7], key_of(cut.id), key_of(cut.speaker.casefold() or cut.recording))
+                group = cut.speaker.casefold() or cut.recording
+                numbers = (*cut[4:7], key_of(cut.id), key_of(group), _audio_key(cut))
                 for name, number in zip(_NUMBERS, numbers, strict=True):
                     columns[name].append(number)
         for name, text in zip(_STRINGS, texts, strict=True):
@@ -142,6 +153,12 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Pat
         layout[name] = file.tell(), len(column)
         file.write(column)
     file.write(json.dumps(layout).encode().ljust(_LAYOUT_BYTES))
+    file.write(_checksum(file, file.tell()))
+
+
+def _audio_key(cut: Cut) -> int:
+    """Stands for what the cut sounds like. It is 0 if the manifest does not tell."""
+    return 1 + zlib.crc32(encoded(f"{cut.checksum} {cut.channel} {cut.start}")) if cut.checksum else 0
 
 
 def _parse_file_cut(fields: dict[str, Any]) -> Cut:

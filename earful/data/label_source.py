@@ -1,5 +1,6 @@
 """A run's labels come from a folder that `earful label` wrote or, as in icefall, from the cuts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ import numpy as np
 
 from earful.batch import FRAME_RATE
 from earful.config import Settings, setting
-from earful.data.labels import LabelStore, labels_in_memory, parse_labels, read_labels
+from earful.data.label_folder import earlier_labels, read_labels
+from earful.data.labels import LabelStore, labels_in_memory, parse_labels
 from earful.data.manifest import read_manifest
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _USUAL_FOLDER = Path("data/labels")
 _ICEFALL_CLASSES = 504  # 500 clusters, and fairseq's 4 special symbols.
@@ -39,13 +43,24 @@ class LabelSource(Settings):
     )
 
 
-def open_labels(source: LabelSource, splits: SplitConfig, num_classes: int | None) -> LabelStore:
+def open_labels(
+    source: LabelSource, splits: SplitConfig, num_classes: int | None, began_with: str | None
+) -> LabelStore:
+    """`began_with` is the identity of a resumed run's labels."""
     train, valid = split_manifests(splits)
     if source.label_dir is None and next(read_manifest(train[0], _kmeans_text), None) is not None:
         return _read_from_cuts(
             train + valid, source.label_rate or FRAME_RATE, num_classes or _ICEFALL_CLASSES
         )
-    labels = read_labels(source.label_dir or _USUAL_FOLDER)
+    folder = source.label_dir or _USUAL_FOLDER
+    if kept := earlier_labels(folder, began_with):
+        logger.warning(
+            f"{folder} has new labels. This run goes on with those that it began with, in {kept}. To train "
+            "on the new ones, give another --exp-dir."
+        )
+        labels = read_labels(kept, "This run began with them. Undo the change, or give another --exp-dir.")
+    else:
+        labels = read_labels(folder)
     if source.label_rate not in (None, labels.rate):
         raise UserError(
             f"--label-rate is {source.label_rate:g}, but {labels.origin} is at {labels.rate:g} Hz. Leave "

@@ -1,77 +1,20 @@
-"""Frame labels, memory-mapped and found by cut id. docs/formats.md describes the folder."""
+"""Frame labels, found by cut id, and whether they suit the cuts."""
 
 import hashlib
-import json
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from earful import atomic
 from earful.batch import FRAME_RATE, SAMPLE_RATE
 from earful.data.cuts import CutTable
-from earful.data.index import encoded, key_of
+from earful.data.index import key_of
 from earful.errors import UserError, some_of
 
-FORMAT_VERSION = 1
-_DTYPE = np.dtype("<u2")
+DTYPE = np.dtype("<u2")
 MOST_CLUSTERS = 2**16
 _SCAN_BLOCK, _SCANNED_BLOCKS = 2**16, 2**9  # About 90 h. Beyond that, a file is sampled.
 _MOST_FOR_ONE_LABEL = 0.9
 _LENGTH_SLACK = 0.03  # Seconds. A feature's window leaves the last few milliseconds without a label.
-_REMEDY = "Run `earful label` on these manifests, or name other labels with --label-dir."
-
-
-def write_labels(
-    folder: Path,
-    labelled: Iterable[tuple[str, np.ndarray]],
-    info: dict[str, Any],
-    centroids: np.ndarray | None = None,
-) -> None:
-    """Store a stream of (cut id, labels). `info` has at least `num_clusters` and `label_rate`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lengths, digest = {}, hashlib.sha256()
-    with atomic.replacing(folder / "labels.bin") as scratch:
-        with scratch.open("wb") as file:
-            for cut_id, labels in labelled:
-                packed = labels.astype(_DTYPE).tobytes()
-                file.write(packed)
-                digest.update(encoded(cut_id) + b"\n" + packed)
-                lengths[cut_id] = len(labels)
-        # info.json vouches for the other files, so it is absent while they change.
-        (folder / "info.json").unlink(missing_ok=True)
-    atomic.write_text(folder / "index.json", json.dumps(lengths))
-    (folder / "centroids.npy").unlink(missing_ok=True)
-    if centroids is not None:
-        with atomic.replacing(folder / "centroids.npy") as scratch, scratch.open("wb") as file:
-            np.save(file, centroids)
-    atomic.write_json(
-        folder / "info.json", {"format_version": FORMAT_VERSION, **info, "identity": digest.hexdigest()[:16]}
-    )
-
-
-def read_labels(folder: Path) -> "LabelStore":
-    if not (folder / "info.json").is_file():
-        raise UserError(f"There are no labels in {folder}: it has no info.json. {_REMEDY}")
-    try:
-        info = json.loads((folder / "info.json").read_text())
-        if info["format_version"] > FORMAT_VERSION:
-            raise UserError(f"The labels in {folder} come from a newer Earful. Upgrade it.")
-        lengths = json.loads((folder / "index.json").read_text())
-        labels = np.memmap(folder / "labels.bin", _DTYPE, mode="r")
-        if len(labels) != sum(lengths.values()):
-            raise ValueError("labels.bin does not have the size that index.json states")
-        return LabelStore(labels, lengths, info, str(folder))
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"The labels in {folder} are damaged ({error}). {_REMEDY}") from error
-
-
-def read_centroids(folder: Path) -> np.ndarray:
-    read_labels(folder)
-    if not (folder / "centroids.npy").is_file():
-        raise UserError(f"{folder} has no centroids.npy. Make labels with `earful label`, in a new folder.")
-    return np.load(folder / "centroids.npy")
 
 
 def parse_labels(text: str) -> np.ndarray | None:
@@ -80,7 +23,7 @@ def parse_labels(text: str) -> np.ndarray | None:
         labels = np.array(text.split(), dtype=np.int64)
     except (ValueError, AttributeError, OverflowError):
         return None
-    return labels.astype(_DTYPE) if ((labels >= 0) & (labels < MOST_CLUSTERS)).all() else None
+    return labels.astype(DTYPE) if ((labels >= 0) & (labels < MOST_CLUSTERS)).all() else None
 
 
 def labels_in_memory(
@@ -100,9 +43,10 @@ class LabelStore:
         lengths: dict[str, int],
         info: dict[str, Any],
         origin: str,
-        remedy: str = _REMEDY,
+        remedy: str,
+        audio_keys: np.ndarray | None = None,
     ) -> None:
-        """`labels` holds those of all cuts end to end, in the order of `lengths`."""
+        """`labels` holds those of all cuts end to end, in the order of `lengths`, as `audio_keys` has."""
         self._labels, self.info, self.origin, self._remedy = labels, info, origin, remedy
         self.num_clusters: int = info["num_clusters"]
         self.rate: float = info["label_rate"]
@@ -111,6 +55,7 @@ class LabelStore:
         counts = np.fromiter(lengths.values(), np.int64, len(lengths))
         order = keys.argsort()
         self._keys, self._counts, self._ends = keys[order], counts[order], counts.cumsum()[order]
+        self._audio_keys = np.zeros_like(keys) if audio_keys is None else audio_keys[order]
 
     def __contains__(self, cut_id: str) -> bool:
         key = key_of(cut_id)
@@ -134,6 +79,7 @@ class LabelStore:
         """Refuse labels that would train silently and teach nothing."""
         for cuts in splits:
             self._check_lengths(cuts)
+            self._check_audio(cuts)
         sampled = isinstance(self._labels, np.memmap) and len(self._labels) // (_SCAN_BLOCK * _SCANNED_BLOCKS)
         counts = np.zeros(MOST_CLUSTERS, dtype=np.int64)
         for first in range(0, len(self._labels), _SCAN_BLOCK * (1 + sampled)):
@@ -145,7 +91,7 @@ class LabelStore:
         if (share := counts.max() / counts.sum()) > _MOST_FOR_ONE_LABEL:
             raise UserError(
                 f"Nearly all labels in {self.origin} are the same: {share:.1%} are {counts.argmax()}. The "
-                "audio may be silent, or the model that made them collapsed. Check those, and label again."
+                "audio may be silent, or the model that made them collapsed. Mend that, and label again."
             )
 
     def _place(self, keys: Any) -> Any:
@@ -159,6 +105,14 @@ class LabelStore:
                 f"{self.num_clusters} clusters. {self._remedy}"
             )
         return labels
+
+    def _check_audio(self, cuts: CutTable) -> None:
+        then, now = self._audio_keys[self._place(cuts.numbers("id_key"))], cuts.numbers("audio_key")
+        if stale := cuts.ids[(then != now) & (then != 0) & (now != 0)]:
+            raise UserError(
+                f"The audio of the cuts {some_of(stale)} has changed since the labels in {self.origin} were "
+                f"made. {self._remedy}"
+            )
 
     def _check_lengths(self, cuts: CutTable) -> None:
         if missing := cuts.ids[~self.covers(cuts)]:

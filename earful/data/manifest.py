@@ -1,7 +1,6 @@
 """Finding and parsing lhotse cut manifests."""
 
 import gzip
-import json
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,9 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
+from earful.disk import atomic
+from earful.disk.json_lines import parse_json
 from earful.errors import UserError
 
 Parsed = TypeVar("Parsed")
+CHECKSUM_KEY = "audio_checksum"
+READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
 
 
 class Cut(NamedTuple):
@@ -23,6 +26,7 @@ class Cut(NamedTuple):
     start: int  # At 16 kHz, like `samples`.
     samples: int
     recording: str
+    checksum: str  # Of the recording's audio, if `earful prepare` wrote the cut.
 
 
 def find_manifests(folder: Path, split: str = "") -> list[Path]:
@@ -40,10 +44,11 @@ def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iter
         raise UserError(f"The manifest {path} does not exist. Check the path, or run `earful prepare`.")
     number = 0
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
+        opener = gzip.open if path.suffix == ".gz" else open
+        with atomic.naming(path), opener(path, "rt", encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):  # noqa: B007
                 if line.strip():
-                    yield parse(json.loads(line))
+                    yield parse(parse_json(line))
     except UserError as error:
         raise UserError(f"{path}, line {number}: {error}") from None
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
@@ -85,4 +90,5 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
         start=round(cut["start"] * SAMPLE_RATE),
         samples=round(cut["duration"] * SAMPLE_RATE),
         recording=str(recording["id"]),
+        checksum=str((cut.get("custom") or {}).get(CHECKSUM_KEY, "")),
     )

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from earful.batch import FRAME_RATE
+from earful.disk import atomic
 from earful.errors import UserError, some_of
 from earful.text.normalisation import normalise
 from earful.text.vocabulary import BLANK, BOUNDARY, Vocabulary
@@ -16,6 +18,7 @@ from earful.text.vocabulary import BLANK, BOUNDARY, Vocabulary
 logger = logging.getLogger(__name__)
 
 _KENLM_MAGIC = b"mmap lm "
+_LONGEST_SEARCH = 120 * FRAME_RATE
 
 
 class LanguageModelSearch:
@@ -27,7 +30,8 @@ class LanguageModelSearch:
         except (ImportError, RuntimeError) as error:
             raise UserError("--lm needs an optional package: pip install flashlight-text") from error
         self._has_boundary_token = vocabulary.bpe_model is None
-        with tempfile.TemporaryDirectory() as folder:
+        self._begins_word = torch.tensor([token.startswith(BOUNDARY) for token in vocabulary.tokens])
+        with atomic.naming(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
             lexicon = Path(folder, "lexicon.txt")
             lexicon.write_text("".join(_lexicon(path, vocabulary)), encoding="utf-8")
             try:
@@ -49,6 +53,30 @@ class LanguageModelSearch:
     def __call__(self, log_probs: Tensor) -> str:
         """(frames, tokens) -> words"""
         log_probs = log_probs.cpu()
+        parts = log_probs.tensor_split(self._joins(log_probs.argmax(-1)))
+        return " ".join(filter(None, map(self._search, parts)))
+
+    def _joins(self, path: Tensor) -> list[int]:
+        """The search keeps every frame's beam, so a long recording is split, in long pauses between words."""
+        spoken = (path != BLANK).nonzero()[:, 0]
+        begins_word = self._begins_word[path[spoken]]
+        if self._has_boundary_token:
+            # That token ends a word.
+            begins_word = begins_word[:-1] & ~begins_word[1:]
+        else:
+            begins_word = begins_word[1:] & ((path[spoken].diff() != 0) | (spoken.diff() > 1))
+        # The frame at which each word but the first begins, and the blanks before it.
+        starts, pauses = spoken[1:][begins_word], spoken.diff()[begins_word]
+        joins = [0]
+        while len(path) - joins[-1] > _LONGEST_SEARCH:
+            limit = joins[-1] + _LONGEST_SEARCH
+            first, last = torch.searchsorted(
+                starts, torch.tensor([limit - _LONGEST_SEARCH // 2, limit])
+            ).tolist()
+            joins.append(int(starts[first + pauses[first:last].argmax()]) if first < last else limit)
+        return joins[1:]
+
+    def _search(self, log_probs: Tensor) -> str:
         if not self._has_boundary_token:
             # The decoder lets a word's last token last one frame only, so shorten runs of a token to one.
             path = log_probs.argmax(-1)

@@ -1,10 +1,6 @@
 """An experiment folder: its lock, its checkpoints, its events, and where a run starts from."""
 
-import errno
-import fcntl
-import json
 import logging
-import os
 import re
 import shutil
 import tempfile
@@ -14,11 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful import atomic
 from earful.config import Settings, setting
+from earful.disk import atomic, locks
+from earful.disk.json_lines import append_line, parse_json
+from earful.disk.ownership import refuse_foreign
+from earful.disk.space import shortage
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
-from earful.experiment.json_lines import append_line
 from earful.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -26,7 +24,9 @@ logger = logging.getLogger(__name__)
 LAST, BEST = "last.pt", "best-valid-loss.pt"
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 EVENTS_VERSION = 1
-_LOCK = ".lock"
+LOCK = ".lock"
+_OTHER_FILES = (METRICS, EVENTS, "status", "start.json", "bad-model.pt", "bad-batch.pt")
+_MANY_EPOCHS = 400  # Of a run whose end is not known.
 _CHECKPOINT_NAME = re.compile(r"(last|best-valid-loss|epoch-\d+|checkpoint-\d+)\.pt")
 
 
@@ -42,10 +42,11 @@ class CheckpointConfig(Settings):
         30.0, "also write one after so long without any; 0 is never", at_least=0
     )
     keep_last_k: int = setting(5, "checkpoint-N.pt files to keep", at_least=1)
-    keep_last_epochs: int = setting(
-        30,
-        "epoch-N.pt files to keep, besides epochs 1 to 9, 10, 20 ... 100, 200 ...; 0 keeps all",
-        at_least=0,
+    keep_last_epochs: int = setting(30, "epoch-N.pt files to keep; 0 keeps all", at_least=0)
+    keep_round_epochs: bool = setting(
+        True,
+        "besides those, keep epochs 1 to 9, 10, 20 ... 100, 200 ...",
+        needs=("--keep-last-epochs above 0", lambda settings: settings.keep_last_epochs),
     )
     average_period: int = setting(200, "updates between samples of the model average; 0 is off", at_least=0)
 
@@ -55,16 +56,6 @@ class Start:
     path: Path | None  # None: a new run.
     damaged: Sequence[Path] = ()
     rewinds: bool = False
-
-
-def lock_is_free(folder: Path) -> bool:
-    """Whether a run has held the folder and, as far as this host can see, no longer does."""
-    try:
-        with (folder / _LOCK).open() as file:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-    except OSError:
-        return False
-    return True
 
 
 class Experiment:
@@ -77,19 +68,11 @@ class Experiment:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system lifts the lock when the process ends, however it ends."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / _LOCK).open("a") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise UserError(
-                        f"Another run is using {self.folder}. Stop it, or change --exp-dir."
-                    ) from None
-                logger.warning(
-                    "%s cannot be locked (%s). Start no second run in it.", self.folder, error.strerror
-                )
+        """Also refuses a folder in which someone else's files have our names."""
+        with locks.exclusive(self.folder / LOCK, "run", "--exp-dir"):
+            if not self._checkpoints() and not any(self.folder.glob("log/log-train-*")):
+                for name in _OTHER_FILES:
+                    refuse_foreign(self.folder / name, "--exp-dir")
             yield
 
     def peek(self) -> Checkpoint | None:
@@ -121,7 +104,9 @@ class Experiment:
     def commit(self, start: Start, checkpoint: Checkpoint | None) -> None:
         """Make the folder look as it did when `checkpoint` was written. Safe to interrupt and repeat."""
         for leftover in self.folder.glob(f".*{atomic.PARTIAL_SUFFIX}"):
-            leftover.unlink()
+            name = leftover.name[1:].removesuffix(atomic.PARTIAL_SUFFIX)
+            if name in ("saving", *_OTHER_FILES) or _CHECKPOINT_NAME.fullmatch(name):
+                leftover.unlink()
         if start.path is None or checkpoint is None:
             return
         for path in start.damaged:
@@ -136,7 +121,7 @@ class Experiment:
             if not path.exists() or (name in (LAST, BEST) and not path.samefile(start.path)):
                 atomic.link(start.path, path)
         if start.rewinds:
-            atomic.write_json(self._applied_start, {"from": start.path.name})
+            atomic.write(self._applied_start, {"from": start.path.name})
 
     def save(self, checkpoint: Checkpoint | None, names: Sequence[str]) -> None:
         """Write last.pt once, if it is new, and give it the other names. Prune only when it is on disk."""
@@ -147,8 +132,25 @@ class Experiment:
         for _, path in self._numbered("checkpoint-")[: -self.config.keep_last_k]:
             path.unlink()
         for epoch, path in self._numbered("epoch-")[: -self.config.keep_last_epochs]:
-            if len(str(epoch).rstrip("0")) > 1:  # A small corpus has thousands of epochs.
+            if not self._lasts(epoch):
                 path.unlink()
+
+    def check_space(self, checkpoint_bytes: int, last_epoch: int | None) -> None:
+        """Refuse if not even the next checkpoint fits, and warn if not all that will be kept do."""
+        config, epochs = self.config, last_epoch or _MANY_EPOCHS
+        remedy = "Free some space, or give an --exp-dir on another disk."
+        if lack := shortage([(self.folder, checkpoint_bytes)]):
+            raise UserError(f"A checkpoint needs {lack}. {remedy}")
+        recent = min(epochs, config.keep_last_epochs or epochs)
+        kept = recent + sum(map(self._lasts, range(1, epochs - recent + 1))) + config.keep_last_k
+        there = len({path.stat().st_ino for path in self._checkpoints()})
+        # The best one may be none of those, and one more is being written.
+        if lack := shortage([(self.folder, (kept + 2 - there) * checkpoint_bytes)]):
+            logger.warning(
+                "The checkpoints to come may need %s. %s --keep-last-epochs and --keep-last-k bound them.",
+                lack,
+                remedy,
+            )
 
     def way_back(self, attempts: int) -> str:
         """Name the newest checkpoint of no more than `attempts` updates, and how to go back to it."""
@@ -174,9 +176,13 @@ class Experiment:
         when = {"time": round(time.time(), 3), "update": progress.updates}
         append_line(self.folder / EVENTS, {"format_version": EVENTS_VERSION, "event": event, **when, **facts})
 
+    def _lasts(self, epoch: int) -> bool:
+        """A small corpus has thousands of epochs."""
+        return self.config.keep_round_epochs and len(str(epoch).rstrip("0")) == 1
+
     def _set_status(self, status: str) -> None:
         """For scripts, which cannot tell a finished run from a stopped one by its exit status."""
-        atomic.write_text(self.folder / "status", status + "\n")
+        atomic.write(self.folder / "status", status + "\n")
 
     def _checkpoints(self) -> list[Path]:
         return [path for path in self.folder.glob("*.pt") if _CHECKPOINT_NAME.fullmatch(path.name)]
@@ -205,11 +211,7 @@ class Experiment:
         else:
             return None
         present = sorted(path.name for path in self._checkpoints())
-        if (
-            present
-            and self._applied_start.exists()
-            and json.loads(self._applied_start.read_text())["from"] == name
-        ):
+        if present and self._applied_before(request) == name:
             logger.info(
                 "%s has taken effect before. To go back again, delete %s.", request, self._applied_start
             )
@@ -220,6 +222,17 @@ class Experiment:
                 f"{some_of(present, 8) or 'no checkpoint'}. Check --exp-dir, or leave the flag out."
             )
         return self.folder / name
+
+    def _applied_before(self, request: str) -> str | None:
+        try:
+            return parse_json(self._applied_start.read_bytes())["from"]
+        except FileNotFoundError:
+            return None
+        except (ValueError, LookupError, TypeError):
+            raise UserError(
+                f"{self._applied_start} is damaged, so {request} may have taken effect before. To go back, "
+                "delete that file. To go on from the newest checkpoint, leave the flag out."
+            ) from None
 
     def _set_aside_after(self, start: Progress) -> None:
         intact, damaged = self._survey()

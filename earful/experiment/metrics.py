@@ -4,22 +4,30 @@ import json
 import math
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
-
-from earful import atomic
-from earful.experiment.json_lines import append_line, read_lines
+from earful.disk import atomic
+from earful.disk.json_lines import Line, append_line, fits, read_lines
+from earful.experiment.board import Board
 from earful.progress import Progress
+
+
+def read_metrics(path: Path) -> list[Line]:
+    """Lines that are damaged, or that someone else added, are passed over."""
+    return [
+        line
+        for line in read_lines(path)
+        if fits(line, split=str, update=int, epoch=int)
+        and all(isinstance(value, int | float | None) for name, value in line.items() if name != "split")
+    ]
 
 
 class MetricsLog:
     def __init__(self, path: Path, start: Progress, tensorboard: bool) -> None:
         """Forget what was logged after `start`: those updates are about to be made again."""
         self._path = path
-        kept = [line for line in read_lines(path) if line["update"] <= start.updates]
-        atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
+        kept = [line for line in read_metrics(path) if line["update"] <= start.updates]
+        atomic.write(path, "".join(json.dumps(line) + "\n" for line in kept))
         self._latest = {line["split"]: line["update"] for line in kept}
-        board = str(path.with_name("tensorboard"))
-        self._board = SummaryWriter(board, purge_step=start.updates + 1) if tensorboard else None
+        self._board = Board(path.with_name("tensorboard"), start.updates + 1) if tensorboard else None
 
     def write(self, split: str, progress: Progress, figures: dict[str, float]) -> None:
         if self._latest.get(split, 0) >= progress.updates:
@@ -30,9 +38,4 @@ class MetricsLog:
             self._path, {"split": split, "update": progress.updates, "epoch": progress.epoch, **finite}
         )
         if self._board:
-            for name, value in figures.items():
-                self._board.add_scalar(f"{split}/{name}", value, progress.updates)
-
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
+            self._board.add(progress.updates, {f"{split}/{name}": value for name, value in figures.items()})

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from earful.build.model import ModelSettings
 from earful.config import Settings, setting
+from earful.disk import atomic
+from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError
 from earful.interop.exportable import Exportable, Runner
 from earful.interop.hf_export import write_transformers
@@ -52,14 +54,17 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
         logger.warning("The transducer head is left out: the export uses the CTC head.")
     model = Exportable(checkpoint, source, config.backbone_only).eval()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
+    with atomic.naming(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         difference = _largest_difference(model, _WRITERS[format](model, Path(scratch, out.resolve().name)))
         if not difference <= _TOLERANCE:
             raise UserError(
                 f"The export's outputs differ from those of {source} by {difference:.2g} of their size, so "
                 "it is discarded. Check that the checkpoint's weights are finite, and upgrade the exporter."
             )
-        for path in Path(scratch).iterdir():  # Very large ONNX weights get a file of their own.
+        written = list(Path(scratch).iterdir())  # Very large ONNX weights get a file of their own.
+        for path in written if format == "onnx" else ():
+            refuse_foreign(out.with_name(path.name), "OUT")
+        for path in written:
             for part in list(path.iterdir()) if out.is_dir() else [path]:
                 shutil.move(part, out if out.is_dir() else out.with_name(part.name))
     logger.info(

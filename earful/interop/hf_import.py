@@ -1,12 +1,12 @@
 """transformers' wav2vec2 and HuBERT models, from a folder or the hub. The library itself is not needed."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from earful.batch import SAMPLE_RATE
 from earful.build.components import RECOGNITION
 from earful.config import Values
+from earful.disk.json_lines import parse_json
 from earful.errors import UserError, optional_package
 from earful.interop import hf_names
 from earful.interop.foreign import ForeignModel, Weights, require
@@ -34,6 +34,10 @@ def download(name: str) -> Path:
     def fetch(file: str) -> Path | None:
         try:
             return Path(hub.hf_hub_download(name, file))
+        except hub.errors.LocalEntryNotFoundError:  # The hub did not answer, and the cache lacks the file.
+            if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(name, file) is not None:
+                return None  # The cache is all that there is, or it remembers that the hub has none.
+            raise
         except hub.errors.EntryNotFoundError:
             return None
 
@@ -50,7 +54,10 @@ def download(name: str) -> Path:
         raise
     except Exception as error:  # The hub's errors have no common class.
         cause = " ".join(str(error).split())[:200]
-        raise UserError(f"it is no file or folder, and the hub did not give it ({cause}).") from error
+        raise UserError(
+            f"it is no file or folder, and the hub did not give it ({cause}). Check the name, "
+            "and try again. To use only what is in the hub's cache, set HF_HUB_OFFLINE=1."
+        ) from error
     return config.parent
 
 
@@ -87,7 +94,7 @@ def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
+        return dict(parse_json(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise UserError(f"its {path.name} is damaged ({error}).") from error
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from earful.errors import explain
-from earful.experiment.checkpoint import DamagedCheckpoint
+from earful.experiment.checkpoint import DamagedCheckpoint, unless_damaged
 
 _NEEDED_FOR_TENSORS = {
     ("collections", "OrderedDict"): OrderedDict,
@@ -55,14 +54,13 @@ def read_pickle(path: Path) -> dict[str, Any]:
         Unpickler=_Unpickler,
         load=lambda file, **options: _Unpickler(file, **options).load(),
     )
-    try:
-        if _bypasses_the_unpickler(path):
-            raise ValueError("not a file of torch.save")
-        content = torch.load(path, "cpu", restricted, weights_only=False)
-    except Exception as error:  # Damage can surface as nearly any error.
-        if explain(error):
-            raise
-        raise DamagedCheckpoint(path) from error
+
+    def load() -> object:
+        return (
+            None if _bypasses_the_unpickler(path) else torch.load(path, "cpu", restricted, weights_only=False)
+        )
+
+    content = unless_damaged(path, load)
     if not isinstance(content, dict):
         raise DamagedCheckpoint(path)
     return content

@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import shutil
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,10 @@ from sklearn.cluster import MiniBatchKMeans
 from torch import Tensor
 from tqdm import tqdm
 
-from earful import atomic
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import CutTable
-from earful.data.labels import write_labels
+from earful.data.label_folder import UNFINISHED, write_labels
+from earful.disk import atomic
 from earful.errors import UserError
 from earful.labeling.features import Features
 from earful.runtime.world import World
@@ -36,23 +38,24 @@ class Clustering:
     world: World
 
     @property
-    def _scratch(self) -> Path:
+    def scratch(self) -> Path:
         """Named after the inputs, so that work on other inputs is never taken up."""
-        return self.folder / f".unfinished-{hashlib.sha256(json.dumps(self.info).encode()).hexdigest()[:16]}"
+        return self.folder / f"{UNFINISHED}{hashlib.sha256(json.dumps(self.info).encode()).hexdigest()[:16]}"
 
-    def run(self, train: CutTable, cuts: CutTable) -> None:
-        world, centroid_file = self.world, self._scratch / "centroids.npz"
-        if world.is_main and not centroid_file.exists():
-            self._scratch.mkdir(parents=True, exist_ok=True)
-            _save(centroid_file, centroids=self._fit(train))
+    def run(self, train: CutTable, cuts: CutTable, known: np.ndarray | None = None) -> None:
+        """With `known` centroids, nothing is fitted."""
+        world, centroid_file = self.world, self.scratch / "centroids.npz"
+        if world.is_main and not _is_whole(centroid_file):
+            self.scratch.mkdir(parents=True, exist_ok=True)
+            _save(centroid_file, centroids=self._fit(train) if known is None else known)
         world.sum(0)
         centroids = torch.from_numpy(np.load(centroid_file)["centroids"])
         count = min(len(cuts), max(_FEWEST_SHARDS, round(cuts.seconds / 3600)))
         shards = {
-            self._scratch / f"{n}.npz": rows
+            self.scratch / f"{n}.npz": rows
             for n, rows in enumerate(np.array_split(np.arange(len(cuts)), count))
         }
-        missing = world.gather([path for path in shards if not path.exists()])[0]
+        missing = world.gather([path for path in shards if world.is_main and not _is_whole(path)])[0]
         if len(missing) < count:
             logger.info("Resuming: %d of %d shards are labelled.", count - len(missing), count)
         mine = missing[world.rank :: world.size]
@@ -65,8 +68,9 @@ class Clustering:
         world.sum(0)
         if world.is_main:
             stream = (labels for path in shards for labels in _load_shard(path))
-            write_labels(self.folder, zip(cuts.ids, stream, strict=True), self.info, centroids.numpy())
-            for scratch in self.folder.glob(".unfinished-*"):
+            labelled = zip(cuts.ids, stream, strict=True)
+            write_labels(self.folder, labelled, self.info, centroids.numpy(), cuts.numbers("audio_key"))
+            for scratch in self.folder.glob(f"{UNFINISHED}*"):
                 shutil.rmtree(scratch)
 
     def _fit(self, train: CutTable) -> np.ndarray:
@@ -107,6 +111,12 @@ def nearest(centroids: Tensor, frames: Tensor) -> np.ndarray:
 def _save(path: Path, **arrays: Any) -> None:
     with atomic.replacing(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(FileNotFoundError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.testzip() is None
+    return False
 
 
 def _load_shard(path: Path) -> list[np.ndarray]:

@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
-from earful import atomic
 from earful.audio.inspection import clips_of
 from earful.audio.reading import Clip
 from earful.config import Settings, setting
 from earful.data.cuts import read_cuts
-from earful.data.labels import read_centroids, read_labels
+from earful.data.label_folder import read_centroids, read_info
+from earful.disk.ownership import OwnFiles
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import nearest
 from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
 from earful.runtime.world import Place, join
+from earful.text.cells import tab_separated
 
 logger = logging.getLogger(__name__)
+
+_CLUSTERS = "clusters.txt"
 
 
 @dataclass(frozen=True)
@@ -60,18 +62,18 @@ def extract(paths: list[str], config: ExtractConfig, inference: InferenceConfig)
 
 def _write(clips: dict[str, Clip], features: Features, centroids: torch.Tensor | None, folder: Path) -> None:
     ids = sorted(clips, key=lambda id: -clips[id].samples)  # Like lengths share a batch.
+    files = OwnFiles(folder, "--out-dir")
+    files.check([_file_name(id) for id in ids] if centroids is None else [_CLUSTERS])
     stream = tqdm(
         features.extract(map(clips.__getitem__, ids)), "Extracting", len(ids), disable=None, leave=False
     )
-    folder.mkdir(parents=True, exist_ok=True)
     if centroids is None:
         for id, frames in zip(ids, stream, strict=True):
-            with atomic.replacing(folder / _file_name(id)) as scratch, scratch.open("wb") as file:
-                np.save(file, frames.cpu().numpy())
+            files.write({_file_name(id): frames.cpu().numpy()})
     else:
         labels = {id: nearest(centroids, frames) for id, frames in zip(ids, stream, strict=True)}
-        lines = (f"{id}\t{' '.join(map(str, labels[id].tolist()))}\n" for id in clips)
-        atomic.write_text(folder / "clusters.txt", "".join(lines))
+        lines = (tab_separated(id, " ".join(map(str, labels[id].tolist()))) + "\n" for id in clips)
+        files.write({_CLUSTERS: "".join(lines)})
     kind = "features" if centroids is None else "cluster ids"
     logger.info("Wrote the %s of %d clips, at %d Hz, to %s.", kind, len(clips), features.rate, folder)
 
@@ -81,7 +83,7 @@ def _file_name(id: str) -> str:
 
 
 def _features(config: ExtractConfig, inference: InferenceConfig) -> Features:
-    source = read_labels(config.label_dir).info["source"] if config.label_dir else {}
+    source = read_info(config.label_dir)["source"] if config.label_dir else {}
     normalize = source.get("normalize_features", False)
     if source.get("features") == "mfcc":
         lacking = f"the clusters of a model, and {config.label_dir} clusters MFCC"

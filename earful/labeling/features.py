@@ -1,6 +1,5 @@
 """The features that are clustered: MFCC, or a layer of a trained model."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from earful.audio.reading import Clip
 from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
 from earful.build.model import load_backbone
 from earful.errors import UserError
+from earful.experiment.checkpoint import weights_identity
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
 from earful.layers.padding import standardise_over_time
@@ -85,10 +85,8 @@ def model_features(
         raise UserError(f"--layer {layer} is beyond the {layers} layers or stacks of {checkpoint}.")
     if layer and layer < 0:
         layer += layers + 1
-    digest = hashlib.sha256()
-    for weight in backbone.state_dict().values():
-        digest.update(weight.numpy().tobytes())
-    source = _source("model", normalize) | {"layer": layer, "weights": digest.hexdigest()[:16]}
+    weights = weights_identity(backbone.state_dict().values())
+    source = _source("model", normalize) | {"layer": layer, "weights": weights}
     inference = Inference(backbone, config, device, _CHUNK_SECONDS, layer, place or Place())
 
     def extract(clips: Iterable[Clip]) -> Iterator[Tensor]:

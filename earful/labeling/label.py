@@ -1,23 +1,35 @@
 """`earful label`: make or import the labels of a manifest folder."""
 
-import hashlib
 import logging
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from earful import atomic
 from earful.config import Settings, setting
 from earful.data.cuts import CutTable, read_cuts
-from earful.data.labels import MOST_CLUSTERS, read_labels, write_labels
+from earful.data.label_folder import (
+    FILES,
+    INFO,
+    BadLabels,
+    own_files,
+    read_centroids,
+    read_labels,
+    refresh,
+    stored_info,
+    write_labels,
+)
+from earful.data.labels import MOST_CLUSTERS
 from earful.data.manifest import find_manifests
+from earful.disk import atomic, locks
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.labeling.clustering import Clustering
 from earful.labeling.fairseq_labels import read_fairseq_labels
-from earful.labeling.features import mfcc_features, model_features, refuse_model_flags
-from earful.labeling.phones import phone_scores, read_ctm
+from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
+from earful.labeling.fingerprint import audio_fingerprint, fingerprint_by_time
+from earful.labeling.phones import Alignments, phone_scores, read_ctm
 from earful.runtime.launch import launch
 from earful.runtime.world import Place, World, join, leave
 
@@ -78,7 +90,7 @@ class LabelConfig(Settings):
 def label(config: LabelConfig, inference: InferenceConfig) -> None:
     if not config.checkpoint:
         refuse_model_flags(inference, "--checkpoint")
-    info = _stored_info(config.label_dir)
+    info = stored_info(config.label_dir)
     there = info.get("source", {}).get("features")
     if "label_dir" not in config.typed and there not in (None, config.feature_kind):
         raise UserError(
@@ -87,13 +99,6 @@ def label(config: LabelConfig, inference: InferenceConfig) -> None:
     if there == config.feature_kind and not config.from_fairseq:  # A run may depend on how those were made.
         config = config.with_defaults({"num_clusters": info["num_clusters"], **info["source"]})
     launch(partial(_run_rank, config, inference), config.world_size, None)
-
-
-def _stored_info(folder: Path) -> dict[str, Any]:
-    try:
-        return read_labels(folder).info
-    except UserError:
-        return {}
 
 
 def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> None:
@@ -108,73 +113,79 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
         raise UserError(f"No id in {config.phones} is that of a cut, such as {cuts.ids[0]}. Check the file.")
     # The others wait while one rank fits k-means.
     world = join(place, inference.device if config.checkpoint else "cpu").patient()
+    lock = locks.exclusive(config.label_dir / ".label.lock", "`earful label`", "--label-dir")
     if config.from_fairseq:
-        _import(config, cuts, train)
+        store = read_fairseq_labels(config.from_fairseq, cuts, config.label_rate, config.num_clusters)
+        cuts = cuts.take(store.covers(cuts))
+        store.check_usable(train, cuts)
     else:
-        _cluster(config, inference, cuts, train, place, world)
-    if alignments is not None and world.is_main:
-        store = read_labels(config.label_dir)
-        scores = phone_scores(store, alignments)
-        atomic.write_json(config.label_dir / "info.json", store.info | scores)
-        logger.info(
-            "PNMI %(pnmi).3f and phone purity %(phone_purity).3f, on %(aligned_cuts)d aligned cuts.", scores
-        )
+        features = _features(config, inference, place, world)
+    with lock if world.is_main else nullcontext():
+        if config.from_fairseq:
+            labelled = ((cut_id, store[cut_id]) for cut_id in cuts.ids)
+            write_labels(config.label_dir, labelled, store.info, audio_keys=cuts.numbers("audio_key"))
+            _announce(config.label_dir, store.info, cuts)
+        else:
+            _cluster(config, features, cuts, train, place, world)
+        if alignments is not None and world.is_main:
+            _score(config.label_dir, alignments)
     leave(world)
 
 
-def _import(config: LabelConfig, cuts: CutTable, train: CutTable) -> None:
-    store = read_fairseq_labels(config.from_fairseq, cuts, config.label_rate, config.num_clusters)
-    labelled = cuts.take(store.covers(cuts))
-    store.check_usable(train, labelled)
-    write_labels(config.label_dir, ((cut_id, store[cut_id]) for cut_id in labelled.ids), store.info)
-    _announce(config.label_dir, store.info, labelled)
+def _features(config: LabelConfig, inference: InferenceConfig, place: Place, world: World) -> Features:
+    if not config.checkpoint:
+        workers = place.readers() if config.num_workers is None else config.num_workers
+        return mfcc_features(workers, config.normalize_features)
+    return model_features(
+        config.checkpoint, config.layer or "middle", inference, world.device, config.normalize_features, place
+    )
 
 
 def _cluster(
-    config: LabelConfig,
-    inference: InferenceConfig,
-    cuts: CutTable,
-    train: CutTable,
-    place: Place,
-    world: World,
+    config: LabelConfig, features: Features, cuts: CutTable, train: CutTable, place: Place, world: World
 ) -> None:
-    if config.checkpoint:
-        features = model_features(
-            config.checkpoint,
-            config.layer or "middle",
-            inference,
-            world.device,
-            config.normalize_features,
-            place,
-        )
+    folder = config.label_dir
+
+    def clustering(audio: str) -> Clustering:
+        source = {"cuts": cuts.identity(), "audio": audio, "fitted_on": train.identity()}
+        info = {
+            "num_clusters": config.num_clusters or (500 if config.checkpoint else 100),
+            "label_rate": features.rate,
+            "source": features.source | source | {"fit_duration": config.fit_duration, "seed": config.seed},
+        }
+        return Clustering(features, folder, info, world)
+
+    audio = audio_fingerprint(cuts, folder / ".audio-fingerprint", place.readers()) if world.is_main else ""
+    job, centroids, done = clustering(world.gather(audio)[0]), None, False
+    if world.is_main:
+        stored, former = stored_info(folder), clustering(fingerprint_by_time(cuts))
+        if any(each.info.items() <= stored.items() for each in (job, former)):
+            with suppress(BadLabels):  # From the same centroids, damaged labels come out as they were.
+                centroids = read_centroids(folder)
+                done = bool(read_labels(folder))
+        if done:
+            refresh(folder, job.info, cuts.numbers("audio_key"))
+        else:
+            own_files(folder).check(FILES)
+            if former.scratch.is_dir() and not job.scratch.exists():
+                former.scratch.rename(job.scratch)
+    if world.gather(done)[0]:
+        logger.info("The labels in %s are up to date.", folder)
     else:
-        workers = place.readers() if config.num_workers is None else config.num_workers
-        features = mfcc_features(workers, config.normalize_features)
-    source = features.source | {
-        "cuts": cuts.identity(),
-        "audio": world.gather(world.is_main and _audio_fingerprint(cuts))[0],
-        "fitted_on": train.identity(),
-        "fit_duration": config.fit_duration,
-        "seed": config.seed,
-    }
-    clusters = config.num_clusters or (500 if config.checkpoint else 100)
-    info = {"num_clusters": clusters, "label_rate": features.rate, "source": source}
-    if world.gather(info.items() <= _stored_info(config.label_dir).items())[0]:
-        logger.info("The labels in %s are up to date.", config.label_dir)
-    else:
-        Clustering(features, config.label_dir, info, world).run(train, cuts)
-        _announce(config.label_dir, info, cuts)
+        job.run(train, cuts, centroids)
+        _announce(folder, job.info, cuts)
+
+
+def _score(folder: Path, alignments: Alignments) -> None:
+    store = read_labels(folder)
+    scores = phone_scores(store, alignments)
+    atomic.write(folder / INFO, store.info | scores)
+    logger.info(
+        "PNMI %(pnmi).3f and phone purity %(phone_purity).3f, on %(aligned_cuts)d aligned cuts.", scores
+    )
 
 
 def _announce(folder: Path, info: dict[str, Any], cuts: CutTable) -> None:
     logger.info(
         f"{folder}: {info['num_clusters']} clusters at {info['label_rate']:g} Hz, for {cuts.describe()}."
     )
-
-
-def _audio_fingerprint(cuts: CutTable) -> str:
-    digest = hashlib.sha256()
-    for path in map(Path, cuts.paths):
-        status = path.stat() if path.exists() else None
-        digest.update(ascii(status and (status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:16]

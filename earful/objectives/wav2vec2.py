@@ -64,6 +64,7 @@ class Wav2Vec2(MaskedPrediction):
         when("small", final_dim=128, latent_vars=64, num_negatives=50, latent_temp=(2.0, 0.5, 0.9995)),
         when("base transformer", update_duration=64 * 87.5),
         when("large", final_dim=768, latent_temp=(2.0, 0.1, 0.999995), conv_bias=True, feature_penalty=0.0),
+        when("large", max_sample_size=320_000),
         when("large", max_duration=75.0, update_duration=128 * 75.0, lr=5e-3, total_updates=1_000_000),
     )
 

@@ -1,6 +1,7 @@
 """Decoding a file once, so that a bad one is found now and not days into training."""
 
 import math
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from earful.audio.inspection import AudioFacts, Loudness, inspect_audio
 from earful.audio.reading import UnreadableAudio
 from earful.batch import SAMPLE_RATE
 from earful.data.splits import SHORTEST_CLIP
+from earful.disk import atomic
 from earful.prepare.corpus import Utterance
 from earful.prepare.pieces import LONGEST_UNCUT, SILENCE, cut_at_pauses
 
@@ -47,14 +49,26 @@ def audit(utterances: Sequence[Utterance], copy: Path) -> Audited:
 
 def _inspect_output(command: str, copy: Path, channel: int) -> tuple[AudioFacts, Loudness]:
     copy.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(prefix=".", dir=copy.parent) as output:
-        shell = ["bash", "-o", "pipefail", "-c", command]
-        done = subprocess.run(shell, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE)
-        if done.returncode:
-            said = " ".join(done.stderr.decode(errors="replace").split())[-200:]
-            raise UnreadableAudio(f"its command failed ({said or done.returncode})")
-        facts, loudness = inspect_audio(output.name, copy, channel, must_copy=True)
+    output = copy.with_name(f".{copy.name}.output")
+    try:
+        _run(command, output)
+        facts, loudness = inspect_audio(str(output), copy, channel, must_copy=True)
+    finally:
+        output.unlink(missing_ok=True)
     return replace(facts, repairs=(), lost_end=False), loudness  # A header in a pipe cannot know the length.
+
+
+def _run(command: str, output: Path) -> None:
+    """Through a pipe, so that a full disk is not taken for the command's failure."""
+    shell, pipe = ["bash", "-o", "pipefail", "-c", command], subprocess.PIPE
+    with atomic.naming(output.parent), output.open("wb") as file, tempfile.TemporaryFile() as errors:
+        with subprocess.Popen(shell, stdin=subprocess.DEVNULL, stdout=pipe, stderr=errors) as process:
+            assert process.stdout
+            shutil.copyfileobj(process.stdout, file)
+        if process.returncode:
+            errors.seek(0)
+            said = " ".join(errors.read().decode(errors="replace").split())[-200:]
+            raise UnreadableAudio(f"its command failed ({said or process.returncode})")
 
 
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:

@@ -10,14 +10,18 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from earful import atomic
 from earful.audio.inspection import AudioFacts
+from earful.disk import atomic
+from earful.disk.identity import file_digest
+from earful.disk.json_lines import read_lines
 from earful.prepare.audit import Audited, Verdict, audit
+from earful.prepare.copies import settle
 from earful.prepare.corpus import Utterance
 from earful.runtime.prefetch import prefetch
 
@@ -43,23 +47,28 @@ class Auditor:
         self.jobs = {_key(group): group for group in by_file.values()}
 
     def run(self, workers: int) -> list[Finding]:
-        results = dict(self._earlier_results())
-        atomic.write_text(self._journal, "".join(_line(*entry) for entry in results.items()))
+        earlier = list(self._earlier_lines())
+        atomic.write(self._journal, "".join(json.dumps(line) + "\n" for line in earlier))
+        results = {
+            key: Audited(AudioFacts(*facts), [Verdict(*verdict) for verdict in verdicts])
+            for key, facts, verdicts, _ in earlier
+        }
         todo = [key for key in self.jobs if key not in results]
         if results:
             logger.info(
                 f"{len(results):,} of {len(self.jobs):,} files are unchanged since they were checked."
             )
-        fresh = prefetch(lambda key: audit(self.jobs[key], self._copies / f"{key}.flac"), todo, workers, 256)
+        fresh = prefetch(self._audit, todo, workers, 256)
         bar, said = (
             tqdm(fresh, "Checking", len(todo), unit="file", disable=None, leave=False),
             time.monotonic(),
         )
-        with self._journal.open("a", buffering=1) as journal:
+        with atomic.naming(self._journal), self._journal.open("a", buffering=1) as journal:
             for key, result in zip(todo, bar, strict=True):
                 results[key] = result
                 if result.facts:  # A failure to read may pass, so it is tried again.
-                    journal.write(_line(key, result))
+                    digest = self._copy_digest(key, result.facts.path)
+                    journal.write(json.dumps([key, astuple(result.facts), result.verdicts, digest]) + "\n")
                 if not sys.stderr.isatty() and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
                     logger.info(f"Checked {len(results):,} of {len(self.jobs):,} files.")
                     said = time.monotonic()
@@ -69,22 +78,25 @@ class Auditor:
             for utterance, verdict in zip(group, results[key].verdicts, strict=True)
         ]
 
-    def _earlier_results(self) -> Iterator[tuple[str, Audited]]:
-        with suppress(FileNotFoundError), self._journal.open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError, TypeError):  # A killed run leaves half a line.
-                    key, facts, verdicts = json.loads(line)
-                    expected = (
-                        (self.jobs[key][0].path, str(self._copies / f"{key}.flac"))
-                        if key in self.jobs
-                        else ()
-                    )
-                    if facts[0] in expected and Path(facts[0]).exists():
-                        yield key, Audited(AudioFacts(*facts), [Verdict(*verdict) for verdict in verdicts])
+    def _audit(self, key: str) -> Audited:
+        # Commit e242c7c named a copy after its key. Manifests have that name, so it stays.
+        former, hidden = self._copies / f"{key}.flac", self._copies / f".{key}.flac"
+        result = audit(self.jobs[key], former if former.exists() else hidden)
+        if result.facts and result.facts.path == str(hidden):
+            return replace(result, facts=replace(result.facts, path=str(settle(hidden))))
+        return result
 
+    def _copy_digest(self, key: str, path: str) -> str | None:
+        return None if path == self.jobs[key][0].path else file_digest(path) or "gone"
 
-def _line(key: str, result: Audited) -> str:
-    return json.dumps([key, result.facts and astuple(result.facts), result.verdicts]) + "\n"
+    def _earlier_lines(self) -> Iterator[list[Any]]:
+        for line in read_lines(self._journal):
+            with suppress(ValueError, TypeError, LookupError):
+                key, facts, verdicts, digest = line
+                path = AudioFacts(*facts).path
+                here = path == self.jobs[key][0].path or Path(path).parent == self._copies
+                if here and len(verdicts) == len(self.jobs[key]) and self._copy_digest(key, path) == digest:
+                    yield line
 
 
 def _key(group: list[Utterance]) -> str:

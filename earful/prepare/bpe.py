@@ -1,19 +1,22 @@
 """`earful bpe`: a sentencepiece model of the training transcripts."""
 
-import hashlib
 import io
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import sentencepiece
 
-from earful import atomic
 from earful.config import Settings, setting
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
+from earful.disk import atomic
+from earful.disk.identity import digest_of, file_digest
+from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError
 from earful.text.normalisation import normalise
+from earful.text.vocabulary import Vocabulary, earlier_bpe_model
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +37,11 @@ def train_bpe(config: BpeConfig) -> None:
         raise UserError(f"{config.manifest_dir} has no training transcripts. Prepare a corpus that has some.")
     if (needed := len(set("".join(texts)) | {" "}) + 1) > config.vocab_size:
         raise UserError(f"The characters alone need {needed} pieces. Raise --vocab-size.")
-    inputs = hashlib.sha256("\n".join([str(config.vocab_size), *texts]).encode()).hexdigest()
-    stamp = config.bpe_model.with_name(config.bpe_model.name + ".inputs")
-    if config.bpe_model.exists() and not stamp.exists():
-        raise UserError(f"{config.bpe_model} was not written by Earful. Choose another --bpe-model.")
-    if config.bpe_model.exists() and stamp.read_text() == inputs:
-        logger.info("%s is up to date.", config.bpe_model)
+    path = config.bpe_model
+    inputs, stamp = digest_of([config.vocab_size, *texts]), path.with_name(f"{path.name}.inputs")
+    refuse_foreign(path, "--bpe-model", lambda _: stamp.exists())
+    if stamp.exists() and stamp.read_bytes() == digest_of([inputs, file_digest(path)]).encode():
+        logger.info("%s is up to date.", path)
         return
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -55,9 +57,19 @@ def train_bpe(config: BpeConfig) -> None:
         eos_id=-1,
         minloglevel=2,
     )
-    config.bpe_model.parent.mkdir(parents=True, exist_ok=True)
-    atomic.write_text(stamp, "")
-    with atomic.replacing(config.bpe_model) as scratch:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stamp.touch()
+    with atomic.replacing(path) as scratch:
         scratch.write_bytes(model.getvalue())
-    atomic.write_text(stamp, inputs)
-    logger.info("Wrote %s.", config.bpe_model)
+        if file_digest(path) not in (None, file_digest(scratch)):
+            _keep(path)
+    atomic.write(stamp, digest_of([inputs, file_digest(path)]))
+    logger.info("Wrote %s.", path)
+
+
+def _keep(path: Path) -> None:
+    with suppress(UserError):  # No run can use a damaged one.
+        kept = earlier_bpe_model(path, Vocabulary.of_bpe_model(path).identity)
+        kept.parent.mkdir(exist_ok=True)
+        atomic.link(path, kept)
+        logger.info("The model that was there is kept as %s, for runs that began with it.", kept)

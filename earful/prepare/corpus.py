@@ -1,5 +1,6 @@
 """What a source is read into, before its audio is checked."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -73,9 +74,12 @@ def name_and_split(source: Path) -> tuple[str, str]:
 
 
 def ids_of_files(paths: Collection[str], root: Path) -> dict[str, str]:
-    """A file's id is its stem, or its relative path where stems repeat."""
+    """A file's id is its stem. Where stems repeat, it is its path from `root` or, outside that, from the top
+    of those files: no id depends on where the corpus lies.
+    """
     stems = {path: Path(path).stem for path in paths}
     counts = Counter(stems.values())
-    return {
-        path: stem if counts[stem] == 1 else path.removeprefix(f"{root}/") for path, stem in stems.items()
-    }
+    ids = {path: stem if counts[stem] == 1 else path.removeprefix(f"{root}/") for path, stem in stems.items()}
+    outside = [path for path, id in ids.items() if id.startswith("/")]
+    top = len(os.path.commonprefix(outside).rpartition("/")[0]) + 1  # noqa: RUF071  pathlib is slow.
+    return ids | {path: path[top:] for path in outside}

@@ -1,17 +1,24 @@
-"""Fetching the OpenSLR archives: resumable, checksummed, and unpacked once."""
+"""Fetching the OpenSLR archives: resumable, checksummed, and deleted once they are unpacked."""
 
 import hashlib
 import http.client
 import logging
+import re
 import shutil
+import ssl
 import tarfile
 import urllib.error
 import urllib.request
-from pathlib import Path
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
+import tenacity
 from tqdm import tqdm
 
-from earful.errors import UserError
+from earful.disk import atomic, locks
+from earful.disk.space import shortage
+from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +39,17 @@ DOWNLOADS = {
         ),
     ),
 }
-_ATTEMPTS = 5
+_ATTEMPTS = 6  # In a row without a new byte, over half a minute.
 _TIMEOUT_SECONDS = 60
-_NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
+_NETWORK_ERRORS = (
+    urllib.error.URLError,
+    http.client.HTTPException,
+    ConnectionError,
+    TimeoutError,
+    ssl.SSLError,
+)
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)?")
+_UNPACKED = 1.05  # Times an archive's size: FLAC does not compress.
 
 
 def download_corpus(name: str, folder: Path, mirror: str) -> list[Path]:
@@ -42,85 +57,159 @@ def download_corpus(name: str, folder: Path, mirror: str) -> list[Path]:
     resource, names = DOWNLOADS[name]
     base = f"{mirror.rstrip('/')}/{resource}"
     splits = [folder / "LibriSpeech" / split for split in names]
-    if missing := [split for split in splits if not split.is_dir()]:
-        splits[0].parent.mkdir(parents=True, exist_ok=True)
-        checksums = _read_checksums(f"{base}/md5sum.txt", folder / f"{name}.md5sum.txt")
-        for split in missing:
-            archive = folder / f"{split.name}.tar.gz"
-            if not archive.exists():
-                _fetch(f"{base}/{archive.name}", archive)
-            _verify(archive, checksums.get(archive.name))
-            _unpack(archive, split)
+    if missing := {folder / f"{split.name}.tar.gz": split for split in splits if not split.is_dir()}:
+        with locks.exclusive(folder / ".download.lock", "`earful prepare`", "--download-dir"):
+            splits[0].parent.mkdir(exist_ok=True)
+            checksums = _read_checksums(f"{base}/md5sum.txt", folder / f"{name}.md5sum.txt", missing)
+            sizes = [_size(archive) or _announced_size(f"{base}/{archive.name}") for archive in missing]
+            _require_space(folder, _UNPACKED * sum(sizes) + max(sizes) - sum(map(_size, map(_ours, missing))))
+            for archive, split in missing.items():
+                _install(f"{base}/{archive.name}", archive, checksums[archive.name], split)
     return splits
 
 
-def _read_checksums(url: str, path: Path) -> dict[str, str]:
+def _install(url: str, archive: Path, checksum: str, split: Path) -> None:
+    """An archive under its plain name was put there by someone else, and is left as it is."""
+    path = archive if archive.exists() else _fetch(url, _ours(archive))
+    with atomic.naming(path), path.open("rb") as file:
+        intact = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == checksum
+    if intact:
+        _unpack(path, split)
+    _ours(archive).unlink(missing_ok=True)
+    if not intact:
+        remedy = f"Move {archive} away, and run" if path == archive else "It is discarded. Run"
+        raise UserError(f"{archive.name} has the wrong checksum. {remedy} the command again.")
+
+
+def _ours(archive: Path) -> Path:
+    return archive.with_name(archive.name + ".part")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _announced_size(url: str) -> int:
+    """0 if the server does not tell."""
+    with (
+        suppress(*_NETWORK_ERRORS, ValueError),
+        urllib.request.urlopen(
+            urllib.request.Request(url, method="HEAD"), timeout=_TIMEOUT_SECONDS
+        ) as answer,
+    ):
+        return int(answer.headers["Content-Length"] or 0)
+    return 0
+
+
+def _require_space(folder: Path, size: float) -> None:
+    if lack := shortage([(folder, size)]):
+        raise UserError(
+            f"The download needs {lack}. Free some space, or name another disk with --download-dir."
+        )
+
+
+def _read_checksums(url: str, path: Path, archives: Collection[Path]) -> dict[str, str]:
     if not path.exists():
-        _fetch(url, path)
+        _ours(path).unlink(missing_ok=True)
+        _fetch(url, _ours(path)).replace(path)
     lines = [line.split() for line in path.read_text(errors="replace").splitlines()]
     checksums = {Path(words[1].lstrip("*")).name: words[0].lower() for words in lines if len(words) == 2}
-    if not any(name.endswith(".tar.gz") for name in checksums):
+    if unlisted := [archive.name for archive in archives if archive.name not in checksums]:
         path.unlink()
-        raise UserError(f"{url} is not a list of checksums. Name another server with --mirror.")
+        raise UserError(f"{url} has no checksum for {some_of(unlisted)}. Name another server with --mirror.")
     return checksums
 
 
-def _fetch(url: str, path: Path) -> None:
-    unfinished = path.with_name(path.name + ".part")
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            _append_rest(url, unfinished)
-            break
-        except _NETWORK_ERRORS as error:
-            if attempt == _ATTEMPTS or isinstance(error, urllib.error.URLError):  # Refused, not cut off.
-                raise UserError(
-                    f"Could not download {url}: {getattr(error, 'reason', error)}. Run the command again to "
-                    "resume, name another server with --mirror, or give the path of a copy that you have."
-                ) from error
-            logger.warning("The download of %s broke off. Resuming.", path.name)
-    unfinished.replace(path)
+def _fetch(url: str, path: Path) -> Path:
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        wait=tenacity.wait_exponential(),
+        before_sleep=lambda state: logger.warning("%s is not answering well. Trying again.", url),
+        reraise=True,
+    )
+    try:
+        while not retrying(_append_more, url, path):
+            pass
+    except _NETWORK_ERRORS as error:
+        raise UserError(
+            f"Could not download {url}: {getattr(error, 'reason', error)}. Run the command again to resume, "
+            "name another server with --mirror, or give the path of a copy that you have."
+        ) from error
+    return path
 
 
-def _append_rest(url: str, path: Path) -> None:
-    have = path.stat().st_size if path.exists() else 0
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code in (408, 429)
+    if isinstance(error, urllib.error.URLError):  # Not an unknown host, or a bad certificate.
+        return isinstance(error.reason, ConnectionError | TimeoutError)
+    return isinstance(error, _NETWORK_ERRORS)
+
+
+def _append_more(url: str, path: Path) -> bool:
+    """Return whether the file is whole. It never shrinks, and a transfer that added to it is no failure."""
+    have = _size(path)
     request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
     try:
-        response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
-    except urllib.error.HTTPError as error:
-        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # Nothing is left. The checksum tells whether that is so.
-        raise
-    have = have if response.status == http.HTTPStatus.PARTIAL_CONTENT else 0
-    length = response.headers["Content-Length"]
-    total = have + int(length) if length else None
-    bar = tqdm(
-        desc=path.stem, total=total, initial=have, unit="B", unit_scale=True, disable=None, leave=False
-    )
-    with response, bar, path.open("ab" if have else "wb") as file:
-        while chunk := response.read1(2**20):
-            bar.update(file.write(chunk))
-    if total and path.stat().st_size < total:
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            place, total = _extent(response, have)
+            _require_space(path.parent, (1 + _UNPACKED) * (total or 0) - have)
+            bar = tqdm(
+                desc=path.stem,
+                total=total,
+                initial=have,
+                unit="B",
+                unit_scale=True,
+                disable=None,
+                leave=False,
+            )
+            with bar, path.open("ab") as file:
+                while chunk := response.read1(2**20):
+                    with atomic.naming(path):
+                        bar.update(file.write(chunk[max(0, have - place) :]))
+                        file.flush()
+                    place += len(chunk)
+    except _NETWORK_ERRORS as error:
+        if getattr(error, "code", None) == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return True  # Nothing is left. The checksum tells whether that is so.
+        if _size(path) == have:
+            raise
+        return False
+    if total is None:  # Only asking again tells.
+        return _size(path) == have
+    if _size(path) == have < total:
         raise ConnectionError("the server closed the connection early")
+    return _size(path) >= total
 
 
-def _verify(archive: Path, checksum: str | None) -> None:
-    if checksum is None:
-        raise UserError(f"The server's md5sum.txt does not list {archive.name}. Name another with --mirror.")
-    with archive.open("rb") as file:
-        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if found != checksum:
-        aside = archive.replace(archive.with_name(archive.name + ".damaged"))
-        raise UserError(f"{archive.name} has the wrong checksum, and is now {aside}. Run the command again.")
+def _extent(response: http.client.HTTPResponse, asked: int) -> tuple[int, int | None]:
+    """Where in the file the answer begins, and the size of the file if the server tells."""
+    if response.status != http.HTTPStatus.PARTIAL_CONTENT:
+        return 0, int(length) if (length := response.headers["Content-Length"]) else None
+    found = _CONTENT_RANGE.match(response.headers["Content-Range"] or "")
+    first, total = (int(found[1]), found[2]) if found else (asked, None)
+    if first > asked:
+        raise http.client.HTTPException("the server sent another part than it was asked for")
+    return first, int(total) if total else None
 
 
 def _unpack(archive: Path, split: Path) -> None:
-    logger.info("Unpacking %s.", archive)
+    """Takes only plain files below the split. `extractall` has no such filter before Python 3.11.4."""
+    logger.info("Unpacking %s.", split.name)
     scratch = archive.with_name(f".{split.name}.unpacking")
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with tarfile.open(archive, "r|gz") as members:
-            members.extractall(scratch, filter="data")
-        (scratch / "LibriSpeech" / split.name).rename(split)
+        with atomic.naming(split), tarfile.open(archive, "r|gz") as members:
+            for member in members:
+                parts = PurePosixPath(member.name).parts
+                if ".." in parts or not (member.isfile() or member.isdir()):
+                    raise tarfile.TarError(f"{member.name} is a link, or lies outside it")
+                if parts[:2] == ("LibriSpeech", split.name) and (content := members.extractfile(member)):
+                    (path := scratch.joinpath(*parts[2:])).parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb") as file:
+                        shutil.copyfileobj(content, file)
+        scratch.rename(split)
     except (tarfile.TarError, FileNotFoundError) as error:
         raise UserError(
             f"{archive} is not the archive of a LibriSpeech split ({error}). Delete it."

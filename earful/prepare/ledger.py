@@ -1,19 +1,25 @@
 """CORPUS.prepared.json: what Earful wrote into a manifest folder, and from which input."""
 
-import json
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from earful import atomic
+from earful.data.manifest import Cut, parse_cut, read_manifest
+from earful.disk import atomic
+from earful.disk.identity import digest_of, file_digest, stamp
+from earful.disk.json_lines import parse_json
+from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError
-from earful.prepare.summary import Notes, write_notes
+from earful.prepare.summary import Notes, check_notes, write_notes
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+SEPARATOR = ", "  # Between the sources of one corpus.
+TABLES = ("rejected.tsv", "repaired.tsv")
 _SUFFIX = ".prepared.json"
 
 
@@ -33,7 +39,7 @@ class Ledger:
         path = folder / f"{corpus}{_SUFFIX}"
         stored: dict[str, Any]
         try:
-            stored = json.loads(path.read_text()) if path.exists() else {"format_version": FORMAT_VERSION}
+            stored = parse_json(path.read_bytes()) if path.exists() else {"format_version": FORMAT_VERSION}
             if (version := stored.pop("format_version")) > FORMAT_VERSION:
                 raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
             if version == 1:
@@ -42,40 +48,84 @@ class Ledger:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Delete it and its corpus's manifests.") from error
 
+    @classmethod
+    def all_in(cls, folder: Path) -> list[Self]:
+        paths = sorted(folder.glob(f"[!.]*{_SUFFIX}"))
+        return [cls.of(folder, path.name.removesuffix(_SUFFIX)) for path in paths]
+
+    @property
+    def corpus(self) -> str:
+        return self.path.name.removesuffix(_SUFFIX)
+
+    @property
+    def journal(self) -> Path:
+        return self.path.with_name(f".{self.corpus}.audit.jsonl")
+
+    def lists(self, origin: str) -> bool:
+        return f"{SEPARATOR}{origin}{SEPARATOR}" in f"{SEPARATOR}{self.source}{SEPARATOR}"
+
+    def cuts(self) -> dict[str, list[Cut]]:
+        """By split. A manifest that is damaged gives what can be read of it."""
+        found: dict[str, list[Cut]] = {}
+        for name in self.manifests:
+            with suppress(UserError):
+                cuts = found.setdefault(name.partition("_cuts_")[2].removesuffix(".jsonl.gz"), [])
+                cuts.extend(read_manifest(self.path.with_name(name), parse_cut))
+        return found
+
     def is_current(self, inputs: str) -> bool:
-        files = [*(self.path.with_name(name) for name in self.manifests), *map(Path, self.copies)]
-        return self.inputs == inputs and all(path.exists() for path in files)
+        return self.inputs == self._state(inputs) and all(
+            (self.path.parent / name).exists() for name in TABLES
+        )
 
     def refuse_others_files(self, names: Collection[str]) -> None:
         for name in set(names).difference(self.manifests, self.from_earlier_sources):
-            if (path := self.path.with_name(name)).exists():
-                raise UserError(f"{path} was not written by Earful. Choose another --manifest-dir.")
+            refuse_foreign(self.path.with_name(name), "--manifest-dir")
+        for name in TABLES:
+            check_notes(self.path.with_name(name))
 
-    def claim(self, source: str, names: Collection[str]) -> None:
+    def claim(self, source: str, names: Collection[str], quietly: bool = False) -> None:
         """An interrupted run must know its own files, and must not pass as finished."""
         self.refuse_others_files(names)
         if self.source not in (None, source):
-            if replaced := sorted(set(names).intersection(self.manifests)):
+            if (replaced := sorted(set(names).intersection(self.manifests))) and not quietly:
                 logger.warning("Replacing %s, which came from %s.", ", ".join(replaced), self.source)
             self.from_earlier_sources, self.manifests = self.from_earlier_sources + self.manifests, []
         self.from_earlier_sources = [name for name in self.from_earlier_sources if name not in names]
         self.source, self.inputs, self.manifests = source, None, sorted({*self.manifests, *names})
         self.save()
 
-    def finish(self, inputs: str, names: Collection[str], copies: Collection[str]) -> None:
+    def finish(self, inputs: str | None, names: Collection[str], copies: Collection[str]) -> None:
+        """Without `inputs`, the next run looks again."""
         for name in set(self.manifests).difference(names):
             self.path.with_name(name).unlink(missing_ok=True)
-        self.inputs, self.manifests, self.copies = inputs, sorted(names), sorted(copies)
+        self.manifests, self.copies = sorted(names), sorted(copies)
+        self.inputs = inputs and self._state(inputs)
         self.save()
+
+    def retire(self) -> None:
+        """For a corpus that is now in the folder under another name."""
+        for path in (*map(self.path.with_name, self.manifests), self.journal):
+            path.unlink(missing_ok=True)
+        self.source, self.inputs, self.manifests, self.copies = None, None, [], []
+        self.rejected = self.repaired = ()
+        self.save()
+        if not self.from_earlier_sources:
+            self.path.unlink()
 
     def save(self) -> None:
         """Also rewrites the two tables, which cover all the corpora in the folder."""
-        fields = {name: value for name, value in vars(self).items() if name != "path"}
-        atomic.write_json(self.path, {"format_version": FORMAT_VERSION, **fields})
         folder = self.path.parent
-        ledgers = [
-            self.of(folder, path.name.removesuffix(_SUFFIX))
-            for path in sorted(folder.glob(f"[!.]*{_SUFFIX}"))
-        ]
-        write_notes(folder / "rejected.tsv", (note for ledger in ledgers for note in ledger.rejected))
-        write_notes(folder / "repaired.tsv", (note for ledger in ledgers for note in ledger.repaired))
+        ledgers = [other for other in self.all_in(folder) if other.path != self.path]
+        ledgers = sorted([*ledgers, self], key=lambda ledger: ledger.path)
+        write_notes(folder / TABLES[0], (note for ledger in ledgers for note in ledger.rejected))
+        write_notes(folder / TABLES[1], (note for ledger in ledgers for note in ledger.repaired))
+        fields = {name: value for name, value in vars(self).items() if name != "path"}
+        atomic.write(self.path, {"format_version": FORMAT_VERSION, **fields})
+
+    def _state(self, inputs: str) -> str:
+        """Covers what was written too, so that a damaged file is written again."""
+        manifests = (file_digest(self.path.with_name(name)) for name in self.manifests)
+        return digest_of(
+            [inputs, str(self.path.resolve()) if self.copies else "", *manifests, *map(stamp, self.copies)]
+        )

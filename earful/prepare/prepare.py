@@ -1,32 +1,47 @@
 """`earful prepare`: read the sources, check their audio, write their manifests."""
 
 import codecs
-import hashlib
 import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from earful.config import Settings, setting
-from earful.data.manifest import find_manifests, parse_cut, read_manifest
-from earful.errors import UserError
+from earful.data.manifest import READERS_LOCK, Cut, find_manifests, parse_cut, read_manifest
+from earful.disk import locks
+from earful.disk.identity import digest_of
+from earful.errors import PASSING_ERRORS, UserError
 from earful.prepare.auditor import Auditor, Finding
+from earful.prepare.copies import COPIES, is_copy, sweep
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
-from earful.prepare.ledger import Ledger
+from earful.prepare.ledger import SEPARATOR, Ledger
 from earful.prepare.librispeech import read_librispeech
-from earful.prepare.manifests import finetuning_subsets, pieces_by_split, write_manifest
+from earful.prepare.manifests import finetuning_subsets, write_manifests
+from earful.prepare.moves import NAMED, former_name, origin_of, require_same
+from earful.prepare.naming import by_split, pieces_of
 from earful.prepare.sample import unpack_sample
 from earful.prepare.sources import join, read_source
-from earful.prepare.summary import by_reason, describe_split, rejections, repairs, review_folder
+from earful.prepare.summary import (
+    by_reason,
+    describe_notes,
+    describe_split,
+    rejections,
+    repairs,
+    review_folder,
+)
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
 
-_NAMED = ("sample", *DOWNLOADS)
-_COPIES = "converted"
+# Reasons for a rejection that lie with the disk. The last is libsndfile's word for them.
+_PASSING = re.compile(
+    "|".join([*map(os.strerror, PASSING_ERRORS), "permission denied", "system error"]), re.I
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,9 @@ class PrepareConfig(Settings):
     num_workers: int | None = setting(None, "threads that decode; none: one per core, up to 16", at_least=1)
     download_dir: Path | None = setting(None, "for archives and their audio; none: MANIFEST_DIR/download")
     mirror: str | None = setting(None, f"a server in place of {DEFAULT_MIRROR}")
+    moved: bool = setting(
+        False, "the sources were prepared here before, from another place: refuse any other change"
+    )
 
     def check(self) -> None:
         try:
@@ -55,21 +73,21 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
     """All sources are read before any audio is, so that a mistake in the last one costs no hours."""
     if DOWNLOADS.keys().isdisjoint(sources):
         config.refuse(["mirror"], "a corpus to download")
-    if set(_NAMED).isdisjoint(sources):
+    if set(NAMED).isdisjoint(sources):
         config.refuse(["download_dir"], "a corpus to download")
     reader, by_name = TextReader(config.encoding), dict[str, dict[str, Corpus]]()
     for source in sources:
         corpus = _read(source, config, reader)
-        origin = source if source in _NAMED else str(Path(source).resolve())
-        by_name.setdefault(corpus.name, {})[origin] = corpus
+        by_name.setdefault(corpus.name, {})[origin_of(source)] = corpus
     reader.announce_guesses()
     if not reader.guessed:
         config.refuse(["encoding"], "a text file that is not Unicode")
     if not any(part.has_lists for parts in by_name.values() for part in parts.values()):
         config.refuse(["audio_root"], "a list that names the audio")
-    config.manifest_dir.mkdir(parents=True, exist_ok=True)
-    for name, parts in by_name.items():
-        _prepare_corpus(join(name, parts.values()), ", ".join(parts), config)
+    origins = [origin for parts in by_name.values() for origin in parts]
+    with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
+        for name, parts in by_name.items():
+            _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), origins, config)
     review_folder(config.manifest_dir, by_name)
 
 
@@ -83,13 +101,13 @@ def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
         return read_librispeech("librispeech", splits, reader)
     path = Path(source)
     if not (path.is_dir() or path.is_file()):
-        raise UserError(f"{source} does not exist. Give a folder or a list, or one of: {', '.join(_NAMED)}.")
+        raise UserError(f"{source} does not exist. Give a folder or a list, or one of: {', '.join(NAMED)}.")
     # A list that is a link, as in the hub's cache, still names audio beside the link.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     corpus = read_source(path, reader, config.audio_root)
     if path.is_dir():  # The manifests may be inside it.
-        copies = f"{config.manifest_dir.resolve() / _COPIES}/"
-        corpus.utterances = [each for each in corpus.utterances if not each.path.startswith(copies)]
+        root = config.manifest_dir.resolve()
+        corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
     if not corpus.utterances:
         raise UserError(
             f"{source} holds or names no audio file. Check it.{by_reason(list(corpus.rejected.items()))}"
@@ -103,51 +121,52 @@ def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
     return corpus
 
 
-def _prepare_corpus(corpus: Corpus, origin: str, config: PrepareConfig) -> None:
+def _prepare_corpus(corpus: Corpus, origin: str, origins: list[str], config: PrepareConfig) -> None:
     folder = config.manifest_dir
-    ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / _COPIES / corpus.name
-    auditor = Auditor(corpus.utterances, folder / f".{corpus.name}.audit.jsonl", copies)
-    if ledger.is_current(inputs := _fingerprint(corpus, auditor)):
+    ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / COPIES
+    auditor = Auditor(corpus.utterances, ledger.journal, copies / corpus.name)
+    if ledger.is_current(inputs := digest_of(chain([origin, corpus.rejected], auditor.jobs.items()))):
         logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
         return
 
     def name_of(split: str) -> str:
         return f"{corpus.name}_cuts_{split}.jsonl.gz"
 
-    ledger.refuse_others_files({name_of(utterance.split) for utterance in corpus.utterances})
+    names = {name_of(utterance.split) for utterance in corpus.utterances}
+    ledger.refuse_others_files(names)
+    (folder / READERS_LOCK).touch()
     findings = auditor.run(config.num_workers or min(16, os.cpu_count() or 1))
     ledger.rejected, ledger.repaired = [*corpus.rejected.items(), *rejections(findings)], repairs(findings)
     _require_enough(findings, ledger, origin, config.min_usable)
-    own = {*ledger.manifests, *(name_of(utterance.split) for utterance in corpus.utterances)}
-    splits = pieces_by_split(findings, _audio_by_id([m for m in find_manifests(folder) if m.name not in own]))
-    manifests = {name_of(split): pieces for split, pieces in (splits | finetuning_subsets(splits)).items()}
-    ledger.claim(origin, manifests)
-    for name, pieces in manifests.items():
-        write_manifest(folder / name, pieces)
-        describe_split(folder / name, pieces)
-    in_use = {
-        p.facts.path for pieces in splits.values() for p in pieces if p.facts.path.startswith(f"{copies}/")
-    }
-    ledger.finish(inputs, manifests, in_use)
-    if copies.is_dir() and not ledger.from_earlier_sources:
-        for path in copies.iterdir():
-            if str(path) not in in_use:
-                path.unlink()
+
+    pieces = pieces_of(findings)
+    former = former_name(ledger, pieces, origins, config.moved)
+    before, replaced = (former or ledger).cuts(), {*names, *ledger.manifests, *(former or ledger).manifests}
+    splits = by_split(pieces, before, {cut.id: cut for cut in _cuts_in(folder, without=replaced)})
+    splits |= finetuning_subsets(splits)
+    if config.moved:
+        require_same(before, splits, origin, folder)
+    manifests = {name_of(split): pieces for split, pieces in splits.items()}
+    ledger.claim(origin, manifests, quietly=config.moved)
+    changed = write_manifests(folder, manifests)
+    if former:
+        logger.info("%s is now %s, so its manifests are replaced.", former.source, origin)
+        former.retire()
+    in_use = {piece.facts.path for piece in pieces if piece.facts.path != piece.utterance.path}
+    may_pass = any(_PASSING.search(reason) for _, reason in ledger.rejected)
+    ledger.finish(None if may_pass else inputs, manifests, in_use)
+    if copies.is_dir():
+        named = in_use | {cut.path for cut in _cuts_in(folder, without=manifests)}
+        for each in filter(None, (ledger, former)):
+            sweep(copies / each.corpus, named)
+    if changed:
+        for name, pieces in manifests.items():
+            describe_split(folder / name, pieces)
+    else:
+        logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
     if in_use:
-        logger.info("%d files are read from converted copies, in %s.", len(in_use), copies)
-    for title, notes in (("Repaired", ledger.repaired), ("Rejected", ledger.rejected)):
-        where = f", listed in {folder / title.lower()}.tsv" * bool(notes)
-        logger.info(f"{title}: {len(notes):,}{where}{by_reason(notes)}")
-    if ledger.rejected:
-        logger.warning("%d entries are left out. %s says why.", len(ledger.rejected), folder / "rejected.tsv")
-
-
-def _fingerprint(corpus: Corpus, auditor: Auditor) -> str:
-    # The constant keeps ledgers of version 2 current. Those written without PyAV have True, and are redone.
-    digest = hashlib.sha256(ascii((corpus.rejected, False)).encode())
-    for job in auditor.jobs.items():
-        digest.update(ascii(job).encode())
-    return digest.hexdigest()
+        logger.info("%d files are read from converted copies, in %s.", len(in_use), copies / corpus.name)
+    describe_notes(folder, ledger.repaired, ledger.rejected)
 
 
 def _require_enough(findings: list[Finding], ledger: Ledger, origin: str, least: float) -> None:
@@ -166,11 +185,8 @@ def _require_enough(findings: list[Finding], ledger: Ledger, origin: str, least:
     )
 
 
-def _audio_by_id(manifests: list[Path]) -> dict[str, tuple[str, int, int]]:
-    audio: dict[str, tuple[str, int, int]] = {}
-    for manifest in manifests:
-        with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
-            audio |= {
-                cut.id: (cut.path, cut.start, cut.samples) for cut in read_manifest(manifest, parse_cut)
-            }
-    return audio
+def _cuts_in(folder: Path, without: Collection[str]) -> Iterator[Cut]:
+    for manifest in find_manifests(folder):
+        if manifest.name not in without:
+            with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
+                yield from read_manifest(manifest, parse_cut)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from earful import atomic
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.manifest import find_manifests
+from earful.disk import atomic
+from earful.disk.ownership import begins_with, refuse_foreign
 from earful.errors import UserError, some_of
 from earful.prepare.auditor import Finding
-from earful.prepare.manifests import Piece
+from earful.prepare.naming import Piece
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,14 @@ def describe_split(manifest: Path, pieces: list[Piece]) -> None:
     )
 
 
+def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
+    for title, notes in (("Repaired", repaired), ("Rejected", rejected)):
+        where = f", listed in {folder / title.lower()}.tsv" * bool(notes)
+        logger.info(f"{title}: {len(notes):,}{where}{by_reason(notes)}")
+    if rejected:
+        logger.warning("%d entries are left out. %s says why.", len(rejected), folder / "rejected.tsv")
+
+
 def review_folder(folder: Path, corpora: Collection[str]) -> None:
     """Training reads all of a folder's manifests, whoever wrote them and when."""
     train, held_out = (
@@ -66,6 +75,10 @@ def review_folder(folder: Path, corpora: Collection[str]) -> None:
             trained, tested = read_cuts(train), read_cuts(held_out)
             if shared := tested.ids[np.isin(tested.numbers("id_key"), trained.numbers("id_key"))]:
                 logger.warning("These dev or test cuts are in the training data too: %s.", some_of(shared))
+
+
+def check_notes(path: Path) -> None:
+    refuse_foreign(path, "--manifest-dir", begins_with("path\treason\n"))
 
 
 def write_notes(path: Path, notes: Iterable[Sequence[str]]) -> None:

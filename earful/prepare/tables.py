@@ -21,6 +21,9 @@ Row = tuple[int, dict[str, Any]]  # Its line, and its values by column name.
 
 _SEPARATORS = "\t,;|"
 _LINES_ABOVE_HEADER = 50
+_DECODER = json.JSONDecoder()
+_OPENING = re.compile(r"[^][, \t]")
+_STRING_OR_BRACE = re.compile(r'"(?:[^"\\]+|\\.)*+"?|[{}]')
 _AUDIO_NAME = re.compile(rf"\S({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([\"{_SEPARATORS}]|$)", re.I)
 
 
@@ -113,44 +116,67 @@ def _records(path: Path, lines: Iterator[Line], separator: str, width: int, suff
     def is_row(text: str) -> bool:
         return text.count(separator) >= width - 1 and (not suffixes or bool(_AUDIO_NAME.search(text)))
 
-    first, record = 0, ""
+    first, record, size = 0, list[str](), 0
     for number, line in lines:
         if not record and _is_comment(line) and line.count(separator) < max(1, width - 1):
             continue
-        if record and is_row(line) and is_row(record):
-            yield first, record
-            record = ""
-        elif len(record) > LONGEST_LINE:
+        if record and is_row(line) and is_row("\n".join(record)):
+            yield first, "\n".join(record)
+            record = []
+        elif record and size > LONGEST_LINE:
             raise UserError(f"{path}, line {first} opens a quote that is never closed.")
-        first, record = (first, f"{record}\n{line}") if record else (number, line)
-        if _cells(record, separator) is not None or _cells(record + '"', separator) is None:
-            yield first, record
-            record = ""
+        # Inside a quote, a line reads as if it opened that quote itself.
+        first, size, text = (first, size + 1 + len(line), f'"{line}') if record else (number, len(line), line)
+        record.append(line)
+        if _cells(text, separator) is not None or _cells(text + '"', separator) is None:
+            yield first, "\n".join(record)
+            record = []
     if record:
-        yield first, record
+        yield first, "\n".join(record)
 
 
 def _json_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
     """Objects one after another, also indented or in an array."""
-    decoder, pending, first = json.JSONDecoder(), "", 0
+    first, pending, size, depth = 0, list[str](), 0, 0
     for number, line in lines:
         if _is_comment(line):
             continue
-        if pending and (line.startswith("{") or len(pending) > LONGEST_LINE):
+        if pending and (line.startswith("{") or size > LONGEST_LINE):
             break
-        first, pending = (first, f"{pending}\n{line}") if pending else (number, line)
-        while pending := pending.lstrip("[], \t\n"):
-            try:
-                row, end = decoder.raw_decode(pending)
-            except (ValueError, RecursionError):
-                break
-            if not isinstance(row, dict):
-                raise UserError(f"{path}, line {first} is not a JSON object.")
-            yield first, row
-            first, pending = number, pending[end:]
+        place = 0
+        while place < len(line):
+            if not pending:
+                if not (opening := _OPENING.search(line, place)):
+                    break
+                first, size, place = number, 0, opening.start()
+                if line[place] != "{":
+                    _json_object(path, number, line[place:])
+            start = place
+            place, depth = _end_of_object(line, place, depth)
+            pending.append(line[start:place])
+            size += 1 + place - start
+            if not depth:
+                yield first, _json_object(path, first, "\n".join(pending))
+                pending = []
     if pending:
-        try:
-            decoder.raw_decode(pending)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply")
-            raise UserError(f"{path}, line {first} is not valid JSON: {cause}.") from None
+        _json_object(path, first, "\n".join(pending))
+
+
+def _end_of_object(line: str, start: int, depth: int) -> tuple[int, int]:
+    """Where the open braces are closed, or else the line ends, and how many are open there."""
+    for token in _STRING_OR_BRACE.finditer(line, start):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if not depth:
+            return token.end(), 0
+    return len(line), depth
+
+
+def _json_object(path: Path, number: int, text: str) -> dict[str, Any]:
+    try:
+        row, _ = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is nested too deeply")
+        raise UserError(f"{path}, line {number} is not valid JSON: {cause}.") from None
+    if not isinstance(row, dict):
+        raise UserError(f"{path}, line {number} is not a JSON object.")
+    return row

@@ -4,17 +4,22 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from earful.disk.json_lines import Line, fits, read_lines
 from earful.errors import UserError
 from earful.experiment.folder import EVENTS, EVENTS_VERSION
-from earful.experiment.json_lines import Line, read_lines
 
 _ENTRY = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+ ([A-Z]+) ", re.M)
+_READ_KEYS: dict[str, dict[str, type]] = {
+    "started": {"log": str, "manifests": list},
+    "unreadable": {"cut": str, "reason": str},
+}
 
 
 def read_events(folder: Path) -> list[Line]:
-    events = read_lines(folder / EVENTS)
+    events = [line for line in read_lines(folder / EVENTS) if fits(line, format_version=int, event=str)]
     if any(event["format_version"] > EVENTS_VERSION for event in events):
         raise UserError(f"{folder / EVENTS} comes from a newer Earful. Upgrade it.")
+    events = [event for event in events if fits(event, **_READ_KEYS.get(event["event"], {}))]
     covered = {event["log"] for event in events if event["event"] == "started"}
     older = [log for log in sorted(folder.glob("log/log-*")) if log.name not in covered]
     return [event for log in older for event in _recovered(log)] + events

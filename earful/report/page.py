@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from earful import atomic
-from earful.errors import UserError
+from earful.disk import atomic
+from earful.disk.ownership import begins_with, refuse_foreign
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
 from earful.report.verdicts import Verdict, judge
@@ -34,8 +34,7 @@ _CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
 def write_report(folders: list[Path], out: Path | None = None) -> None:
     runs = find_runs(folders)
     out = out or folders[0] / "report.html"
-    if out.is_dir() or (out.exists() and out.suffix not in (".html", ".htm")):
-        raise UserError(f"--out {out} exists, and is not an HTML page. Name a file such as report.html.")
+    refuse_foreign(out, "--out", begins_with(_OPENING))
     verdicts = [judge(run) for run in runs]
     style = Path(__file__).with_name("page.css").read_text()
     parts = [
@@ -49,7 +48,7 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
         "</div></html>\n",
     ]
     out.parent.mkdir(parents=True, exist_ok=True)
-    atomic.write_text(out, "\n".join(parts))
+    atomic.write(out, "\n".join(parts))
     logger.info("Report: %s", out)
 
 
@@ -80,7 +79,7 @@ def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
         rows.append([_name(number, run), escape(run.status), f"{run.updates:,}", health, choice])
     table = _table(["Run", "State", "Updates", "Health", "Best checkpoint"], rows)
     manifests = (name for run in runs for start in run.every("started") for name in start["manifests"])
-    synthetic = any(name.startswith("sample_cuts_") for name in manifests)
+    synthetic = any(str(name).startswith("sample_cuts_") for name in manifests)
     return (
         table
         + "<p class=note>The bundled sample is synthetic speech: it only shows that the recipe runs.</p>"

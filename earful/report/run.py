@@ -1,15 +1,22 @@
 """What an experiment folder says about its run, be that finished, failed or still going."""
 
-import json
+import logging
 import time
 from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from earful.disk import locks
+from earful.disk.json_lines import Line
 from earful.errors import UserError
-from earful.experiment.folder import BEST, LAST, METRICS, lock_is_free
-from earful.experiment.json_lines import Line, read_lines
+from earful.experiment.folder import BEST, LAST, LOCK, METRICS
+from earful.experiment.metrics import read_metrics
+from earful.experiment.scores import SCORES, read_scores
 from earful.report.events import read_events
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,13 +52,10 @@ class Run:
 
     @property
     def failure(self) -> str | None:
-        return (
-            (self.since_start("failed") or {}).get("message", "See its log.")
-            if self.status == "failed"
-            else None
-        )
+        failed = self.since_start("failed") or {}
+        return failed.get("message", "See its log.") if self.status == "failed" else None
 
-    @property
+    @cached_property
     def updates(self) -> int:
         return max((line["update"] for line in self.lines), default=0)
 
@@ -59,22 +63,21 @@ class Run:
         """A recogniser's loss rises again while its WER still falls, so it is judged by that."""
         figure = "wer" if self.series("valid", "wer") else "loss"
         valid = [line for line in self.lines if line["split"] == "valid" and line.get(figure) is not None]
+        lowest = min(self.series("valid", "loss"), key=lambda point: point[1], default=(None,))[0]
+        epoch_ends = {line["epoch"]: line["update"] for line in sorted(self.lines, key=itemgetter("update"))}
         for line in sorted(valid, key=lambda line: (line[figure], -line["update"])):
-            if path := next(filter(Path.exists, self._files_of(line)), None):
+            update = line["update"]
+            holders = {
+                BEST: update == lowest,
+                f"checkpoint-{update}.pt": True,
+                f"epoch-{line['epoch']}.pt": update == epoch_ends[line["epoch"]],
+                LAST: update == self.updates and self.status == "finished",
+            }
+            paths = (self.folder / name for name, may_hold in holders.items() if may_hold)
+            if path := next(filter(Path.exists, paths), None):
                 value = f"WER {line['wer']:.1%}" if figure == "wer" else f"loss {line['loss']:.3f}"
                 return path, f"validation {value} at update {line['update']:,}"
         return (self.folder / LAST, "not validated yet") if (self.folder / LAST).exists() else None
-
-    def _files_of(self, line: Line) -> list[Path]:
-        """The names that may hold the weights of this validation."""
-        update, names = line["update"], [f"checkpoint-{line['update']}.pt"]
-        if min(self.series("valid", "loss"), key=lambda point: point[1], default=(None,))[0] == update:
-            names.insert(0, BEST)
-        if update == max(other["update"] for other in self.lines if other["epoch"] == line["epoch"]):
-            names.append(f"epoch-{line['epoch']}.pt")
-        if update == self.updates and self.status == "finished":
-            names.append(LAST)
-        return [self.folder / name for name in names]
 
 
 def find_runs(folders: list[Path]) -> list[Run]:
@@ -98,10 +101,14 @@ def _is_run(folder: Path) -> bool:
 
 def _status(folder: Path) -> str:
     """A process that is killed, or hangs, leaves `running` in the file."""
-    status = (folder / "status").read_text().strip() if (folder / "status").is_file() else "unknown"
+    status = (
+        (folder / "status").read_text(errors="replace").strip()
+        if (folder / "status").is_file()
+        else "unknown"
+    )
     if status != "running":
         return status
-    if lock_is_free(folder):
+    if locks.is_free(folder / LOCK):
         return "probably killed"
     logs = sorted(folder.glob("log/log-*"))
     hours = (time.time() - logs[-1].stat().st_mtime) / 3600 if logs else 0
@@ -109,7 +116,10 @@ def _status(folder: Path) -> str:
 
 
 def _read(name: str, folder: Path) -> Run:
-    scores = {
-        path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("decode/*/scores.json"))
-    }
-    return Run(name, folder, _status(folder), read_lines(folder / METRICS), read_events(folder), scores)
+    scores = {}
+    for path in sorted(folder.glob(f"decode/*/{SCORES}")):
+        if found := read_scores(path):
+            scores[path.parent.name] = found
+        else:
+            logger.warning("%s is damaged, and is left out. Run its `earful decode` again.", path)
+    return Run(name, folder, _status(folder), read_metrics(folder / METRICS), read_events(folder), scores)

@@ -29,14 +29,28 @@ Job = Callable[[Place], None]
 def outer_place() -> Place | None:
     """This process's place, if torchrun or srun started it."""
     env = os.environ
+    per_node = int(re.split(r"\D", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
     if "RANK" in env and "WORLD_SIZE" in env:
-        local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size)
+        local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0)))
+        return Place(
+            int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, int(env.get("LOCAL_WORLD_SIZE", per_node))
+        )
     # SLURM_NTASKS would not do: a batch script has it too, and is only one process.
-    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-        per_node = int(re.split(r"\D", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
+    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and not _in_sruns_shell():
         return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node)
     return None
+
+
+def _in_sruns_shell() -> bool:
+    """`srun -n 8 --pty bash` counts 8 tasks, but what is typed into the first runs alone."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    try:
+        task = Path("/proc", os.environ["SLURM_TASK_PID"], "cmdline").read_bytes()
+    except (KeyError, OSError):
+        return True
+    # Without a script or a command to run, the task is such a shell.
+    return all(word.startswith(b"-") for word in task.rstrip(b"\0").split(b"\0")[1:])
 
 
 def silence_other_ranks() -> None:
@@ -72,7 +86,7 @@ def launch(job: Job, world_size: int, master_port: int | None) -> None:
     else:
         with tempfile.TemporaryDirectory(prefix="earful-") as folder:
             # Meeting in a file needs no free port, so jobs on one machine cannot collide.
-            rendezvous = f"tcp://127.0.0.1:{master_port}" if master_port else Path(folder, "meet").as_uri()
+            rendezvous = f"tcp://127.0.0.1:{master_port}" if master_port else f"file://{folder}/meet"
             _spawn(job, [Place(rank, world_size, rank, world_size, rendezvous) for rank in range(world_size)])
 
 

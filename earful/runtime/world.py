@@ -1,6 +1,8 @@
 """The processes of a job, and the little they say to each other besides gradients."""
 
 import os
+import socket
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -8,7 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from earful.errors import UserError
+from earful.errors import UserError, some_of
 from earful.runtime.gpus import uses_gpu
 
 Value = TypeVar("Value")
@@ -79,8 +81,29 @@ def join(place: Place, device: str = "auto") -> World:
 
 def connect(place: Place, device: torch.device) -> World:
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, place.rendezvous, rank=place.rank, world_size=place.size)
-    return World(device, place.rank, place.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    scheme, _, path = place.rendezvous.partition("://")
+    # torch takes a URL's path literally, and cuts it at a ? or a #.
+    meeting: Any = (
+        {"store": dist.FileStore(path, place.size)} if scheme == "file" else {"init_method": place.rendezvous}
+    )
+    dist.init_process_group(backend, rank=place.rank, world_size=place.size, **meeting)
+    world = World(device, place.rank, place.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    if device.type == "cuda":  # NCCL starts with its first collective, and would fail there or hang.
+        refuse_shared_gpus(
+            world.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+        )
+    return world
+
+
+def refuse_shared_gpus(gpus: list[tuple[str, str]]) -> None:
+    """Each rank's host, and its GPU's UUID."""
+    (host, gpu), count = Counter(gpus).most_common(1)[0]
+    if count > 1:
+        ranks = [rank for rank, taken in enumerate(gpus) if taken == (host, gpu)]
+        raise UserError(
+            f"The ranks {some_of(ranks, 8)} share one GPU, {gpu} on {host}. Start one process per GPU, and "
+            "check LOCAL_RANK and CUDA_VISIBLE_DEVICES."
+        )
 
 
 def leave(world: World) -> None:

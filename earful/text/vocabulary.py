@@ -8,10 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from earful.disk.ownership import EARLIER
 from earful.errors import UserError
 
 BLANK = 0
 BOUNDARY = "\N{LOWER ONE EIGHTH BLOCK}"  # It begins sentencepiece's words, and ends a word of characters.
+
+
+def earlier_bpe_model(path: Path, identity: str) -> Path:
+    """Where `earful bpe` keeps the model with these tokens, once it has replaced it."""
+    return path.parent / EARLIER / f"bpe-{identity}.model"
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,21 @@ logger = logging.getLogger(__name__)
 def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     """The task's settings are final. Every rank must call it."""
     torch.manual_seed(job.run.loop.seed)
-    task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run)
+    task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run, job.began_with)
     job = replace(job, run=task.run)
     stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
     if job.sizes_itself:
         job = job.with_max_duration(size_for(task, stepper))
-    run, cuts = job.run, {}
+    run, cuts = job.run, dict[str, object]()
     for name, loader in (("train", task.train), ("valid", task.valid)):
         loader.config = run.plan
         loader.workers = place.readers() if run.loop.num_workers is None else run.loop.num_workers
         loader.pin_memory = world.device.type == "cuda"
-        cuts[name] = {"identity": loader.cuts.identity(), "description": loader.cuts.describe()}
+        cuts[name] = {
+            "identity": loader.cuts.identity(),
+            "description": loader.cuts.describe(),
+            "audio": loader.cuts.audio_identity(),
+        }
     task = replace(task, run=run, data=cuts | task.data)
     average, header = ModelAverage(run.checkpoints.average_period), job.to_checkpoint() | {"data": task.data}
     state = RunState(stepper, average, header, len(task.train.plan(0, 0)))

@@ -4,8 +4,9 @@ import hashlib
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -20,20 +21,21 @@ from earful.errors import UserError, some_of
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.text.normalisation import normalise
-from earful.text.vocabulary import Vocabulary
+from earful.text.vocabulary import Vocabulary, earlier_bpe_model
 from earful.train.task import Task
 
 logger = logging.getLogger(__name__)
 
 
-def finetuning_task(run: Run) -> Task:
+def finetuning_task(run: Run, began_with: Mapping[str, str]) -> Task:
     assert run.finetuning
     config, split_config = run.finetuning, _with_subset(run.splits, run.finetuning.subset)
     splits = read_splits(split_config, transcribed=True)
     texts = [normalise(text) for text in splits[0].texts]
-    vocabulary = (
-        Vocabulary.of_bpe_model(config.bpe_model) if config.bpe_model else Vocabulary.of_characters(texts)
-    )
+    if config.bpe_model:
+        vocabulary = _bpe_vocabulary(config.bpe_model, began_with.get("vocabulary"))
+    else:
+        vocabulary = Vocabulary.of_characters(texts)
     objective = run.model.build(vocabulary)
     assert isinstance(objective, Recogniser)
     loaders = []
@@ -62,6 +64,21 @@ def finetuning_task(run: Run) -> Task:
     longest = max(cuts.samples.max() for cuts in splits) / SAMPLE_RATE
     manifests, _ = split_manifests(split_config)
     return Task(run, objective, loaders[0], loaders[1], manifests, data, longest > run.plan.max_duration)
+
+
+def _bpe_vocabulary(path: Path, began_with: str | None) -> Vocabulary:
+    vocabulary = Vocabulary.of_bpe_model(path)
+    if (
+        began_with
+        and began_with != vocabulary.identity
+        and (kept := earlier_bpe_model(path, began_with)).is_file()
+    ):
+        logger.warning(
+            f"{path} is a new model. This run goes on with the one that it began with, {kept}. To train with "
+            "the new one, give another --exp-dir."
+        )
+        return Vocabulary.of_bpe_model(kept)
+    return vocabulary
 
 
 def _with_subset(splits: SplitConfig, subset: str) -> SplitConfig:

@@ -7,7 +7,8 @@ from typing import Any
 from earful.build.model import ModelSettings
 from earful.config import flag, spell
 from earful.errors import UserError
-from earful.experiment.checkpoint import Checkpoint
+from earful.experiment.checkpoint import Checkpoint, weights_identity
+from earful.experiment.folder import LAST
 from earful.interop.sources import announce_exceptions, locate, open_model
 from earful.train.task import Task
 
@@ -25,21 +26,11 @@ _DATA_NAMES = {
 
 def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
     run, stored, values = task.run, checkpoint["settings"], task.run.to_values()
-    for name in ("init_from", "pretrained_dir"):
-        if values.get(name) not in (None, stored.get(name)):
-            raise UserError(
-                f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give "
-                "another --exp-dir."
-            )
+    _check_source(path, checkpoint, task)
     if stored.get("pretrained_dir") and not values.get("pretrained_dir", True):
         raise UserError(
             f"{path.parent} holds a run that began with --pretrained-dir {stored['pretrained_dir']}. Give "
             "that flag to resume it, or another --exp-dir to train from scratch."
-        )
-    source = run.source and locate(run.source)
-    if source and source.exists() and source.stat().st_mtime > path.stat().st_mtime:
-        logger.warning(
-            "%s has changed since this run took its weights. To use the new ones, change --exp-dir.", source
         )
     changed = {
         name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
@@ -51,15 +42,56 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         before, now = checkpoint["data"].get(key), task.data.get(key)
         if before and now and before["identity"] != now["identity"]:
             refused.append(f"the {name} differ (were {_describe(before)}; are {_describe(now)})")
+        elif before and now and len({before.get("audio"), now.get("audio")} - {None}) > 1:
+            refused.append(f"the {name} name audio that has changed")
     if refused:
         raise UserError(
             f"Cannot resume from {path}: {'; '.join(refused)}. Undo that, or begin a new run in another "
             "--exp-dir, where --init-from can take over the weights."
         )
+    if gone := task.train.cuts.missing_audio():
+        raise UserError(
+            f"Cannot resume from {path}: most of its audio is gone, such as {gone}. If it has moved, run "
+            "`earful prepare` on it again."
+        )
     if changed:
         logger.warning("Flags have changed since %s: %s.", path.name, "; ".join(changed.values()))
     if checkpoint["progress"]["batches"] and changed.keys() & {"max_duration", "max_sample_size", "seed"}:
         logger.warning("That reorders the current epoch, so it will repeat some cuts and miss others.")
+
+
+def _check_source(path: Path, checkpoint: Checkpoint, task: Task) -> None:
+    """A run needs its source only once, but a flag that names another one must not pass unnoticed."""
+    if taken := checkpoint["data"].get("source"):
+        task.data["source"] = taken
+    if (source := task.run.source) is None:
+        return
+    name = "init_from" if task.run.checkpoints.init_from else "pretrained_dir"
+    before, same = checkpoint["settings"].get(name), None
+    if taken and locate(source).exists():
+        same = _source_entry(open_model(source, verify=False)) == taken
+    if before == str(source):
+        if same is False:
+            logger.warning(
+                "%s has changed since this run took its weights. To use the new ones, change --exp-dir.",
+                source,
+            )
+    elif not before or not (_place(Path(before)) == _place(source) if same is None else same):
+        resume = f"{flag(name)} {before}" if before else f"no {flag(name)}"
+        raise UserError(
+            f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give another "
+            f"--exp-dir or, to resume it, {resume}."
+        )
+
+
+def _source_entry(source: Checkpoint) -> dict[str, str]:
+    return {"identity": weights_identity(source["model"].values()), "description": "the first weights"}
+
+
+def _place(source: Path) -> tuple[str, ...]:
+    """What a move leaves of a path. It stands in where the weights cannot be compared."""
+    parts = source.parts[:-1] if source.name == LAST else source.parts
+    return parts[-1 if source.name == LAST or not source.suffix else -2 :]
 
 
 def _describe(data: dict[str, Any]) -> str:
@@ -73,6 +105,7 @@ def initialise_from(task: Task) -> None:
     path, objective = locate(task.run.source), task.objective
     checkpoint = open_model(path)
     announce_exceptions(checkpoint)
+    task.data["source"] = _source_entry(checkpoint)
     weights, own = checkpoint["model"], objective.state_dict()
     labels = [
         (source.get("labels") or source.get("vocabulary") or {}).get("identity")

@@ -1,5 +1,6 @@
 """The data and the model of a pretraining run."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,11 @@ from earful.data.splits import read_splits, split_manifests
 from earful.train.task import Task
 
 
-def pretraining_task(run: Run) -> Task:
+def pretraining_task(run: Run, began_with: Mapping[str, str]) -> Task:
     assert run.labels and isinstance(run.plan, CropConfig)
     crop, splits, labels, data = run.plan, read_splits(run.splits), None, dict[str, Any]()
     if objective_class(run.model.choices.objective).needs.labels:
-        labels = open_labels(run.labels, run.splits, run.model.num_classes)
+        labels = open_labels(run.labels, run.splits, run.model.num_classes, began_with.get("labels"))
         labels.check_usable(*splits)
         run = replace(run, model=run.model.with_classes(labels.num_clusters))
         data["labels"] = labels.info | {

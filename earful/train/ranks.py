@@ -10,6 +10,8 @@ import torch
 
 from earful import __version__
 from earful.config import flag, spell
+from earful.data.manifest import READERS_LOCK
+from earful.disk import locks
 from earful.errors import explain
 from earful.experiment.folder import BEST, Experiment, Start
 from earful.runtime.console import log_to_file
@@ -46,6 +48,8 @@ def _run_rank(job: Job, place: Place) -> None:
         world = join(place, job.run.hardware.device)  # It may wait long, and a signal must still end that.
         stack.enter_context(handling(STOP_SIGNALS, stop_request.receive))
         task, state = assemble(job, place, world)
+        for folder in {manifest.parent for manifest in task.manifests}:
+            stack.enter_context(locks.shared(folder / READERS_LOCK))
         if world.is_main:
             stack.enter_context(experiment.locked())
         _begin(
@@ -62,6 +66,8 @@ def _run_rank(job: Job, place: Place) -> None:
         saver, schedule = Saver(experiment, state), run.model.build_schedule()
         health = Health(run.health, state, saver, len(train.cuts))
         trainer = Trainer(run.loop, state, schedule, train, task.valid, saver, health, stop_request)
+        if world.is_main and not trainer.ending():
+            experiment.check_space(state.checkpoint_bytes(), trainer.last_epoch())
         if wants_graphs(run, world) and not trainer.ending():
             compile_for(state, train, experiment.folder / "compile-cache", stop_request)
         finished = trainer.run()

@@ -21,10 +21,8 @@ from earful.train.job import Job
 
 # Free to change, but their preset values would not suit another checkpoint's model.
 _FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
-_SET_THE_MICRO_BATCH = {
-    "max_duration",
-    "accum_grad",
-}  # A chosen one beside the second would change the update.
+# A chosen one beside the second would change the update.
+_SET_THE_MICRO_BATCH = {"max_duration", "accum_grad"}
 
 
 def resolve(given: Values, resumes: bool = True) -> Job:
@@ -47,7 +45,9 @@ def resolve(given: Values, resumes: bool = True) -> Job:
     sizes_itself = bool(
         uses_gpu(run.hardware.device) and open_size and run.loop.update_duration and not begun
     )
-    job, seconds = Job(run, defaults, situation.words, sizes_itself), run.plan.max_duration
+    data = checkpoint["data"] if checkpoint else {}
+    began_with = {name: part["identity"] for name, part in data.items() if "identity" in (part or {})}
+    job, seconds = Job(run, defaults, situation.words, sizes_itself, began_with), run.plan.max_duration
     if begun and run.model.choices.preset in FULL_SIZE and "max_duration" not in given:
         seconds = _shared_out(run, begun, seconds) if open_size else begun.plan.max_duration
     return job if sizes_itself else job.with_max_duration(seconds)
@@ -106,9 +106,8 @@ def _from_the_source(given: Values) -> tuple[Values, Values]:
                 f"{remedy}: the architecture comes from the checkpoint."
             )
     suggested = {name: stored[name] for name in _FOLLOW_THE_SOURCE if name in stored}
-    if (
-        choices.objective == Choices.from_values(given).objective != RECOGNITION
-    ):  # So that its head still fits.
+    if choices.objective == Choices.from_values(given).objective != RECOGNITION:
+        # So that its head still fits.
         head = {name: stored[name] for name, rules in model.objective.rules().items() if rules.architecture}
         suggested |= head | {"num_classes": None}
     return fixed, suggested

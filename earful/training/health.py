@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from earful import atomic
 from earful.batch import Batch
 from earful.config import Settings, setting
+from earful.disk import atomic
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import write_checkpoint
 from earful.training.nonfinite import NonFiniteProbe
@@ -144,8 +144,8 @@ class Health:
         found = next(filter(None, self.world.gather(mine)), None)
         place, batch = found or ("the sum of the gradients, as each micro-batch alone is finite", batches[0])
         if self.world.is_main:
-            with atomic.replacing(folder / "bad-batch.pt") as scratch:
-                torch.save(asdict(batch), scratch)
+            with atomic.replacing(folder / "bad-batch.pt") as scratch, scratch.open("wb") as file:
+                torch.save(asdict(batch), file)
         healthy = self.world.gather(
             self.experiment.way_back(self._faults[0]) if self.world.is_main else None
         )[0]

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,7 +44,7 @@ class Reporter:
         self._first = self._previous = (time.monotonic(), start)  # Compiling is no part of the pace.
         self.metrics = MetricsLog(path, start, tensorboard)
         self._bar = tqdm(total=self._total, initial=start.updates, unit="update", disable=None, leave=False)
-        with closing(self.metrics), self._bar:
+        with self._bar:
             yield
 
     def waiting_for(self, data: Iterator[Item]) -> Iterator[Item]:

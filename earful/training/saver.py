@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
-from earful import atomic
+from earful.disk import atomic
 from earful.errors import UserError, explain
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import LAST, Experiment

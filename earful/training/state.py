@@ -38,6 +38,11 @@ class RunState:
             "health": self.health,
         }
 
+    def checkpoint_bytes(self) -> int:
+        """About: the weights, the optimiser's two moments, and the average."""
+        weights = self.stepper.objective.state_dict().values()
+        return (3 + bool(self.average.period)) * sum(weight.nbytes for weight in weights)
+
     def restore(self, checkpoint: Checkpoint) -> None:
         stepper = self.stepper
         stepper.objective.load_state_dict(checkpoint["model"])

@@ -78,10 +78,10 @@ class Trainer:
         self.experiment = self.saver.experiment
         config, start = self.config, self.state.progress
         self._length = Length(config.max_updates, config.num_epochs, self.schedule)
-        last_update = self._length.last_update(
-            start, self.state.plan_length, self.world.size * config.accum_grad
-        )
-        self._reporter = Reporter(start, last_update)
+        self._per_update = self.world.size * config.accum_grad
+        self._last_update = self._length.last_update(start, self.state.plan_length, self._per_update)
+        self._reporter = Reporter(start, self._last_update)
+        self._while_saving = self.world.patient()
         self._tally = Tally()
         self._latest_update: dict[str, float] = {}  # Figures that wait for the next log line.
         self._saved_at = time.monotonic()
@@ -91,13 +91,17 @@ class Trainer:
         writing = self._reporter.writing_to(self.experiment.metrics, self.config.tensorboard)
         with writing if self.world.is_main else nullcontext(), self.saver.finishing():
             self._validate_if_due()
-            if not self.ending() and not self._train():
-                return False
-        return not self._asked_to_stop()
+            finished = bool(self.ending()) or self._train()
+        self._while_saving.sum(0)
+        return finished and not self._asked_to_stop()
 
     def ending(self) -> str | None:
         """The limit that the run has reached, if any."""
         return self._length.reached(self.state.progress)
+
+    def last_epoch(self) -> int | None:
+        per_epoch = math.ceil(self.state.plan_length / self._per_update)
+        return self._last_update and math.ceil(self._last_update / per_epoch)
 
     def _train(self) -> bool:
         world = self.world
@@ -240,6 +244,8 @@ class Trainer:
     def _save(self, names: list[str]) -> None:
         self._log()  # A resumed run could not log the updates since the last line.
         self.saver.save(names)
+        # The write before this one may hold the main rank up for longer than NCCL would wait for gradients.
+        self._while_saving.sum(0)
         self._saved_at = time.monotonic()
 
     def _asked_to_stop(self) -> bool:

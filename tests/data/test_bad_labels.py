@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from earful.data.labels import read_labels, write_labels
+from earful.data.label_folder import read_labels, write_labels
 
 CASES = {
     "missing": (lambda id, labels: None if id == "clip04" else labels, "no labels for the cuts clip04"),

@@ -6,7 +6,7 @@ import pytest
 from kit import CLUSTERS, as_flags, write_audio
 from processes import finish, start
 
-from earful.data.labels import read_labels, write_labels
+from earful.data.label_folder import read_labels, write_labels
 from earful.labeling import clustering
 from earful.labeling.phones import phone_scores
 

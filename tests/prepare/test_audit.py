@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from kit import melody, metrics, notes, write_audio
 
 from earful.data.cuts import read_cuts
-from earful.data.labels import read_labels
+from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests
 from earful.prepare import auditor
 from earful.prepare.pieces import cut_at_pauses

@@ -8,7 +8,7 @@ import lhotse
 import pytest
 from kit import ROOT, stored
 
-from earful.data.labels import read_labels
+from earful.data.label_folder import read_labels
 from earful.train.resolution import resolve
 
 USERS_COMMAND = """--world-size 4 --num-epochs 100 --start-epoch 30 --use-fp16 1

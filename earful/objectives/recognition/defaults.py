@@ -38,7 +38,7 @@ DEFAULTS = (
     when("", clip_norm=0.0, adam_eps=1e-8, weight_decay=0.0),
     when("", min_keep_size=1600, full_libri=False, collapse_patience=0),
     when("transducer", use_transducer=True, use_ctc=False),
-    # wav2vec 2.0's published settings for Base, which large borrows.
+    # wav2vec 2.0's published settings for Base. Large borrows them, except for 100 h.
     when("base|large", max_duration=200.0, update_duration=1600.0, base_lr=0.001),
     when("base|large", mask_prob=0.65, mask_channel_prob=0.5, mask_channel_length=64),
     when("base|large", encoder_layerdrop=0.1, feature_grad_mult=0.0, num_epochs=None),
@@ -46,6 +46,8 @@ DEFAULTS = (
     when("base|large 10h", total_updates=20_000, max_updates=20_000, encoder_layerdrop=0.05),
     when("base|large 1h|10h", lr=5e-5, freeze_finetune_updates=10_000),
     when("base|large 100h", total_updates=80_000, max_updates=80_000, lr=3e-5),
+    when("large 100h", max_duration=80.0, mask_prob=0.5, freeze_finetune_updates=10_000),
+    when("base|large", keep_last_epochs=16),  # Enough for icefall's --avg 15.
     # An epoch of the smaller subsets is only a few updates.
     when("base|large 1h", epoch_interval=100),
     when("base|large 10h", epoch_interval=20),

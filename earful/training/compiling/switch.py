@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from earful import atomic
 from earful.batch import Batch
+from earful.disk import atomic
 from earful.errors import UserError, explain, is_out_of_memory
 from earful.progress import Progress
 from earful.runtime.signals import StopRequest

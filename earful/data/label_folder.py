@@ -1,0 +1,177 @@
+"""Labels on disk. docs/formats.md describes the folder."""
+
+import hashlib
+import json
+import logging
+import tokenize
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earful.data.index import encoded
+from earful.data.labels import DTYPE, LabelStore
+from earful.disk import atomic
+from earful.disk.identity import digest_of, stamp
+from earful.disk.json_lines import fits, parse_json
+from earful.disk.ownership import EARLIER, OwnFiles
+from earful.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+UNFINISHED = ".unfinished-"
+INFO, _LABELS, _INDEX, _CENTROIDS, _AUDIO = (
+    "info.json",
+    "labels.bin",
+    "index.json",
+    "centroids.npy",
+    "audio.bin",
+)
+FILES = (_LABELS, _INDEX, _CENTROIDS, _AUDIO, INFO)
+_AUDIO_DTYPE = np.dtype("<i8")
+_ALWAYS_VERIFIED = 2**30  # Bytes. A larger labels.bin is read through only when it may have changed.
+_REMEDY = "Run `earful label` on these manifests, or name other labels with --label-dir."
+
+
+class BadLabels(UserError):
+    """They are absent or damaged, so nothing is lost by making them again."""
+
+
+def own_files(folder: Path) -> OwnFiles:
+    began = stored_info(folder) or any(folder.glob(f"{UNFINISHED}*"))
+    return OwnFiles(folder, "--label-dir", FILES if began else ())
+
+
+def write_labels(
+    folder: Path,
+    labelled: Iterable[tuple[str, np.ndarray]],
+    info: dict[str, Any],
+    centroids: np.ndarray | None = None,
+    audio_keys: np.ndarray | None = None,
+) -> None:
+    """Store a stream of (cut id, labels). `info` has at least `num_clusters` and `label_rate`."""
+    lengths, digest = {}, hashlib.sha256()
+    with own_files(folder).replacing(FILES) as scratch:
+        with atomic.naming(scratch[_LABELS]), scratch[_LABELS].open("wb") as file:
+            for cut_id, labels in labelled:
+                packed = labels.astype(DTYPE).tobytes()
+                file.write(packed)
+                digest.update(encoded(cut_id) + b"\n" + packed)
+                lengths[cut_id] = len(labels)
+        atomic.fill(scratch[_INDEX], json.dumps(lengths))
+        info = {"format_version": FORMAT_VERSION, **info, "identity": digest.hexdigest()[:16]}
+        if centroids is not None:
+            atomic.fill(scratch[_CENTROIDS], centroids)
+            info["centroids"] = digest_of([centroids.tobytes()])
+        if audio_keys is not None:
+            atomic.fill(scratch[_AUDIO], audio_keys.astype(_AUDIO_DTYPE).tobytes())
+        atomic.fill(scratch[INFO], info)
+        _keep_unless(info["identity"], folder)
+
+
+def refresh(folder: Path, info: dict[str, Any], audio_keys: np.ndarray) -> None:
+    """For labels that are still right: bring what is said about them up to date."""
+    said = {
+        _AUDIO: audio_keys.astype(_AUDIO_DTYPE).tobytes(),
+        INFO: atomic.as_bytes(read_info(folder) | info),
+    }
+    for name, content in said.items():
+        if not (folder / name).exists() or (folder / name).read_bytes() != content:
+            own_files(folder).write({name: content})
+
+
+def _keep_unless(identity: str, folder: Path) -> None:
+    with suppress(BadLabels):
+        if (replaced := read_labels(folder).identity) != identity:
+            (kept := folder / EARLIER / replaced).mkdir(parents=True, exist_ok=True)
+            for name in FILES:
+                if (folder / name).exists():
+                    atomic.link(folder / name, kept / name)
+            logger.info("The labels that were there are kept in %s, for runs that began with them.", kept)
+
+
+def earlier_labels(folder: Path, identity: str | None) -> Path | None:
+    """Where those labels are, if `earful label` has replaced them."""
+    kept = folder / EARLIER / (identity or "")
+    return kept if (kept / INFO).is_file() and stored_info(folder).get("identity") != identity else None
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    if not (folder / INFO).is_file():
+        raise BadLabels(f"There are no labels in {folder}: it has no {INFO}. {_REMEDY}")
+    with _reading(folder, _REMEDY):
+        info = parse_json((folder / INFO).read_bytes())
+        if not fits(info, format_version=int, num_clusters=int, label_rate=(int, float), identity=str):
+            raise ValueError(f"{INFO} does not describe labels")
+        if info["format_version"] > FORMAT_VERSION:
+            raise UserError(f"The labels in {folder} come from a newer Earful. Upgrade it.")
+        return info | {"source": dict(info.get("source", {}))}
+
+
+def stored_info(folder: Path) -> dict[str, Any]:
+    """Empty if there is none. The labels themselves may be damaged."""
+    try:
+        return read_info(folder)
+    except BadLabels:
+        return {}
+
+
+def read_labels(folder: Path, remedy: str = _REMEDY) -> LabelStore:
+    info = read_info(folder)
+    with _reading(folder, remedy):
+        lengths = parse_json((folder / _INDEX).read_bytes())
+        labels = np.memmap(folder / _LABELS, DTYPE, mode="r")
+        if len(labels) != sum(lengths.values()):
+            raise ValueError(f"{_LABELS} does not have the size that {_INDEX} states")
+        _verify(folder, lengths, info["identity"])
+        audio_keys = np.fromfile(folder / _AUDIO, _AUDIO_DTYPE) if (folder / _AUDIO).exists() else None
+        if audio_keys is not None and len(audio_keys) != len(lengths):
+            raise ValueError(f"{_AUDIO} does not have the size that {_INDEX} states")
+        return LabelStore(labels, lengths, info, str(folder), remedy, audio_keys)
+
+
+def read_centroids(folder: Path) -> np.ndarray:
+    info = read_info(folder)
+    if not (folder / _CENTROIDS).is_file():
+        raise BadLabels(
+            f"{folder} has no {_CENTROIDS}. Make labels with `earful label`, without --from-fairseq."
+        )
+    with _reading(folder, _REMEDY):
+        try:
+            centroids = np.load(folder / _CENTROIDS)
+        except (ValueError, EOFError, SyntaxError, tokenize.TokenError):
+            raise ValueError(f"{_CENTROIDS} is not a whole array") from None
+        if info.get("centroids") not in (None, digest_of([centroids.tobytes()])):
+            raise ValueError(f"{_CENTROIDS} has changed since it was written")
+        return centroids
+
+
+def _verify(folder: Path, lengths: dict[str, int], identity: str) -> None:
+    path, note = folder / _LABELS, folder / ".verified"
+    large, state = (
+        path.stat().st_size > _ALWAYS_VERIFIED,
+        digest_of([identity, stamp(path), stamp(folder / _INDEX)]),
+    )
+    if large and note.exists() and note.read_bytes() == state.encode():
+        return
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for cut_id, count in lengths.items():
+            digest.update(encoded(cut_id) + b"\n" + file.read(count * DTYPE.itemsize))
+    if digest.hexdigest()[:16] != identity:
+        raise ValueError(f"{_LABELS} or {_INDEX} has changed since it was written")
+    if large:
+        with suppress(OSError):  # It only saves time.
+            note.write_text(state)
+
+
+@contextmanager
+def _reading(folder: Path, remedy: str) -> Iterator[None]:
+    try:
+        with atomic.naming(folder):
+            yield
+    except (FileNotFoundError, ValueError, TypeError, AttributeError) as error:
+        raise BadLabels(f"The labels in {folder} are damaged ({error}). {remedy}") from error

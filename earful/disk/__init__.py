@@ -1,0 +1,1 @@
+"""The rules for all files: whole writes, whose they are, locks, identity and free space."""

@@ -1,0 +1,100 @@
+"""Writes that either finish or leave the earlier file as it was."""
+
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earful.errors import UserError, system_error
+
+PARTIAL_SUFFIX = ".partial"
+Content = bytes | str | np.ndarray | dict[str, Any]
+
+
+@contextmanager
+def naming(path: Path | str) -> Iterator[None]:
+    """A failure of the disk comes out as an `OSError` with a name: this one, if it has none."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = error if isinstance(error, OSError) and error.errno else system_error(error)
+        if cause is None:
+            raise
+        cause.filename = cause.filename or str(path)
+        raise cause from None
+
+
+@contextmanager
+def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yield scratch paths, which take the places of `paths` if the block succeeds. One not written has none.
+
+    The last file vouches for the others, so it is absent while they change.
+    """
+    scratches = [path.with_name(f".{path.name}{PARTIAL_SUFFIX}") for path in paths]
+    try:
+        for scratch in scratches:
+            scratch.unlink(missing_ok=True)  # A leftover may be a hard link to a file that must not change.
+        with naming(paths[0] if len(paths) == 1 else paths[0].parent):
+            yield scratches
+        written = [scratch for scratch in scratches if scratch.exists()]
+        for scratch in written:
+            with naming(scratch), scratch.open("rb") as file:
+                os.fsync(file.fileno())
+        if len(paths) > 1:
+            paths[-1].unlink(missing_ok=True)
+        for scratch, path in zip(scratches, paths, strict=True):
+            if scratch in written:
+                scratch.replace(path)
+            elif len(paths) > 1:
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        if real := dict(zip(map(str, scratches), paths, strict=True)).get(str(error.filename)):
+            error.filename = str(real)
+        raise
+    finally:
+        for scratch in scratches:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """The same for one file, which stays as it is if the block leaves no scratch file."""
+    with replacing_together([path]) as (scratch,):
+        yield scratch
+
+
+def as_bytes(content: Content) -> bytes:
+    """Text as UTF-8, an array as .npy, a dictionary as JSON. `np.save` to a file would hide a full disk."""
+    if isinstance(content, np.ndarray):
+        np.save(buffer := io.BytesIO(), content)
+        return buffer.getvalue()
+    if isinstance(content, dict):
+        content = json.dumps(content, indent=2) + "\n"
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
+def fill(scratch: Path, content: Content) -> None:
+    with naming(scratch):
+        scratch.write_bytes(as_bytes(content))
+
+
+def write(path: Path, content: Content) -> None:
+    with replacing(path) as scratch:
+        fill(scratch, content)
+
+
+def link(source: Path, path: Path) -> None:
+    """Give `source` a second name, which outlives the first. Copies where there are no hard links."""
+    with replacing(path) as scratch:
+        try:
+            scratch.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, scratch)

@@ -1,0 +1,69 @@
+"""Earful replaces only what it made, and keeps what a run may need."""
+
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from earful.disk import atomic
+from earful.disk.json_lines import append_line, read_lines
+from earful.errors import UserError
+
+EARLIER = "earlier"  # The folder, beside a replaced result, that keeps it for the runs that began with it.
+_RECORD = ".earful-files"
+
+
+def refuse_foreign(path: Path, flag: str, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
+    """Call it before `path` is replaced. An empty file has nothing to lose."""
+    if path.is_dir() or (path.exists() and path.stat().st_size and not is_ours(path)):
+        raise UserError(f"{path} was not written by Earful. Move it away, or choose another {flag}.")
+
+
+def begins_with(opening: str) -> Callable[[Path], bool]:
+    def test(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(len(opening.encode())) == opening.encode()
+
+    return test
+
+
+class OwnFiles:
+    """For files whose content cannot tell who wrote them, a hidden list in their folder does."""
+
+    def __init__(self, folder: Path, flag: str, recognised: Collection[str] = ()) -> None:
+        """`recognised` names those that are ours although the list lacks them, as it once did not exist."""
+        self.folder, self._flag, self._recognised = folder, flag, recognised
+        lists = (line for line in read_lines(folder / _RECORD) if isinstance(line, list))
+        self._listed = {name for names in lists for name in map(str, names)}
+
+    def check(self, names: Collection[str]) -> None:
+        """Refuse now what would fail after the work."""
+        self._refuse_foreign(names)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with tempfile.TemporaryFile(dir=self.folder) as probe:
+                probe.write(b"\n")
+        except OSError as error:
+            error.filename = str(self.folder)
+            raise
+
+    @contextmanager
+    def replacing(self, names: Collection[str]) -> Iterator[dict[str, Path]]:
+        """As `atomic.replacing_together`, with the scratch paths by name."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing_together([self.folder / name for name in names]) as scratches:
+            yield dict(zip(names, scratches, strict=True))
+            self._refuse_foreign(names)
+            if unlisted := [name for name in names if name not in self._listed]:
+                append_line(self.folder / _RECORD, unlisted)
+                self._listed.update(unlisted)
+
+    def write(self, contents: Mapping[str, atomic.Content]) -> None:
+        with self.replacing(contents) as scratches:
+            for name, content in contents.items():
+                atomic.fill(scratches[name], content)
+
+    def _refuse_foreign(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self._listed and name not in self._recognised:
+                refuse_foreign(self.folder / name, self._flag)

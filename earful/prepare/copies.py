@@ -1,0 +1,42 @@
+"""converted/CORPUS: copies of audio. Each is named after its content, so that it never has to be renamed."""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from earful.data.manifest import READERS_LOCK
+from earful.disk import locks
+from earful.disk.identity import file_digest
+
+logger = logging.getLogger(__name__)
+
+COPIES = "converted"
+_OUR_NAME = re.compile(r"\.*[0-9a-f]{24}\.flac(\.partial|\.output)?")
+
+
+def is_copy(path: str, root: Path) -> bool:
+    """`root` is the manifest folder, resolved. Users may keep audio of their own beside our copies."""
+    return path.startswith(f"{root}/{COPIES}/") and bool(_OUR_NAME.fullmatch(path.rpartition("/")[2]))
+
+
+def settle(written: Path) -> Path:
+    """Give a new copy its name."""
+    path = written.with_name(f"{file_digest(written)}.flac")
+    if file_digest(path) == path.stem:
+        written.unlink()
+    else:
+        written.replace(path)
+    return path
+
+
+def sweep(folder: Path, in_use: Collection[str]) -> None:
+    """Delete our copies that no manifest names, unless a run that began with earlier manifests is alive."""
+    unused = [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name) and str(path) not in in_use]
+    if unused and not locks.is_free(folder.parents[1] / READERS_LOCK, of_readers=True):
+        logger.info(
+            "%d copies that no manifest names stay in %s, as a run may be reading them.", len(unused), folder
+        )
+        return
+    for path in unused:
+        path.unlink()
