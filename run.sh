@@ -33,7 +33,7 @@
 #
 # With one stage after 0 selected, further FLAGS go to its command (see earful pretrain --help):
 #   ./run.sh --stage 1 --stop-stage 1 --max-updates 200
-# The published 960 h recipe:
+# The published 960 h recipe, which needs 150 GB of disk:
 #   ./run.sh --corpus librispeech --preset base --world-size 8
 #
 # Each command is printed before it runs, ready to copy.

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from kit import CLUSTERS, finetune_flags, melody, pretrain_flags, settings, write_audio
+from kit import CLUSTERS, as_flags, finetune_flags, melody, pretrain_flags, settings, write_audio, write_talks
 
 from earful.build.model import ModelSettings
 from earful.cli.main import main
@@ -108,6 +108,47 @@ def prepare(cli, tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def tree(cli, tmp_path):
+    """A small corpus in tree/talks, and the commands for it. `root` and `corpus` follow a move."""
+
+    class Tree:
+        root, corpus = tmp_path / "tree", "talks"
+
+        def command(self, name, **changes):
+            folders = {"manifest_dir": self.root / "manifests"}
+            if name in ("pretrain", "finetune"):
+                flags = pretrain_flags if name == "pretrain" else finetune_flags
+                own = folders | {"max_duration": 5, "max_updates": 1} | changes
+                return flags(self.root, own.pop("exp_dir", self.root / name), **own)
+            model = {"checkpoint": self.root / "finetune/last.pt"}
+            cuts = {"cuts": self.root / f"manifests/{self.corpus}_cuts_train.jsonl.gz"}
+            words, usual = {
+                "prepare": ([self.root / self.corpus], folders),
+                "label": ([], folders | {"label_dir": self.root / "labels", "num_clusters": 5}),
+                "bpe": ([], folders | {"bpe_model": self.root / "bpe.model", "vocab_size": 20}),
+                "decode": ([], model | cuts | {"out_dir": self.root / "decoded"}),
+                "extract": ([], model | cuts | {"out_dir": self.root / "features"}),
+                "report": ([self.root], {}),
+            }[name]
+            return [name, *words, *as_flags(usual | changes)]
+
+        def __call__(self, *names, fails=False, **changes):
+            """`changes` and `fails` are for the last command."""
+            for name in names[:-1]:
+                cli(*self.command(name))
+            return cli(*self.command(names[-1], **changes), fails=fails)
+
+        def __truediv__(self, name):
+            return self.root / name
+
+        def move(self, name="moved"):
+            self.root = self.root.rename(tmp_path / name)
+
+    write_talks(Tree.root / "talks")
+    return Tree()
 
 
 @pytest.fixture

@@ -2,7 +2,11 @@
 
 import csv
 import json
+import resource
+import subprocess
+import sys
 from collections import Counter
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -117,6 +121,45 @@ def write_audio(path, audio, rate=16_000, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, audio, rate, **options)
     return path
+
+
+def write_talks(folder, first_seed=0, sphere=(0, 1)):
+    """Six transcribed clips of one length. Those in SPHERE get converted copies."""
+    for number in range(6):
+        suffix, options = ("sph", {"format": "NIST"}) if number in sphere else ("wav", {})
+        write_audio(folder / f"talk{number}.{suffix}", melody(2.5, first_seed + number), **options)
+        (folder / f"talk{number}.txt").write_text(["DO RE MI", "FA SOL", "LA TI DO"][number % 3])
+    return folder
+
+
+def contents(folder):
+    """Of the files that are not hidden, by relative path."""
+    files = (path for path in folder.rglob("[!.]*") if path.is_file() and "/." not in str(path))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+@contextmanager
+def quota(size):
+    """No file can grow beyond `size` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextmanager
+def holding(lock, kind="LOCK_EX"):
+    """Another process has this lock."""
+    code = f"import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a+'), fcntl.{kind}); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uSc", code, lock], **pipes) as process:
+        process.stdout.readline()
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def notes(manifest_dir, table="rejected"):

@@ -3,10 +3,15 @@
 Spawned ranks import this file again, so what it plants reaches them too.
 """
 
+import itertools
 import os
 import resource
 import signal
+import sys
+import tempfile
 import threading
+import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -185,6 +190,36 @@ def count_cache_misses():
     def _(leave, world):
         print(f"Cache misses: {counters['inductor']['fxgraph_cache_miss']}.")
         leave(world)
+
+
+def killed_at(step):
+    """SIGKILL before the `step`th time that a file is renamed, linked or deleted."""
+    steps = itertools.count(1)
+
+    def watch(event, arguments):
+        if event in ("os.rename", "os.link", "os.remove") and next(steps) == int(step):
+            os.killpg(0, signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def slow_save():
+    """The second save takes longer than the gradients' group waits, as NCCL's may for ten minutes."""
+    saves = itertools.count(1)
+
+    @wrap(Stepper, "apply")
+    def _(apply, *args):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+        apply(*args)
+
+    @wrap(torch, "save")
+    def _(save, *args):
+        time.sleep(4 * (next(saves) == 2))
+        save(*args)
+
+
+def forget_the_temporary_folder():
+    tempfile.tempdir = None  # A forked process remembers its parent's.
 
 
 def full_disk():

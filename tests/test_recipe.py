@@ -5,12 +5,18 @@ import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
-from kit import ROOT, metrics
+import torch
+from kit import ROOT, metrics, write_talks
 
-from earful.build.recipe import STAGES
+from earful import UserError
+from earful.build.recipe import LIBRISPEECH_RUNS, STAGES
+from earful.build.run import Run
+from earful.build.situation import Situation
 from local import plan
+from local.check_space import check_space
 
 
 def run(*command, cwd, status=0, **variables):
@@ -83,6 +89,43 @@ def test_a_signal_to_the_script_stops_the_trainer_and_the_data_stays(corpus, tmp
         output, _ = script.communicate()
         (tmp_path / "audio/clip03.wav").unlink(missing_ok=True)
     assert "Keeping" in output and "Resuming" in output and "stage 2" not in output
+
+
+@pytest.mark.slow
+def test_runs_follow_a_moved_corpus_and_refuse_another(tree):
+    def stage_one(corpus, status=0):
+        options = ("--data-dir=.", "--exp-dir=.", "--stage=1", "--stop-stage=1", "--preset=tiny")
+        flags = tree.command("pretrain", preset=None, exp_dir=None, max_updates=2)[1:]
+        return run(ROOT / "run.sh", f"--corpus={corpus}", *options, *flags, cwd=tree.root, status=status)
+
+    tree("prepare", "label", "pretrain", exp_dir=tree / "hubert")
+    (tree / "hubert/status").write_text("stopped\n")
+    tree.move()
+    assert "Resuming" in stage_one("talks")
+    write_talks(tree / "february/talks", first_seed=10)
+    output = stage_one("february/talks", status=1)
+    assert f"was prepared from {tree / 'talks'}" in output and "Results" not in output
+
+
+def test_the_stated_space_holds_the_checkpoints_and_is_checked(tmp_path, monkeypatch):
+    for preset, stated in LIBRISPEECH_RUNS.items():
+        total = 0
+        for flags in (
+            {},
+            {},
+            {"objective": "wav2vec2"},
+            {"encoder": "zipformer"},
+            {"objective": "recognition"},
+        ):
+            run = Run.by_default(Situation.of({"preset": preset, **flags}))
+            with torch.device("meta"):
+                weights = sum(p.nbytes for p in run.model.backbone.build().parameters())
+            assert not run.checkpoints.keep_round_epochs
+            total += 4 * weights * (run.checkpoints.keep_last_epochs + run.checkpoints.keep_last_k + 1)
+        assert 0.85 * stated < total < stated, total
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1e12, free=100e9))
+    with pytest.raises(UserError, match=r"needs about 15\d.0 GB"):
+        check_space("base", tmp_path / "data", tmp_path / "exp")
 
 
 @pytest.fixture

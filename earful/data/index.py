@@ -6,6 +6,7 @@ and a checksum.
 
 import fcntl
 import hashlib
+import io
 import json
 import logging
 import mmap
@@ -14,7 +15,7 @@ import shutil
 import tempfile
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ def encoded(text: str) -> bytes:
 class Index:
     """Columns are in the manifests' order. `order` lists the distinct cuts by id."""
 
-    content: mmap.mmap
+    content: mmap.mmap | bytes
     layout: dict[str, Any]  # name -> (byte offset, count)
 
     def numbers(self, name: str) -> np.ndarray:
@@ -71,9 +72,11 @@ def open_index(manifests: Sequence[Path]) -> Index:
             return _open_kept(manifests)
         except OSError as error:
             logger.warning("The manifests' index cannot be kept (%s), so each start builds it.", error)
-    with atomic.naming(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
-        _write(manifests, file, inputs="", scratch=None)
-        return _map(file)
+        with atomic.naming(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
+            _write(manifests, file, "", tempfile.TemporaryFile)
+            return _map(file)
+    _write(manifests, small := io.BytesIO(), "", io.BytesIO)
+    return _index_of(small.getvalue())
 
 
 def _open_kept(manifests: Sequence[Path]) -> Index:
@@ -95,7 +98,7 @@ def _open_kept(manifests: Sequence[Path]) -> Index:
             return index
         logger.info("Indexing the manifests, once.")
         with atomic.replacing(path) as scratch, scratch.open("w+b") as file:
-            _write(manifests, file, inputs, path.parent)
+            _write(manifests, file, inputs, lambda: tempfile.TemporaryFile(dir=folder))
             return _map(file)
 
 
@@ -110,18 +113,21 @@ def _checksum(file: IO[bytes], size: int) -> bytes:
 
 def _map(file: IO[bytes]) -> Index:
     file.flush()
-    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return _index_of(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _index_of(content: mmap.mmap | bytes) -> Index:
     return Index(content, json.loads(content[-_LAYOUT_BYTES - _CHECKSUM_BYTES : -_CHECKSUM_BYTES]))
 
 
-def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Path | None) -> None:
+def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Callable[[], IO[bytes]]) -> None:
     layout: dict[str, Any] = {"inputs": inputs}
     columns = {name: array("q") for name in _NUMBERS} | {
         f"{name}_bounds": array("q", [0]) for name in _STRINGS
     }
     known: dict[str, tuple[int, int]] = {}  # id -> (row, hash of its audio)
     with ExitStack() as stack:
-        texts = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in _STRINGS]
+        texts = [stack.enter_context(scratch()) for _ in _STRINGS]
         bounds = [columns[f"{name}_bounds"] for name in _STRINGS]
         text_bounds = columns["text_bounds"]
         for manifest in manifests:

@@ -52,7 +52,9 @@ def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iter
     except UserError as error:
         raise UserError(f"{path}, line {number}: {error}") from None
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
-        raise UserError(f"The manifest {path} is damaged ({error}). Prepare the corpus again.") from error
+        raise UserError(
+            f"The manifest {path} is damaged ({error}). Prepare the corpus again, or delete the file."
+        ) from error
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(
             f"{path}, line {number} is not a lhotse cut with a recording ({error!r}). "

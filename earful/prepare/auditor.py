@@ -9,7 +9,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -58,12 +58,12 @@ class Auditor:
             logger.info(
                 f"{len(results):,} of {len(self.jobs):,} files are unchanged since they were checked."
             )
-        fresh = prefetch(self._audit, todo, workers, 256)
+        fresh = prefetch(self._audit, todo, workers, 256, writes=True)
         bar, said = (
             tqdm(fresh, "Checking", len(todo), unit="file", disable=None, leave=False),
             time.monotonic(),
         )
-        with atomic.naming(self._journal), self._journal.open("a", buffering=1) as journal:
+        with closing(fresh), atomic.naming(self._journal), self._journal.open("a", buffering=1) as journal:
             for key, result in zip(todo, bar, strict=True):
                 results[key] = result
                 if result.facts:  # A failure to read may pass, so it is tried again.
@@ -97,6 +97,14 @@ class Auditor:
                 here = path == self.jobs[key][0].path or Path(path).parent == self._copies
                 if here and len(verdicts) == len(self.jobs[key]) and self._copy_digest(key, path) == digest:
                     yield line
+
+
+def audited_checksums(journal: Path) -> set[str]:
+    found = set()
+    for line in read_lines(journal):
+        with suppress(TypeError, LookupError):
+            found.add(str(AudioFacts(*line[1]).checksum))
+    return found
 
 
 def _key(group: list[Utterance]) -> str:

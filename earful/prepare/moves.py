@@ -7,6 +7,7 @@ from pathlib import Path
 from earful.data.cuts import read_cuts
 from earful.data.manifest import Cut, find_manifests
 from earful.errors import UserError
+from earful.prepare.auditor import audited_checksums
 from earful.prepare.download import DOWNLOADS
 from earful.prepare.ledger import SEPARATOR, Ledger
 from earful.prepare.naming import Piece, recognise
@@ -27,8 +28,13 @@ def former_name(ledger: Ledger, pieces: list[Piece], origins: Iterable[str], mov
         places = [other.source or "", *(other.source or "").split(SEPARATOR)]
         gone = not any(place in NAMED or os.path.lexists(place) for place in places)
         if other.path != ledger.path and (gone or moved) and not any(map(other.lists, origins)):
+            # The journal tells where a manifest is damaged, and the manifests where the journal is older.
+            known = audited_checksums(other.journal)
+            if 2 * len(known.intersection(piece.facts.checksum for piece in pieces)) > len(known):
+                return other
             cuts = other.cuts()
-            if 2 * len(recognise(pieces, cuts)) > _count(cuts):
+            distinct = {cut.id for listed in cuts.values() for cut in listed}
+            if 2 * len(recognise(pieces, cuts)) > len(distinct):
                 return other
     return None
 
@@ -62,8 +68,3 @@ def is_elsewhere(sources: Iterable[str], folder: Path) -> bool:
         return read_cuts(find_manifests(folder)).missing_audio() is not None
     except UserError:
         return True
-
-
-def _count(cuts: dict[str, list[Cut]]) -> int:
-    """The fine-tuning subsets repeat cuts, and do not count."""
-    return sum(len(listed) for split, listed in cuts.items() if not split.startswith("finetune-"))

@@ -156,7 +156,9 @@ def _prepare_corpus(corpus: Corpus, origin: str, origins: list[str], config: Pre
     may_pass = any(_PASSING.search(reason) for _, reason in ledger.rejected)
     ledger.finish(None if may_pass else inputs, manifests, in_use)
     if copies.is_dir():
-        named = in_use | {cut.path for cut in _cuts_in(folder, without=manifests)}
+        named = {piece.facts.path for piece in pieces} | {
+            cut.path for cut in _cuts_in(folder, without=manifests)
+        }
         for each in filter(None, (ledger, former)):
             sweep(copies / each.corpus, named)
     if changed:

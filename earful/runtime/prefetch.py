@@ -11,12 +11,12 @@ Result = TypeVar("Result")
 
 
 def prefetch(
-    work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int = 0
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int = 0, writes: bool = False
 ) -> Generator[Result, None, None]:
     """`map`, on `workers` threads that stay a bounded number of items ahead.
 
     Decoding audio releases the GIL. Unlike processes, threads cannot outlive a killed run, copy a
-    large manifest, or exhaust shared memory.
+    large manifest, or exhaust shared memory. Work that `writes` ends before a failure is passed on.
     """
     if not workers:
         yield from map(work, items)
@@ -31,7 +31,7 @@ def prefetch(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=writes, cancel_futures=True)
 
 
 def read_ahead(items: Iterator[Item]) -> Iterator[Item]:

@@ -51,8 +51,8 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         )
     if gone := task.train.cuts.missing_audio():
         raise UserError(
-            f"Cannot resume from {path}: most of its audio is gone, such as {gone}. If it has moved, run "
-            "`earful prepare` on it again."
+            f"Cannot resume from {path}: most of its audio is gone, such as {gone}. If the audio moved, "
+            "run `earful prepare` again."
         )
     if changed:
         logger.warning("Flags have changed since %s: %s.", path.name, "; ".join(changed.values()))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import lhotse
 import numpy as np
@@ -134,3 +135,18 @@ def test_mistakes(cli, train, run, cuts, corpus, exp, tmp_path):
     ):
         assert message in cli("decode", "--cuts", cuts, *flags, fails=True).err
     assert "Cannot read gone.wav" in cli("transcribe", run / "last.pt", "gone.wav", fails=True).err
+
+
+def test_a_name_stays_one_cell_of_text(cli, run, cuts, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"=1+1": "'=1+1", "a\tb": "a\\tb", "c\nd": "c\\nd"}
+    cut = next(iter(lhotse.load_manifest(cuts)))
+    lhotse.CutSet([cut.with_id(name) for name in names]).to_file("cuts.jsonl")
+    files = [write_audio(Path(f"{name}.wav"), melody(1)) for name in names]
+    cli("decode", "--exp-dir", run, "--cuts", "cuts.jsonl", "--out-dir", ".")
+    cli("extract", *files, "--label-dir", corpus / "labels", "--out-dir", ".")
+    outputs = [Path(name).read_text() for name in ("hypotheses.txt", "errors.txt", "clusters.txt")]
+    for output in [*outputs, cli("transcribe", run / "last.pt", *files).out.replace(".wav", "")]:
+        assert [first for first, _ in (line.split("\t") for line in output.splitlines())] == list(
+            names.values()
+        )

@@ -6,7 +6,7 @@ def test_each_start_and_end_is_an_event_also_after_half_a_line(train, exp):
     with (exp / "events.jsonl").open("a") as file:
         file.write('{"event": "sta')
     train(max_updates=9, lr=1e30, clip_norm=0, max_nonfinite=1, fails=True)
-    events = read_lines(exp / "events.jsonl")
+    events = list(read_lines(exp / "events.jsonl"))
     assert [(event["event"], event["update"]) for event in events] == [
         ("started", 0),
         ("finished", 2),

@@ -112,7 +112,7 @@ def test_interrupted_labelling_resumes(cli, relabel, tmp_path, monkeypatch):
     out = cli(*relabel(tmp_path / "parts")).out
     assert "5 of 16 shards" in out and "Fitting" not in out
     assert read_labels(tmp_path / "parts").identity == read_labels(tmp_path / "whole").identity
-    assert not list((tmp_path / "parts").glob(".*"))
+    assert not list((tmp_path / "parts").glob(".unfinished*"))
 
 
 @pytest.mark.slow

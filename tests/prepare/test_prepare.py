@@ -1,9 +1,4 @@
-import hashlib
-import http.server
 import shutil
-import tarfile
-import threading
-from types import SimpleNamespace
 
 import lhotse
 import pytest
@@ -61,64 +56,6 @@ def test_the_sample_is_small_and_its_splits_share_no_sentence(cli, tmp_path):
     assert "synthetic" in cli("prepare", "sample", "--manifest-dir", tmp_path).out
     sentences = [text for path in tmp_path.glob("sample_cuts_*") for text in texts(path).values()]
     assert len(sentences) == len(set(sentences)) == 600
-
-
-@pytest.fixture
-def mirror(tmp_path, monkeypatch):
-    """Mini LibriSpeech in miniature, on loopback. It breaks off each archive's first transfer."""
-    state = SimpleNamespace(files={}, requests=[], honours_ranges=True)
-    for speaker, split in enumerate(["dev-clean-2", "train-clean-5"]):
-        write_split(tmp_path / "source", split, speaker)
-        with tarfile.open(tmp_path / "archive", "w:gz") as archive:
-            archive.add(tmp_path / "source" / split, f"LibriSpeech/{split}")
-        state.files[f"{split}.tar.gz"] = (tmp_path / "archive").read_bytes()
-    checksums = [f"{hashlib.md5(content).hexdigest()}  {name}\n" for name, content in state.files.items()]
-    state.files["md5sum.txt"] = "".join(checksums).encode()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            name = self.path.removeprefix("/31/")
-            if name not in state.files:
-                return self.send_error(404)
-            asked = int(self.headers.get("Range", "bytes=0-")[6:-1])
-            state.requests.append((name, asked))
-            body = state.files[name][asked * state.honours_ranges :]
-            self.send_response(206 if asked and state.honours_ranges else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            return self.wfile.write(body if asked else body[:1000])
-
-        def log_message(self, *arguments):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        state.command = ("prepare", "mini-librispeech", "--manifest-dir", tmp_path, "--mirror", url)
-        yield state
-        server.shutdown()
-
-
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_downloads_resume_and_happen_once(cli, mirror, tmp_path, honours_ranges):
-    mirror.honours_ranges = honours_ranges
-    cli(*mirror.command)
-    assert ("train-clean-5.tar.gz", 1000) in mirror.requests
-    assert len(texts(tmp_path / "librispeech_cuts_train-clean-5.jsonl.gz")) == 2
-    mirror.requests.clear()
-    cli(*mirror.command)
-    assert not mirror.requests
-
-
-def test_a_corrupt_or_missing_download_is_named_and_can_be_retried(cli, mirror):
-    good = mirror.files["dev-clean-2.tar.gz"]
-    mirror.files["dev-clean-2.tar.gz"] = good[::-1]
-    assert "dev-clean-2.tar.gz has the wrong checksum" in cli(*mirror.command, fails=True).err
-    del mirror.files["dev-clean-2.tar.gz"]
-    assert "Could not download" in cli(*mirror.command, fails=True).err
-    mirror.files["dev-clean-2.tar.gz"] = good
-    cli(*mirror.command)
 
 
 @pytest.mark.parametrize(

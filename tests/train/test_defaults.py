@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from kit import stored
+from kit import ROOT, stored
 
 from earful.build.presets import PRESETS
 from earful.defaults import when
+from earful.experiment.checkpoint import write_checkpoint
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.train.resolution import resolve
 
+STORED = ROOT / "tests/stored/v1/hubert.pt"
 SCRATCH = {"objective": "recognition", "preset": "small"}
 ZIPFORMER = {"encoder": "zipformer", "frontend": "fbank"}
 
@@ -59,3 +61,25 @@ def test_a_checkpoint_without_its_defaults_resumes_with_those_of_its_time(
 )
 def test_a_small_model_from_scratch_gets_what_suits_it_unless_flags_ask_otherwise(given, expected):
     assert expected.items() <= resolve(SCRATCH | given, resumes=False).run.to_values().items()
+
+
+@pytest.mark.parametrize(
+    ("given", "now", "then"),
+    [
+        ({}, {"keep_last_epochs": 5, "keep_last_k": 2}, {"keep_last_epochs": 30, "keep_last_k": 5}),
+        ({"preset": "large"}, {"max_sample_size": 250_000}, {"max_sample_size": 320_000}),
+        ({"preset": "large", "objective": "wav2vec2"}, {"max_sample_size": 320_000}, {}),
+        (
+            {"preset": "large", "objective": "recognition", "pretrained_dir": STORED},
+            {"max_duration": 80, "mask_prob": 0.5, "freeze_finetune_updates": 10_000},
+            {"max_duration": 200, "mask_prob": 0.65, "freeze_finetune_updates": 0},
+        ),
+    ],
+)
+def test_full_size_runs_of_e242c7c_keep_their_settings_and_checkpoints(exp, given, now, then):
+    given = given | {"exp_dir": exp}
+    values = resolve(given).run.to_values()
+    assert now.items() <= values.items() and not values.pop("keep_round_epochs")
+    exp.mkdir()
+    write_checkpoint(exp / "last.pt", {"model": {}, "data": {}, "settings": values | then})
+    assert (then | {"keep_round_epochs": True}).items() <= resolve(given).run.to_values().items()

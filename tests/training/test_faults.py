@@ -77,3 +77,8 @@ def test_deleted_audio_files(job, cli, corpus, exp, tmp_path):
     output = job(status=0, manifest_dir=tmp_path / "manifests", max_updates=12)
     assert output.count("clip01.wav cannot be read") == output.count("clip12.wav cannot be read") == 1
     assert len(metrics(exp, "train")) == 12
+
+
+def test_a_slow_save_does_not_time_the_other_ranks_out(job, exp):
+    job("slow_save", status=0, save_every_n=0, save_every_minutes=1e-9, max_updates=4)
+    assert len(metrics(exp, "train")) == 4

@@ -135,6 +135,8 @@ def test_epochs_can_be_validated_and_saved_less_often(train, exp):
 def test_old_epochs_are_thinned_out(train, exp):
     train(num_epochs=23, keep_last_epochs=2, max_sample_size=1600)
     assert sorted(int(path.stem[6:]) for path in exp.glob("epoch-*")) == [*range(1, 11), 20, 22, 23]
+    train(num_epochs=24, keep_last_epochs=2, keep_round_epochs=False, max_sample_size=1600)
+    assert sorted(path.stem for path in exp.glob("epoch-*")) == ["epoch-23", "epoch-24"]
 
 
 def test_init_from_needs_a_new_folder_and_its_source_only_once(train, exp, tmp_path):

@@ -1,0 +1,67 @@
+"""Finding a process's place in its job, under a Slurm that is made up."""
+
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+from kit import ROOT, metrics, pretrain_flags
+from processes import finish, start
+
+from earful import UserError
+from earful.runtime import world
+from earful.runtime.launch import outer_place
+from earful.runtime.world import Place
+
+STEP = {
+    "SLURM_STEP_NUM_TASKS": "8",
+    "SLURM_STEP_TASKS_PER_NODE": "4(x2)",
+    "SLURM_PROCID": "0",
+    "SLURM_LOCALID": "0",
+}
+
+
+@pytest.mark.parametrize(
+    ("task", "place"), [(None, None), (["bash", "-s"], None), (["bash", "-c", "read; :"], Place(0, 8, 0, 4))]
+)
+def test_a_command_typed_into_sruns_shell_runs_alone(monkeypatch, task, place):
+    with subprocess.Popen(task or ["true"], stdin=subprocess.PIPE) as process:
+        monkeypatch.setattr(
+            os, "environ", STEP | {"SLURM_PTY_PORT": "1"} | {"SLURM_TASK_PID": str(task and process.pid)}
+        )
+        assert outer_place() == place
+
+
+def test_slurm_gives_the_local_rank_where_nothing_else_does(monkeypatch):
+    monkeypatch.setattr(os, "environ", STEP | {"RANK": "6", "WORLD_SIZE": "8", "SLURM_LOCALID": "2"})
+    assert outer_place() == Place(6, 8, 2, 4)
+
+
+def test_ranks_that_share_a_gpu_are_named_before_nccl_is_used(monkeypatch):
+    def gather(values, own, group):
+        assert group == "gloo"
+        values[:] = [own, ("elsewhere", own[1]), own]
+
+    made_up = {"init_process_group": lambda *_, **__: None, "new_group": lambda backend, timeout: backend}
+    monkeypatch.setattr(world, "dist", SimpleNamespace(all_gather_object=gather, **made_up))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="GPU-1"))
+    with pytest.raises(UserError, match="The ranks 0, 2 share one GPU, GPU-1"):
+        world.connect(Place(0, 3), torch.device("cuda", 0))
+
+
+@pytest.mark.slow
+def test_ranks_meet_in_any_temporary_folder(corpus, exp, tmp_path):
+    (folder := tmp_path / "a b?#%20").mkdir()
+    flags = pretrain_flags(corpus, exp, world_size=2, max_updates=1)
+    finish(start(flags, PLANT="forget_the_temporary_folder", TMPDIR=str(folder)), timeout=60)
+    assert metrics(exp, "train")
+
+
+def test_the_slurm_script_passes_on_the_cores_and_the_published_length(tmp_path):
+    (tmp_path / "local").mkdir()
+    (tmp_path / "local/environment.sh").write_text('use_environment() { :; }; srun() { echo "$@"; }')
+    environment = os.environ | {"SLURM_CPUS_PER_TASK": "4"}
+    command = ["bash", ROOT / "local/pretrain.sbatch"]
+    said = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert "--cpus-per-task=4 python" in said and "--total-updates 250000" in said
