@@ -18,6 +18,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -98,7 +99,7 @@ def _open_kept(manifests: Sequence[Path]) -> Index:
             return index
         logger.info("Indexing the manifests, once.")
         with atomic.replacing(path) as scratch, scratch.open("w+b") as file:
-            _write(manifests, file, inputs, lambda: tempfile.TemporaryFile(dir=folder))
+            _write(manifests, file, inputs, partial(tempfile.TemporaryFile, "w+b", dir=folder))
             return _map(file)
 
 
