@@ -12,7 +12,7 @@
 #   4  relabel with a layer of iteration 1
 #   5  pretrain HuBERT, iteration 2
 #   6  fine-tune iteration 2 with CTC, if the corpus has transcripts
-#   7  decode the dev and test splits
+#   7  decode the dev and test splits, and again with a language model that is tuned on dev
 #
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
@@ -137,6 +137,16 @@ if begin_stage 7 "decode"; then
   for cuts in "${splits[@]}"; do
     earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} "${extra[@]}"
   done
+
+  dev=("$manifests"/*_cuts_dev*.jsonl.gz) tests=("$manifests"/*_cuts_test*.jsonl.gz)
+  ((${#tests[@]})) || tests=("${dev[@]}")
+  if ((${#dev[@]} && !${#extra[@]})) && can_use_lm "$finetuned"; then
+    earful lm "$manifests"/*_cuts_train*.jsonl.gz --checkpoint "$finetuned" --out "$finetuned/lm.arpa"
+    for cuts in "${tests[@]}"; do
+      earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} \
+        --lm "$finetuned/lm.arpa" --tune-on "${dev[0]}"
+    done
+  fi
 fi
 
 knows_corpus || corpora=("$data_dir")

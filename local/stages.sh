@@ -126,11 +126,12 @@ check_space() {
   fi
 }
 
-# Runs belong to their corpus. If it has moved, the manifests follow it. Another corpus is refused.
+# The data and the runs belong to their corpus. If it has moved, the manifests follow it. Another corpus is refused.
 follow_corpus() {
-  local moved
-  if has_run "$exp_dir" && knows_corpus; then
-    moved=$(python -m local.has_moved "$data_dir/manifests" "${corpora[@]}")
+  local moved may_grow=true
+  if has_run "$exp_dir" || ((stage > 0)); then may_grow=false; fi
+  if [[ -d "$data_dir/manifests" ]] && knows_corpus; then
+    moved=$(python -m local.has_moved "$data_dir/manifests" "$may_grow" "${corpora[@]}")
     if $moved; then earful prepare "${corpora[@]}" --manifest-dir "$data_dir/manifests" "${reading[@]}" --moved 1; fi
   fi
 }
@@ -138,6 +139,15 @@ follow_corpus() {
 # --data-dir without --corpus may hold any corpus.
 knows_corpus() {
   $corpus_is_named || [[ -f "$data_dir/manifests/sample.prepared.json" ]]
+}
+
+# A language model needs a package that the newest Pythons lack, and a CTC head in the run $1.
+can_use_lm() {
+  if ! python -c 'import flashlight' 2>/dev/null; then
+    echo "Decoding with a language model is skipped, as it needs: pip install flashlight-text"
+    return 1
+  fi
+  grep -qs '"loss_ctc"' "$1/metrics.jsonl"
 }
 
 # A trainer that was asked to stop exits with 0. The next stage must not begin then.

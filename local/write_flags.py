@@ -4,7 +4,11 @@ from earful.build.components import COMPONENTS, RECOGNITION
 from earful.build.run import Run, sections
 from earful.build.situation import Situation
 from earful.config import Settings, flag, spell
+from earful.decoding.align import AlignConfig
+from earful.decoding.average import AverageConfig
 from earful.decoding.decode import DecodeConfig
+from earful.decoding.lm_training import LmConfig
+from earful.decoding.transcribe import TranscribeConfig
 from earful.decoding.transcriber import SearchConfig
 from earful.decoding.weights import WeightsConfig
 from earful.inference import InferenceConfig
@@ -27,9 +31,13 @@ _OTHERS: dict[str, list[type[Settings]]] = {
     "prepare": [PrepareConfig],
     "label": [LabelConfig],
     "bpe": [BpeConfig],
+    "average, which also takes decode's --exp-dir, --epoch, --avg and --use-averaged-model": [AverageConfig],
+    "lm": [LmConfig],
     "decode": [WeightsConfig, DecodeConfig],
     "decode and transcribe": [SearchConfig],
-    "label, decode, transcribe and extract": [InferenceConfig],
+    "transcribe": [TranscribeConfig],
+    "align": [AlignConfig],
+    "label, decode, transcribe, align and extract": [InferenceConfig],
     "extract": [ExtractConfig],
     "import": [ImportConfig],
     "export": [ExportConfig],

@@ -2,17 +2,16 @@
 
 import json
 import sys
+import tracemalloc
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from kit import write_arpa
 
 from earful import UserError
-from earful.decoding.language_model import LanguageModelSearch
+from earful.objectives.recognition.ctc_search import candidates, prefix_search
 from earful.prepare import tables
-from earful.text.vocabulary import Vocabulary
 
 
 def test_the_report_of_many_epochs(cli, tmp_path):
@@ -49,22 +48,13 @@ def test_a_long_record_is_parsed_once(monkeypatch, head, line, tail):
     assert 0 < sum(parsed) < 10 * sum(map(len, lines))
 
 
-@pytest.mark.parametrize("bpe", [False, True])
-def test_the_language_model_takes_a_long_recording_in_parts(cli, corpus, tmp_path, bpe):
-    cli(
-        "bpe",
-        "--manifest-dir",
-        corpus / "transcribed",
-        "--bpe-model",
-        tmp_path / "bpe.model",
-        "--vocab-size",
-        12,
-    )
-    text = " ".join(["DO", "SOL", "MI"] * 400)
-    vocabulary = Vocabulary.of_bpe_model(tmp_path / "bpe.model") if bpe else Vocabulary.of_characters([text])
-    path = torch.tensor([[token, token, 0, 0] for token in vocabulary.encode(text)]).flatten()
-    search = LanguageModelSearch(write_arpa(tmp_path / "lm.arpa", [text]), vocabulary, 5, 0.1, 0)
-    lengths, decoder = [], search._decoder
-    search._decoder = lambda scores: lengths.append(scores.size(1)) or decoder(scores)
-    assert search((torch.nn.functional.one_hot(path, len(vocabulary.tokens)) + 1e-4).log()) == text
-    assert len(lengths) > 1 and max(lengths) <= 120 * 50
+def test_the_search_keeps_no_beam_of_earlier_frames():
+    def peak(frames):
+        scores = torch.randn(frames, 5, generator=torch.Generator().manual_seed(0)).log_softmax(-1).numpy()
+        tracemalloc.start()
+        prefix_search(candidates(scores, 20), 20)
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert (peak(1200) - peak(200)) / 1000 < 300  # Bytes per frame, for the words. An hour is then 54 MB.

@@ -17,6 +17,7 @@ from kit import (
 )
 
 import earful
+from earful.build.model import load_recogniser
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests
@@ -30,6 +31,11 @@ AUDIO = torch.tensor(melody(0.3), dtype=torch.float32)[None]
 def test_checkpoints_give_the_features_they_gave(name):
     features, _ = earful.load(STORED / f"{name}.pt").extract_features(AUDIO)
     assert_near(features, stored(STORED / "features.pt")[name])
+
+
+def test_a_recogniser_without_a_text_rule_keeps_the_old_one():
+    recogniser = load_recogniser(stored(STORED / "recogniser.pt"), STORED)
+    assert recogniser.vocabulary.rule("Buße, well-known") == "BUSSE WELL KNOWN"
 
 
 def test_manifests_and_labels():

@@ -96,9 +96,8 @@ def load_recogniser(checkpoint: Checkpoint, path: Path) -> Recogniser:
         raise UserError(
             f"{path} is pretrained only, and cannot recognise speech. Run `earful finetune` on it first."
         )
-    stored = checkpoint["data"]["vocabulary"]
     with torch.device("meta"):
-        recogniser = settings.build(Vocabulary(stored["tokens"], stored["bpe_model"]))
+        recogniser = settings.build(Vocabulary.of_stored(checkpoint["data"]["vocabulary"]))
     assert isinstance(recogniser, Recogniser)
     _fill(recogniser, checkpoint)
     return recogniser

@@ -1,6 +1,7 @@
 """A selection of cuts, as columns."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,10 @@ import numpy as np
 from earful.audio.reading import Clip, read_audio
 from earful.batch import SAMPLE_RATE
 from earful.data.index import Index, encoded, open_index
+from earful.data.manifest import Transcribed
+from earful.errors import UserError, some_of
+
+logger = logging.getLogger(__name__)
 
 _BLOCK = 2**16
 _PROBES = 100
@@ -89,6 +94,20 @@ class CutTable:
         """A hash of the audio itself, if the manifests have its checksums."""
         keys = self.numbers("audio_key").astype("<i8")
         return hashlib.sha256(keys.data).hexdigest()[:16] if keys.all() else None
+
+    def transcribed(self, where: str, remedy: str, with_text: bool = False) -> Self:
+        """The cuts that have a transcript, which may be empty unless `with_text`. The others are named."""
+        kinds = self.numbers("transcript")
+        bare = self.texts.empty if with_text else kinds != Transcribed.YES
+        if through := self.ids[kinds == Transcribed.CUT_THROUGH]:
+            logger.warning(f"{len(through):,} cuts {where} hold only a part of a supervision.")
+        if bare.all():
+            raise UserError(f"There are no transcripts {where}. {remedy}")
+        if bare.any():
+            logger.warning(
+                f"These cuts {where} have no transcript, and are left out: {some_of(self.ids[bare])}."
+            )
+        return self.take(~bare)
 
     def missing_audio(self) -> str | None:
         """A file that is gone, if most of a sample are, as after a move."""

@@ -18,22 +18,22 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from earful.data.manifest import Cut, parse_cut, read_manifest
+from earful.data.manifest import Cut, parse_cuts, read_manifest
 from earful.disk import atomic
 from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 _STRINGS = ("id", "speaker", "text", "path")
-_NUMBERS = ("channel", "start", "samples", "id_key", "group_key", "audio_key")
+_NUMBERS = ("channel", "start", "samples", "id_key", "group_key", "audio_key", "transcript")
 _WORTH_KEEPING = 2**20  # Bytes of manifests. Less is parsed in about a second.
 _LAYOUT_BYTES, _CHECKSUM_BYTES = 1024, 4
 _BLOCK = 2**20
@@ -99,7 +99,7 @@ def _open_kept(manifests: Sequence[Path]) -> Index:
             return index
         logger.info("Indexing the manifests, once.")
         with atomic.replacing(path) as scratch, scratch.open("w+b") as file:
-            _write(manifests, file, inputs, partial(tempfile.TemporaryFile, "w+b", dir=folder))
+            _write(manifests, file, inputs, lambda: tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
             return _map(file)
 
 
@@ -132,7 +132,7 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Cal
         bounds = [columns[f"{name}_bounds"] for name in _STRINGS]
         text_bounds = columns["text_bounds"]
         for manifest in manifests:
-            for cut in read_manifest(manifest, _parse_file_cut):
+            for cut in chain.from_iterable(read_manifest(manifest, _parse_file_cuts)):
                 row, audio = known.get(cut.id, (None, hash(cut[3:7])))
                 if audio != hash(cut[3:7]):
                     raise UserError(
@@ -145,7 +145,7 @@ def _write(manifests: Sequence[Path], file: IO[bytes], inputs: str, scratch: Cal
                 for value, text, ends in zip(cut[:4], texts, bounds, strict=True):
                     ends.append(ends[-1] + text.write(encoded(value)))
                 group = cut.speaker.casefold() or cut.recording
-                numbers = (*cut[4:7], key_of(cut.id), key_of(group), _audio_key(cut))
+                numbers = (*cut[4:7], key_of(cut.id), key_of(group), _audio_key(cut), cut.transcript)
                 for name, number in zip(_NUMBERS, numbers, strict=True):
                     columns[name].append(number)
         for name, text in zip(_STRINGS, texts, strict=True):
@@ -168,11 +168,11 @@ def _audio_key(cut: Cut) -> int:
     return 1 + zlib.crc32(encoded(f"{cut.checksum} {cut.channel} {cut.start}")) if cut.checksum else 0
 
 
-def _parse_file_cut(fields: dict[str, Any]) -> Cut:
-    cut = parse_cut(fields)
-    if cut.path.endswith("|"):
+def _parse_file_cuts(fields: dict[str, Any]) -> list[Cut]:
+    cuts = parse_cuts(fields)
+    if any(cut.path.endswith("|") for cut in cuts):
         raise UserError(
-            f"the audio of cut {cut.id} comes from a command. `earful prepare --allow-commands 1` on this "
-            "manifest stores it."
+            f"the audio of cut {fields['id']} comes from a command. `earful prepare --allow-commands 1` on "
+            "this manifest stores it."
         )
-    return cut
+    return cuts

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import tokenize
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -41,8 +42,15 @@ class BadLabels(UserError):
 
 
 def own_files(folder: Path) -> OwnFiles:
-    began = stored_info(folder) or any(folder.glob(f"{UNFINISHED}*"))
-    return OwnFiles(folder, "--label-dir", FILES if began else ())
+    known = stored_info(folder) or any(folder.glob(f"{UNFINISHED}*")) or _index_fits(folder)
+    return OwnFiles(folder, "--label-dir", FILES, bool(known))
+
+
+def _index_fits(folder: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        count = sum(parse_json((folder / _INDEX).read_bytes()).values())
+        return count * DTYPE.itemsize == (folder / _LABELS).stat().st_size
+    return False
 
 
 def write_labels(
@@ -78,7 +86,7 @@ def refresh(folder: Path, info: dict[str, Any], audio_keys: np.ndarray) -> None:
         _AUDIO: audio_keys.astype(_AUDIO_DTYPE).tobytes(),
         INFO: atomic.as_bytes(read_info(folder) | info),
     }
-    for name, content in said.items():
+    for name, content in said.items() if os.access(folder, os.W_OK) else ():
         if not (folder / name).exists() or (folder / name).read_bytes() != content:
             own_files(folder).write({name: content})
 

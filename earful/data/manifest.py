@@ -3,11 +3,14 @@
 import gzip
 import zlib
 from collections.abc import Callable, Iterator
+from enum import IntEnum
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
+from earful.data.supervisions import channels_of, cuts_of_supervisions, has_sides, own_supervisions
 from earful.disk import atomic
 from earful.disk.json_lines import parse_json
 from earful.errors import UserError
@@ -15,6 +18,12 @@ from earful.errors import UserError
 Parsed = TypeVar("Parsed")
 CHECKSUM_KEY = "audio_checksum"
 READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
+
+
+class Transcribed(IntEnum):
+    NO = 0
+    YES = 1  # Perhaps with no words.
+    CUT_THROUGH = 2  # So that it has none.
 
 
 class Cut(NamedTuple):
@@ -26,6 +35,7 @@ class Cut(NamedTuple):
     start: int  # At 16 kHz, like `samples`.
     samples: int
     recording: str
+    transcript: Transcribed
     checksum: str  # Of the recording's audio, if `earful prepare` wrote the cut.
 
 
@@ -46,7 +56,11 @@ def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iter
     try:
         opener = gzip.open if path.suffix == ".gz" else open
         with atomic.naming(path), opener(path, "rt", encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):  # noqa: B007
+            if (first := lines.readline()).lstrip().startswith("["):  # lhotse's .json is one array.
+                number = 1
+                yield from map(parse, parse_json(first + lines.read()))
+                return
+            for number, line in enumerate(chain([first], lines), 1):  # noqa: B007
                 if line.strip():
                     yield parse(parse_json(line))
     except UserError as error:
@@ -62,6 +76,18 @@ def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iter
         ) from error
 
 
+def read_manifest_cuts(path: Path) -> Iterator[Cut]:
+    return chain.from_iterable(read_manifest(path, parse_cuts))
+
+
+def parse_cuts(cut: dict[str, Any]) -> list[Cut]:
+    """One or, if its supervisions lie on different channels, one for each of those."""
+    return [
+        parse_cut(part)
+        for part in (cuts_of_supervisions(cut) if cut["type"] == "MultiCut" and has_sides(cut) else [cut])
+    ]
+
+
 def parse_cut(cut: dict[str, Any]) -> Cut:
     remedy = "Write its audio to a file first, as lhotse's `CutSet.save_audios` does."
     if cut["type"] not in ("MonoCut", "MultiCut", "Cut"):
@@ -72,7 +98,7 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
             raise UserError(
                 f"the {transform['name']} transform of cut {cut['id']} cannot be applied. {remedy}"
             )
-    wanted = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
+    wanted = channels_of(cut)
     source = next((s for s in recording["sources"] if set(wanted) <= set(s["channels"])), None)
     if (
         not source
@@ -82,15 +108,17 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
         raise UserError(f"cut {cut['id']} is not one channel, or all channels, of one audio file. {remedy}")
     if cut["start"] < 0 or cut["duration"] <= 0:
         raise UserError(f"cut {cut['id']} has a negative start or no duration. Remove it.")
-    supervisions = sorted(cut.get("supervisions") or [], key=lambda supervision: supervision["start"])
+    supervisions, cut_through = own_supervisions(cut)
+    texts = [part["text"] for part in supervisions if part.get("text") is not None and not cut_through]
     return Cut(
         id=str(cut["id"]),
         speaker=str(next((s["speaker"] for s in supervisions if s.get("speaker")), "")),
-        text=" ".join(supervision["text"] for supervision in supervisions if supervision.get("text")),
+        text=" ".join(filter(None, texts)),
         path=source["source"] + " |" * (source["type"] == "command"),
         channel=source["channels"].index(wanted[0]) if len(wanted) == 1 else ALL_CHANNELS,
         start=round(cut["start"] * SAMPLE_RATE),
         samples=round(cut["duration"] * SAMPLE_RATE),
         recording=str(recording["id"]),
+        transcript=Transcribed.CUT_THROUGH if cut_through else Transcribed(bool(texts)),
         checksum=str((cut.get("custom") or {}).get(CHECKSUM_KEY, "")),
     )

@@ -72,13 +72,8 @@ def read_splits(config: SplitConfig, transcribed: bool = False) -> tuple[CutTabl
 
 
 def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: bool) -> CutTable:
-    if transcribed and (bare := cuts.texts.empty).any():
-        if bare.all():
-            raise UserError(f"No {role} cut has a transcript. Fine-tuning needs a transcribed corpus.")
-        logger.warning(
-            "These %s cuts have no transcript, and are left out: %s.", role, some_of(cuts.ids[bare])
-        )
-        cuts = cuts.take(~bare)
+    if transcribed:
+        cuts = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", with_text=True)
     kept = (cuts.samples >= config.min_keep_size) & (cuts.samples <= (config.max_keep_size or np.inf))
     limits = f"--min-keep-size {config.min_keep_size}"
     limits += f" and --max-keep-size {config.max_keep_size}" if config.max_keep_size else ""

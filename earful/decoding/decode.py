@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -12,20 +13,24 @@ from earful.build.components import COMPONENTS
 from earful.build.model import ModelSettings
 from earful.config import Settings, setting, spell
 from earful.data.cuts import CutTable, read_cuts
-from earful.decoding.results import FILES, Input, usual_folder, writing_results
+from earful.decoding.guide import Weights
+from earful.decoding.language_model import LanguageModel
+from earful.decoding.results import FILES, Input, home_of, usual_folder, writing_results
 from earful.decoding.transcriber import SearchConfig, Transcriber
+from earful.decoding.tuning import tune
 from earful.decoding.weights import WeightsConfig, read_weights
 from earful.disk.identity import digest_of, file_digest
-from earful.errors import UserError, some_of
+from earful.errors import UserError
 from earful.experiment.folder import LAST
 from earful.inference import InferenceConfig
 from earful.text.cells import tab_separated
-from earful.text.normalisation import normalise
-from earful.text.scoring import aligned_errors, count_errors
+from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors
 
 logger = logging.getLogger(__name__)
 
-_AFFECT_THE_RESULT = "avg use_averaged_model beam_size lm lm_weight word_score chunk_duration precision"
+_AFFECT_THE_RESULT = (
+    "avg use_averaged_model beam_size lm lm_weight word_score unknown_score chunk_duration precision"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,9 @@ class DecodeConfig(Settings):
     """Data and results"""
 
     cuts: Path | None = setting(None, "the manifest to decode")
+    tune_on: Path | None = setting(
+        None, "a dev manifest, on which to choose those weights of --lm that are not given"
+    )
     out_dir: Path | None = setting(None, "none: in decode/ beside the checkpoint, named after the flags")
     encoder: str | None = setting(
         None, "if given, what the checkpoint must have", choices=tuple(COMPONENTS["encoder"])
@@ -44,16 +52,15 @@ def decode(
 ) -> None:
     if config.cuts is None:
         raise UserError("Name the manifest to decode with --cuts.")
+    if config.tune_on and (not search.lm or search.typed >= set(Weights._fields)):
+        config.refuse(["tune_on"], "--lm, and one of its weights left out")
     cuts = read_cuts([config.cuts])
-    if (bare := cuts.texts.empty).all():
-        raise UserError(
-            f"{config.cuts} has no transcripts to score against. Use `earful transcribe` for such audio."
-        )
-    if bare.any():
-        logger.warning("These cuts have no transcript, and are not scored: %s.", some_of(cuts.ids[bare]))
-    references = {id: normalise(text) for id, text in zip(cuts.ids, cuts.texts, strict=True) if text}
-    if not any(references.values()):
-        raise UserError(f"The transcripts in {config.cuts} have no words. Check them.")
+    scored = cuts.transcribed(f"in {config.cuts}", "Use `earful transcribe` for such audio.")
+    dev = None
+    if config.tune_on:
+        dev = read_cuts([config.tune_on]).transcribed(f"in {config.tune_on}", "Tune on other cuts.")
+        if np.isin(dev.numbers("id_key"), cuts.numbers("id_key")).any():
+            logger.warning("The weights are tuned on cuts that are also scored, which flatters the result.")
     checkpoint, path = read_weights(weights)
     if config.encoder not in (None, encoder := ModelSettings.of(checkpoint).choices.encoder):
         raise UserError(
@@ -61,28 +68,55 @@ def decode(
         )
     transcriber = Transcriber(checkpoint, path, search, inference)
 
-    inputs = {
-        "cuts": Input(config.cuts, digest_of(chain([cuts.identity(), cuts.audio_identity()], cuts.texts)))
-    }
+    rule = transcriber.vocabulary.rule
+    inputs = {}
+    for name, manifest, table in (("cuts", config.cuts, scored), ("tune_on", config.tune_on, dev)):
+        if manifest and table:
+            if not any(map(rule, table.texts)):
+                raise UserError(f"The transcripts in {manifest} have no words. Check them.")
+            inputs[name] = Input(
+                manifest, digest_of(chain([table.identity(), table.audio_identity()], table.texts))
+            )
     if search.lm:
         inputs["lm"] = Input(search.lm, file_digest(search.lm))
-    home = path.parent if path.is_file() else Path("exp", path.name)  # Not inside an imported model.
-    method = _method(path, transcriber, weights, search, inference)
-    settings = config.to_values() | weights.to_values() | search.to_values() | {"head": transcriber.head}
-    with writing_results(config.out_dir or usual_folder(home / "decode", method, inputs)) as files:
+    method = _method(path, transcriber, weights, search, inference) + "-tuned" * bool(dev)
+    with writing_results(config.out_dir or usual_folder(home_of(path) / "decode", method, inputs)) as files:
+        if dev:
+            transcriber.weights = tune(transcriber, dev)
         heard = _transcribe(cuts, transcriber)
-        pairs = {id: (said, normalise(heard[id])) for id, said in references.items()}
-        counts = count_errors(pairs.values())
-        wer, cer = counts["errors"] / counts["words"], counts["character_errors"] / counts["characters"]
-        scores = {"wer": wer, "cer": cer, **counts, "utterances": len(pairs), "settings": settings}
-        scores["inputs"] = {name: each.identity for name, each in inputs.items()}
+        pairs = {id: (rule(text), rule(heard[id])) for id, text in zip(scored.ids, scored.texts, strict=True)}
+        scores = _scores(list(pairs.values()), transcriber.lm)
+        settings = (
+            config.to_values() | weights.to_values() | search.to_values() | transcriber.weights._asdict()
+        )
+        identities = {name: each.identity for name, each in inputs.items()}
+        scores |= {"settings": settings | {"head": transcriber.head}, "inputs": identities}
         errors = {id: aligned_errors(*pair) for id, pair in pairs.items()}
         tables = ["".join(tab_separated(*row) + "\n" for row in rows.items()) for rows in (heard, errors)]
         files.write(dict(zip(FILES, (*tables, scores), strict=True)))
+    margin = "; 95% interval {:.2%} to {:.2%}".format(*bounds) if (bounds := scores["wer_interval"]) else ""
     logger.info(
-        f"WER {wer:.2%} ({counts['errors']:,} errors in {counts['words']:,} words), CER {cer:.2%}. See "
-        f"{files.folder}."
+        f"WER {scores['wer']:.2%} ({scores['errors']:,} errors in {scores['words']:,} words{margin}), "
+        f"CER {scores['cer']:.2%}, and {scores['cer_without_spaces']:.2%} without spaces. See {files.folder}."
     )
+
+
+def _scores(pairs: list[tuple[str, str]], lm: LanguageModel | None) -> dict[str, Any]:
+    each = [count_errors([pair]) for pair in pairs]
+    counts = {name: sum(one[name] for one in each) for name in each[0]}
+    scores = {
+        "wer": counts["errors"] / counts["words"],
+        "wer_interval": bootstrap_interval(*([one[name] for one in each] for name in ("errors", "words"))),
+        "cer": counts["character_errors"] / counts["characters"],
+        "cer_without_spaces": counts["letter_errors"] / counts["letters"],
+        **counts,
+        "utterances": len(pairs),
+    }
+    if lm:
+        scores["unknown_share"] = share = lm.unknown_share(said for said, _ in pairs)
+        units = "characters" if lm.of_characters else "words"
+        logger.info(f"{share:.1%} of the references' {units} are unknown to the language model.")
+    return scores
 
 
 def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:

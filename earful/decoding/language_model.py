@@ -1,111 +1,125 @@
-"""CTC beam search with a word n-gram model, through torchaudio's binding of flashlight and KenLM."""
+"""An n-gram model as a recogniser sees it: in the words of its text rule, and with an open vocabulary."""
 
 import logging
+import math
 import mmap
-import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from earful.batch import FRAME_RATE
-from earful.disk import atomic
+from earful.decoding.spelling import SpellingModel
 from earful.errors import UserError, some_of
-from earful.text.normalisation import normalise
-from earful.text.vocabulary import BLANK, BOUNDARY, Vocabulary
+from earful.text.ngrams import END, START, UNKNOWN
+from earful.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+HIGHEST_ORDER = 6  # KenLM's.
+SPACE = "<space>"
+_SPACES = (SPACE, "<sp>", "<SPACE>", "|", "_", "\N{LOWER ONE EIGHTH BLOCK}")  # In a model of characters.
 _KENLM_MAGIC = b"mmap lm "
-_LONGEST_SEARCH = 120 * FRAME_RATE
+_AS_RARE = 0.1  # In log10: words this close to the rarest have been seen as seldom.
+_MOST_UNKNOWN = 0.3
+_CACHED = 2**17
+
+Context = tuple[int, ...]
 
 
-class LanguageModelSearch:
-    def __init__(
-        self, path: Path, vocabulary: Vocabulary, beam: int, lm_weight: float, word_score: float
-    ) -> None:
+class LanguageModel:
+    """Scores are log10 probabilities. A unit is a word or, in a model of characters, one of those."""
+
+    def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
         try:
-            from torchaudio.models.decoder import ctc_decoder
-        except (ImportError, RuntimeError) as error:
+            from flashlight.lib.text.decoder.kenlm import KenLM
+            from flashlight.lib.text.dictionary import Dictionary
+        except ImportError as error:
             raise UserError("--lm needs an optional package: pip install flashlight-text") from error
-        self._has_boundary_token = vocabulary.bpe_model is None
-        self._begins_word = torch.tensor([token.startswith(BOUNDARY) for token in vocabulary.tokens])
-        with atomic.naming(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
-            lexicon = Path(folder, "lexicon.txt")
-            lexicon.write_text("".join(_lexicon(path, vocabulary)), encoding="utf-8")
-            try:
-                self._decoder = ctc_decoder(
-                    str(lexicon),
-                    list(vocabulary.tokens),
-                    str(path),
-                    beam_size=beam,
-                    beam_size_token=50,
-                    lm_weight=lm_weight,
-                    word_score=word_score,
-                    blank_token=vocabulary.tokens[BLANK],
-                    sil_token=BOUNDARY if self._has_boundary_token else vocabulary.tokens[BLANK],
-                )
-            except RuntimeError as error:
-                cause = " ".join(str(error).split())[-200:]
-                raise UserError(f"KenLM cannot read --lm {path} ({cause}). Check the file.") from error
+        self.rule, (listed, self._order) = vocabulary.rule, _read_words(path)
+        words = list(dict.fromkeys([UNKNOWN, START, END, *filter(None, listed)]))
+        try:
+            self._kenlm = KenLM(str(path), Dictionary(words))
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[-200:]
+            raise UserError(f"KenLM cannot read --lm {path} ({cause}). Check the file.") from error
+        self.start: Context = (words.index(START),)
+        self._end, self._score = words.index(END), lru_cache(_CACHED)(self._ask_kenlm)
+        self._alone = [self._ask_kenlm((), id) for id in range(len(words))]
+        spoken = {
+            id: word for id, word in enumerate(words) if word not in (UNKNOWN, START, END, *_SPACES[:3])
+        }
+        self.of_characters = all(len(word) == 1 or word.startswith("<") for word in spoken.values())
+        # Of several spellings that the rule makes alike, the commonest stands for all.
+        by_rarity = sorted(spoken, key=self._alone.__getitem__)
+        convert = self.rule.letters if self.of_characters else self.rule
+        self._ids = {unit: id for id in by_rarity if (unit := convert(spoken[id])) and " " not in unit}
+        self._check_spelling(path, vocabulary)
+        if self.of_characters and (space := next(filter(words.__contains__, _SPACES), None)):
+            self._ids[" "] = words.index(space)
 
-    def __call__(self, log_probs: Tensor) -> str:
-        """(frames, tokens) -> words"""
-        log_probs = log_probs.cpu()
-        parts = log_probs.tensor_split(self._joins(log_probs.argmax(-1)))
-        return " ".join(filter(None, map(self._search, parts)))
+        logs = np.array([self._alone[id] for id in self._ids.values()])
+        # After Good and Turing, unknown words are as likely as the rarest known ones are together.
+        self._any_unknown = math.log10(min(_MOST_UNKNOWN, (10 ** logs[logs < logs.min() + _AS_RARE]).sum()))
+        self._spelling = SpellingModel([unit for unit in self._ids if unit != " "])
+        self._beginnings: dict[str, float] = defaultdict(float)
+        for unit, probability in zip(self._ids, (10**logs).tolist(), strict=True):
+            for length in range(1, len(unit) + 1):
+                self._beginnings[unit[:length]] += probability
 
-    def _joins(self, path: Tensor) -> list[int]:
-        """The search keeps every frame's beam, so a long recording is split, in long pauses between words."""
-        spoken = (path != BLANK).nonzero()[:, 0]
-        begins_word = self._begins_word[path[spoken]]
-        if self._has_boundary_token:
-            # That token ends a word.
-            begins_word = begins_word[:-1] & ~begins_word[1:]
-        else:
-            begins_word = begins_word[1:] & ((path[spoken].diff() != 0) | (spoken.diff() > 1))
-        # The frame at which each word but the first begins, and the blanks before it.
-        starts, pauses = spoken[1:][begins_word], spoken.diff()[begins_word]
-        joins = [0]
-        while len(path) - joins[-1] > _LONGEST_SEARCH:
-            limit = joins[-1] + _LONGEST_SEARCH
-            first, last = torch.searchsorted(
-                starts, torch.tensor([limit - _LONGEST_SEARCH // 2, limit])
-            ).tolist()
-            joins.append(int(starts[first + pauses[first:last].argmax()]) if first < last else limit)
-        return joins[1:]
+    def knows(self, unit: str) -> bool:
+        return unit in self._ids
 
-    def _search(self, log_probs: Tensor) -> str:
-        if not self._has_boundary_token:
-            # The decoder lets a word's last token last one frame only, so shorten runs of a token to one.
-            path = log_probs.argmax(-1)
-            log_probs = log_probs[(path == BLANK) | (path.diff(prepend=torch.tensor([BLANK])) != 0)]
-        (hypotheses,) = self._decoder(log_probs[None].contiguous())
-        return normalise(" ".join(hypotheses[0].words)) if hypotheses else ""
+    def score(self, context: Context, unit: str) -> tuple[Context, float]:
+        id = self._ids.get(unit, 0)
+        score = self._score(context, id)
+        if (
+            self.of_characters
+        ):  # The recogniser knows how common each is. Counted twice, rare ones would vanish.
+            score -= self._alone[id]
+        elif not id:  # <unk> gives only the cost of backing off: toolkits make its own probability up.
+            score += self._any_unknown + self._spelling.whole(unit) - self._alone[id]
+        return (*context, id)[1 - self._order :], score
 
+    def finish(self, context: Context) -> float:
+        return self._score(context, self._end)
 
-def _lexicon(path: Path, vocabulary: Vocabulary) -> list[str]:
-    """Each word is spelt from its normalised form, which maps the model's case onto ours."""
-    lines, unspellable = [], []
-    for word in _words(path):
-        if word.startswith("<") or not normalise(word):
-            continue
-        if tokens := vocabulary.encode(normalise(word)):
-            lines.append(f"{word} {' '.join(vocabulary.tokens[token] for token in tokens)}\n")
-        else:
-            unspellable.append(word)
-    if len(lines) <= len(unspellable):
-        raise UserError(
-            f"The recogniser can spell only {len(lines)} words of --lm {path}, and not "
-            f"{some_of(unspellable)}. Use a word model of the same language and script."
+    def foresee(self, beginning: str) -> tuple[float | None, float]:
+        """The scores of all known words that begin so, if there are any, and of all unknown ones."""
+        known = self._beginnings.get(beginning)
+        return math.log10(known) if known else None, self._any_unknown + self._spelling.beginning(beginning)
+
+    def unknown_share(self, texts: Iterable[str]) -> float:
+        units = [
+            unit for text in texts for unit in ("".join(text.split()) if self.of_characters else text.split())
+        ]
+        return sum(not self.knows(unit) for unit in units) / max(1, len(units))
+
+    def _ask_kenlm(self, context: Context, id: int) -> float:
+        opens = context[:1] == self.start
+        state = self._kenlm.start(not opens)
+        for earlier in context[opens:]:
+            state, _ = self._kenlm.score(state, earlier)
+        return self._kenlm.score(state, id)[1]
+
+    def _check_spelling(self, path: Path, vocabulary: Vocabulary) -> None:
+        unspellable = [unit for unit in reversed(self._ids) if vocabulary.encode(unit) is None]
+        lost, total = (
+            sum(10 ** self._alone[self._ids[unit]] for unit in units) for units in (unspellable, self._ids)
         )
-    if unspellable:
-        logger.warning("The recogniser cannot spell these words of %s: %s.", path, some_of(unspellable))
-    return lines
+        if 2 * lost >= total:
+            raise UserError(
+                f"The recogniser can spell only {len(self._ids) - len(unspellable)} words of --lm {path}, "
+                f"and not {some_of(unspellable) or 'its signs'}. Use a model of the same language and script."
+            )
+        if unspellable:
+            logger.warning("The recogniser cannot spell these words of %s: %s.", path, some_of(unspellable))
 
 
-def _words(path: Path) -> Iterator[str]:
+def _read_words(path: Path) -> tuple[list[str], int]:
+    """And the order, or a bound on it."""
     if not path.is_file():
         raise UserError(f"--lm {path} does not exist. Check the path.")
     with path.open("rb") as file:
@@ -113,14 +127,16 @@ def _words(path: Path) -> Iterator[str]:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 if (start := content.rfind(b"<unk>\0")) < 0:
                     raise UserError(f"--lm {path} was built without its words. Give the ARPA file.")
-                yield from content[start:].decode(errors="replace").split("\0")
-            return
+                return content[start:].decode(errors="replace").split("\0"), HIGHEST_ORDER
         file.seek(0)
-        if not any(line.strip() == b"\\1-grams:" for line in file):
-            raise UserError(
-                f"--lm {path} is neither an ARPA file nor a KenLM binary. If it is compressed, unpack it."
-            )
+        order = 0
         for line in file:
-            if line.startswith(b"\\"):
-                return
-            yield from (word.decode(errors="replace") for word in line.split()[1:2])
+            order += line.startswith(b"ngram ")
+            if line.strip() == b"\\1-grams:":
+                entries = takewhile(lambda line: not line.startswith(b"\\"), file)
+                return [
+                    word.decode(errors="replace") for line in entries for word in line.split()[1:2]
+                ], order
+    raise UserError(
+        f"--lm {path} is neither an ARPA file nor a KenLM binary. If it is compressed, unpack it."
+    )

@@ -18,6 +18,11 @@ class Input(NamedTuple):
     identity: str | None
 
 
+def home_of(model: Path) -> Path:
+    """Results go beside a checkpoint, but not inside an imported model."""
+    return model.parent if model.is_file() else Path("exp", model.name)
+
+
 def usual_folder(home: Path, method: str, inputs: dict[str, Input]) -> Path:
     """Named after the split. If other inputs have that folder, also after the corpus, or else their hash."""
     corpus, _, split = inputs["cuts"].path.name.partition(".jsonl")[0].rpartition("_cuts_")
@@ -42,7 +47,11 @@ def _is_for(folder: Path, inputs: dict[str, Input]) -> bool:
 
 @contextmanager
 def writing_results(folder: Path) -> Iterator[OwnFiles]:
-    files = OwnFiles(folder, "--out-dir", FILES if "settings" in (read_scores(folder / SCORES) or {}) else ())
+    scores = folder / SCORES  # Where the report looks for it, even a damaged one is ours.
+    known = "settings" in (read_scores(scores) or {}) or (
+        folder.parent.name == "decode" and all((folder / name).exists() for name in FILES)
+    )
+    files = OwnFiles(folder, "--out-dir", FILES, known)
     files.check(FILES)
     with locks.exclusive(folder / ".decode.lock", "`earful decode`", "--out-dir"):
         yield files

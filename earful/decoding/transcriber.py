@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +13,16 @@ from torch import Tensor
 from earful.audio.reading import Clip
 from earful.build.model import load_recogniser
 from earful.config import Settings, setting
-from earful.decoding.language_model import LanguageModelSearch
+from earful.decoding.guide import LmGuide, Weights
+from earful.decoding.language_model import LanguageModel
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.inference import Inference, InferenceConfig
-from earful.objectives.recognition.ctc import CtcHead
+from earful.objectives.recognition.ctc_search import Candidates, candidates, prefix_search
+from earful.objectives.recognition.emission import Emission, tokens_of
 from earful.runtime.world import Place, join
+from earful.text.spacing import is_unspaced
+from earful.text.vocabulary import BLANK
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0
 _WITH_LM = ("--lm", lambda settings: settings.lm)
@@ -40,9 +46,12 @@ class SearchConfig(Settings):
         at_least=1,
         needs=("--decoding-method beam_search", lambda settings: settings.decoding_method != "greedy_search"),
     )
-    lm: Path | None = setting(None, "a word language model for the CTC head: an ARPA file or a KenLM binary")
+    lm: Path | None = setting(
+        None, "a language model of words or characters, for the CTC head: an ARPA file or a KenLM binary"
+    )
     lm_weight: float = setting(1.0, "weight of its log10 probabilities", at_least=0, needs=_WITH_LM)
-    word_score: float = setting(0.0, "added for each word", needs=_WITH_LM)
+    word_score: float = setting(0.0, "added for each of its words or characters", needs=_WITH_LM)
+    unknown_score: float = setting(0.0, "added for each that it does not know", needs=_WITH_LM)
     chunk_duration: float | None = setting(
         None,
         "longer audio is run in chunks of at most so many seconds; none: as long as the longest "
@@ -74,25 +83,52 @@ class Transcriber:
             raise UserError(
                 f"{path} has no {self.head} head. Fine-tune with --use-{self.head} 1, or leave the flag out."
             )
-        self._lm = search.lm and LanguageModelSearch(
-            search.lm, recogniser.vocabulary, search.beam_size or 100, search.lm_weight, search.word_score
-        )
+        self.vocabulary = recogniser.vocabulary
+        self.lm = LanguageModel(search.lm, self.vocabulary) if search.lm else None
+        self.weights = Weights(search.lm_weight, search.word_score, search.unknown_score)
+        self._guide = lru_cache(2)(partial(LmGuide, self.lm, self.vocabulary)) if self.lm else None
         longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         self._inference = Inference(recogniser.backbone, inference, device, chunk)
 
     def transcribe(self, clips: Iterable[Clip]) -> Iterator[str]:
-        for rows in self._inference.features_by_batch(clips):
-            yield from self._words(rows)
+        return (self.vocabulary.decode(tokens_of(found)) for found in self.emissions(clips))
 
-    @torch.no_grad()
-    def _words(self, rows: list[Tensor]) -> list[str]:
+    def emissions(self, clips: Iterable[Clip]) -> Iterator[list[Emission]]:
+        if self.lm:
+            yield from (self.guided_search(frames, self.weights) for frames in self.candidates(clips))
+            return
         head = self._recogniser.heads[self.head]
-        if self._lm:
-            assert isinstance(head, CtcHead)
-            return [self._lm(scores) if len(scores) else "" for scores in head.log_probabilities(rows)]
-        if self.search.decoding_method == "greedy_search":
-            found = [tokens for tokens, _ in head.greedy_search(rows)]
-        else:
-            found = head.beam_search(rows, self.search.beam_size or 8)
-        return [self._recogniser.vocabulary.decode(tokens) for tokens in found]
+        for rows in self._inference.features_by_batch(clips):
+            with torch.no_grad():
+                greedy = self.search.decoding_method == "greedy_search"
+                found = (
+                    head.greedy_search(rows) if greedy else head.beam_search(rows, self.search.beam_size or 8)
+                )
+            yield from found
+
+    def log_probabilities(self, clips: Iterable[Clip]) -> Iterator[Tensor]:
+        """Of the CTC head. Tokens that write nothing count as the blank, which one of them may really be."""
+        head = self._recogniser.ctc
+        assert head
+        silent = [id for id, spelling in enumerate(self.vocabulary.spellings) if not spelling]
+        for rows in self._inference.features_by_batch(clips):
+            with torch.no_grad():
+                batch = head.log_probabilities(rows)
+            for scores in batch:
+                blank = scores[:, silent].logsumexp(-1)
+                scores[:, silent], scores[:, BLANK] = -torch.inf, blank
+                yield scores
+
+    def candidates(self, clips: Iterable[Clip]) -> Iterator[list[Candidates]]:
+        """All that `guided_search` needs of each clip."""
+        return (list(candidates(scores.numpy(), self._lm_beam)) for scores in self.log_probabilities(clips))
+
+    def guided_search(self, frames: list[Candidates], weights: Weights) -> list[Emission]:
+        assert self._guide
+        greedy = self.vocabulary.decode(token for token, _ in groupby(next(iter(frame)) for frame in frames))
+        return prefix_search(frames, self._lm_beam, self._guide(weights, is_unspaced(greedy)))
+
+    @property
+    def _lm_beam(self) -> int:
+        return self.search.beam_size or 100

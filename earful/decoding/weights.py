@@ -1,9 +1,13 @@
 """Which weights decode: one checkpoint, or an average over epochs as in icefall."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from earful.build.model import ModelSettings
 from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
@@ -63,8 +67,23 @@ def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:
         logger.warning(
             "The running average has no sample in these epochs, so their checkpoints are averaged."
         )
-    sums = {name: weight.double() for name, weight in last["model"].items()}
-    for path in averaged[:-1]:
-        for name, weight in read_checkpoint(path)["model"].items():
+    return mean_of(averaged), averaged[-1]
+
+
+def mean_of(paths: Sequence[Path]) -> Checkpoint:
+    """The last of the checkpoints, with the mean of all their weights."""
+
+    def kind(checkpoint: Checkpoint) -> object:
+        outputs = [(checkpoint["data"].get(name) or {}).get("identity") for name in ("vocabulary", "labels")]
+        return ModelSettings.of(checkpoint).architecture(), checkpoint["model"].keys(), outputs
+
+    last = open_model(paths[-1])
+    sums = {name: weight.to(torch.float64, copy=True) for name, weight in last["model"].items()}
+    for path in paths[:-1]:
+        if kind(other := open_model(path)) != kind(last):
+            raise UserError(
+                f"{path} and {paths[-1]} differ in their architecture or tokens. Average those of one run."
+            )
+        for name, weight in other["model"].items():
             sums[name] += weight
-    return last | {"model": {name: total / config.avg for name, total in sums.items()}}, averaged[-1]
+    return last | {"model": {name: total / len(paths) for name, total in sums.items()}}

@@ -1,11 +1,12 @@
 """Earful replaces only what it made, and keeps what a run may need."""
 
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from earful.disk import atomic
+from earful.disk.identity import file_digest
 from earful.disk.json_lines import append_line, read_lines
 from earful.errors import UserError
 
@@ -16,7 +17,9 @@ _RECORD = ".earful-files"
 def refuse_foreign(path: Path, flag: str, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
     """Call it before `path` is replaced. An empty file has nothing to lose."""
     if path.is_dir() or (path.exists() and path.stat().st_size and not is_ours(path)):
-        raise UserError(f"{path} was not written by Earful. Move it away, or choose another {flag}.")
+        raise UserError(
+            f"{path} was not written by Earful, or was edited. Move it away, or choose another {flag}."
+        )
 
 
 def begins_with(opening: str) -> Callable[[Path], bool]:
@@ -28,13 +31,17 @@ def begins_with(opening: str) -> Callable[[Path], bool]:
 
 
 class OwnFiles:
-    """For files whose content cannot tell who wrote them, a hidden list in their folder does."""
+    """For files whose content cannot tell who wrote them, a hidden list of names and hashes does."""
 
-    def __init__(self, folder: Path, flag: str, recognised: Collection[str] = ()) -> None:
-        """`recognised` names those that are ours although the list lacks them, as it once did not exist."""
-        self.folder, self._flag, self._recognised = folder, flag, recognised
-        lists = (line for line in read_lines(folder / _RECORD) if isinstance(line, list))
-        self._listed = {name for names in lists for name in map(str, names)}
+    def __init__(self, folder: Path, flag: str, together: Sequence[str] = (), known: bool = False) -> None:
+        """Of files that are written `together`, any intact one vouches for the rest, so damage can be mended.
+
+        They may also be `known` to be ours without the list, which older folders lack.
+        """
+        self.folder, self._flag = folder, flag
+        tables = (line for line in read_lines(folder / _RECORD) if isinstance(line, dict))
+        self._listed = {(name, str(digest)) for table in tables for name, digest in table.items()}
+        self._ours = set(together) if known or any(map(self._is_listed, reversed(together))) else set()
 
     def check(self, names: Collection[str]) -> None:
         """Refuse now what would fail after the work."""
@@ -54,9 +61,10 @@ class OwnFiles:
         with atomic.replacing_together([self.folder / name for name in names]) as scratches:
             yield dict(zip(names, scratches, strict=True))
             self._refuse_foreign(names)
-            if unlisted := [name for name in names if name not in self._listed]:
-                append_line(self.folder / _RECORD, unlisted)
-                self._listed.update(unlisted)
+            digests = {name: file_digest(scratch) for name, scratch in zip(names, scratches, strict=True)}
+            if not self._listed.issuperset((name, str(digest)) for name, digest in digests.items()):
+                append_line(self.folder / _RECORD, digests)
+            self._ours.update(names)
 
     def write(self, contents: Mapping[str, atomic.Content]) -> None:
         with self.replacing(contents) as scratches:
@@ -65,5 +73,8 @@ class OwnFiles:
 
     def _refuse_foreign(self, names: Collection[str]) -> None:
         for name in names:
-            if name not in self._listed and name not in self._recognised:
-                refuse_foreign(self.folder / name, self._flag)
+            if name not in self._ours:
+                refuse_foreign(self.folder / name, self._flag, lambda path: self._is_listed(path.name))
+
+    def _is_listed(self, name: str) -> bool:
+        return bool(self._listed) and (name, file_digest(self.folder / name)) in self._listed

@@ -197,7 +197,11 @@ class Experiment:
         # Among names of one state, the most lasting comes last.
         for path in sorted(self._checkpoints(), key=lambda path: (path.name not in (LAST, BEST), path.name)):
             try:
-                intact[path] = Progress(**read_checkpoint(path, verify=False)["progress"])
+                if "optimizer" not in (checkpoint := read_checkpoint(path, verify=False)):
+                    raise UserError(
+                        f"{path} holds no run to resume. Give it to --init-from, and another --exp-dir."
+                    )
+                intact[path] = Progress(**checkpoint["progress"])
             except DamagedCheckpoint:
                 damaged.append(path)
         return dict(sorted(intact.items(), key=lambda item: item[1].attempts)), damaged

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from earful.build.situation import Situation
 from earful.config import Values
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint
+from earful.text.rule import writes_both_cases
 from earful.text.vocabulary import Vocabulary
 
 Weights = dict[str, Tensor]
@@ -81,6 +82,8 @@ def to_their_names(weights: Weights, names: Names) -> Weights:
 def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Checkpoint:
     """Every weight is accounted for, on both sides. The exceptions are announced in `imported.notes`."""
     settings, notes = _complete(foreign.settings), list(foreign.notes)
+    if foreign.vocabulary and writes_both_cases(foreign.vocabulary.alphabet):
+        notes.append("It writes both cases, which only `earful import --text-rule as-written` keeps apart.")
     with torch.device("meta"):
         shapes = {n: w.shape for n, w in settings.build(foreign.vocabulary).state_dict().items()}
     unused = [name for name in foreign.weights if _UNUSED.fullmatch(name)]
@@ -112,10 +115,7 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
             "--backbone-only 1` leaves them out."
         )
     model = {name: _fit(name, weights[name], shape, foreign) for name, shape in shapes.items()}
-    vocabulary = foreign.vocabulary and {
-        "identity": foreign.vocabulary.identity,
-        **asdict(foreign.vocabulary),
-    }
+    vocabulary = foreign.vocabulary and foreign.vocabulary.to_stored()
     return {
         "format_version": FORMAT_VERSION,
         "model": model,

@@ -16,7 +16,8 @@ from earful.interop.exportable import Exportable, Runner
 from earful.interop.foreign import Weights, to_their_names
 from earful.models.conv_frontend import ConvFrontendConfig
 from earful.models.transformer.encoder import TransformerConfig
-from earful.text.vocabulary import BLANK, BOUNDARY, Vocabulary
+from earful.text.rule import BOUNDARY
+from earful.text.vocabulary import BLANK, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner
     peer = (library.AutoModelForCTC if vocabulary else library.AutoModel).from_pretrained(folder).eval()
     extractor = library.AutoFeatureExtractor.from_pretrained(folder)
     if vocabulary:
-        spoken = [id for id, token in enumerate(vocabulary.tokens) if not token.startswith("<")]
+        spoken = [id for id, spelling in enumerate(vocabulary.spellings) if spelling]
         if (
             library.AutoTokenizer.from_pretrained(folder).decode(spoken).split()
             != vocabulary.decode(spoken).split()

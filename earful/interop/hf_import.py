@@ -7,7 +7,7 @@ from earful.batch import SAMPLE_RATE
 from earful.build.components import RECOGNITION
 from earful.config import Values
 from earful.disk.json_lines import parse_json
-from earful.errors import UserError, optional_package
+from earful.errors import UserError, optional_package, some_of
 from earful.interop import hf_names
 from earful.interop.foreign import ForeignModel, Weights, require
 from earful.interop.pickles import read_pickle
@@ -34,7 +34,9 @@ def download(name: str) -> Path:
     def fetch(file: str) -> Path | None:
         try:
             return Path(hub.hf_hub_download(name, file))
-        except hub.errors.LocalEntryNotFoundError:  # The hub did not answer, and the cache lacks the file.
+        except hub.errors.LocalEntryNotFoundError as error:  # It stands for any failure, a 502 too.
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None  # A mirror may say no more than that.
             if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(name, file) is not None:
                 return None  # The cache is all that there is, or it remembers that the hub has none.
             raise
@@ -63,7 +65,7 @@ def download(name: str) -> Path:
 
 def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
     config = _read_config(folder)
-    kind, notes = config["model_type"], []
+    kind, notes = config["model_type"], list[str]()
     weights = {name.removeprefix(f"{kind}."): weight for name, weight in _read_weights(folder).items()}
     audio = _read_json(folder / "processor_config.json").get("feature_extractor") or _read_json(
         folder / "preprocessor_config.json"
@@ -87,7 +89,7 @@ def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
     vocabulary = None
     if "lm_head.weight" in weights and not backbone_only:
         settings["objective"] = RECOGNITION
-        vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config)
+        vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config, notes)
         weights |= {name: weight[order] for name, weight in weights.items() if name.startswith("lm_head.")}
     return ForeignModel(settings, weights, [*hf_names.BACKBONE, *hf_names.HEADS], vocabulary, notes)
 
@@ -129,20 +131,44 @@ def _read_weight_file(path: Path) -> Weights:
         raise UserError(f"its {path.name} is damaged ({error}).") from error
 
 
-def _read_vocabulary(folder: Path, size: int, config: dict[str, Any]) -> tuple[Vocabulary, list[int]]:
+def _of_its_language(table: dict[str, Any], tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+    """vocab.json may hold a vocabulary for each of several languages."""
+    languages = {name: tokens for name, tokens in table.items() if isinstance(tokens, dict)}
+    if not languages:
+        return table
+    if tokenizer.get("target_lang") in languages:
+        return languages[tokenizer["target_lang"]]
+    fitting = [tokens for tokens in languages.values() if len(tokens) == size or len(languages) == 1]
+    if not fitting or any(tokens != fitting[0] for tokens in fitting):
+        raise UserError(
+            f"its vocab.json has the languages {some_of(list(languages))}. Name one as target_lang in "
+            "tokenizer_config.json."
+        )
+    return fitting[0]
+
+
+def _read_vocabulary(
+    folder: Path, size: int, config: dict[str, Any], notes: list[str]
+) -> tuple[Vocabulary, list[int]]:
     tokenizer = _read_json(folder / "tokenizer_config.json")
     require(
         {name: value for name, value in tokenizer.items() if value},
         {"tokenizer_class": "Wav2Vec2CTCTokenizer"},
     )
     tokens = {int(id): added["content"] for id, added in tokenizer.get("added_tokens_decoder", {}).items()}
-    for file in ("added_tokens.json", "vocab.json"):
-        tokens |= {id: token for token, id in _read_json(folder / file).items() if isinstance(id, int)}
-    if unnamed := [id for id in range(size) if id not in tokens]:
+    for table in (
+        _read_json(folder / "added_tokens.json"),
+        _of_its_language(_read_json(folder / "vocab.json"), tokenizer, size),
+    ):
+        tokens |= {id: token for token, id in table.items() if isinstance(id, int)}
+    if 2 * len(unnamed := [id for id in range(size) if id not in tokens]) > size:
         raise UserError(
             f"its vocab.json does not name output {unnamed[0]} of its {size}. Put its tokenizer's files "
             "beside it, or use `earful import --backbone-only 1`."
         )
+    if unnamed:
+        notes.append(f"Its vocab.json does not name the outputs {some_of(unnamed)}, so they write nothing.")
+        tokens |= {id: f"<unnamed-{id}>" for id in unnamed}
 
     def special(role: str, usual: str) -> str:
         token = tokenizer.get(role) or usual

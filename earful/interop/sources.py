@@ -2,18 +2,21 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from earful.build.model import ModelSettings
-from earful.config import Settings, setting
+from earful.config import setting
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.folder import LAST
+from earful.interop.blank import correct_blank
 from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
 from earful.interop.pickles import read_pickle
+from earful.text.rule import TextConfig
+from earful.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +24,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)")
 
 
 @dataclass(frozen=True)
-class ImportConfig(Settings):
+class ImportConfig(TextConfig):
     """Import"""
 
     backbone_only: bool = setting(False, "leave out the source's head, whatever it is")
@@ -48,7 +51,8 @@ def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -
             foreign = read_transformers(download(str(source)) if on_hub else source, backbone_only)
         else:
             foreign = _read_file(source, backbone_only)
-        return to_checkpoint(foreign, str(source), backbone_only)
+        correct_blank(checkpoint := to_checkpoint(foreign, str(source), backbone_only))
+        return checkpoint
     except UserError as error:
         raise UserError(f"Cannot import {source}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -67,6 +71,13 @@ def import_model(source: Path, out: Path, config: ImportConfig) -> None:
     checkpoint = open_model(source, backbone_only=config.backbone_only)
     if "imported" not in checkpoint or _own_or_empty(locate(source)):
         raise UserError(f"{source} is an Earful checkpoint already. Use it as it is.")
+    if stored := checkpoint["data"].get("vocabulary"):
+        vocabulary = Vocabulary.of_stored(stored)
+        checkpoint["data"]["vocabulary"] = replace(
+            vocabulary, rule=config.choose_rule(vocabulary.default_rule)
+        ).to_stored()
+    else:
+        config.refuse(TextConfig.rules(), "a recogniser")
     announce_exceptions(checkpoint)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_checkpoint(out, checkpoint)

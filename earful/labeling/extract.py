@@ -1,15 +1,14 @@
 """`earful extract`: features, or the ids of their nearest clusters."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 import torch
 from tqdm import tqdm
 
 from earful.audio.inspection import clips_of
+from earful.audio.names import file_name, ids_of_paths
 from earful.audio.reading import Clip
 from earful.config import Settings, setting
 from earful.data.cuts import read_cuts
@@ -51,9 +50,7 @@ def extract(paths: list[str], config: ExtractConfig, inference: InferenceConfig)
     centroids = torch.from_numpy(read_centroids(config.label_dir)) if config.label_dir else None
     features = _features(config, inference)
     with clips_of(paths) as files:
-        stems = Counter(Path(path).stem for path in set(paths))
-        ids = [Path(path).stem if stems[Path(path).stem] == 1 else str(Path(path)) for path in paths]
-        clips = dict(zip(ids, files, strict=True))
+        clips = dict(zip(ids_of_paths(paths), files, strict=True))
         if config.cuts:
             cuts = read_cuts([config.cuts])
             clips = {id: cuts.clip(row) for row, id in enumerate(cuts.ids)}
@@ -63,23 +60,19 @@ def extract(paths: list[str], config: ExtractConfig, inference: InferenceConfig)
 def _write(clips: dict[str, Clip], features: Features, centroids: torch.Tensor | None, folder: Path) -> None:
     ids = sorted(clips, key=lambda id: -clips[id].samples)  # Like lengths share a batch.
     files = OwnFiles(folder, "--out-dir")
-    files.check([_file_name(id) for id in ids] if centroids is None else [_CLUSTERS])
+    files.check([file_name(id, "npy") for id in ids] if centroids is None else [_CLUSTERS])
     stream = tqdm(
         features.extract(map(clips.__getitem__, ids)), "Extracting", len(ids), disable=None, leave=False
     )
     if centroids is None:
         for id, frames in zip(ids, stream, strict=True):
-            files.write({_file_name(id): frames.cpu().numpy()})
+            files.write({file_name(id, "npy"): frames.cpu().numpy()})
     else:
         labels = {id: nearest(centroids, frames) for id, frames in zip(ids, stream, strict=True)}
         lines = (tab_separated(id, " ".join(map(str, labels[id].tolist()))) + "\n" for id in clips)
         files.write({_CLUSTERS: "".join(lines)})
     kind = "features" if centroids is None else "cluster ids"
     logger.info("Wrote the %s of %d clips, at %d Hz, to %s.", kind, len(clips), features.rate, folder)
-
-
-def _file_name(id: str) -> str:
-    return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in id) + ".npy"
 
 
 def _features(config: ExtractConfig, inference: InferenceConfig) -> Features:

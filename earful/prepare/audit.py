@@ -74,6 +74,8 @@ def _run(command: str, output: Path) -> None:
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:
     seconds, repairs, keeps_text = facts.frames / facts.rate, list(facts.repairs), True
     begins, ends = utterance.span or (0.0, math.inf)
+    if utterance.in_samples:
+        begins, ends = begins / facts.rate, ends / facts.rate
     if utterance.span:
         times = f"({begins:g} to {ends:g} s, of {seconds:g} s)"
         if begins >= seconds:

@@ -79,11 +79,11 @@ class Auditor:
         ]
 
     def _audit(self, key: str) -> Audited:
-        # Commit e242c7c named a copy after its key. Manifests have that name, so it stays.
+        # Commit e242c7c named a copy after its key.
         former, hidden = self._copies / f"{key}.flac", self._copies / f".{key}.flac"
-        result = audit(self.jobs[key], former if former.exists() else hidden)
+        result = audit(self.jobs[key], hidden)
         if result.facts and result.facts.path == str(hidden):
-            return replace(result, facts=replace(result.facts, path=str(settle(hidden))))
+            return replace(result, facts=replace(result.facts, path=str(settle(hidden, former))))
         return result
 
     def _copy_digest(self, key: str, path: str) -> str | None:
@@ -120,5 +120,5 @@ def _key(group: list[Utterance]) -> str:
         with suppress(OSError, ValueError):
             if stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
                 states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    asked = [(u.span, u.channel, bool(u.text), u.stated_seconds) for u in group]
+    asked = [(u.span, u.channel, bool(u.text), u.stated_seconds, *[True] * u.in_samples) for u in group]
     return hashlib.sha256(ascii((_VERSION, path, states, asked)).encode()).hexdigest()[:24]

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import sentencepiece
 
-from earful.config import Settings, setting
+from earful.config import setting
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.disk import atomic
 from earful.disk.identity import digest_of, file_digest
 from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError
-from earful.text.normalisation import normalise
-from earful.text.vocabulary import Vocabulary, earlier_bpe_model
+from earful.text.rule import TextConfig, TextRule
+from earful.text.vocabulary import Vocabulary, earlier_bpe_model, with_rule
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class BpeConfig(Settings):
+class BpeConfig(TextConfig):
     """BPE"""
 
     manifest_dir: Path = setting(Path("data/manifests"), "folder of *_cuts_train* manifests")
@@ -32,13 +32,15 @@ class BpeConfig(Settings):
 
 def train_bpe(config: BpeConfig) -> None:
     manifests = find_manifests(config.manifest_dir, "train")
-    texts = [normalise(text) for text in read_cuts(manifests).texts] if manifests else []
+    written = read_cuts(manifests).texts if manifests else list[str]()
+    rule = config.choose_rule(lambda: TextRule.for_texts(written))
+    texts = [rule(text) for text in written]
     if not any(texts):
         raise UserError(f"{config.manifest_dir} has no training transcripts. Prepare a corpus that has some.")
     if (needed := len(set("".join(texts)) | {" "}) + 1) > config.vocab_size:
         raise UserError(f"The characters alone need {needed} pieces. Raise --vocab-size.")
     path = config.bpe_model
-    inputs, stamp = digest_of([config.vocab_size, *texts]), path.with_name(f"{path.name}.inputs")
+    inputs, stamp = digest_of([config.vocab_size, rule, *texts]), path.with_name(f"{path.name}.inputs")
     refuse_foreign(path, "--bpe-model", lambda _: stamp.exists())
     if stamp.exists() and stamp.read_bytes() == digest_of([inputs, file_digest(path)]).encode():
         logger.info("%s is up to date.", path)
@@ -60,7 +62,7 @@ def train_bpe(config: BpeConfig) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     stamp.touch()
     with atomic.replacing(path) as scratch:
-        scratch.write_bytes(model.getvalue())
+        scratch.write_bytes(with_rule(model.getvalue(), rule))
         if file_digest(path) not in (None, file_digest(scratch)):
             _keep(path)
     atomic.write(stamp, digest_of([inputs, file_digest(path)]))

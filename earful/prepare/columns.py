@@ -11,7 +11,7 @@ from earful.errors import UserError
 NAMES = {
     "path": "audio_filepath file_name path audio audio_path audio_file file_path file wav "
     "wav_filename wav_path wav_file audio_filename",
-    "text": "text sentence transcription transcript normalized_text raw_transcription wrd",
+    "text": "text sentence transcription transcript normalized_text raw_transcription wrd words",
     "speaker": "speaker speaker_id client_id spk_id spk speaker_name",
     "id": "id utt_id utterance_id segment_id",
     "split": "split",

@@ -20,19 +20,26 @@ def is_copy(path: str, root: Path) -> bool:
     return path.startswith(f"{root}/{COPIES}/") and bool(_OUR_NAME.fullmatch(path.rpartition("/")[2]))
 
 
-def settle(written: Path) -> Path:
-    """Give a new copy its name."""
-    path = written.with_name(f"{file_digest(written)}.flac")
-    if file_digest(path) == path.stem:
+def settle(written: Path, former: Path) -> Path:
+    """Give a new copy its name. If it has a `former` one, manifests may have that, so it stays."""
+    digest = file_digest(written)
+    path = former if former.exists() else written.with_name(f"{digest}.flac")
+    if file_digest(path) == digest:
         written.unlink()
     else:
         written.replace(path)
     return path
 
 
-def sweep(folder: Path, in_use: Collection[str]) -> None:
+def sweep(folder: Path, in_use: Collection[str], recorded: Collection[str]) -> None:
     """Delete our copies that no manifest names, unless a run that began with earlier manifests is alive."""
-    unused = [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name) and str(path) not in in_use]
+    unused = [
+        path
+        for path in folder.glob("*")
+        if _OUR_NAME.fullmatch(path.name)
+        and str(path) not in in_use
+        and (path.name[0] == "." or path.name in recorded or file_digest(path) == path.stem)
+    ]
     if unused and not locks.is_free(folder.parents[1] / READERS_LOCK, of_readers=True):
         logger.info(
             "%d copies that no manifest names stay in %s, as a run may be reading them.", len(unused), folder

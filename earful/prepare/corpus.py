@@ -29,6 +29,7 @@ class Utterance:
     channel: int = ALL_CHANNELS
     recording: str | None = None  # `None`: the same as `id`.
     stated_seconds: float | None = None  # The length of the whole file, by the list.
+    in_samples: bool = False  # The span counts samples, at the file's own rate.
 
 
 @dataclass
@@ -42,6 +43,11 @@ class Corpus:
 def tidy(text: str | None) -> str | None:
     """One spelling of accents and spaces. Case and punctuation stay until training normalises them."""
     return " ".join(unicodedata.normalize("NFC", text or "").split()) or None
+
+
+def transcript(text: str | None) -> str | None:
+    """An empty one says that nothing is said, and `None` that nobody has listened."""
+    return None if text is None else tidy(text) or ""
 
 
 def slug(name: str) -> str:

@@ -17,7 +17,7 @@ from earful.prepare.corpus import (
     name_and_split,
     slug,
     split_named,
-    tidy,
+    transcript,
 )
 from earful.prepare.lists import read_list
 from earful.prepare.locator import AUDIO_SUFFIXES
@@ -76,7 +76,7 @@ def read_folder(root: Path, reader: TextReader, audio_root: Path | None) -> Corp
                     recording=id,
                     split=split or own_split or row.split,
                     speaker=row.speaker or speaker,
-                    text=row.text or (None if row.span else texts.get(file)),
+                    text=row.text or (row.text if row.span else texts.get(file, row.text)),
                 )
             )
     return corpus
@@ -112,7 +112,7 @@ def _transcripts(
     texts = {}
     for file, path in pairs.items():
         try:
-            texts[file] = tidy(" ".join(line for _, line in reader.lines(path)))
+            texts[file] = transcript(" ".join(line for _, line in reader.lines(path)))
         except (UserError, OSError) as error:
             rejected[str(path)] = f"it is a transcript that cannot be read ({error})"
     return texts

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from earful.audio.reading import ALL_CHANNELS
 from earful.errors import UserError
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, name_and_split, tidy
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, name_and_split, tidy, transcript
 from earful.prepare.lists import at_line
 from earful.prepare.locator import Locator
 from earful.prepare.times import TimeParser
@@ -47,7 +47,7 @@ def read_kaldi(folder: Path, reader: TextReader, audio_root: Path | None) -> Cor
             )
             continue
         unused.pop(recording, None)
-        speaker, text = (tidy(table.get(id, (0, None))[1]) for table in (speakers, texts))
+        speaker, text = tidy(speakers.get(id, (0, None))[1]), transcript(texts.get(id, (0, None))[1])
         corpus.utterances.append(
             Utterance(id, files[recording], split, speaker, text, span, channel, recording)
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from earful.data.manifest import Cut, parse_cut, read_manifest
+from earful.data.manifest import Cut, read_manifest_cuts
 from earful.disk import atomic
 from earful.disk.identity import digest_of, file_digest, stamp
 from earful.disk.json_lines import parse_json
@@ -67,10 +67,10 @@ class Ledger:
     def cuts(self) -> dict[str, list[Cut]]:
         """By split. A manifest that is damaged gives what can be read of it."""
         found: dict[str, list[Cut]] = {}
-        for name in self.manifests:
+        for name in self.manifests + self.from_earlier_sources:
             with suppress(UserError):
                 cuts = found.setdefault(name.partition("_cuts_")[2].removesuffix(".jsonl.gz"), [])
-                cuts.extend(read_manifest(self.path.with_name(name), parse_cut))
+                cuts.extend(read_manifest_cuts(self.path.with_name(name)))
         return found
 
     def is_current(self, inputs: str) -> bool:

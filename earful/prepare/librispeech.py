@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, tidy
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, transcript
 from earful.prepare.folder import find_files
 from earful.prepare.kaldi import read_keyed
 from earful.prepare.locator import AUDIO_SUFFIXES
@@ -26,7 +26,7 @@ def read_librispeech(name: str, splits: list[Path], reader: TextReader) -> Corpu
         files = find_files(split, (*AUDIO_SUFFIXES, ".trans.txt"), corpus.rejected)
         audio = [path for path in files if path.suffix.lower() != ".txt"]
         texts = {
-            id: (path.parent / f"{id}.flac", tidy(text))
+            id: (path.parent / f"{id}.flac", transcript(text))
             for path in files
             if path.suffix.lower() == ".txt"
             for id, (_, text) in read_keyed(path, reader).items()

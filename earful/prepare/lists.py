@@ -11,9 +11,18 @@ from typing import Any
 
 from earful.errors import UserError, some_of
 from earful.prepare.columns import NAMES, TIMES, assign_roles, unit_of
-from earful.prepare.corpus import Corpus, Utterance, ids_of_files, name_and_split, split_named, tidy
+from earful.prepare.corpus import (
+    Corpus,
+    Utterance,
+    ids_of_files,
+    name_and_split,
+    split_named,
+    tidy,
+    transcript,
+)
 from earful.prepare.fairseq import fairseq_rows
 from earful.prepare.locator import Locator
+from earful.prepare.speechbrain import counts_samples, speechbrain_rows, without_root
 from earful.prepare.tables import Row, read_rows
 from earful.prepare.times import TimeParser
 from earful.text.files import TextReader
@@ -36,40 +45,49 @@ def at_line(path: Path, number: int) -> Iterator[None]:
 def read_list(path: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
     if fairseq := fairseq_rows(path, reader, audio_root):
         return _to_corpus(path, fairseq, None)
-    return _to_corpus(path, read_rows(path, reader.lines(path)), audio_root)
+    return _to_corpus(path, speechbrain_rows(path, reader) or read_rows(path, reader.lines(path)), audio_root)
 
 
 def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corpus:
     name, split = name_and_split(path)
+    is_json = ".json" in path.name.lower()
     corpus, entries, ignored = Corpus(name, has_lists=True), [], set[str]()
     for number, row in rows:
         with at_line(path, number):
-            roles = assign_roles(tuple(row))
+            # A column named words may also count them, or list them with their times.
+            roles = assign_roles(tuple(name for name in row if name != "words" or _is_prose(row[name])))
             if "path" not in roles:
                 raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
             ignored |= row.keys() - roles.values()
             values = {role: _as_text(row[name], name) for role, name in roles.items()}
+            values["path"] = without_root(values["path"])
+            if row.get(roles.get("text", "")) is None or not (values["text"] or is_json):
+                values.pop("text", None)  # An empty cell cannot say that nothing is said.
         if values.get("path"):
             entries.append((number, values, roles))
         else:
             corpus.rejected[f"{path}, line {number}"] = "it names no audio file"
-    _announce_unread(path, sorted(filter(None, ignored)), any("text" in values for _, values, _ in entries))
+    _announce_unread(path, sorted(filter(None, ignored)), any("text" in roles for *_, roles in entries))
 
     locator = Locator(path, [values["path"] for _, values, _ in entries], audio_root)
     files = {entry: locator.locate(entry) for entry in {values["path"] for _, values, _ in entries}}
     recordings = ids_of_files(set(files.values()), path.parent)
     parse = TimeParser(values[role] for _, values, _ in entries for role in TIMES if role in values)
     segmented = any(values.get("start") or values.get("end") for _, values, _ in entries)
+    if in_samples := counts_samples([entry[1:] for entry in entries]):
+        logger.info("As in SpeechBrain, start and stop in %s are taken to count samples.", path)
     seen: dict[object, tuple[int, Utterance]] = {}
     for number, values, roles in entries:
         file = files[values["path"]]
         with at_line(path, number):
             span, seconds = _times(values, roles, parse, segmented)
+            if in_samples and span and span[0] == span[1]:
+                span = span[0], math.inf
             id = recordings[file] + (f"-{round(1000 * span[0]):08}" if span else "")
             own_split = split_named(values["split"]) if values.get("split") else split
             if own_split is None:
                 raise UserError(f"the split {values['split']} is not train, dev or test. Write one of those.")
-            speaker, text = tidy(values.get("speaker")), tidy(values.get("text"))
+            speaker, text = tidy(values.get("speaker")), transcript(values.get("text"))
             utterance = Utterance(
                 values.get("id") or id,
                 file,
@@ -79,6 +97,7 @@ def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corp
                 span,
                 recording=recordings[file],
                 stated_seconds=seconds,
+                in_samples=in_samples,
             )
             line, first = seen.setdefault((file, span), (number, utterance))
             if replace(first, id=utterance.id) != utterance:
@@ -102,6 +121,10 @@ def _announce_unread(path: Path, names: list[str], has_text: bool) -> None:
             f"Columns of {path} that are not read: {some_of(names, 20)}."
             + " None is named text, so there are no transcripts." * (not has_text),
         )
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip().isdecimal()
 
 
 def _as_text(value: Any, name: str) -> str:

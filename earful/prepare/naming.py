@@ -48,7 +48,7 @@ def pieces_of(findings: Iterable[Finding]) -> list[Piece]:
             found.facts,
             start,
             end - start,
-            found.utterance.text if found.verdict.keeps_text else None,
+            found.utterance.text if found.verdict.keeps_text and len(found.verdict.pieces) == 1 else None,
         )
         for found in findings
         if found.facts
@@ -100,7 +100,7 @@ def by_split(
             id = f"{piece.id}-{digest_of([piece.facts.checksum, piece.origin[1:], attempt])[:8]}"
             clashes, attempt = False, attempt + 1
         by_id = splits.setdefault(piece.utterance.split, {})
-        if id not in by_id or not by_id[id].text:
+        if id not in by_id or (not by_id[id].text and piece.text is not None):
             by_id[id] = piece if id == piece.id else replace(piece, id=id)
     return {split: list(by_id.values()) for split, by_id in splits.items()}
 

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 from earful.config import Settings, setting
-from earful.data.manifest import READERS_LOCK, Cut, find_manifests, parse_cut, read_manifest
+from earful.data.manifest import READERS_LOCK, Cut, find_manifests, read_manifest_cuts
 from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError
@@ -30,6 +30,7 @@ from earful.prepare.summary import (
     by_reason,
     describe_notes,
     describe_split,
+    describe_text,
     rejections,
     repairs,
     review_folder,
@@ -84,10 +85,9 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
         config.refuse(["encoding"], "a text file that is not Unicode")
     if not any(part.has_lists for parts in by_name.values() for part in parts.values()):
         config.refuse(["audio_root"], "a list that names the audio")
-    origins = [origin for parts in by_name.values() for origin in parts]
     with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
         for name, parts in by_name.items():
-            _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), origins, config)
+            _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), by_name, config)
     review_folder(config.manifest_dir, by_name)
 
 
@@ -121,7 +121,7 @@ def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
     return corpus
 
 
-def _prepare_corpus(corpus: Corpus, origin: str, origins: list[str], config: PrepareConfig) -> None:
+def _prepare_corpus(corpus: Corpus, origin: str, named: Collection[str], config: PrepareConfig) -> None:
     folder = config.manifest_dir
     ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / COPIES
     auditor = Auditor(corpus.utterances, ledger.journal, copies / corpus.name)
@@ -140,13 +140,14 @@ def _prepare_corpus(corpus: Corpus, origin: str, origins: list[str], config: Pre
     _require_enough(findings, ledger, origin, config.min_usable)
 
     pieces = pieces_of(findings)
-    former = former_name(ledger, pieces, origins, config.moved)
+    former = former_name(ledger, pieces, named, config.moved)
     before, replaced = (former or ledger).cuts(), {*names, *ledger.manifests, *(former or ledger).manifests}
     splits = by_split(pieces, before, {cut.id: cut for cut in _cuts_in(folder, without=replaced)})
     splits |= finetuning_subsets(splits)
     if config.moved:
         require_same(before, splits, origin, folder)
     manifests = {name_of(split): pieces for split, pieces in splits.items()}
+    recorded = {Path(copy).name for copy in (former or ledger).copies}
     ledger.claim(origin, manifests, quietly=config.moved)
     changed = write_manifests(folder, manifests)
     if former:
@@ -156,14 +157,15 @@ def _prepare_corpus(corpus: Corpus, origin: str, origins: list[str], config: Pre
     may_pass = any(_PASSING.search(reason) for _, reason in ledger.rejected)
     ledger.finish(None if may_pass else inputs, manifests, in_use)
     if copies.is_dir():
-        named = {piece.facts.path for piece in pieces} | {
+        needed = {piece.facts.path for piece in pieces} | {
             cut.path for cut in _cuts_in(folder, without=manifests)
         }
         for each in filter(None, (ledger, former)):
-            sweep(copies / each.corpus, named)
+            sweep(copies / each.corpus, needed, recorded)
     if changed:
         for name, pieces in manifests.items():
             describe_split(folder / name, pieces)
+        describe_text([utterance.text for utterance in corpus.utterances if utterance.text])
     else:
         logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
     if in_use:
@@ -191,4 +193,4 @@ def _cuts_in(folder: Path, without: Collection[str]) -> Iterator[Cut]:
     for manifest in find_manifests(folder):
         if manifest.name not in without:
             with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
-                yield from read_manifest(manifest, parse_cut)
+                yield from read_manifest_cuts(manifest)

@@ -8,7 +8,7 @@ from earful.errors import UserError, some_of
 from earful.prepare.corpus import Corpus, is_plain_split, name_and_split, slug, split_named
 from earful.prepare.folder import read_folder
 from earful.prepare.kaldi import read_kaldi
-from earful.prepare.lhotse_cuts import holds_cuts, read_lhotse
+from earful.prepare.lhotse_cuts import kind_of_manifest, read_lhotse
 from earful.prepare.librispeech import find_splits, read_librispeech
 from earful.prepare.lists import read_list
 from earful.prepare.locator import AUDIO_SUFFIXES
@@ -25,8 +25,8 @@ def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Co
     if source.name.lower().endswith(AUDIO_SUFFIXES) and not source.is_dir():
         raise UserError(f"{source} is one audio file. Name its folder, or a list of files.")
     if not source.is_dir():
-        if holds_cuts(source, reader):
-            return read_lhotse(source, audio_root)
+        if kind := kind_of_manifest(source):
+            return read_lhotse(source, kind, audio_root)
         return read_list(source, reader, audio_root)
     if splits := find_splits(source):
         return read_librispeech("librispeech", splits, reader)
@@ -39,6 +39,9 @@ def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Co
     ]
     if not any(name_and_split(path)[1].startswith("train") for path in parts):
         parts = []
+    if not parts and not any(path.is_dir() or path.name.lower().endswith(AUDIO_SUFFIXES) for path in entries):
+        parts = [path for path in lists if kind_of_manifest(path) == "recordings"]
+        lists = [path for path in lists if not parts or kind_of_manifest(path) != "supervisions"]
     how = f"through {some_of([path.name for path in parts], 10)}" if parts else "as a folder of audio"
     unread = [
         path.name

@@ -17,6 +17,8 @@ from earful.disk.ownership import begins_with, refuse_foreign
 from earful.errors import UserError, some_of
 from earful.prepare.auditor import Finding
 from earful.prepare.naming import Piece
+from earful.text.rule import TextRule
+from earful.text.survey import survey
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,11 @@ def describe_split(manifest: Path, pieces: list[Piece]) -> None:
     )
 
 
+def describe_text(texts: list[str]) -> None:
+    if texts:
+        survey(texts, TextRule.for_texts(texts))
+
+
 def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
     for title, notes in (("Repaired", repaired), ("Rejected", rejected)):
         where = f", listed in {folder / title.lower()}.tsv" * bool(notes)
@@ -70,6 +77,12 @@ def review_folder(folder: Path, corpora: Collection[str]) -> None:
     )
     if others := [path.name for path in train if path.name.partition("_cuts_")[0] not in corpora]:
         logger.info("Training will also read %s, which are in the same folder.", some_of(others))
+    for name in others:
+        with suppress(UserError):
+            if gone := read_cuts([folder / name]).missing_audio():
+                logger.warning(
+                    "The audio of %s is gone, such as %s. Prepare it again, or delete it.", name, gone
+                )
     if train and held_out:
         with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
             trained, tested = read_cuts(train), read_cuts(held_out)

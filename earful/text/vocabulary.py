@@ -2,17 +2,21 @@
 
 import base64
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from earful.disk.ownership import EARLIER
 from earful.errors import UserError
+from earful.text.rule import BOUNDARY, UPPER_CASE, TextRule
 
 BLANK = 0
-BOUNDARY = "\N{LOWER ONE EIGHTH BLOCK}"  # It begins sentencepiece's words, and ends a word of characters.
+_BYTE, _SPECIAL = re.compile("<0x[0-9A-F]{2}>"), re.compile("<.+>")
+_RULE_FIELD, _RULE_MARK = b"\xc2\x0c", b"earful text rule "  # Field 200, of bytes.
 
 
 def earlier_bpe_model(path: Path, identity: str) -> Path:
@@ -20,27 +24,41 @@ def earlier_bpe_model(path: Path, identity: str) -> Path:
     return path.parent / EARLIER / f"bpe-{identity}.model"
 
 
+def with_rule(bpe_model: bytes, rule: TextRule) -> bytes:
+    """The rule goes into an extension field of the model's file, which sentencepiece passes over."""
+    note = _RULE_MARK + json.dumps(asdict(rule)).encode()
+    if len(note) >= 2**14:
+        raise UserError("--keep-signs names too many characters. Use --text-rule as-written.")
+    return bpe_model + _RULE_FIELD + bytes([len(note) % 128 + 128, len(note) // 128]) + note
+
+
 @dataclass(frozen=True)
 class Vocabulary:
-    """Checkpoints hold both fields, so a model needs no other file."""
+    """Checkpoints hold all its fields, so a model needs no other file."""
 
     tokens: Sequence[str]
-    bpe_model: str | None = None  # The model file, in base64.
+    bpe_model: str | None = None  # The model file, in base64. Characters may follow its pieces.
+    rule: TextRule = TextRule()
 
     @classmethod
-    def of_characters(cls, texts: Iterable[str]) -> Self:
-        characters = {character for text in texts for character in text}
-        return cls(["<blank>", BOUNDARY, *sorted(characters - {" "})])
+    def of_characters(cls, texts: Sequence[str], rule: TextRule | None = None) -> Self:
+        """`texts` have been through the rule."""
+        return cls(["<blank>", BOUNDARY], None, rule or TextRule.for_texts(texts)).extended(texts)
 
     @classmethod
     def of_bpe_model(cls, path: Path) -> Self:
         if not path.is_file():
             raise UserError(f"--bpe-model {path} does not exist. Make one with `earful bpe`.")
-        model = base64.b64encode(path.read_bytes()).decode()
+        content = path.read_bytes()
+        model = base64.b64encode(content).decode()
         try:
             pieces = cls([], model)._pieces
-            return cls(["<blank>", *map(pieces.id_to_piece, range(pieces.get_piece_size()))], model)
-        except RuntimeError as error:
+            vocabulary = cls(["<blank>", *map(pieces.id_to_piece, range(pieces.get_piece_size()))], model)
+            _, marked, rule = content.rpartition(_RULE_MARK)
+            return replace(
+                vocabulary, rule=TextRule(**json.loads(rule)) if marked else vocabulary.default_rule()
+            )
+        except (RuntimeError, ValueError, TypeError) as error:
             raise UserError(f"{path} is not a sentencepiece model. Make one with `earful bpe`.") from error
 
     @classmethod
@@ -53,28 +71,79 @@ class Vocabulary:
             blank: "<blank>",
             boundary: BOUNDARY,
         }
-        return cls([spelling.get(tokens[id], tokens[id]).replace(" ", BOUNDARY) for id in order]), order
+        vocabulary = cls([spelling.get(tokens[id], tokens[id]).replace(" ", BOUNDARY) for id in order])
+        return replace(vocabulary, rule=vocabulary.default_rule()), order
+
+    @classmethod
+    def of_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """Checkpoints without a rule are from when there was only one."""
+        return cls(
+            stored["tokens"], stored["bpe_model"], TextRule(**stored.get("rule", {"name": UPPER_CASE}))
+        )
+
+    def to_stored(self) -> dict[str, Any]:
+        kind = "BPE pieces" if self.bpe_model else "characters"
+        return {"identity": self.identity, "description": f"{len(self.tokens) - 1} {kind}", **asdict(self)}
 
     @property
     def identity(self) -> str:
         return hashlib.sha256("\n".join(self.tokens).encode()).hexdigest()[:16]
 
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """Each token's text, in UTF-8. <unk> and its like have none, and <0xE2> is a part of a letter."""
+        return [
+            bytes.fromhex(token[3:5])
+            if _BYTE.fullmatch(token)
+            else b""
+            if _SPECIAL.fullmatch(token)
+            else token.replace(BOUNDARY, " ").encode()
+            for token in self.tokens
+        ]
+
+    @property
+    def alphabet(self) -> set[str]:
+        whole = (self.spellings[id] for id, token in enumerate(self.tokens) if not _BYTE.fullmatch(token))
+        return set(b"".join(whole).decode()) - {" "}
+
+    def default_rule(self) -> TextRule:
+        return TextRule.for_alphabet(self.alphabet)
+
+    def extended(self, texts: Iterable[str]) -> Self:
+        """With a token for each character of `texts` that it cannot spell. The old ones keep their ids."""
+        characters = set[str]()
+        for text in texts:
+            characters.update(text)
+        space = [BOUNDARY] * (" " in characters and BOUNDARY not in self.tokens and not self.bpe_model)
+        new = [character for character in sorted(characters - {" "}) if self.encode(character) is None]
+        return replace(self, tokens=[*self.tokens, *space, *new])
+
     def encode(self, text: str) -> list[int] | None:
         """`None` if the vocabulary cannot spell the text."""
-        if self.bpe_model:
-            ids = self._pieces.encode(text)
-            return None if self._pieces.unk_id() in ids else [piece + 1 for piece in ids]
-        spelling = "".join(word + BOUNDARY for word in text.split())
-        return [self._ids[letter] for letter in spelling] if self._ids.keys() >= set(spelling) else None
+        ids = list(self._encode(text))
+        return None if BLANK in ids else ids
+
+    def encode_known(self, text: str) -> list[int]:
+        """Without the characters that it cannot spell."""
+        return [id for id in self._encode(text) if id != BLANK]
 
     def decode(self, ids: Iterable[int]) -> str:
-        spelling = "".join(token for token in map(self.tokens.__getitem__, ids) if not token.startswith("<"))
-        return " ".join(spelling.replace(BOUNDARY, " ").split())
+        return " ".join(b"".join(self.spellings[id] for id in ids).decode(errors="ignore").split())
+
+    def _encode(self, text: str) -> Iterator[int]:
+        """The blank stands for a character that has no token."""
+        if self.bpe_model:
+            parts = self._pieces.encode(text, out_type=str)  # An unknown piece comes as its text.
+        else:
+            parts = [*"".join(word + BOUNDARY * (BOUNDARY in self._ids) for word in text.split())]
+        for part in parts:
+            yield from [self._ids[part]] if part in self._ids else (self._ids.get(c, BLANK) for c in part)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
+        """A token also spells what the rule makes of it, unless another does."""
         ids = {token: number for number, token in enumerate(self.tokens)}
-        return {token.upper(): number for token, number in ids.items()} | ids  # Imports may be in lower case.
+        return {self.rule.letters(token): number for token, number in ids.items() if len(token) == 1} | ids
 
     @cached_property
     def _pieces(self) -> Any:

@@ -5,8 +5,8 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,38 +20,37 @@ from earful.data.splits import SplitConfig, read_splits, split_manifests
 from earful.errors import UserError, some_of
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.recogniser import Recogniser
-from earful.text.normalisation import normalise
-from earful.text.vocabulary import Vocabulary, earlier_bpe_model
+from earful.text.survey import survey
+from earful.text.vocabulary import Vocabulary
 from earful.train.task import Task
+from earful.train.tokens import choose_vocabulary
 
 logger = logging.getLogger(__name__)
 
 
-def finetuning_task(run: Run, began_with: Mapping[str, str]) -> Task:
+def finetuning_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     assert run.finetuning
-    config, split_config = run.finetuning, _with_subset(run.splits, run.finetuning.subset)
+    split_config = _with_subset(run.splits, run.finetuning.subset)
     splits = read_splits(split_config, transcribed=True)
-    texts = [normalise(text) for text in splits[0].texts]
-    if config.bpe_model:
-        vocabulary = _bpe_vocabulary(config.bpe_model, began_with.get("vocabulary"))
-    else:
-        vocabulary = Vocabulary.of_characters(texts)
+    begun = Vocabulary.of_stored(began_with["vocabulary"]) if "vocabulary" in began_with else None
+    vocabulary, texts = choose_vocabulary(run, splits[0].texts, begun)
+    if not begun or run.loop.dry_run:
+        survey(splits[0].texts, vocabulary.rule)
+    # Runs from before that entry validate only on what they can spell, and must keep their cuts.
+    scores_all = began_with.get("transcripts", {"scores_all": True}).get("scores_all", False)
     objective = run.model.build(vocabulary)
     assert isinstance(objective, Recogniser)
     loaders = []
     for role, cuts in zip(("training", "validation"), splits, strict=True):
-        rows, transcripts = _usable(cuts, role, _problem_finder(objective, run.plan), vocabulary)
+        lenient = scores_all and role == "validation"
+        rows, transcripts = _usable(cuts, role, _problem_finder(objective, run.plan), vocabulary, lenient)
         loaders.append(PaddingLoader(cuts.take(rows), objective.target_drawer(), run.plan, transcripts))
-    kind = "BPE pieces" if config.bpe_model else "characters"
     data = {
-        "vocabulary": {
-            "identity": vocabulary.identity,
-            "description": f"{len(vocabulary.tokens) - 1} {kind}",
-            **asdict(vocabulary),
-        },
+        "vocabulary": vocabulary.to_stored(),
         "transcripts": {
             "identity": hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16],
             "description": f"{sum(len(text.split()) for text in texts):,} words",
+            "scores_all": scores_all,
             "longest_seconds": float(loaders[0].cuts.samples.max() / SAMPLE_RATE),
         },
     }
@@ -64,21 +63,6 @@ def finetuning_task(run: Run, began_with: Mapping[str, str]) -> Task:
     longest = max(cuts.samples.max() for cuts in splits) / SAMPLE_RATE
     manifests, _ = split_manifests(split_config)
     return Task(run, objective, loaders[0], loaders[1], manifests, data, longest > run.plan.max_duration)
-
-
-def _bpe_vocabulary(path: Path, began_with: str | None) -> Vocabulary:
-    vocabulary = Vocabulary.of_bpe_model(path)
-    if (
-        began_with
-        and began_with != vocabulary.identity
-        and (kept := earlier_bpe_model(path, began_with)).is_file()
-    ):
-        logger.warning(
-            f"{path} is a new model. This run goes on with the one that it began with, {kept}. To train with "
-            "the new one, give another --exp-dir."
-        )
-        return Vocabulary.of_bpe_model(kept)
-    return vocabulary
 
 
 def _with_subset(splits: SplitConfig, subset: str) -> SplitConfig:
@@ -104,13 +88,22 @@ def _problem_finder(objective: Recogniser, plan: PlanConfig) -> Callable[[Transc
 
 
 def _usable(
-    cuts: CutTable, role: str, problem: Callable[[Transcript], str | None], vocabulary: Vocabulary
+    cuts: CutTable,
+    role: str,
+    problem: Callable[[Transcript], str | None],
+    vocabulary: Vocabulary,
+    lenient: bool,
 ) -> tuple[np.ndarray, list[Transcript]]:
-    """Name the cuts that cannot be trained on, and return the rows and transcripts of the others."""
+    """Name the cuts that cannot be trained on, and return the rows and transcripts of the others.
+
+    If `lenient`, characters outside the vocabulary are left out of the loss, and count as errors.
+    """
     usable, left_out, strangers = {}, defaultdict(list), set()
-    for row, text in enumerate(map(normalise, cuts.texts)):
+    for row, text in enumerate(map(vocabulary.rule, cuts.texts)):
         if (tokens := vocabulary.encode(text)) is None:
             strangers |= {character for character in set(text) if vocabulary.encode(character) is None}
+            tokens = vocabulary.encode_known(text) or None if lenient else None
+        if tokens is None:
             left_out["they have characters outside the vocabulary"].append(cuts.ids[row])
         elif not tokens:
             left_out["their transcripts have no words"].append(cuts.ids[row])
@@ -123,7 +116,10 @@ def _usable(
         for reason, ids in left_out.items()
     ]
     if strangers:
-        notes.append(f"The characters are {some_of(sorted(strangers), 30)}; transcripts are in upper case.")
+        effect = ", which count as errors" * lenient
+        notes.append(
+            f"Characters outside the vocabulary, in {role}: {some_of(sorted(strangers), 30)}{effect}."
+        )
     if len(usable) < len(cuts) / 2:
         raise UserError(" ".join([*notes, "That is most of them. Check the transcripts and these flags."]))
     if notes:

@@ -10,6 +10,7 @@ from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, weights_identity
 from earful.experiment.folder import LAST
 from earful.interop.sources import announce_exceptions, locate, open_model
+from earful.objectives.recognition.recogniser import Recogniser
 from earful.train.task import Task
 
 logger = logging.getLogger(__name__)
@@ -67,21 +68,31 @@ def _check_source(path: Path, checkpoint: Checkpoint, task: Task) -> None:
     if (source := task.run.source) is None:
         return
     name = "init_from" if task.run.checkpoints.init_from else "pretrained_dir"
-    before, same = checkpoint["settings"].get(name), None
-    if taken and locate(source).exists():
-        same = _source_entry(open_model(source, verify=False)) == taken
+    before, here = checkpoint["settings"].get(name), locate(source)
     if before == str(source):
-        if same is False:
+        # Checkpoints of commit e242c7c do not say which weights they took.
+        if here.exists() and (
+            _entry_of(here) != taken if taken else here.stat().st_mtime > path.stat().st_mtime
+        ):
             logger.warning(
                 "%s has changed since this run took its weights. To use the new ones, change --exp-dir.",
                 source,
             )
-    elif not before or not (_place(Path(before)) == _place(source) if same is None else same):
-        resume = f"{flag(name)} {before}" if before else f"no {flag(name)}"
-        raise UserError(
-            f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give another "
-            f"--exp-dir or, to resume it, {resume}."
-        )
+        return
+    if before and here.exists():
+        there = locate(Path(before))
+        expected = taken or (there.exists() and _entry_of(there))
+        if _entry_of(here) == expected if expected else _place(Path(before)) == _place(source):
+            return
+    resume = f"{flag(name)} {before}" if before else f"no {flag(name)}"
+    raise UserError(
+        f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give another "
+        f"--exp-dir or, to resume it, {resume}."
+    )
+
+
+def _entry_of(source: Path) -> dict[str, str]:
+    return _source_entry(open_model(source, verify=False))
 
 
 def _source_entry(source: Checkpoint) -> dict[str, str]:
@@ -107,23 +118,35 @@ def initialise_from(task: Task) -> None:
     announce_exceptions(checkpoint)
     task.data["source"] = _source_entry(checkpoint)
     weights, own = checkpoint["model"], objective.state_dict()
-    labels = [
-        (source.get("labels") or source.get("vocabulary") or {}).get("identity")
-        for source in (checkpoint["data"], task.data)
-    ]
-    if all(name.startswith("backbone.") for name in weights):
-        misfit = "it has none"
-    elif ModelSettings.of(checkpoint).choices.objective != task.run.model.choices.objective:
-        misfit = "it was trained with another objective"
-    elif {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in own.items()}:
-        misfit = "it has another shape"
-    elif labels[0] != labels[1]:
-        misfit = "it was trained on other labels or tokens"
-    else:
-        misfit = None
+    misfit, head = _misfit(checkpoint, task), {}
+    if not misfit and isinstance(objective, Recogniser):
+        head = objective.fitting_heads(weights)
+        if new := [name for name in objective.heads if f"{name}.output.bias" not in head]:
+            logger.info("The %s head is new, as the source has none of that shape.", " and the ".join(new))
+    elif not misfit:
+        head = weights
     objective.load_state_dict(
-        own | {name: w for name, w in weights.items() if not misfit or name.startswith("backbone.")}
+        own | head | {name: w for name, w in weights.items() if name.startswith("backbone.")}
     )
     logger.info(
         "Starting from the weights of %s.%s", path, f" The head is reset, as {misfit}." if misfit else ""
     )
+
+
+def _misfit(source: Checkpoint, task: Task) -> str | None:
+    """Why the source's head means nothing here."""
+    weights, theirs, ours = source["model"], source["data"], task.data
+    if all(name.startswith("backbone.") for name in weights):
+        return "it has none"
+    if ModelSettings.of(source).choices.objective != task.run.model.choices.objective:
+        return "it was trained with another objective"
+    if config := task.run.finetuning:
+        old = list(theirs["vocabulary"]["tokens"])
+        extends = list(ours["vocabulary"]["tokens"][: len(old)]) == old
+        return "--new-head asks" if config.new_head else None if extends else "it was trained on other tokens"
+    if {name: w.shape for name, w in weights.items()} != {
+        n: w.shape for n, w in task.objective.state_dict().items()
+    }:
+        return "it has another shape"
+    labels = [data.get("labels", {}).get("identity") for data in (theirs, ours)]
+    return None if labels[0] == labels[1] else "it was trained on other labels"

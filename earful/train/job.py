@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from earful.build.run import Run
 from earful.experiment.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ class Job:
     defaults: Run  # The same without its flags, as it was when the run began.
     situation: frozenset[str]  # What those were the defaults for.
     sizes_itself: bool  # Then --max-duration is still to be chosen, on the GPU.
-    began_with: Mapping[str, str]  # If the run has begun, the identity of each part of its data.
+    began_with: Mapping[str, Any]  # If the run has begun, what its checkpoint says about its data.
 
     def with_max_duration(self, seconds: float) -> Self:
         """And with the accumulation that follows from it."""

@@ -13,11 +13,13 @@ from earful.data.splits import read_splits, split_manifests
 from earful.train.task import Task
 
 
-def pretraining_task(run: Run, began_with: Mapping[str, str]) -> Task:
+def pretraining_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     assert run.labels and isinstance(run.plan, CropConfig)
     crop, splits, labels, data = run.plan, read_splits(run.splits), None, dict[str, Any]()
     if objective_class(run.model.choices.objective).needs.labels:
-        labels = open_labels(run.labels, run.splits, run.model.num_classes, began_with.get("labels"))
+        labels = open_labels(
+            run.labels, run.splits, run.model.num_classes, began_with.get("labels", {}).get("identity")
+        )
         labels.check_usable(*splits)
         run = replace(run, model=run.model.with_classes(labels.num_clusters))
         data["labels"] = labels.info | {

@@ -28,10 +28,12 @@ _SET_THE_MICRO_BATCH = {"max_duration", "accum_grad"}
 def resolve(given: Values, resumes: bool = True) -> Job:
     """Refuses impossible values, and flags that would have no effect."""
     _refuse_contradictions(given)
-    fixed, suggested = _from_the_source(given)
-    known = suggested | fixed | given
-    checkpoint = Experiment(_folder(known), CheckpointConfig()).peek() if resumes else None
+    fixed, suggested, source = _from_the_source(given)
+    checkpoint = Experiment(_folder(fixed | given), CheckpointConfig()).peek() if resumes else None
     begun = Run.of(checkpoint) if checkpoint else None
+    if source and source.choices.finetunes and given.get("objective") == RECOGNITION:
+        suggested |= _heads(begun.model if begun else source, given)
+    known = suggested | fixed | given
     situation = Situation.of(known, _choices_to_keep(known, begun))
     defaults = _defaults(situation, checkpoint)
 
@@ -45,8 +47,7 @@ def resolve(given: Values, resumes: bool = True) -> Job:
     sizes_itself = bool(
         uses_gpu(run.hardware.device) and open_size and run.loop.update_duration and not begun
     )
-    data = checkpoint["data"] if checkpoint else {}
-    began_with = {name: part["identity"] for name, part in data.items() if "identity" in (part or {})}
+    began_with = checkpoint["data"] if checkpoint else {}
     job, seconds = Job(run, defaults, situation.words, sizes_itself, began_with), run.plan.max_duration
     if begun and run.model.choices.preset in FULL_SIZE and "max_duration" not in given:
         seconds = _shared_out(run, begun, seconds) if open_size else begun.plan.max_duration
@@ -89,10 +90,10 @@ def _folder(given: Values) -> Path:
     return Path(given.get("exp_dir") or usual_folder(Choices.from_values(given)))
 
 
-def _from_the_source(given: Values) -> tuple[Values, Values]:
-    """The backbone's architecture in the model that the run begins from, and defaults that suit it."""
+def _from_the_source(given: Values) -> tuple[Values, Values, ModelSettings | None]:
+    """Of the model that the run begins from: its backbone's architecture, defaults that suit it, and all."""
     if not (named := given.get("init_from") or given.get("pretrained_dir")):
-        return {}, {}
+        return {}, {}, None
     source, own = locate(Path(named)), _folder(given) / LAST
     gone = own.exists() and not source.exists()  # A run that has begun no longer needs it.
     model = ModelSettings.of(open_model(own if gone else source, verify=False))
@@ -110,7 +111,17 @@ def _from_the_source(given: Values) -> tuple[Values, Values]:
         # So that its head still fits.
         head = {name: stored[name] for name, rules in model.objective.rules().items() if rules.architecture}
         suggested |= head | {"num_classes": None}
-    return fixed, suggested
+    return fixed, suggested, model
+
+
+def _heads(model: ModelSettings, given: Values) -> Values:
+    """A recogniser that is fine-tuned keeps its heads, unless flags ask for others."""
+    if not model.choices.finetunes or given.get("new_head"):
+        return {}
+    kinds = {"use_ctc", "use_transducer"}
+    shape = {name for name, rules in model.objective.rules().items() if rules.architecture}
+    wanted = shape - kinds if given.keys() & kinds else shape
+    return {name: value for name, value in model.objective.to_values().items() if name in wanted}
 
 
 def _refuse_contradictions(given: Values) -> None:

@@ -12,10 +12,8 @@ from kit import finetune_flags, make_objective, melody, stored, write_arpa, writ
 
 from earful.audio.reading import Clip
 from earful.cli.main import main
-from earful.decoding.language_model import LanguageModelSearch
 from earful.decoding.weights import WeightsConfig, read_weights
 from earful.inference import Inference, InferenceConfig
-from earful.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +39,7 @@ def cuts(corpus):
 def test_batched_and_single_decoding_agree_and_short_clips_count(cli, run, cuts, tmp_path):
     whole = list(lhotse.load_manifest(cuts))
     short = whole[0].truncate(duration=0.01).with_id("short")
+    short.supervisions = [whole[0].supervisions[0].trim(0.01)]
     lhotse.CutSet([*whole, short]).to_file(tmp_path / "cuts.jsonl")
     for name, seconds in (("batched", 100), ("single", 0.01)):
         cli(
@@ -102,20 +101,34 @@ def test_chunks_cover_every_frame_once(tmp_path, seconds, pauses):
     torch.testing.assert_close(*(next(inference.features([clip])) for inference in (chunked, whole)))
 
 
-@pytest.mark.parametrize("bpe", [False, True])
-def test_the_language_model_settles_a_doubt_whatever_its_case(cli, corpus, tmp_path, bpe):
-    cli("bpe", "--manifest-dir", corpus / "transcribed", "--bpe-model", tmp_path / "bpe.model")
-    vocabulary = (
-        Vocabulary.of_bpe_model(tmp_path / "bpe.model") if bpe else Vocabulary.of_characters(["DO RE MI"])
-    )
-    paths = [
-        torch.tensor([[t, t, t, 0] for t in vocabulary.encode(text)]).flatten() for text in ("DO RE", "DO MI")
-    ]
-    right, wrong = (torch.nn.functional.one_hot(path, len(vocabulary.tokens)) for path in paths)
-    log_probs = (0.48 * right + 0.52 * wrong + 1e-4).log()
-    arpa = write_arpa(tmp_path / "lm.arpa", ["do re"] * 20 + ["mi do"])
-    assert LanguageModelSearch(arpa, vocabulary, 20, lm_weight=0, word_score=0)(log_probs) == "DO MI"
-    assert LanguageModelSearch(arpa, vocabulary, 20, lm_weight=1, word_score=0)(log_probs) == "DO RE"
+def test_only_a_missing_reference_is_skipped_and_spaces_need_not_count(planted):
+    result = planted([("", "ja"), ("...", "ja"), (None, "ja"), ("<breath> ja [door]", "ja")]).decode()
+    assert (result.words, result.insertions, result.utterances) == (1, 2, 3) and "test2" in result.err
+    result = planted([("明早，坐船", "明早坐船"), ("明早 坐 船", "明早坐船")]).decode()  # noqa: RUF001
+    assert result.cer > 0 == result.cer_without_spaces and "95% interval" in result.out
+
+
+def test_an_average_is_a_checkpoint_for_every_command(cli, finetune, run, cuts, corpus, tmp_path):
+    model = tmp_path / "average.pt"
+    cli("average", run / "epoch-2.pt", run / "epoch-3.pt", "--out", model)
+    plain = read_weights(WeightsConfig(exp_dir=run, epoch=3, avg=2, use_averaged_model=False))[0]["model"]
+    torch.testing.assert_close(stored(model)["model"], plain, check_dtype=False)
+    cli("average", "--exp-dir", run, "--epoch", 3, "--avg", 2, "--out", model)
+    for name, flags in (("a", ["--checkpoint", model]), ("b", ["--exp-dir", run, "--epoch", 3, "--avg", 2])):
+        cli("decode", *flags, "--cuts", cuts, "--out-dir", tmp_path / name)
+    assert (tmp_path / "a/hypotheses.txt").read_text() == (tmp_path / "b/hypotheses.txt").read_text()
+    cli("extract", corpus / "audio/clip00.wav", "--checkpoint", model, "--out-dir", tmp_path)
+    cli("export", model, tmp_path / "exported")
+    assert "head is reset" not in finetune(pretrained_dir=model, max_updates=1).out
+    finetune(tmp_path / "wider", max_updates=1, encoder_embed_dim=48)
+    for arguments, message in (
+        ([model, tmp_path / "wider/last.pt", "--out", tmp_path / "x.pt"], "differ in their architecture"),
+        ([model, model, "--out", run / "last.pt"], "not an earlier average"),
+        (["--exp-dir", run], "Name either"),
+    ):
+        assert message in cli("average", *arguments, fails=True).err
+    (tmp_path / "a/last.pt").hardlink_to(model)
+    assert "holds no run to resume" in finetune(tmp_path / "a", fails=True).err
 
 
 def test_mistakes(cli, train, run, cuts, corpus, exp, tmp_path):
@@ -130,6 +143,7 @@ def test_mistakes(cli, train, run, cuts, corpus, exp, tmp_path):
         (["--exp-dir", run, "--head", "transducer"], "no transducer head"),
         (["--exp-dir", run, "--encoder", "zipformer"], "has a transformer"),
         (["--exp-dir", run, "--lm", foreign], "can spell only 0 words"),
+        (["--exp-dir", run, "--tune-on", cuts], "--tune-on has no effect"),
         (["--exp-dir", run, "--lm", corpus / "labels/info.json"], "neither an ARPA"),
         (["--exp-dir", run, "--cuts", corpus / "manifests" / cuts.name], "no transcripts"),
     ):

@@ -8,6 +8,7 @@ import zipfile
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -55,6 +56,17 @@ def test_a_result_that_does_not_fit_leaves_the_old_one(tree, command, folder, fi
     assert contents(tree / folder) == before
     tree(command, **changes)
     assert (tree / folder / file).read_bytes() == wanted != before[file]
+
+
+def test_centroids_that_do_not_fit_are_not_left_cut_off(tree, monkeypatch):
+    tree("prepare")
+    with monkeypatch.context() as patch:
+        patch.setattr(clustering, "write_labels", mock.Mock(side_effect=KeyboardInterrupt))
+        tree("label", num_clusters=25, fails=True)
+    with quota(3500):  # Enough for the labels themselves.
+        assert "centroids.npy" in tree("label", num_clusters=25, fails=True).err
+    tree("label", num_clusters=25)
+    assert np.load(tree / "labels/centroids.npy").shape == (25, 39)
 
 
 def test_decode_tries_its_folder_before_the_work(tree, monkeypatch):

@@ -114,11 +114,15 @@ def test_a_damaged_index_is_built_again(tree, monkeypatch):
     assert ids(tree) == before and path.read_bytes() == content
 
 
-@pytest.mark.parametrize("layout", ["folder", "list beside the audio", "two lists", "renamed"])
+@pytest.mark.parametrize("layout", ["folder", "list beside the audio", "two lists", "overlap", "renamed"])
 def test_a_moved_tree_resumes(cli, tree, layout):
     write_talks(tree / "talks/more", first_seed=10)
     files = sorted(path.relative_to(tree.root) for path in tree.root.glob("talks/**/*.[ws]??"))
-    lists = {"list beside the audio": [files], "two lists": [files[:6], files[6:]]}.get(layout, [])
+    lists = {
+        "list beside the audio": [files],
+        "two lists": [files[:6], files[6:]],
+        "overlap": [files, files[:4]],
+    }.get(layout, [])
     (tree / "lists").mkdir()
     for number, paths in enumerate(lists):
         (tree / f"lists/{number}.csv").write_text("".join(["path\n", *(f"../{path}\n" for path in paths)]))
@@ -135,10 +139,10 @@ def test_a_moved_tree_resumes(cli, tree, layout):
         tree.corpus = (tree / "talks").rename(tree / "lectures").name
     assert "run `earful prepare` again" in tree("pretrain", max_updates=4, fails=True).err
     prepare()
-    assert "up to date" in tree("label").out and ids(tree) == before and len(before) == 12
+    assert "up to date" in tree("label").out and ids(tree) == before and len(before) >= 12
     tree("pretrain", max_updates=4)
     assert_same_weights(tree / "pretrain/last.pt", tree / "whole/last.pt")
-    assert len(contents(tree / "manifests/converted")) == 4
+    assert len(contents(tree / "manifests/converted")) == 4 + 2 * (layout == "overlap")
     shutil.rmtree(tree / "manifests")
     prepare()
     assert ids(tree) == before

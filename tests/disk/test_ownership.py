@@ -1,5 +1,6 @@
 """Earful replaces or deletes only what it made, and nothing that a run needs."""
 
+import gzip
 import json
 import shutil
 
@@ -9,13 +10,14 @@ from processes import start
 
 
 def test_files_beside_the_copies_are_the_users(cli, tree):
-    mine = write_audio(tree / "manifests/converted/talks/mine.flac", melody(2))
+    mine = write_audio(tree / "manifests/converted/talks/507f1f77bcf86cd799439011.flac", melody(2))
     mine.with_name("notes.txt").write_text("mine")
     before = contents(mine.parent)
     tree("prepare")
     (tree / "talks/talk0.sph").unlink()
     tree("prepare")
     assert before.items() <= contents(mine.parent).items() and len(contents(mine.parent)) == 3
+    mine.rename(mine.with_name("mine.flac"))
     assert "6 cuts" in cli("prepare", tree.root, "--manifest-dir", tree / "manifests").out
 
 
@@ -38,6 +40,11 @@ def test_a_foreign_file_is_not_replaced(tree, commands, file):
     assert (tree / file).read_text() == '{"mine": 1}'
     (tree / file).unlink()
     tree(*commands.split()[-1:] * 2)
+    if file.startswith(("labels", "decoded", "features")):  # Once ours are gone, their names are free.
+        for path in (tree / file).parent.glob("[!.]*"):
+            path.unlink()
+        (tree / file).write_text('{"mine": 1}')
+        assert "was not written by Earful" in tree(commands.split()[-1], fails=True).err
 
 
 def test_results_from_before_the_list_of_own_files_are_known_by_their_content(tree):
@@ -45,6 +52,26 @@ def test_results_from_before_the_list_of_own_files_are_known_by_their_content(tr
     for record in tree.root.rglob(".earful-files"):
         record.unlink()
     tree("decode", "label", seed=7)
+    (tree / "labels/.earful-files").unlink()
+    (tree / "labels/info.json").write_text("{")
+    tree("label")
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+def test_only_the_very_same_corpus_takes_the_place_of_one_that_is_gone(cli, tree, checksums):
+    tree("prepare")
+    if not checksums:  # As commit e242c7c left it.
+        manifest = tree / "manifests/talks_cuts_train.jsonl.gz"
+        manifest.write_bytes(
+            gzip.compress(gzip.decompress(manifest.read_bytes()).replace(b"audio_check", b""))
+        )
+        (tree / "manifests/.talks.audit.jsonl").unlink()
+    before = contents(tree / "manifests/converted")
+    (tree / "talks").rename(tree / "most").joinpath("talk0.sph").unlink()
+    write_talks(tree / "alike", first_seed=10)
+    for tree.corpus in ("most", "alike"):
+        assert "talks_cuts_train.jsonl.gz is gone" in tree("prepare").err
+    assert before.items() <= contents(tree / "manifests/converted").items()
 
 
 def test_a_run_keeps_the_labels_that_it_began_with(tree):

@@ -91,3 +91,33 @@ def test_unsupported_pairs_are_refused(cli, save, tmp_path):
     assert "only a transducer" in cli("export", transducer, out, fails=True).err
     cli("export", transducer, out, "--backbone-only", 1)
     assert "exists" in cli("export", transducer, out, fails=True).err
+
+
+@pytest.mark.parametrize("change", ["unnamed", "nested", "named language", "other blank"])
+def test_odd_vocabularies_import(cli, save, tmp_path, change):
+    model = stored(save(Vocabulary(["<blank>", "<s>", *LETTERS.tokens[1:]]), objective="recognition"))
+    model["model"]["ctc.output.bias"][int(change == "other blank")] = 50
+    torch.save(model, tmp_path / "saved.pt")
+    cli("export", tmp_path / "saved.pt", tmp_path / "hf")
+    table, expected = (
+        json.loads((path := tmp_path / "hf/vocab.json").read_text()),
+        model["data"]["vocabulary"]["tokens"],
+    )
+    if change == "unnamed":
+        expected[table.pop("R")] = f"<unnamed-{len(expected) - 1}>"
+    elif change != "other blank":
+        table = {
+            "xx": {"a": 0} if change == "nested" else dict(zip(table, reversed(table.values()), strict=True)),
+            "en": table,
+        }
+    path.write_text(json.dumps(table))
+    if change == "named language":
+        assert "target_lang" in cli("import", tmp_path / "hf", tmp_path / "out.pt", fails=True).err
+        (tmp_path / "hf/tokenizer_config.json").write_text('{"target_lang": "en"}')
+    cli("import", tmp_path / "hf", tmp_path / "out.pt", "--keep-signs", "$")
+    imported = stored(tmp_path / "out.pt")
+    assert imported["data"]["vocabulary"]["tokens"][: len(expected)] == expected
+    assert (
+        imported["model"]["ctc.output.bias"].argmax() == 0
+        and imported["data"]["vocabulary"]["rule"]["keep"] == "$"
+    )

@@ -22,7 +22,7 @@ def test_a_failing_hub_is_not_taken_to_lack_the_file(cli, save, tmp_path):
             content = path.read_bytes() if path.is_file() and path.name not in failing else b""
             self.send_response(502 if path.name in failing else 200 if content else 404)
             headers = {"X-Repo-Commit": "0" * 40, "ETag": hashlib.sha1(content).hexdigest()}
-            if not path.is_file():
+            if not path.is_file() and path.name != "added_tokens.json":  # A mirror does not say why.
                 headers["X-Error-Code"] = "EntryNotFound"
             for name, value in (headers | {"Content-Length": len(content)}).items():
                 self.send_header(name, value)

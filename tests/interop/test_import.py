@@ -74,7 +74,7 @@ def test_a_ctc_head_comes_with_its_letters(cli, peer, tmp_path):
     log_probs = recogniser.ctc(recogniser.backbone.extract_features(AUDIO)[0])
     assert_near(log_probs, model(normalised).logits.log_softmax(-1)[..., [4, 0, 1, 2, 3]])
     assert recogniser.vocabulary.decode([1, 3, 4, 2, 0, 1]) == "a ba"
-    assert recogniser.vocabulary.encode("AB") == [1, 2, 3]
+    assert recogniser.vocabulary.encode(recogniser.vocabulary.rule("AB")) == [1, 2, 3]
 
 
 def test_old_spellings_and_files_of_transformers(peer, tmp_path):

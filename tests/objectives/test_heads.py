@@ -9,6 +9,7 @@ from kit import assert_near
 from torchaudio.functional import rnnt_loss
 
 from earful.objectives.recognition.ctc import CtcHead, frames_needed
+from earful.objectives.recognition.emission import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
 
 
@@ -29,8 +30,8 @@ def test_a_wide_beam_finds_the_likeliest_sequence(seed):
     transducer.output.weight *= 2
     transducer.output.bias[0] = 1
     transducer.embedding.weight *= 10
-    assert ctc.beam_search([hidden], 200) == [likeliest(ctc, hidden, 5)]
-    assert transducer.beam_search([hidden[:3]], 200) == [likeliest(transducer, hidden[:3], 6)]
+    assert tokens_of(*ctc.beam_search([hidden], 200)) == likeliest(ctc, hidden, 5)
+    assert tokens_of(*transducer.beam_search([hidden[:3]], 200)) == likeliest(transducer, hidden[:3], 6)
 
 
 @torch.no_grad()
@@ -44,7 +45,7 @@ def test_greedy_transducer_search_is_the_plain_loop():
             if not (token := head._join(frame, head._decode(torch.tensor(tokens[-2:]))).argmax().item()):
                 break
             tokens.append(token)
-    assert len(tokens) > 5 and head.greedy_search([hidden])[0][0] == tokens[2:]
+    assert len(tokens) > 5 and tokens_of(*head.greedy_search([hidden])) == tokens[2:]
 
 
 @pytest.mark.parametrize("head", [CtcHead, partial(TransducerHead, joiner_dim=8, context_size=2)])
@@ -58,7 +59,9 @@ def test_utterances_are_searched_together_with_the_results_of_each_alone(head):
     for search in (head.greedy_search, partial(head.beam_search, beam=3)):
         passes.clear()
         together, shared = search(rows), len(passes)
-        assert together == [search([row])[0] for row in rows] and together[0] != together[4]
+        alone = [search([row])[0] for row in rows]
+        together, alone = ([[each[:3] for each in found] for found in both] for both in (together, alone))
+        assert together == alone and together[0] != together[4]
         assert shared < (len(passes) - shared) / 2
 
 

@@ -13,7 +13,7 @@ from earful import UserError
 from earful.prepare.kaldi import read_keyed
 from earful.prepare.lists import read_list
 from earful.text.files import TextReader
-from earful.text.normalisation import normalise
+from earful.text.rule import TextRule
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 CLEAN = 'path,start,end,text\nd/é.wav,0.5,1.25,"Déjà vu, oui"\nd/b.wav,1,2,two\n'
@@ -130,8 +130,8 @@ def test_stray_quotes_in_a_tsv_swallow_nothing(read, texts, names, suffix):
     rows = [{"path": f"{number}{suffix}", "text": text, "note": "x"} for number, text in enumerate(texts)]
     lines = [names, *([row[name] for name in names] for row in rows)]
     utterances = read("\n".join(map("\t".join, lines)))
-    assert [(u.id, normalise(u.text or "")) for u in utterances] == [
-        (str(n), normalise(t)) for n, t in enumerate(texts)
+    assert [(u.id, TextRule()(u.text or "")) for u in utterances] == [
+        (str(n), TextRule()(t)) for n, t in enumerate(texts)
     ]
 
 

@@ -1,29 +1,12 @@
-"""The text rule, vocabularies and scoring."""
+"""Vocabularies and scoring."""
 
-import unicodedata
-
+import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import sentencepiece
 
-from earful.text.normalisation import normalise
-from earful.text.scoring import aligned_errors, count_errors
+from earful.text.rule import TextRule
+from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors
 from earful.text.vocabulary import Vocabulary
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("  Hello,   world! ", "HELLO WORLD"),
-        ("don\u2019t 'quote' well-known", "DON'T QUOTE WELL KNOWN"),
-        ("cafe\u0301 caf\u00e9", "CAF\u00c9 CAF\u00c9"),
-        ("नमस्ते, 你好。42", "नमस्ते 你好 42"),
-    ],
-)
-def test_normalisation(text, expected):
-    assert normalise(text) == normalise(expected) == expected
 
 
 def test_characters_and_bpe_spell_what_they_can(cli, corpus, tmp_path):
@@ -40,14 +23,36 @@ def test_characters_and_bpe_spell_what_they_can(cli, corpus, tmp_path):
         assert vocabulary.encode("DO ZE") is None
 
 
-@seeded
-@given(st.text())
-def test_normalisation_is_settled_and_ignores_the_form_of_accents(text):
-    assert normalise(normalise(text)) == normalise(text) == normalise(unicodedata.normalize("NFD", text))
+@pytest.mark.parametrize("byte_fallback", [False, True])
+def test_another_toolkits_bpe_model_in_lower_case(tmp_path, byte_fallback):
+    options = {"vocab_size": 300, "hard_vocab_limit": False, "byte_fallback": byte_fallback, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["do re mi"] * 9), model_prefix=tmp_path / "a", **options
+    )
+    vocabulary = Vocabulary.of_bpe_model(tmp_path / "a.model")
+    text = vocabulary.rule("DO Mi, é你")
+    vocabulary = vocabulary if byte_fallback else vocabulary.extended([text])
+    assert vocabulary.decode(vocabulary.encode(text)) == text == "do mi é你"
 
 
-def test_normalisation_keeps_the_letters_of_every_script():
-    assert normalise("Ça va, l\u2019e\u0301té? Привет! हिन्दी 中文。") == "ÇA VA L'ÉTÉ ПРИВЕТ हिन्दी 中文"
+def test_a_bpe_model_holds_its_rule(cli, corpus, tmp_path):
+    command = ("bpe", "--manifest-dir", corpus / "transcribed", "--bpe-model", tmp_path / "bpe.model")
+    cli(*command, "--keep-signs", ":.")
+    assert Vocabulary.of_bpe_model(tmp_path / "bpe.model").rule == TextRule(keep=".:", capitals=True)
+    cli(*command, "--text-rule", "as-written")
+    assert Vocabulary.of_bpe_model(tmp_path / "bpe.model").rule.name == "as-written"
+    assert (
+        "--keep-signs has no effect"
+        in cli(*command, "--text-rule=as-written", "--keep-signs=$", fails=True).err
+    )
+
+
+def test_the_interval_is_that_of_resampled_utterances():
+    errors = np.random.default_rng(1).poisson(2, 400)
+    low, high = bootstrap_interval(errors, [20] * 400)
+    margin = 1.96 * errors.std() / 20 / 400**0.5
+    assert (low, high) == pytest.approx(errors.mean() / 20 + np.array([-margin, margin]), abs=0.15 * margin)
+    assert bootstrap_interval([3], [20]) is None
 
 
 def test_errors_are_counted_and_aligned():

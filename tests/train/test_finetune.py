@@ -1,6 +1,6 @@
 import lhotse
 import pytest
-from kit import assert_same_weights, melody, metrics, stored, write_audio
+from kit import assert_near, assert_same_weights, melody, metrics, stored, write_audio
 
 from earful.train.resolution import resolve
 
@@ -61,7 +61,7 @@ def test_fine_tuning_resumes_exactly(finetune, exp, tmp_path, heads):
     [
         ({"clip00": "DO " * 40}, "more tokens than fit their frames: clip00"),
         ({"clip00": "O" * 60}, "more tokens than fit their frames: clip00"),
-        ({"clip21": "DÖ"}, "outside the vocabulary: clip21. The characters are Ö"),
+        ({"clip21": "DÖ"}, "outside the vocabulary, in validation: Ö, which count as errors"),
         ({"clip01": "..."}, "have no words: clip01"),
         ({"clip02": None}, "no transcript, and are left out: clip02"),
     ],
@@ -76,9 +76,58 @@ def test_a_bpe_model_of_another_language_is_refused(cli, finetune, retold, tmp_p
     assert "outside the vocabulary" in finetune(bpe_model=tmp_path / "bpe.model", fails=True).err
 
 
+def test_validation_scores_cuts_with_unseen_characters(finetune, retold, exp):
+    finetune(manifest_dir=retold(clip21="DÖ"), max_updates=1)
+    assert stored(exp / "last.pt")["data"]["valid"]["description"].startswith("4 cuts")
+
+
+@pytest.mark.parametrize("tokens", ["characters", "pieces"])
+def test_a_recogniser_keeps_its_heads_and_gains_rows(cli, finetune, retold, corpus, exp, tmp_path, tokens):
+    cli("bpe", "--manifest-dir", corpus / "transcribed", "--bpe-model", tmp_path / "bpe.model")
+    own = {"use_ctc": True, "use_transducer": True, "joiner_dim": 8}
+    finetune(
+        tmp_path / "old",
+        max_updates=1,
+        bpe_model=tmp_path / "bpe.model" if tokens == "pieces" else None,
+        **own,
+    )
+    flags = {"pretrained_dir": tmp_path / "old", "manifest_dir": retold(clip00="dö-re"), "lr": 1e-9}
+    assert "New ones: - Ö" in finetune(max_updates=1, **flags).out
+    finetune(max_updates=2, **flags)
+    old, new = (stored(run / "last.pt")["model"] for run in (tmp_path / "old", exp))
+    assert (
+        len(new["ctc.output.bias"])
+        == len(new["transducer.embedding.weight"])
+        == len(old["ctc.output.bias"]) + 2
+    )
+    for name, weight in old.items():
+        assert_near(new[name][: len(weight)], weight, name)
+    heard = {
+        cli("transcribe", run, corpus / "audio/clip05.wav", "--head", "ctc").out
+        for run in (tmp_path / "old", exp)
+    }
+    assert len(heard) == 1
+    assert "head is reset" in finetune(tmp_path / "reset", max_updates=1, new_head=True, **flags).out
+
+
+def test_the_rule_stays_with_the_run_and_its_model(finetune, retold, exp, tmp_path):
+    folder = retold(**{f"clip{number:02}": "Sayf sayf $ams" for number in range(24)})
+    result = finetune(manifest_dir=folder, dry_run=True)
+    assert (
+        "a f m s y" in result.out and "Removed 20 signs: $ 20." in result.out and "as-written" in result.err
+    )
+    finetune(manifest_dir=folder, max_updates=1, text_rule="as-written")
+    assert "said: Sayf sayf $ams" in finetune(manifest_dir=folder, max_updates=2).out
+    assert (
+        "said: Sayf sayf $ams"
+        in finetune(tmp_path / "next", manifest_dir=folder, max_updates=1, pretrained_dir=exp).out
+    )
+    assert "transcripts differ" in finetune(manifest_dir=folder, text_rule="default", fails=True).err
+
+
 def test_other_mistakes(finetune, corpus, retold):
     for changes, message in (
-        ({"manifest_dir": corpus / "manifests"}, "No training cut has a transcript"),
+        ({"manifest_dir": corpus / "manifests"}, "no transcripts for training"),
         ({"max_duration": 1}, "longer than --max-duration 1"),
         ({"pretrained_dir": "none.pt"}, "none.pt does not exist"),
         ({"bpe_model": corpus / "labels/info.json"}, "not a sentencepiece model"),

@@ -1,7 +1,5 @@
-"""A CTC head (Graves et al., 2006), with its searches."""
+"""A CTC head (Graves et al., 2006)."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.layers.graph import one_graph
-from earful.objectives.recognition.prefixes import BEAM_WIDTH_NATS, EMPTY, Prefixes, best
+from earful.objectives.recognition.ctc_search import candidates, emissions_along, prefix_search
+from earful.objectives.recognition.emission import Emission
 from earful.text.vocabulary import BLANK
 
 
@@ -39,39 +38,13 @@ class CtcHead(nn.Module):
         """Each utterance's (frames, width) -> its (frames, vocabulary), on the host."""
         return self(torch.cat(list(rows))).cpu().split([len(row) for row in rows])
 
-    def greedy_search(self, rows: Sequence[Tensor]) -> list[tuple[list[int], int]]:
-        """Each utterance's (frames, width) -> its tokens, and the number of frames that emit none."""
-        results = []
-        for path in self(torch.cat(list(rows))).argmax(-1).cpu().split([len(row) for row in rows]):
-            tokens = path.unique_consecutive()
-            results.append((tokens[tokens != BLANK].tolist(), int((path == BLANK).sum())))
-        return results
+    def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
+        """Each row is an utterance's (frames, width)."""
+        best, lengths = self(torch.cat(list(rows))).max(-1), [len(row) for row in rows]
+        paths, scores = (part.detach().cpu().split(lengths) for part in (best.indices, best.values))
+        return [emissions_along(path.numpy(), own.numpy()) for path, own in zip(paths, scores, strict=True)]
 
-    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[int]]:
-        return [self._prefix_search(scores.numpy(), beam) for scores in self.log_probabilities(rows)]
-
-    @staticmethod
-    def _prefix_search(scores: np.ndarray, beam: int) -> list[int]:
-        """A hypothesis scores the sum over its alignments."""
-        prefixes = Prefixes()
-        # prefix -> log probability of its alignments that end in [a blank, its last token]
-        hypotheses = {EMPTY: [0.0, -math.inf]}
-        for frame in scores:
-            likely = [
-                token
-                for token in np.argsort(-frame)[:beam].tolist()
-                if frame[token] > frame.max() - BEAM_WIDTH_NATS
-            ]
-            grown: dict[int, list[float]] = defaultdict(lambda: [-math.inf, -math.inf])
-            for prefix, (on_blank, on_token) in hypotheses.items():
-                either, last = np.logaddexp(on_blank, on_token), prefixes.last(prefix, 1)[0]
-                grown[prefix][0] = either + float(frame[BLANK])
-                grown[prefix][1] = np.logaddexp(grown[prefix][1], on_token + float(frame[last]))
-                for token in filter(lambda token: token != BLANK, likely):
-                    longer = grown[prefixes.extend(prefix, token)]
-                    longer[1] = np.logaddexp(
-                        longer[1], (on_blank if token == last else either) + float(frame[token])
-                    )
-            kept = best({prefix: np.logaddexp.reduce(ends) for prefix, ends in grown.items()}, beam)
-            hypotheses = {prefix: grown[prefix] for prefix in kept}
-        return prefixes.tokens(next(iter(hypotheses)))
+    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
+        return [
+            prefix_search(candidates(scores.numpy(), beam), beam) for scores in self.log_probabilities(rows)
+        ]

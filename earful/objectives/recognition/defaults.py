@@ -6,20 +6,28 @@ Conditions here may also name the subset, `pretrained` or `scratch`, and `ctc` o
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful.config import Settings, setting
+from earful.config import setting
 from earful.defaults import when
+from earful.text.rule import TextConfig
 
 _OPTIMISER_FLAGS = "optimizer scheduler lr adam_betas adam_eps weight_decay base_lr"
 
 
 @dataclass(frozen=True)
-class FinetuningConfig(Settings):
+class FinetuningConfig(TextConfig):
     """Fine-tuning"""
 
     pretrained_dir: Path | None = setting(
         None, "the checkpoint, experiment folder or importable model to fine-tune; none: train from scratch"
     )
-    bpe_model: Path | None = setting(None, "a sentencepiece model; none: characters")
+    bpe_model: Path | None = setting(
+        None, "a sentencepiece model; none: the tokens of a recogniser that is fine-tuned, or else characters"
+    )
+    new_head: bool = setting(
+        False,
+        "give a recogniser that is fine-tuned a new head and vocabulary",
+        needs=("--pretrained-dir", lambda settings: settings.pretrained_dir or settings.init_from),
+    )
     subset: str = setting(
         "100h",
         "the published settings for this much transcribed audio, and that part of LibriSpeech if it is there",

@@ -1,4 +1,4 @@
-"""What the beam searches share."""
+"""The hypotheses of a beam search."""
 
 import heapq
 
@@ -29,12 +29,13 @@ class Prefixes:
             tokens.append(token)
         return tokens[::-1]
 
-    def tokens(self, prefix: int) -> list[int]:
-        tokens = []
+    def path(self, prefix: int) -> list[int]:
+        """Its prefixes, from the first token's to itself."""
+        path = []
         while prefix != EMPTY:
-            prefix, token = self._nodes[prefix]
-            tokens.append(token)
-        return tokens[::-1]
+            path.append(prefix)
+            prefix = self._nodes[prefix][0]
+        return path[::-1]
 
 
 def best(scores: dict[int, float], beam: int) -> dict[int, float]:

@@ -1,7 +1,7 @@
 """Fine-tuning for speech recognition, with a CTC head, a transducer head, or both."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.defaults import DEFAULTS
+from earful.objectives.recognition.emission import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
 from earful.progress import Occasion, Progress
 from earful.text.scoring import count_errors
@@ -79,6 +80,23 @@ class Recogniser(Objective):
         """The first one decodes, unless another is asked for."""
         return {name: head for name, head in (("transducer", self.transducer), ("ctc", self.ctc)) if head}
 
+    def fitting_heads(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those heads' weights that fit, from a recogniser whose tokens are the first of ours.
+
+        A new token's row is the mean of the old ones, so that it wins no frame before it is trained.
+        """
+        taken: dict[str, Tensor] = {}
+        for prefix, head in self.heads.items():
+            own = head.state_dict(prefix=f"{prefix}.")
+            grown = {name: weights[name].float() for name in own if name in weights}
+            for name, old in grown.items():
+                if name.split(".")[1] in ("output", "embedding"):
+                    new = old.mean(0, keepdim=True).repeat_interleave(len(own[name]) - len(old), 0)
+                    grown[name] = torch.cat([old, new])
+            if {name: w.shape for name, w in grown.items()} == {name: w.shape for name, w in own.items()}:
+                taken |= grown
+        return taken
+
     def partly_frozen(self, progress: Progress) -> bool:
         return progress.updates < self.config.freeze_finetune_updates
 
@@ -134,17 +152,18 @@ class Recogniser(Objective):
     def _score(self, rows: list[Tensor], transcripts: Sequence[Transcript]) -> Statistics:
         results = next(iter(self.heads.values())).greedy_search(rows)
         pairs = [
-            (said.text, self.vocabulary.decode(heard))
-            for said, (heard, _) in zip(transcripts, results, strict=True)
+            (said.text, self.vocabulary.rule(self.vocabulary.decode(tokens_of(heard))))
+            for said, heard in zip(transcripts, results, strict=True)
         ]
         self._examples += [f"said: {said} | heard: {heard[: 2 * len(said)]}" for said, heard in pairs][
             : _EXAMPLES - len(self._examples)
         ]
-        counts = count_errors(pairs)
+        counts, frames = count_errors(pairs), sum(map(len, rows))
+        spoken = sum(sum({each.frame: each.frames for each in heard}.values()) for heard in results)
         return {
             "wer": (torch.tensor(counts["errors"]), counts["words"]),
             "cer": (torch.tensor(counts["character_errors"]), counts["characters"]),
-            "blank_share": (torch.tensor(sum(blanks for _, blanks in results)), sum(map(len, rows))),
+            "blank_share": (torch.tensor(frames - spoken), frames),
         }
 
     def take_examples(self) -> list[str]:

@@ -14,6 +14,7 @@ from torchaudio.functional import rnnt_loss
 from earful.layers.graph import one_graph
 from earful.layers.transfer import send
 from earful.objectives.recognition import transducer_search
+from earful.objectives.recognition.emission import Emission
 from earful.objectives.recognition.transducer_search import Question, Result, Search
 from earful.text.vocabulary import BLANK
 
@@ -87,11 +88,11 @@ class TransducerHead(nn.Module):
         """(utterances, frames, tokens + 1, vocabulary)"""
         return self._join(encoded[:, :, None], decoded[:, None])
 
-    def greedy_search(self, rows: Sequence[Tensor]) -> list[tuple[list[int], int]]:
-        """Each utterance's (frames, width) -> its tokens, and the number of frames that emit none."""
+    def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
+        """Each row is an utterance's (frames, width)."""
         return self._in_step(rows, [transducer_search.greedy(len(row), self.context_size) for row in rows])
 
-    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[int]]:
+    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
         searches = [transducer_search.beam(len(row), self.context_size, beam) for row in rows]
         return self._in_step(rows, searches)
 

@@ -1,0 +1,67 @@
+"""`earful transcribe`: the words in audio files, with their times."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from earful.audio.inspection import clips_of
+from earful.audio.names import file_name, ids_of_paths
+from earful.config import Settings, setting
+from earful.decoding.subtitles import as_srt, as_vtt
+from earful.decoding.transcriber import SearchConfig, Transcriber
+from earful.decoding.words import Word, as_ctm, as_text, words_of
+from earful.disk.ownership import OwnFiles
+from earful.errors import UserError
+from earful.inference import InferenceConfig
+from earful.interop.sources import open_model
+from earful.text.cells import tab_separated
+
+logger = logging.getLogger(__name__)
+
+
+def _as_json(path: str, words: list[Word]) -> str:
+    timed = [
+        {"word": w.text, "start": w.start, "end": w.end, "confidence": round(w.confidence, 3)} for w in words
+    ]
+    return json.dumps({"path": path, "text": as_text(words), "words": timed}, ensure_ascii=False) + "\n"
+
+
+# format -> a function of a file's path, its id and its words
+_FORMATS: dict[str, Callable[[str, str, list[Word]], str]] = {
+    "text": lambda path, id, words: tab_separated(path, as_text(words)) + "\n",
+    "json": lambda path, id, words: _as_json(path, words),
+    "ctm": lambda path, id, words: as_ctm(id, words),
+    "srt": lambda path, id, words: as_srt(words),
+    "vtt": lambda path, id, words: as_vtt(words),
+}
+
+
+@dataclass(frozen=True)
+class TranscribeConfig(Settings):
+    """Output"""
+
+    format: str = setting(
+        "text", "json and ctm have each word's times and confidence", choices=tuple(_FORMATS)
+    )
+    out_dir: Path | None = setting(None, "where a file for each recording goes; none: print them")
+
+
+def transcribe(
+    model: Path, paths: list[str], config: TranscribeConfig, search: SearchConfig, inference: InferenceConfig
+) -> None:
+    if config.format in ("srt", "vtt") and len(paths) > 1 and not config.out_dir:
+        raise UserError(f"One {config.format} file is for one recording. For several, give --out-dir.")
+    transcriber = Transcriber(open_model(model), model, search, inference)
+    names = {id: file_name(id, config.format.replace("text", "txt")) for id in ids_of_paths(paths)}
+    with clips_of(paths) as clips:
+        if files := config.out_dir and OwnFiles(config.out_dir, "--out-dir"):
+            files.check(names.values())
+        for path, id, found in zip(paths, ids_of_paths(paths), transcriber.emissions(clips), strict=True):
+            output = _FORMATS[config.format](path, id, words_of(found, transcriber.vocabulary))
+            if files:
+                files.write({names[id]: output})
+                logger.info("Wrote %s.", files.folder / names[id])
+            else:
+                print(output, end="", flush=True)

@@ -1,0 +1,128 @@
+"""CTC's searches, over one utterance's log probabilities."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from earful.objectives.recognition.emission import Emission
+from earful.objectives.recognition.prefixes import BEAM_WIDTH_NATS
+from earful.text.vocabulary import BLANK
+
+Candidates = dict[int, float]  # A frame's likely tokens, the best first, and the blank.
+_MOST_CANDIDATES = 50
+_UNGUIDED = ((None, 0.0),)
+
+
+class Guide(Protocol):
+    """What a language model adds to the scores. Equal states have equal futures."""
+
+    start: Hashable
+
+    def steps(self, state: Any, token: int) -> Sequence[tuple[Hashable, float]]:
+        """The states that the token may lead to, each with its score."""
+
+    def finish(self, state: Any) -> float: ...
+
+
+@dataclass(slots=True)
+class _Prefix:
+    state: Hashable
+    bonus: float  # From the guide.
+    last: Emission
+    before: Any  # The emissions before the last, as nested pairs.
+    on_blank: float = -math.inf  # The log probability of its alignments that end in a blank,
+    on_token: float = -math.inf  # and in its last token.
+
+
+def emissions_along(path: np.ndarray, log_probabilities: np.ndarray) -> list[Emission]:
+    """From each frame's token, and that token's log probability."""
+    starts = np.flatnonzero(np.diff(path, prepend=-1))
+    if not len(starts):
+        return []
+    columns = (
+        path[starts],
+        starts,
+        np.diff(starts, append=len(path)),
+        np.maximum.reduceat(log_probabilities, starts),
+    )
+    return [
+        Emission(*run)
+        for run in zip(*(column.tolist() for column in columns), strict=True)
+        if run[0] != BLANK
+    ]
+
+
+def candidates(scores: np.ndarray, beam: int) -> Iterator[Candidates]:
+    for frame in scores:
+        likely = np.flatnonzero(frame > frame.max() - BEAM_WIDTH_NATS)
+        likely = likely[np.argsort(-frame[likely])[: min(beam, _MOST_CANDIDATES)]]
+        yield dict(zip(likely.tolist(), frame[likely].tolist(), strict=True)) | {BLANK: float(frame[BLANK])}
+
+
+def prefix_search(frames: Iterable[Candidates], beam: int, guide: Guide | None = None) -> list[Emission]:
+    """A hypothesis scores the sum over its alignments. Only the beam is kept, so memory does not grow."""
+    # A hash of its tokens and states stands for a prefix.
+    prefixes = {
+        0: _Prefix(guide.start if guide else None, 0.0, Emission(BLANK, 0, 0, 0.0), None, on_blank=0.0)
+    }
+    for time, frame in enumerate(frames):
+        grown, totals = {}, [_add(prefix.on_blank, prefix.on_token) for prefix in prefixes.values()]
+        for (key, prefix), either in zip(prefixes.items(), totals, strict=True):
+            last, held = prefix.last, frame.get(prefix.last.token, -math.inf)
+            if last.frame + last.frames == time and held > frame[BLANK]:
+                last = Emission(last.token, last.frame, last.frames + 1, max(last.log_probability, held))
+            grown[key] = _Prefix(
+                prefix.state, prefix.bonus, last, prefix.before, either + frame[BLANK], prefix.on_token + held
+            )
+        floor = totals[0] + next(iter(prefixes.values())).bonus + max(frame.values()) - BEAM_WIDTH_NATS
+        for (key, prefix), either in zip(prefixes.items(), totals, strict=True):
+            for token, score in frame.items():
+                mass = (prefix.on_blank if token == prefix.last.token else either) + score
+                if token == BLANK or mass + prefix.bonus < floor:
+                    continue
+                for state, gain in guide.steps(prefix.state, token) if guide else _UNGUIDED:
+                    longer = grown.get(name := hash((key, token, state)))
+                    if longer is None:
+                        longer = grown[name] = _Prefix(state, prefix.bonus + gain, prefix.last, None)
+                    if (
+                        mass > longer.on_blank and mass > longer.on_token
+                    ):  # The likeliest alignment gives the times.
+                        longer.last, longer.before = (
+                            Emission(token, time, 1, score),
+                            (prefix.before, prefix.last),
+                        )
+                    longer.on_token = _add(longer.on_token, mass)
+        prefixes = _prune(grown, beam, recombine=guide is not None)
+    best = max(
+        prefixes.values(), key=lambda prefix: _score(prefix) + (guide.finish(prefix.state) if guide else 0)
+    )
+    found, before = [best.last], best.before
+    while before:
+        before, last = before
+        found.append(last)
+    return found[-2::-1]  # The first stands for the empty prefix.
+
+
+def _prune(prefixes: dict[int, _Prefix], beam: int, recombine: bool) -> dict[int, _Prefix]:
+    """The best first. Of prefixes with the same future only one can win, so the others make room."""
+    ranked = sorted(((_score(prefix), key) for key, prefix in prefixes.items()), reverse=True)
+    kept: dict[Hashable, int] = {}
+    for score, key in ranked:
+        if len(kept) == beam or score < ranked[0][0] - BEAM_WIDTH_NATS:
+            break
+        kept.setdefault((prefixes[key].state, prefixes[key].last.token) if recombine else key, key)
+    return {key: prefixes[key] for key in kept.values()}
+
+
+def _score(prefix: _Prefix) -> float:
+    return _add(prefix.on_blank, prefix.on_token) + prefix.bonus
+
+
+def _add(first: float, second: float) -> float:
+    """In the log domain. `np.logaddexp` takes ten times as long."""
+    if first < second:
+        first, second = second, first
+    return first if second == -math.inf else first + math.log1p(math.exp(second - first))

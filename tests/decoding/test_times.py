@@ -1,0 +1,88 @@
+"""Word times, subtitles and alignment."""
+
+import json
+
+import pytest
+import torch
+
+from earful.decoding.subtitles import as_srt, as_vtt
+from earful.decoding.words import Word
+from earful.objectives.recognition.transducer import TransducerHead
+from earful.text.rule import AS_WRITTEN, TextRule
+from earful.text.vocabulary import Vocabulary
+
+
+@pytest.mark.parametrize("search", ["greedy_search", "beam_search", "lm"])
+def test_each_search_gives_the_times_and_confidences(cli, planted, tmp_path, search):
+    test, flags = planted([("DO RE", "DO RE/DO RO")]), ["--decoding-method", search]
+    if search == "lm":
+        cli("lm", test.cuts, "--out", tmp_path / "lm.arpa")
+        flags = ["--lm", tmp_path / "lm.arpa"]
+    found = json.loads(cli("transcribe", test.model, tmp_path / "test0.wav", "--format", "json", *flags).out)
+    assert found["text"] == "DO RE"
+    times = [[word[name] for name in ("start", "end", "confidence")] for word in found["words"]]
+    assert times == [pytest.approx(row, abs=0.021) for row in ([0, 0.12, 1], [0.24, 0.36, 0.52])]
+
+
+@torch.no_grad()
+def test_a_transducers_searches_give_the_frame_of_each_token():
+    head = TransducerHead(4, 4, 4, 1)
+    for weight in head.parameters():
+        weight.zero_()
+    # A frame asks for its token, unless that is the last one.
+    for layer, factor in (
+        (head.from_encoder, 3),
+        (head.from_context, -3),
+        (head.embedding, 1),
+        (head.output, 20),
+    ):
+        layer.weight[1:, 1:] = factor * torch.eye(3)
+    head.output.bias[0] = 10
+    hidden = torch.eye(4)[[0, 0, 2, 0, 0, 0, 1, 3, 0]]
+    for (found,) in (head.greedy_search([hidden]), head.beam_search([hidden], 4)):
+        assert [(each.token, each.frame) for each in found] == [(2, 2), (1, 6), (3, 7)]
+
+
+def test_the_formats(cli, planted, tmp_path):
+    vocabulary = Vocabulary.of_characters(["a<b 明早"], TextRule(AS_WRITTEN))
+    test, files = planted([("a", "a<b 明早"), ("a", "")], vocabulary), sorted(tmp_path.glob("*.wav"))
+    expected = {
+        "text": f"{files[0]}\ta<b 明早\n",
+        "ctm": "test0 1 0.00 0.20 a<b 0.999\ntest0 1 0.32 0.04 明 0.999\ntest0 1 0.40 0.04 早 0.999\n",
+        "srt": "1\n00:00:00,000 --> 00:00:00,440\na<b 明早\n\n",
+        "vtt": "WEBVTT\n\n00:00:00.000 --> 00:00:00.440\na&lt;b 明早\n\n",
+    }
+    for format, text in expected.items():
+        assert cli("transcribe", test.model, files[0], "--format", format).out == text
+    command = ("transcribe", test.model, *files, "--format", "srt")
+    assert "give --out-dir" in cli(*command, fails=True).err
+    for _ in range(2):
+        cli(*command, "--out-dir", tmp_path)
+    assert [file.with_suffix(".srt").read_text() for file in files] == [expected["srt"], ""]
+    files[0].with_suffix(".srt").write_text("corrected by hand")
+    assert "was edited" in cli(*command, "--out-dir", tmp_path, fails=True).err
+
+
+def test_cues_are_short_and_end_at_pauses():
+    starts = [3599 + 0.3 * n + 2 * (n >= 20) for n in range(23)]
+    words = [Word("spoken", start, start + 0.2, 1) for start in starts]
+    cues = [cue.split("\n") for cue in as_srt(words).strip().split("\n\n")]
+    assert [[len(line.split()) for line in cue[2:]] for cue in cues] == [[6, 6], [6, 2], [3]]
+    assert cues[2][:2] == ["3", "01:00:07,000 --> 01:00:07,800"] and as_vtt([]) == "WEBVTT\n\n"
+
+
+def test_align_times_the_given_words_and_ranks_wrong_transcripts_last(cli, planted, tmp_path):
+    said = ["Do ré mi!", "mi do", "do re do", "do " * 50, None]
+    test = planted(list(zip(said, ["do r mi", "do re", "do mi do/do re do", "do", "do"], strict=True)))
+    result = cli("align", test.model, "--cuts", test.cuts, "--out-dir", tmp_path)
+    assert "passed over: é" in result.err and "are too long: test3" in result.err
+    ranking = [line.split("\t") for line in (tmp_path / "fit.tsv").read_text().splitlines()[1:]]
+    assert [row[0] for row in ranking] == ["test0", "test2", "test1", "test3"] and ranking[2][2:] == [
+        "mi do",
+        "do re",
+    ]
+    assert (tmp_path / "words.ctm").read_text().splitlines()[:3] == [
+        "test0 1 0.00 0.12 do 0.999",
+        "test0 1 0.24 0.04 ré 0.999",
+        "test0 1 0.40 0.12 mi 0.999",
+    ]
