@@ -9,6 +9,7 @@ from earful.decoding.language_model import Context, LanguageModel
 from earful.text.vocabulary import Vocabulary
 
 _CACHED = 2**16
+_MOST_WAYS = 8  # Of splitting one token into words.
 _LONGEST_WORD = 60  # A longer one is scored in parts, as a recogniser may never write a space.
 
 
@@ -37,6 +38,8 @@ class LmGuide:
         )
         self.start: Hashable = _State(model.start)
         self.steps, self._advance = lru_cache(_CACHED)(self._steps), lru_cache(_CACHED)(self._advance_on)
+        self._letters = lru_cache(_CACHED)(self._letters_of)
+        self._follow = self._after_character if model.of_characters else self._after_letter
 
     def finish(self, state: _State) -> float:
         context, gain = (
@@ -45,16 +48,27 @@ class LmGuide:
         return gain + self._weights.lm_weight * self._model.finish(context) - self._advance(state.word)
 
     def _steps(self, state: _State, token: int) -> list[tuple[_State, float]]:
-        content = state.unfinished + self._spellings[token]
-        text, used = codecs.utf_8_decode(content, "ignore", False)
-        ways = {(state.context, state.word): -self._advance(state.word)}
-        follow = self._after_character if self._model.of_characters else self._after_letter
-        for letter in self._model.rule.letters(text):
-            further = [
-                (gain + more, way) for before, gain in ways.items() for way, more in follow(*before, letter)
+        (letters, unfinished), before = self._letters(state.unfinished, token), self._advance(state.word)
+        ways = [(state.context, state.word, -before)]
+        for letter in letters:
+            ways = [
+                (*way, gain + more)
+                for context, word, gain in ways
+                for way, more in self._follow(context, word, letter)
             ]
-            ways = {way: gain for gain, way in sorted(further)}
-        return [(_State(*way, content[used:]), gain + self._advance(way[1])) for way, gain in ways.items()]
+            if len(ways) > _MOST_WAYS:
+                ways = sorted(ways, key=lambda way: way[2] + self._advance(way[1]))[-_MOST_WAYS:]
+        # Of ways to one state, the best comes last.
+        gains = {
+            _State(context, word, unfinished): gain + self._advance(word)
+            for context, word, gain in sorted(ways)
+        }
+        return list(gains.items())
+
+    def _letters_of(self, unfinished: bytes, token: int) -> tuple[str, bytes]:
+        content = unfinished + self._spellings[token]
+        text, used = codecs.utf_8_decode(content, "ignore", False)
+        return self._model.rule.letters(text), content[used:]
 
     def _after_letter(
         self, context: Context, word: str, letter: str

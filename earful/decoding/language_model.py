@@ -75,6 +75,9 @@ class LanguageModel:
     def score(self, context: Context, unit: str) -> tuple[Context, float]:
         id = self._ids.get(unit, 0)
         score = self._score(context, id)
+        # A recording may hold many sentences, and nothing tells where one ends.
+        if context != self.start and (anew := self.finish(context) + self._score(self.start, id)) > score:
+            context, score = self.start, anew
         if (
             self.of_characters
         ):  # The recogniser knows how common each is. Counted twice, rare ones would vanish.

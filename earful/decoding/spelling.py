@@ -14,10 +14,10 @@ class SpellingModel:
     def __init__(self, words: Sequence[str]) -> None:
         model = Ngrams.estimate(words[:: len(words) // _MOST_WORDS + 1], _ORDER)
         self._entries = {name: (log, backoff) for level in model.entries() for name, log, backoff in level}
-        self._next = lru_cache(2**16)(self._look_up)
+        self._next, self.beginning = lru_cache(2**16)(self._look_up), lru_cache(2**16)(self._beginning)
 
-    def beginning(self, text: str) -> float:
-        return sum(self._next(text[max(0, n - _ORDER + 1) : n], letter) for n, letter in enumerate(text))
+    def _beginning(self, text: str) -> float:
+        return self.beginning(text[:-1]) + self._next(text[-_ORDER:-1], text[-1]) if text else 0.0
 
     def whole(self, word: str) -> float:
         return self.beginning(word) + self._next(word[1 - _ORDER :], END)

@@ -1,5 +1,6 @@
 """A recogniser and a search, from clips to words."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -42,7 +43,7 @@ class SearchConfig(Settings):
     )
     beam_size: int | None = setting(
         None,
-        "hypotheses kept; none: 8, or 100 with --lm",
+        "hypotheses kept; none: 8, or 20 with --lm",
         at_least=1,
         needs=("--decoding-method beam_search", lambda settings: settings.decoding_method != "greedy_search"),
     )
@@ -124,11 +125,15 @@ class Transcriber:
         """All that `guided_search` needs of each clip."""
         return (list(candidates(scores.numpy(), self._lm_beam)) for scores in self.log_probabilities(clips))
 
-    def guided_search(self, frames: list[Candidates], weights: Weights) -> list[Emission]:
+    def guided_search(
+        self, frames: list[Candidates], weights: Weights, widest: float = math.inf
+    ) -> list[Emission]:
         assert self._guide
         greedy = self.vocabulary.decode(token for token, _ in groupby(next(iter(frame)) for frame in frames))
-        return prefix_search(frames, self._lm_beam, self._guide(weights, is_unspaced(greedy)))
+        return prefix_search(
+            frames, int(min(self._lm_beam, widest)), self._guide(weights, is_unspaced(greedy))
+        )
 
     @property
     def _lm_beam(self) -> int:
-        return self.search.beam_size or 100
+        return self.search.beam_size or 20

@@ -18,6 +18,7 @@ from earful.text.spacing import is_unspaced
 logger = logging.getLogger(__name__)
 
 _MOST_SECONDS = 1800
+_BEAM = 8  # There are some forty searches.
 _STEPS = {
     "unknown_score": (-16.0, -8.0, -4.0, -2.0, 0.0, 2.0, 4.0),
     "lm_weight": (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0),
@@ -41,7 +42,7 @@ def tune(transcriber: Transcriber, cuts: CutTable) -> Weights:
 
     @cache
     def error_rate(weights: Weights) -> float:
-        found = (tokens_of(transcriber.guided_search(frames, weights)) for frames in utterances)
+        found = (tokens_of(transcriber.guided_search(frames, weights, _BEAM)) for frames in utterances)
         counts = count_errors(
             zip(references, map(vocabulary.rule, map(vocabulary.decode, found)), strict=True)
         )

@@ -13,7 +13,7 @@ from kit import ROOT, stored, write_arpa, write_audio
 from earful.cli.main import main
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
-from earful.text.scoring import count_errors
+from earful.text.scoring import aligned_errors, count_errors
 
 pytestmark = pytest.mark.slow
 RECOGNISER = ROOT / "tests/stored/sample-recogniser.pt"
@@ -69,7 +69,9 @@ def test_a_long_recording_loses_and_doubles_nothing_at_the_joins(cli, errors, sa
     audio = write_audio(tmp_path / "long.flac", np.concatenate([cuts.audio(row) for row in range(len(cuts))]))
     heard = cli("transcribe", RECOGNISER, audio, *search).out.split("\t")[1].strip()
     counts = count_errors([(" ".join(cuts.texts), heard)])
-    assert len(cuts) > 40 and counts["insertions"] == counts["deletions"] == 0, counts
+    assert len(cuts) > 40 and counts["insertions"] == counts["deletions"] == 0, aligned_errors(
+        " ".join(cuts.texts), heard
+    )
 
 
 def test_both_heads_learn_from_nothing_on_its_encoder(cli, errors, sample, exp, tmp_path):

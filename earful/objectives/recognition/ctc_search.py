@@ -1,5 +1,6 @@
 """CTC's searches, over one utterance's log probabilities."""
 
+import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from earful.text.vocabulary import BLANK
 
 Candidates = dict[int, float]  # A frame's likely tokens, the best first, and the blank.
 _MOST_CANDIDATES = 50
+_MARGIN = 2.0  # Nats below the beam from which a guide, or other alignments, may still lift a prefix.
 _UNGUIDED = ((None, 0.0),)
 
 
@@ -34,7 +36,8 @@ class _Prefix:
     last: Emission
     before: Any  # The emissions before the last, as nested pairs.
     on_blank: float = -math.inf  # The log probability of its alignments that end in a blank,
-    on_token: float = -math.inf  # and in its last token.
+    on_token: float = -math.inf  # in its last token,
+    total: float = -math.inf  # and in either.
 
 
 def emissions_along(path: np.ndarray, log_probabilities: np.ndarray) -> list[Emission]:
@@ -66,36 +69,16 @@ def prefix_search(frames: Iterable[Candidates], beam: int, guide: Guide | None =
     """A hypothesis scores the sum over its alignments. Only the beam is kept, so memory does not grow."""
     # A hash of its tokens and states stands for a prefix.
     prefixes = {
-        0: _Prefix(guide.start if guide else None, 0.0, Emission(BLANK, 0, 0, 0.0), None, on_blank=0.0)
+        0: _Prefix(
+            guide.start if guide else None, 0.0, Emission(BLANK, 0, 0, 0.0), None, on_blank=0.0, total=0.0
+        )
     }
     for time, frame in enumerate(frames):
-        grown, totals = {}, [_add(prefix.on_blank, prefix.on_token) for prefix in prefixes.values()]
-        for (key, prefix), either in zip(prefixes.items(), totals, strict=True):
-            last, held = prefix.last, frame.get(prefix.last.token, -math.inf)
-            if last.frame + last.frames == time and held > frame[BLANK]:
-                last = Emission(last.token, last.frame, last.frames + 1, max(last.log_probability, held))
-            grown[key] = _Prefix(
-                prefix.state, prefix.bonus, last, prefix.before, either + frame[BLANK], prefix.on_token + held
-            )
-        floor = totals[0] + next(iter(prefixes.values())).bonus + max(frame.values()) - BEAM_WIDTH_NATS
-        for (key, prefix), either in zip(prefixes.items(), totals, strict=True):
-            for token, score in frame.items():
-                mass = (prefix.on_blank if token == prefix.last.token else either) + score
-                if token == BLANK or mass + prefix.bonus < floor:
-                    continue
-                for state, gain in guide.steps(prefix.state, token) if guide else _UNGUIDED:
-                    longer = grown.get(name := hash((key, token, state)))
-                    if longer is None:
-                        longer = grown[name] = _Prefix(state, prefix.bonus + gain, prefix.last, None)
-                    if (
-                        mass > longer.on_blank and mass > longer.on_token
-                    ):  # The likeliest alignment gives the times.
-                        longer.last, longer.before = (
-                            Emission(token, time, 1, score),
-                            (prefix.before, prefix.last),
-                        )
-                    longer.on_token = _add(longer.on_token, mass)
-        prefixes = _prune(grown, beam, recombine=guide is not None)
+        grown = {key: _held(prefix, frame, time) for key, prefix in prefixes.items()}
+        if len(frame) > 1:
+            _extend(prefixes, grown, frame, time, beam, guide)
+            grown = _prune(grown, beam, recombine=guide is not None)
+        prefixes = grown
     best = max(
         prefixes.values(), key=lambda prefix: _score(prefix) + (guide.finish(prefix.state) if guide else 0)
     )
@@ -104,6 +87,51 @@ def prefix_search(frames: Iterable[Candidates], beam: int, guide: Guide | None =
         before, last = before
         found.append(last)
     return found[-2::-1]  # The first stands for the empty prefix.
+
+
+def _held(prefix: _Prefix, frame: Candidates, time: int) -> _Prefix:
+    """One frame later, with no new token."""
+    last, on_blank = prefix.last, prefix.total + frame[BLANK]
+    if last.token not in frame or prefix.on_token == -math.inf:
+        return _Prefix(prefix.state, prefix.bonus, last, prefix.before, on_blank, -math.inf, on_blank)
+    score = frame[last.token]
+    if last.frame + last.frames == time and score > frame[BLANK]:
+        last = Emission(last.token, last.frame, last.frames + 1, max(last.log_probability, score))
+    on_token = prefix.on_token + score
+    return _Prefix(
+        prefix.state, prefix.bonus, last, prefix.before, on_blank, on_token, _add(on_blank, on_token)
+    )
+
+
+def _extend(
+    prefixes: dict[int, _Prefix],
+    grown: dict[int, _Prefix],
+    frame: Candidates,
+    time: int,
+    beam: int,
+    guide: Guide | None,
+) -> None:
+    """Add each prefix with each token to `grown`, unless it has no chance of a place in the beam."""
+    rivals = sorted(prefix.total + prefix.bonus for prefix in grown.values())  # A heap, of the best so far.
+    rivals[:0] = [-math.inf] * (beam - len(rivals))
+    floor = rivals[-1] - BEAM_WIDTH_NATS
+    tokens = [(token, score) for token, score in frame.items() if token != BLANK]
+    for key, prefix in prefixes.items():
+        for token, score in tokens:
+            if prefix.total + prefix.bonus + score < max(floor, rivals[0] - _MARGIN):
+                break
+            mass = (prefix.on_blank if token == prefix.last.token else prefix.total) + score
+            for state, gain in guide.steps(prefix.state, token) if guide else _UNGUIDED:
+                longer = grown.get(name := hash((key, token, state)))
+                if longer is None:
+                    if (value := mass + prefix.bonus + gain) <= max(floor, rivals[0]):
+                        continue
+                    longer = grown[name] = _Prefix(state, prefix.bonus + gain, prefix.last, None)
+                    heapq.heapreplace(rivals, value)
+                    floor = max(floor, value - BEAM_WIDTH_NATS)
+                if mass > longer.total:  # The likelier alignments give the times.
+                    longer.last, longer.before = Emission(token, time, 1, score), (prefix.before, prefix.last)
+                longer.on_token, longer.total = _add(longer.on_token, mass), _add(longer.total, mass)
 
 
 def _prune(prefixes: dict[int, _Prefix], beam: int, recombine: bool) -> dict[int, _Prefix]:
@@ -118,7 +146,7 @@ def _prune(prefixes: dict[int, _Prefix], beam: int, recombine: bool) -> dict[int
 
 
 def _score(prefix: _Prefix) -> float:
-    return _add(prefix.on_blank, prefix.on_token) + prefix.bonus
+    return prefix.total + prefix.bonus
 
 
 def _add(first: float, second: float) -> float:
