@@ -21,6 +21,7 @@ from earful.runtime.device import DeviceConfig, choose_dtype, tune
 from earful.runtime.prefetch import prefetch, read_ahead
 from earful.runtime.world import Place
 
+EVERY_LAYER = 0  # Their outputs then stand side by side.
 _CPU_BATCH = 20  # Seconds. A CPU gains nothing from more, and computes the padding.
 _GPU_BATCH_PER_GIB, _LARGEST_GPU_BATCH = 10, 600  # A second takes up to 25 MB.
 _SHORTEST_BATCH = SAMPLE_RATE // 10  # Samples. Its clips may all be too short for a frame.
@@ -154,6 +155,10 @@ class Inference:
         lengths = send(np.array([len(chunk.audio) for chunk in batch.chunks]), self.device)
         audio = batch.audio.to(self.device, non_blocking=True)
         with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype):
+            if self.layer == EVERY_LAYER:
+                return torch.cat(
+                    [output.float() for output in self.backbone.each_layer(audio, lengths)], dim=2
+                )
             return self.backbone.extract_features(audio, lengths, self.layer)[0].float()
 
 

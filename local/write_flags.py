@@ -18,6 +18,7 @@ from earful.labeling.extract import ExtractConfig
 from earful.labeling.label import LabelConfig
 from earful.prepare.bpe import BpeConfig
 from earful.prepare.prepare import PrepareConfig
+from earful.probing.probe import ProbeConfig
 from earful.train.bench import BenchConfig
 
 _OPENING = """# Flags
@@ -30,6 +31,7 @@ _FINETUNING = {"objective": RECOGNITION, "pretrained_dir": __file__}  # Any file
 _OTHERS: dict[str, list[type[Settings]]] = {
     "prepare": [PrepareConfig],
     "label": [LabelConfig],
+    "probe": [ProbeConfig],
     "bpe": [BpeConfig],
     "average, which also takes decode's --exp-dir, --epoch, --avg and --use-averaged-model": [AverageConfig],
     "lm": [LmConfig],
@@ -37,7 +39,7 @@ _OTHERS: dict[str, list[type[Settings]]] = {
     "decode and transcribe": [SearchConfig],
     "transcribe": [TranscribeConfig],
     "align": [AlignConfig],
-    "label, decode, transcribe, align and extract": [InferenceConfig],
+    "label, probe, decode, transcribe, align and extract": [InferenceConfig],
     "extract": [ExtractConfig],
     "import": [ImportConfig],
     "export": [ExportConfig],

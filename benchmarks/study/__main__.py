@@ -17,7 +17,7 @@ from earful.config import flag
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.disk import atomic
-from earful.labeling.phones import read_ctm
+from earful.probing.phones import read_ctm
 
 _OWN = ("transformer-hubert", "transformer-wav2vec2", "zipformer-hubert", "zipformer-iteration2")
 _WITH_TEACHER = "zipformer-teacher"  # Marked in the table: that teacher has seen transcripts.

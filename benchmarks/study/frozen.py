@@ -20,7 +20,7 @@ from earful.data.labels import labels_in_memory
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
 from earful.labeling.features import mfcc_features
-from earful.labeling.phones import Alignments, phone_scores
+from earful.probing.phones import Alignments, phone_scores
 
 _CLUSTERS = 100
 _CUTS_PER_SPEAKER = 40

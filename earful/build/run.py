@@ -21,6 +21,7 @@ from earful.models.backbone import BackboneConfig
 from earful.objectives.recognition.defaults import FinetuningConfig
 from earful.runtime.device import DeviceConfig
 from earful.training.health import HealthConfig
+from earful.training.probing import ProbingConfig
 from earful.training.step import StepConfig
 from earful.training.trainer import LoopConfig
 
@@ -33,6 +34,7 @@ class Run(Tree):
     loop: LoopConfig
     splits: SplitConfig
     labels: LabelSource | None  # A run has either these or `finetuning`.
+    probing: ProbingConfig | None  # Likewise.
     finetuning: FinetuningConfig | None
     plan: PlanConfig
     hardware: DeviceConfig
@@ -50,6 +52,7 @@ class Run(Tree):
             loop=LoopConfig.from_values(values, typed),
             splits=SplitConfig.from_values(values, typed),
             labels=None if finetunes else LabelSource.from_values(values, typed),
+            probing=None if finetunes else ProbingConfig.from_values(values, typed),
             finetuning=FinetuningConfig.from_values(values, typed) if finetunes else None,
             plan=(PlanConfig if finetunes else CropConfig).from_values(values, typed),
             hardware=DeviceConfig.from_values(values, typed),
@@ -91,7 +94,9 @@ def usual_folder(choices: Choices) -> Path:
 
 def sections(choices: Choices) -> Sections:
     """The classes of such a run's parts, in the order of the help."""
-    own: Sections = [FinetuningConfig, PlanConfig] if choices.finetunes else [LabelSource, CropConfig]
+    own: Sections = (
+        [FinetuningConfig, PlanConfig] if choices.finetunes else [LabelSource, CropConfig, ProbingConfig]
+    )
     common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
     return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS), IcefallOnly]
 

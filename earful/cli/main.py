@@ -13,6 +13,7 @@ COMMANDS = {
     "prepare": "check a corpus and write its manifests",
     "label": "make HuBERT's frame labels with k-means",
     "pretrain": "pretrain wav2vec 2.0 or HuBERT",
+    "probe": "measure what each layer of a frozen model knows",
     "bpe": "train a sentencepiece model on the transcripts",
     "finetune": "train a recogniser, with CTC or a transducer",
     "average": "write the average of some checkpoints",

@@ -15,13 +15,12 @@ from tqdm import tqdm
 
 from earful.config import Settings, setting
 from earful.data.cuts import read_cuts
-from earful.decoding.results import home_of
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.words import Word, as_ctm, words_of
 from earful.disk.ownership import OwnFiles
 from earful.errors import UserError, some_of
 from earful.inference import InferenceConfig
-from earful.interop.sources import locate, open_model
+from earful.interop.sources import home_of, locate, open_model
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.ctc_search import emissions_along
 from earful.objectives.recognition.emission import tokens_of

@@ -15,7 +15,7 @@ from earful.config import Settings, setting, spell
 from earful.data.cuts import CutTable, read_cuts
 from earful.decoding.guide import Weights
 from earful.decoding.language_model import LanguageModel
-from earful.decoding.results import FILES, Input, home_of, usual_folder, writing_results
+from earful.decoding.results import FILES, Input, usual_folder, writing_results
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.tuning import tune
 from earful.decoding.weights import WeightsConfig, read_weights
@@ -23,6 +23,7 @@ from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
 from earful.experiment.folder import LAST
 from earful.inference import InferenceConfig
+from earful.interop.sources import home_of
 from earful.text.cells import tab_separated
 from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors
 

@@ -18,11 +18,6 @@ class Input(NamedTuple):
     identity: str | None
 
 
-def home_of(model: Path) -> Path:
-    """Results go beside a checkpoint, but not inside an imported model."""
-    return model.parent if model.is_file() else Path("exp", model.name)
-
-
 def usual_folder(home: Path, method: str, inputs: dict[str, Input]) -> Path:
     """Named after the split. If other inputs have that folder, also after the corpus, or else their hash."""
     corpus, _, split = inputs["cuts"].path.name.partition(".jsonl")[0].rpartition("_cuts_")

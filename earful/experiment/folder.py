@@ -21,13 +21,14 @@ from earful.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-LAST, BEST = "last.pt", "best-valid-loss.pt"
+LAST, BEST, BEST_PROBE = "last.pt", "best-valid-loss.pt", "best-probe.pt"
+_REPLACED = (LAST, BEST, BEST_PROBE)  # Names that pass from one state to another.
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 EVENTS_VERSION = 1
 LOCK = ".lock"
 _OTHER_FILES = (METRICS, EVENTS, "status", "start.json", "bad-model.pt", "bad-batch.pt")
 _MANY_EPOCHS = 400  # Of a run whose end is not known.
-_CHECKPOINT_NAME = re.compile(r"(last|best-valid-loss|epoch-\d+|checkpoint-\d+)\.pt")
+_CHECKPOINT_NAME = re.compile(r"(last|best-valid-loss|best-probe|epoch-\d+|checkpoint-\d+)\.pt")
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Experiment:
             self._set_aside_after(Progress(**checkpoint["progress"]))
         for name in {LAST, *checkpoint["names"]}:
             path = self.folder / name
-            if not path.exists() or (name in (LAST, BEST) and not path.samefile(start.path)):
+            if not path.exists() or (name in _REPLACED and not path.samefile(start.path)):
                 atomic.link(start.path, path)
         if start.rewinds:
             atomic.write(self._applied_start, {"from": start.path.name})
@@ -195,7 +196,7 @@ class Experiment:
         """The checkpoints that open, oldest first, and those that do not."""
         intact, damaged = {}, []
         # Among names of one state, the most lasting comes last.
-        for path in sorted(self._checkpoints(), key=lambda path: (path.name not in (LAST, BEST), path.name)):
+        for path in sorted(self._checkpoints(), key=lambda path: (path.name not in _REPLACED, path.name)):
             try:
                 if "optimizer" not in (checkpoint := read_checkpoint(path, verify=False)):
                     raise UserError(

@@ -30,6 +30,11 @@ class ImportConfig(TextConfig):
     backbone_only: bool = setting(False, "leave out the source's head, whatever it is")
 
 
+def home_of(model: Path) -> Path:
+    """Results go beside a checkpoint, but not inside an imported model."""
+    return model.parent if model.is_file() else Path("exp", model.name)
+
+
 def locate(source: Path) -> Path:
     """An experiment folder stands for its newest checkpoint."""
     return source / LAST if source.is_dir() and not (source / "config.json").exists() else source

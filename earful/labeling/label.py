@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,12 @@ from earful.data.manifest import find_manifests
 from earful.disk import atomic, locks
 from earful.errors import UserError
 from earful.inference import InferenceConfig
+from earful.labeling.best_layer import BEST, best_layer, parse_layer
 from earful.labeling.clustering import Clustering
 from earful.labeling.fairseq_labels import read_fairseq_labels
 from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
 from earful.labeling.fingerprint import audio_fingerprint, fingerprint_by_time
-from earful.labeling.phones import Alignments, phone_scores, read_ctm
+from earful.probing.phones import Alignments, phone_scores, read_alignments
 from earful.runtime.launch import launch
 from earful.runtime.world import Place, World, join, leave
 
@@ -45,9 +46,11 @@ class LabelConfig(Settings):
     manifest_dir: Path = setting(Path("data/manifests"), "every *_cuts_* manifest here is labelled")
     label_dir: Path = setting(Path("data/labels"), "where the labels go")
     checkpoint: Path | None = setting(None, "cluster a layer of this model; none: MFCC", needs=_CLUSTERING)
-    layer: int | None = setting(
+    layer: int | str | None = setting(
         None,
-        "Transformer layer or Zipformer stack, from 1, or from -1 for the last; none: the middle one",
+        "Transformer layer or Zipformer stack, from 1, or from -1 for the last; best: as `earful probe` "
+        "finds; none: the middle one",
+        parse=parse_layer,
         needs=("--checkpoint", lambda settings: settings.checkpoint),
     )
     normalize_features: bool = setting(
@@ -108,9 +111,7 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
             f"{config.manifest_dir} has no *_cuts_*.jsonl.gz manifest. Run `earful prepare` first."
         )
     cuts, train = read_cuts(manifests), read_cuts(find_manifests(config.manifest_dir, "train") or manifests)
-    alignments = read_ctm(config.phones) if config.phones else None
-    if alignments is not None and alignments.keys().isdisjoint(cuts.ids):
-        raise UserError(f"No id in {config.phones} is that of a cut, such as {cuts.ids[0]}. Check the file.")
+    alignments = read_alignments(config.phones, cuts) if config.phones else None
     # The others wait while one rank fits k-means.
     world = join(place, inference.device if config.checkpoint else "cpu").patient()
     lock = locks.exclusive(config.label_dir / ".label.lock", "`earful label`", "--label-dir")
@@ -119,6 +120,15 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
         cuts = cuts.take(store.covers(cuts))
         store.check_usable(train, cuts)
     else:
+        if config.checkpoint and config.layer == BEST:
+            data = read_cuts(
+                find_manifests(config.manifest_dir, "train") + find_manifests(config.manifest_dir, "dev")
+                or manifests
+            )
+            best = world.is_main and best_layer(
+                config.checkpoint, data, alignments or {}, config.label_dir, inference, world.device
+            )
+            config = replace(config, layer=world.gather(best)[0])
         features = _features(config, inference, place, world)
     with lock if world.is_main else nullcontext():
         if config.from_fairseq:
@@ -136,6 +146,7 @@ def _features(config: LabelConfig, inference: InferenceConfig, place: Place, wor
     if not config.checkpoint:
         workers = place.readers() if config.num_workers is None else config.num_workers
         return mfcc_features(workers, config.normalize_features)
+    assert not isinstance(config.layer, str)
     return model_features(
         config.checkpoint, config.layer or "middle", inference, world.device, config.normalize_features, place
     )

@@ -61,7 +61,11 @@ class Frontend(nn.Module, ABC):
 class Encoder(nn.Module, ABC):
     input_dim: int
     output_dim: int
-    num_layers: int
+    layer_dims: tuple[int, ...]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layer_dims)
 
     @abstractmethod
     def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
@@ -148,6 +152,11 @@ class Backbone(nn.Module):
     ) -> Tensor:
         x = self.encoder_input(embedded, time_mask, channel_mask)
         return self.encoder(x, embedded.lengths, occasion, layer)
+
+    def each_layer(self, waveforms: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
+        """Features without masking. Padded frames are not zeroed."""
+        embedded = self.embed(waveforms, AFTER_TRAINING, lengths)
+        return self.encoder.each_layer(self.encoder_input(embedded), embedded.lengths, AFTER_TRAINING)
 
     def extract_features(
         self, waveforms: Tensor, lengths: Tensor | None = None, layer: int | None = None

@@ -18,7 +18,7 @@ class Curve(NamedTuple):
     points: Sequence[tuple[int, float]]
 
 
-def chart(curves: Sequence[Curve], logarithmic: bool = False, percent: bool = False) -> str:
+def chart(curves: Sequence[Curve], along: str = "update", logarithmic: bool = False, percent: bool = False) -> str:
     """Empty if there is nothing to draw."""
     kept = [(curve, [(x, y) for x, y in curve.points if y > 0 or not logarithmic]) for curve in curves]
     drawn = [(curve, np.array(points, dtype=float)) for curve, points in kept if points]
@@ -47,7 +47,7 @@ def chart(curves: Sequence[Curve], logarithmic: bool = False, percent: bool = Fa
     for curve, points in drawn:
         xs, ys = _thinned(points).T
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(x_of(xs), y_of(ys), strict=True))
-        title = escape(f"{curve.label}: {ys[-1]:.4g} at update {xs[-1]:,.0f}")
+        title = escape(f"{curve.label}: {ys[-1]:.4g} at {along} {xs[-1]:,.0f}")
         classes, path = (f"{curve.classes} dot", f"{path}h0") if len(xs) == 1 else (curve.classes, path)
         parts.append(f'<path class="curve {classes}" d="M{path}"><title>{title}</title></path>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'

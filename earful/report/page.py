@@ -8,6 +8,7 @@ from pathlib import Path
 
 from earful.disk import atomic
 from earful.disk.ownership import begins_with, refuse_foreign
+from earful.experiment.quality import MEASURES, with_margin
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
 from earful.report.verdicts import Verdict, judge
@@ -42,6 +43,7 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
         f"<h1>Earful report</h1><p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
         _overview(runs, verdicts),
         _recognition(runs),
+        _quality(runs),
         _curves(runs),
         "<h2>Health</h2><div class=panels>",
         *(_health(number, run, verdicts[number]) for number, run in enumerate(runs)),
@@ -106,6 +108,60 @@ def _recognition(runs: list[Run]) -> str:
     )
 
 
+def _quality(runs: list[Run]) -> str:
+    """Losses do not compare between objectives, and these figures do."""
+    probed = {number: run for number, run in enumerate(runs) if run.layers}
+    names = [
+        name for name in MEASURES if any(name in layer for run in probed.values() for layer in run.layers)
+    ]
+    samples = {
+        number: run.probe["sample"].get("identity") if run.probe else number for number, run in probed.items()
+    }
+    rows, charts = [], []
+    for sample in dict.fromkeys(samples.values()):
+        group = {number: run for number, run in probed.items() if samples[number] == sample}
+        for number, run in group.items():
+            layer, updates = run.best_layer or run.layers[-1], (run.probe or {}).get("updates")
+            stale = (
+                f" <span class=note>at update {updates:,}</span>"
+                if isinstance(updates, int) and updates != run.updates
+                else ""
+            )
+            place = f"{layer['layer']}{'' if run.best_layer else ', the last'}"
+            rows.append([_name(number, run) + stale, place, *(with_margin(layer, name) for name in names)])
+        if run.probe:
+            rows.append(
+                [
+                    "<span class=note>filter banks</span>",
+                    "",
+                    *(with_margin(run.probe["baseline"], name) for name in names),
+                ]
+            )
+    for name in names:
+        by_layer = {
+            n: [(each["layer"], each[name]) for each in run.layers if name in each]
+            for n, run in probed.items()
+        }
+        over_time = {number: run.series("probe", name) for number, run in probed.items()}
+        for along, points in (("layer", by_layer), ("update", over_time)):
+            curves = [Curve(runs[n].name, f"run{n} colour{n % _COLOURS} valid", points[n]) for n in points]
+            if drawing := chart(curves, along, percent=MEASURES[name].is_share):
+                charts.append(
+                    f"<figure><figcaption>{MEASURES[name].title}, by {along}</figcaption>{drawing}</figure>"
+                )
+    note = (
+        "Each run's best layer, with half the 95% interval. The charts by update follow the best layer too."
+    )
+    note += " These runs may have been probed on different cuts, and then do not compare." * (
+        len(set(samples.values())) > 1
+    )
+    table = _table(["Run", "Layer", *(MEASURES[name].title for name in names)], rows)
+    section = (
+        f"<h2>Frozen encoders</h2><p class=note>{note}</p>{table}<div class=charts>{''.join(charts)}</div>"
+    )
+    return f"<section id=quality>{section}</section>" if probed else ""
+
+
 def _curves(runs: list[Run]) -> str:
     """A tick box hides its run by CSS alone."""
     boxes = "".join(
@@ -125,7 +181,7 @@ def _curves(runs: list[Run]) -> str:
             for number, run in enumerate(runs)
             for name in names
         ]
-        if drawing := chart(curves, **options):
+        if drawing := chart(curves, "update", **options):
             figures.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
     note = "By update. Thin lines are training, thick ones validation. Other labels mean other losses."
     heading = f"<h2>Curves</h2><p class=note>{note}</p><div class=legend>{boxes}</div>"

@@ -1,6 +1,7 @@
 """What an experiment folder says about its run, be that finished, failed or still going."""
 
 import logging
+import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,9 @@ from earful.disk.json_lines import Line
 from earful.errors import UserError
 from earful.experiment.folder import BEST, LAST, LOCK, METRICS
 from earful.experiment.metrics import read_metrics
+from earful.experiment.quality import PROBE, Figures, choose_layer, read_probe
 from earful.experiment.scores import SCORES, read_scores
+from earful.experiment.shortfalls import shortfalls
 from earful.report.events import read_events
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,29 @@ class Run:
     lines: list[Line]
     events: list[Line]  # Of all its starts.
     scores: dict[str, dict[str, Any]]  # By the name of the decoding.
+    probe: dict[str, Any] | None  # Of its last.pt.
+
+    @cached_property
+    def shortfalls(self) -> dict[str, str]:
+        return shortfalls(self.lines)
+
+    @cached_property
+    def layers(self) -> list[Figures]:
+        """From `earful probe`, or else from the latest probe in training."""
+        if self.probe:
+            return self.probe["layers"]
+        found: dict[int, Figures] = {}
+        for name, value in next(
+            (line for line in reversed(self.lines) if line["split"] == "probe"), {}
+        ).items():
+            if parts := re.fullmatch(r"layer_(\d+)/(\w+)", name):
+                found.setdefault(int(parts[1]), {"layer": int(parts[1])})[parts[2]] = value
+        return list(found.values())
+
+    @property
+    def best_layer(self) -> Figures | None:
+        best = choose_layer(self.layers)["best_layer"] if self.layers else None
+        return next((figures for figures in self.layers if figures["layer"] == best), None)
 
     def series(self, split: str, figure: str) -> list[tuple[int, float]]:
         lines = (line for line in self.lines if line["split"] == split)
@@ -122,4 +148,8 @@ def _read(name: str, folder: Path) -> Run:
             scores[path.parent.name] = found
         else:
             logger.warning("%s is damaged, and is left out. Run its `earful decode` again.", path)
-    return Run(name, folder, _status(folder), read_metrics(folder / METRICS), read_events(folder), scores)
+    if (probe := read_probe(folder / PROBE)) is None and (folder / PROBE).exists():
+        logger.warning("%s is damaged, or not of this run alone, and is left out.", folder / PROBE)
+    return Run(
+        name, folder, _status(folder), read_metrics(folder / METRICS), read_events(folder), scores, probe
+    )

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from earful.experiment.quality import MEASURES, merit
 from earful.report.run import Run
 
 Grade = Literal["good", "watch", "bad"]
@@ -19,7 +20,7 @@ class Verdict(NamedTuple):
 
 def judge(run: Run) -> list[Verdict]:
     progress = (
-        () if run.ends_non_finite else (_learning, _validation, _collapse)
+        () if run.ends_non_finite else (_learning, _validation, _collapse, _quality)
     )  # They would judge old lines.
     checks = (_state, *progress, _numerics, _gradient, _data)
     return [Verdict(check.__name__.strip("_").title(), *found) for check in checks for found in check(run)]
@@ -44,7 +45,9 @@ def _state(run: Run) -> Findings:
 
 def _learning(run: Run) -> Findings:
     accuracy, trivial, wer = (run.latest(figure) for figure in ("accuracy", "trivial_accuracy", "wer"))
-    if wer is not None and wer >= 0.95:
+    if run.status == "finished" and (amiss := run.shortfalls.get("trivial") or run.shortfalls.get("blanks")):
+        yield "bad", amiss
+    elif wer is not None and wer >= 0.95:
         yield "watch", f"The WER is {wer:.0%}. That is normal only early on, or in the frozen phase."
     elif wer is not None:
         yield "good", f"The validation WER is {wer:.1%}."
@@ -75,11 +78,18 @@ def _collapse(run: Run) -> Findings:
             yield "watch", f"{text} Early in the warm-up that often passes."
         elif lines[-1]["collapsed"]:
             yield "bad", f"{text} Its loss then means nothing. Go back, with a lower learning rate."
-        elif (used := run.latest("code_perplexity") or 0) < (size := run.latest("codebook_size") or 0) / 10:
-            text = f"It uses about {used:.0f} of {size:.0f} codes, which flatters its accuracy."
-            yield "watch", f"{text} Lower the learning rate, or raise --diversity-weight."
+        elif "codes" in run.shortfalls:
+            yield "watch", run.shortfalls["codes"]
         elif run.latest("trivial_accuracy") is not None:
             yield "good", "Its predictions or codes are well spread."
+
+
+def _quality(run: Run) -> Findings:
+    if run.probe and (name := run.probe.get("chosen_by")) and (best := run.best_layer):
+        measure, baseline = MEASURES[name], run.probe["baseline"]
+        text = f"{measure.title} is {measure.show(best[name])} in layer {best['layer']}"
+        grade: Grade = "good" if merit(best, name) > merit(baseline, name) else "watch"
+        yield grade, f"{text}, and {measure.show(baseline[name])} for filter banks."
 
 
 def _numerics(run: Run) -> Findings:

@@ -27,13 +27,15 @@ def count_errors(pairs: Iterable[tuple[str, str]]) -> dict[str, int]:
     return totals
 
 
-def bootstrap_interval(errors: Sequence[int], totals: Sequence[int]) -> tuple[float, float] | None:
+def bootstrap_interval(errors: Sequence[float], totals: Sequence[float]) -> tuple[float, float] | None:
     """95%, of sum(errors) / sum(totals), by resampling the utterances. One utterance gives none."""
     if len(errors) < 2:
         return None
     rng, both = np.random.default_rng(0), np.array([errors, totals])
     sums = np.array([both[:, rng.integers(len(errors), size=len(errors))].sum(1) for _ in range(_RESAMPLES)])
-    low, high = np.quantile(sums[:, 0] / sums[:, 1].clip(1), [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2])
+    low, high = np.quantile(
+        sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1), [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2]
+    )
     return float(low), float(high)
 
 

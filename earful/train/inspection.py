@@ -9,6 +9,7 @@ from earful.runtime.world import Place, join
 from earful.train.assembly import assemble, take_up
 from earful.train.job import Job
 from earful.train.preflight import try_largest_batches
+from earful.train.probes import probe_sample
 from earful.training.diagnostics import diagnostics_table
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ _INSPECTED_BATCHES = 5
 def inspect(job: Job) -> None:
     task, state = assemble(job, Place(), join(Place(), job.run.hardware.device))
     run, train = task.run, task.train
+    probe_sample(run)
     take_up(Experiment(run.loop.exp_dir, run.checkpoints).find_start(), task, state)
     if run.health.sanity_check:
         try_largest_batches(state, train)

@@ -13,7 +13,9 @@ from earful.config import flag, spell
 from earful.data.manifest import READERS_LOCK
 from earful.disk import locks
 from earful.errors import explain
-from earful.experiment.folder import BEST, Experiment, Start
+from earful.experiment.folder import BEST, BEST_PROBE, Experiment, Start
+from earful.experiment.metrics import read_metrics
+from earful.experiment.shortfalls import shortfalls
 from earful.runtime.console import log_to_file
 from earful.runtime.device import deterministic_algorithms
 from earful.runtime.launch import launch
@@ -23,6 +25,7 @@ from earful.train.assembly import assemble, take_up
 from earful.train.inspection import inspect
 from earful.train.job import Job
 from earful.train.preflight import compile_for, try_largest_batches, wants_graphs
+from earful.train.probes import probe_sample, probing
 from earful.train.task import Task
 from earful.training.health import Health
 from earful.training.saver import Saver
@@ -48,6 +51,7 @@ def _run_rank(job: Job, place: Place) -> None:
         world = join(place, job.run.hardware.device)  # It may wait long, and a signal must still end that.
         stack.enter_context(handling(STOP_SIGNALS, stop_request.receive))
         task, state = assemble(job, place, world)
+        sample = probe_sample(task.run)
         for folder in {manifest.parent for manifest in task.manifests}:
             stack.enter_context(locks.shared(folder / READERS_LOCK))
         if world.is_main:
@@ -65,18 +69,28 @@ def _run_rank(job: Job, place: Place) -> None:
             try_largest_batches(state, train)
         saver, schedule = Saver(experiment, state), run.model.build_schedule()
         health = Health(run.health, state, saver, len(train.cuts))
-        trainer = Trainer(run.loop, state, schedule, train, task.valid, saver, health, stop_request)
+        probes = probing(run, sample, state, stop_request) if sample else None
+        trainer = Trainer(run.loop, state, schedule, train, task.valid, saver, health, stop_request, probes)
         if world.is_main and not trainer.ending():
             experiment.check_space(state.checkpoint_bytes(), trainer.last_epoch())
         if wants_graphs(run, world) and not trainer.ending():
             compile_for(state, train, experiment.folder / "compile-cache", stop_request)
         finished = trainer.run()
+        warnings = (
+            list(shortfalls(read_metrics(experiment.metrics)).values()) if world.is_main and finished else []
+        )
         if world.is_main:
-            experiment.end("finished" if finished else "stopped", state.progress)
+            experiment.end(
+                "finished" if finished else "stopped",
+                state.progress,
+                **({"warnings": warnings} if warnings else {}),
+            )
         if finished:
             logger.info("Finished at update %d, as %s is reached.", state.progress.updates, trainer.ending())
         else:
             logger.info("Stopped on request at update %d. The same command resumes.", state.progress.updates)
+        for warning in warnings:
+            logger.warning("%s", warning)
         leave(world)
 
 
@@ -93,6 +107,8 @@ def _begin(experiment: Experiment, start: Start, task: Task, state: RunState) ->
         experiment.begin(state.progress, log=log.name, manifests=[path.name for path in task.manifests])
     if not world.gather((experiment.folder / BEST).exists())[0]:
         state.best_valid_loss = None
+    if not world.gather((experiment.folder / BEST_PROBE).exists())[0]:
+        state.probed.pop("best", None)
 
 
 @contextmanager

@@ -19,8 +19,12 @@ Item = TypeVar("Item")
 _HEADLINES = (
     "loss",
     "accuracy",
+    "best_layer",
     "wer",
     "cer",
+    "phone_accuracy",
+    "pnmi",
+    "effective_rank",
     "blank_share",
     "code_perplexity",
     "lr",

@@ -20,6 +20,7 @@ class RunState:
     best_valid_loss: float | None = None
     awaiting_validation: list[str] | None = None  # The names that this state gets once it is validated.
     health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
+    probed: dict[str, Any] = field(default_factory=dict)  # The probes' sample, latest update and best merit.
 
     def to_checkpoint(self) -> Checkpoint:
         stepper = self.stepper
@@ -36,6 +37,7 @@ class RunState:
             "best_valid_loss": self.best_valid_loss,
             "awaiting_validation": self.awaiting_validation,
             "health": self.health,
+            "probed": self.probed,
         }
 
     def checkpoint_bytes(self) -> int:
@@ -59,7 +61,7 @@ class RunState:
         self.average.weights, self.average.samples = checkpoint["model_avg"], checkpoint["model_avg_samples"]
         self.best_valid_loss = checkpoint["best_valid_loss"]
         self.awaiting_validation = checkpoint["awaiting_validation"]
-        self.health = checkpoint["health"]
+        self.health, self.probed = checkpoint["health"], checkpoint.get("probed", {})
         # Another --max-duration makes another plan. Go on from the same share of the epoch.
         batches = checkpoint["progress"]["batches"] * self.plan_length // checkpoint["plan_length"]
         self.progress = Progress(**checkpoint["progress"] | {"batches": batches})

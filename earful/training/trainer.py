@@ -18,6 +18,7 @@ from earful.optim.schedule import Schedule
 from earful.runtime.signals import StopRequest
 from earful.training.health import Health
 from earful.training.length import Length
+from earful.training.probing import Probing
 from earful.training.reporter import Reporter
 from earful.training.saver import Saver
 from earful.training.state import RunState
@@ -72,6 +73,7 @@ class Trainer:
     saver: Saver
     health: Health
     stop_request: StopRequest
+    probing: Probing | None = None
 
     def __post_init__(self) -> None:
         self.stepper, self.world = self.state.stepper, self.state.stepper.world
@@ -90,7 +92,7 @@ class Trainer:
         """Return whether the run reached its end, as opposed to being asked to stop."""
         writing = self._reporter.writing_to(self.experiment.metrics, self.config.tensorboard)
         with writing if self.world.is_main else nullcontext(), self.saver.finishing():
-            self._validate_if_due()
+            self._catch_up()
             finished = bool(self.ending()) or self._train()
         self._while_saving.sum(0)
         return finished and not self._asked_to_stop()
@@ -102,6 +104,15 @@ class Trainer:
     def last_epoch(self) -> int | None:
         per_epoch = math.ceil(self.state.plan_length / self._per_update)
         return self._last_update and math.ceil(self._last_update / per_epoch)
+
+    def _catch_up(self) -> None:
+        """On what a stop or a failure has interrupted."""
+        names = self._probe()
+        if self.state.awaiting_validation is not None:
+            self.state.awaiting_validation += names
+            self._validate_if_due()
+        elif names:
+            self._save(names)
 
     def _train(self) -> bool:
         world = self.world
@@ -183,6 +194,7 @@ class Trainer:
             names.append(f"epoch-{progress.epochs}.pt")
         if every(self.config.log_interval):
             self._log()
+        names += self._probe()
         if epoch_ended or run_ended or every(self.config.valid_interval):
             self.state.awaiting_validation = names
             self._validate_if_due()
@@ -208,6 +220,9 @@ class Trainer:
                 self.state.best_valid_loss, names = loss, [*names, BEST]
         if names or self.ending():
             self._save(names)
+
+    def _probe(self) -> list[str]:
+        return self.probing.run_if_due(bool(self.ending()), self._reporter) if self.probing else []
 
     def _log(self) -> None:
         if not self._latest_update:

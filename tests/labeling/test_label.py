@@ -8,7 +8,7 @@ from processes import finish, start
 
 from earful.data.label_folder import read_labels, write_labels
 from earful.labeling import clustering
-from earful.labeling.phones import phone_scores
+from earful.probing.phones import phone_scores
 
 
 def test_labels_are_repeatable_and_skipped_until_an_input_changes(cli, corpus, tmp_path):

@@ -111,7 +111,7 @@ class Transformer(Encoder):
         super().__init__()
         self.config = config
         self.input_dim = self.output_dim = config.encoder_embed_dim
-        self.num_layers = config.encoder_layers
+        self.layer_dims = (config.encoder_embed_dim,) * config.encoder_layers
         self.position = ConvPosition(config.encoder_embed_dim, config.conv_pos, config.conv_pos_groups)
         self.norm = LayerNorm(config.encoder_embed_dim)
         self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.encoder_layers))

@@ -89,7 +89,7 @@ class Zipformer(Encoder):
     def __init__(self, config: ZipformerConfig) -> None:
         super().__init__()
         widths = [stack.encoder_dim for stack in config.stacks()]
-        self.input_dim, self.output_dim, self.num_layers = widths[0], max(widths), len(widths)
+        self.input_dim, self.output_dim, self.layer_dims = widths[0], max(widths), tuple(widths)
         self.config = config
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(widths)))
 

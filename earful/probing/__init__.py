@@ -1,0 +1,1 @@
+"""Measuring the layers of a frozen encoder."""
