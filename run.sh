@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: ./run.sh [OPTIONS] [FLAGS]
 #
-# Runs the recipe and ends with a summary and a report.
+# Runs the recipe, probes each pretrained model, and ends with a summary and a report.
 # Run it again to resume: finished work is skipped.
 #
 # Stages:
@@ -84,11 +84,19 @@ make_plan --preset "$preset" --encoder "$encoder" --frontend "$frontend" --devic
 model=(--preset "$preset" --encoder "${encoder:-transformer}" --frontend "$frontend")
 hardware=(${world_size:+--world-size "$world_size"} ${device:+--device "$device"})
 
+# Measure each layer of a finished run, for the summary and the report. No later stage depends on it.
+probe() {
+  if is_finished "$1"; then
+    earful probe "$1" "${probe_flags[@]}" ${device:+--device "$device"} || echo "The recipe goes on without this probe."
+  fi
+}
+
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   earful pretrain --objective hubert "${model[@]}" "${hardware[@]}" \
     --manifest-dir "$manifests" --label-dir "$labels" --exp-dir "$iteration1" \
     "${iteration1_flags[@]}" "${extra[@]}"
   end_if_stopped "$iteration1"
+  probe "$iteration1"
 fi
 
 if begin_stage 2 "pretrain wav2vec 2.0"; then
@@ -96,6 +104,7 @@ if begin_stage 2 "pretrain wav2vec 2.0"; then
     --manifest-dir "$manifests" --exp-dir "$wav2vec2" \
     "${wav2vec2_flags[@]}" "${extra[@]}"
   end_if_stopped "$wav2vec2"
+  probe "$wav2vec2"
 fi
 
 if [[ "${encoder:-zipformer}" == zipformer ]] && begin_stage 3 "pretrain HuBERT with the Zipformer, iteration 1"; then
@@ -103,6 +112,7 @@ if [[ "${encoder:-zipformer}" == zipformer ]] && begin_stage 3 "pretrain HuBERT 
     --manifest-dir "$manifests" --label-dir "$labels" --exp-dir "$zipformer" \
     "${zipformer_flags[@]}" "${extra[@]}"
   end_if_stopped "$zipformer"
+  probe "$zipformer"
 fi
 
 if begin_stage 4 "relabel"; then
@@ -116,6 +126,7 @@ if begin_stage 5 "pretrain HuBERT, iteration 2"; then
     --manifest-dir "$manifests" --label-dir "$new_labels" --exp-dir "$iteration2" \
     "${iteration2_flags[@]}" "${extra[@]}"
   end_if_stopped "$iteration2"
+  probe "$iteration2"
 fi
 
 if ((stop_stage >= 6)) && ! $has_transcripts; then

@@ -20,6 +20,7 @@ from earful.defaults import matching
 from earful.errors import without_tracebacks
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.labeling.label import LabelConfig
+from earful.probing.sample import LEAST_TRANSCRIBED
 from earful.runtime.device import DeviceConfig
 
 HOURS_FOR_BASE = 50
@@ -63,6 +64,17 @@ def _as_it_began(begun: Run, usual: dict[str, object], wanted: dict[str, object]
     return had | {n: v for n, v in wanted.items() if n != "init_from" and stored.get(n) != preset.get(n)}
 
 
+def probe_flags(manifest_dir: Path, preset: str) -> list[str]:
+    """The dev split if it is enough for a CER, and otherwise the training cuts. Never the test split."""
+    manifests = find_manifests(manifest_dir, "dev")
+    dev = read_cuts(manifests) if manifests else None
+    dev = dev and dev.take(~dev.texts.empty)
+    if not dev or dev.seconds < LEAST_TRANSCRIBED or len(set(dev.numbers("group_key"))) < 2:
+        manifests = find_manifests(manifest_dir, "train")
+    shorter = ["--probe-duration", "600"] * (preset == "tiny")
+    return [*(word for path in manifests for word in ("--cuts", str(path))), *shorter]
+
+
 def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     choices = Choices.from_values({name: value for name, value in vars(options).items() if value})
     device = DeviceConfig(options.device or "auto").device
@@ -75,6 +87,7 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     return {
         "preset": preset,
         "has_transcripts": "true" if cuts and not cuts.texts.empty.all() else "false",
+        "probe_flags": probe_flags(options.manifest_dir, preset),
         **{f"{stage}_flags": stage_flags(stage, choices, folders, options.extra) for stage in folders},
     }
 

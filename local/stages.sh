@@ -10,7 +10,7 @@ shopt -s extglob
 stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() extra=()
 # What make_plan sets.
 has_transcripts=false mfcc_flags=() iteration1_flags=() wav2vec2_flags=() zipformer_flags=() relabel_flags=()
-iteration2_flags=() finetune_flags=()
+iteration2_flags=() finetune_flags=() probe_flags=()
 
 fail() {
   echo "Error: $*" >&2
@@ -113,6 +113,10 @@ make_plan() {
 
 has_run() {
   grep -qs . "$1"/*/status
+}
+
+is_finished() {
+  grep -qsx finished "$1/status"
 }
 
 has_unfinished_run() {

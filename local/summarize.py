@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from earful.errors import without_tracebacks
+from earful.experiment.quality import MEASURES, with_margin
 from earful.report.page import write_report
 from earful.report.run import Run, find_runs
 from earful.runtime.console import log_to_console
@@ -16,6 +17,17 @@ def pretraining_rows(runs: list[Run]) -> list[list[str]]:
             loss = f"{losses[0][1]:.2f} -> {losses[-1][1]:.2f}"
             accuracies = [f"{run.latest(name):.1%}" for name in ("accuracy", "trivial_accuracy")]
             rows.append([run.name, str(run.updates), loss, *accuracies, str(run.folder / "last.pt")])
+    return rows
+
+
+def probe_rows(runs: list[Run]) -> list[list[str]]:
+    """A run has one only if its cuts allow the choice of a layer."""
+    rows = []
+    for run in runs:
+        if run.probe and (best := run.best_layer):
+            name = run.probe["chosen_by"]
+            figures = (with_margin(each, name) for each in (best, run.probe["baseline"]))
+            rows.append([run.name, str(best["layer"]), MEASURES[name].title, *figures])
     return rows
 
 
@@ -45,8 +57,12 @@ def summarize(corpus: str, exp_dir: Path) -> None:
         print("\n== Results on " + ("the sample (synthetic speech)" if corpus == "sample" else corpus))
         header = ["pretraining", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]
         print_table(header, pretraining_rows(runs))
+        print_table(["frozen encoder", "best layer", "measure", "there", "filter banks"], probe_rows(runs))
         print_table(["recogniser", "WER", "CER", "words", "hypotheses and errors"], decoding_rows(runs))
         print()
+        for run in runs:
+            for warning in run.shortfalls.values() if run.status == "finished" else ():
+                print(f"Warning about {run.name}: {warning}")
         write_report([exp_dir])
 
 

@@ -20,7 +20,7 @@ from earful.cli.main import main
 from earful.disk import atomic
 from earful.models.transformer.encoder import TransformerLayer
 from earful.objectives.quantiser import GumbelQuantiser
-from earful.train import ranks
+from earful.train import probes, ranks
 from earful.training.compiling import graphs
 from earful.training.step import Stepper
 
@@ -203,19 +203,27 @@ def killed_at(step):
     sys.addaudithook(watch)
 
 
-def slow_save():
-    """The second save takes longer than the gradients' group waits, as NCCL's may for ten minutes."""
-    saves = itertools.count(1)
+def slow_second_call(owner, name):
+    """It takes longer than the gradients' group waits, as NCCL's may for ten minutes."""
+    calls = itertools.count(1)
 
     @wrap(Stepper, "apply")
     def _(apply, *args):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
         apply(*args)
 
-    @wrap(torch, "save")
-    def _(save, *args):
-        time.sleep(4 * (next(saves) == 2))
-        save(*args)
+    @wrap(owner, name)
+    def _(work, *args):
+        time.sleep(4 * (next(calls) == 2))
+        return work(*args)
+
+
+def slow_save():
+    slow_second_call(torch, "save")
+
+
+def slow_probe():
+    slow_second_call(probes, "measure")
 
 
 def forget_the_temporary_folder():

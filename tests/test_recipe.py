@@ -15,6 +15,7 @@ from earful import UserError
 from earful.build.recipe import LIBRISPEECH_RUNS, STAGES
 from earful.build.run import Run
 from earful.build.situation import Situation
+from earful.experiment.quality import read_probe
 from local import plan
 from local.check_space import check_space
 
@@ -68,8 +69,9 @@ def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(tmp_p
     for name in ("hubert", "wav2vec2", "zipformer", "hubert-iter2"):
         assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
         assert f"{name}/last.pt" in summary
+        assert "cer" in read_probe(tmp_path / "e x" / name / "probe.json")["baseline"]
     assert "finetune/decode/test-ctc-greedy_search" in summary
-    assert "e x/report.html" in summary
+    assert "e x/report.html" in summary and "best layer" in summary and "Warning about hubert" in summary
     again = run(*command, "--stop-stage", 1, **place)
     assert again.count("up to date") == 3 and "Saved" not in again
 

@@ -46,9 +46,9 @@ def test_the_repeated_row_is_chosen_on_dev_and_has_no_teacher():
     def row(name, seed, first=None):
         dev, test = dev_and_test[name.partition("-")[2]]
         tuned = {f"{minutes}min": {"dev_cer": dev, "cer": test, "wer": 1} for minutes in MINUTES}
-        return {"pnmi": 0.5, "probe_test": 0.5, **tuned}
+        return {"pnmi": 0.5, "phone_accuracy": 0.5, "baseline": {"pnmi": 0.3, "phone_accuracy": 0.3}, **tuned}
 
-    rows = SimpleNamespace(row=row, mfcc=lambda normalize: {"pnmi": 0.3, "probe_test": 0.3})
+    rows = SimpleNamespace(row=row)
     results = measure(rows, ["zipformer-hubert", "zipformer-iteration2", "zipformer-teacher"], [1, 2])
     repeated = [name for name in results if name.endswith("seed 2")]
     assert repeated == ["zipformer-scratch, seed 2", "zipformer-iteration2, seed 2"]

@@ -7,17 +7,11 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from benchmarks.study.corpus import MINUTES, split_labelled
-from benchmarks.study.frozen import Phones
 from benchmarks.study.rows import Rows, side_by_side
 from benchmarks.study.steps import Result, Steps
 from earful.config import flag
-from earful.data.cuts import read_cuts
-from earful.data.manifest import find_manifests
 from earful.disk import atomic
-from earful.probing.phones import read_ctm
 
 _OWN = ("transformer-hubert", "transformer-wav2vec2", "zipformer-hubert", "zipformer-iteration2")
 _WITH_TEACHER = "zipformer-teacher"  # Marked in the table: that teacher has seen transcripts.
@@ -52,10 +46,9 @@ def prepare(flags: argparse.Namespace) -> Rows:
     for name in ("labelled", "unlabelled"):
         steps.earful(name, "prepare", getattr(flags, name), "--manifest-dir", flags.out / name)
     steps.once("split", ["split"], partial(split_labelled, flags.out / "labelled", flags.out))
-    phones = Phones(read_cuts(find_manifests(flags.out / "unlabelled")), read_ctm(flags.phones))
     return Rows(
         steps,
-        phones,
+        flags.phones,
         flags.preset,
         flags.teacher,
         flags.teacher_minutes,
@@ -70,7 +63,7 @@ def measure(rows: Rows, names: list[str], seeds: list[int]) -> dict[str, Result]
     baselines = {name: f"{name.partition('-')[0]}-scratch" for name in names}
     ordered = dict.fromkeys(row for name in names for row in (baselines[name], name))
     first = side_by_side(partial(rows.row, seed=seeds[0]), ordered)
-    results = {"MFCC": rows.mfcc(False), "normalised MFCC": rows.mfcc(True)}
+    results = {"filter banks": first[names[0]]["baseline"]}
     results |= {f"{name}, seed {seeds[0]}": result for name, result in first.items()}
     best = min(
         [name for name in names if name != _WITH_TEACHER] or names,
@@ -88,13 +81,12 @@ def table(results: dict[str, Result]) -> str:
         tuned = (result.get(f"{minutes}min") for minutes in MINUTES)
         rates = [f"{scores['cer']:.1%} / {scores['wer']:.1%}" if scores else "" for scores in tuned]
         name += " (its teacher saw transcripts)" * name.startswith(_WITH_TEACHER)
-        lines.append([name, f"{result['pnmi']:.3f}", f"{result['probe_test']:.1%}", *rates])
+        lines.append([name, f"{result['pnmi']:.3f}", f"{result['phone_accuracy']:.1%}", *rates])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def main() -> None:
     flags = parse_flags()
-    torch.set_num_threads(1)
     rows = prepare(flags)
     results = measure(rows, flags.rows, flags.seeds)
     minutes = rows.steps.minutes()

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.study.corpus import MINUTES, shorten
-from benchmarks.study.frozen import Phones
 from benchmarks.study.steps import Result, Steps
 from benchmarks.study.trials import TRIALS, Trial
 from earful.data.manifest import find_manifests
@@ -37,7 +36,7 @@ def side_by_side(function: Callable[[Item], Outcome], items: Iterable[Item]) -> 
 @dataclass(frozen=True)
 class Rows:
     steps: Steps
-    phones: Phones
+    phones: Path
     preset: str
     teacher: str
     teacher_minutes: float | None
@@ -45,10 +44,6 @@ class Rows:
     teacher_precision: str
     updates: int | None
     finetune_updates: int | None
-
-    def mfcc(self, normalize: bool) -> Result:
-        name = "normalised-mfcc" if normalize else "mfcc"
-        return self.steps.once(f"{name}-frozen", ["measure", name], partial(self.phones.of_mfcc, normalize))
 
     def row(self, row: str, seed: int, first: Result | None = None) -> Result:
         """`first` is the row's result with another seed, whose choice of trials then stands."""
@@ -59,10 +54,16 @@ class Rows:
         return result
 
     def frozen(self, row: str, seed: int) -> Result:
-        untrained = row.endswith("scratch")
-        checkpoint = self.pretrained(row.replace("scratch", "hubert"), seed)
-        measure = partial(self.phones.of_model, checkpoint, untrained)
-        return self.steps.once(f"{row}-{seed}-frozen", ["measure", f"{row}-{seed}"], measure)
+        """The figures of the best layer, and those of filter banks as `baseline`."""
+        name, folder = f"{row}-{seed}-frozen", self.steps.folder
+        checkpoint, out = self.pretrained(row.replace("scratch", "hubert"), seed), folder / f"{name}.json"
+        cuts = [word for path in find_manifests(folder / "unlabelled") for word in ("--cuts", path)]
+        flags = ("--phones", self.phones, "--untrained", int(row.endswith("scratch")), *_PRECISION)
+        self.steps.earful(name, "probe", checkpoint, *cuts, *flags, "--out", out)
+        probe = json.loads(out.read_text())
+        if probe["chosen_by"] != "phone_accuracy":
+            raise SystemExit(f"The study needs the phone probe. {' '.join(probe['notes'])}")
+        return probe["layers"][probe["best_layer"] - 1] | {"baseline": probe["baseline"]}
 
     def pretrained(self, row: str, seed: int) -> Path:
         name, (kind, method), folder = f"{row}-{seed}", row.split("-"), self.steps.folder
@@ -74,7 +75,7 @@ class Rows:
             flags = ("--label-dir", self.labels("mfcc", audio))
         elif method == "iteration2":
             first = self.pretrained(f"{kind}-hubert", seed)
-            layer = self.frozen(f"{kind}-hubert", seed)["probe_layer"]
+            layer = self.frozen(f"{kind}-hubert", seed)["layer"]
             flags = ("--label-dir", self.labels(name, audio, "--checkpoint", first, "--layer", layer))
             flags += ("--init-from", first)
         else:

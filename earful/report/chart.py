@@ -18,7 +18,9 @@ class Curve(NamedTuple):
     points: Sequence[tuple[int, float]]
 
 
-def chart(curves: Sequence[Curve], along: str = "update", logarithmic: bool = False, percent: bool = False) -> str:
+def chart(
+    curves: Sequence[Curve], along: str = "update", logarithmic: bool = False, percent: bool = False
+) -> str:
     """Empty if there is nothing to draw."""
     kept = [(curve, [(x, y) for x, y in curve.points if y > 0 or not logarithmic]) for curve in curves]
     drawn = [(curve, np.array(points, dtype=float)) for curve, points in kept if points]

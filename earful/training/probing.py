@@ -1,6 +1,7 @@
 """Probing the encoder while it trains. The main rank measures, and no rank's state changes by it."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,9 +72,9 @@ class Probing:
             if name in each
         }
         reporter.report("probe", progress, figures)
-        if measure not in judged or ("best" in memory and merit(judged, measure) <= memory["best"]):
+        if measure not in judged or (earned := merit(judged, measure)) <= memory.get("best", -math.inf):
             return []
-        memory["best"] = merit(judged, measure)
+        memory["best"] = earned
         return [BEST_PROBE]
 
     def _try(self) -> list[Figures] | None:
