@@ -12,12 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.emission import tokens_of
 from earful.text.scoring import bootstrap_interval, count_errors
-from earful.text.vocabulary import Vocabulary
+from earful.text.vocabulary import BLANK, Vocabulary
 
 _MOST_ROWS = 30_000
 _PENALTY, _ITERATIONS = 10.0, 30  # Of the logistic regression.
-_UPDATES, _BATCH_FRAMES = 150, 1500  # Of the CTC probe.
-_RATE, _DECAY, _SHRINKAGE = 0.1, 0.1, 0.1
+_UPDATES, _BATCH_FRAMES = 100, 1500  # Of the CTC probe.
+_RATE, _MOMENTUM, _DECAY = 3.0, 0.8, 1e-3
+_BLANK_PENALTIES, _TRIAL_ROWS = (0, 0.5, 1, 1.5, 2, 3), 16
+_SHRINKAGE = 1.0
 
 
 class Rate(NamedTuple):
@@ -69,31 +71,42 @@ def character_error_rate(train: Sequence[tuple[Tensor, str]], test: Sequence[tup
     whiten = whitener(torch.cat([frames for frames, _ in train]))
     rows = [(whiten(frames), vocabulary.encode_known(text)) for frames, text in train]
     head = _fit_ctc(rows, len(vocabulary.tokens))
-    with torch.no_grad():
-        heard = head.greedy_search([whiten(frames) for frames, _ in test])
-    counts = [
-        count_errors([(text, vocabulary.decode(tokens_of(found)))])
-        for (_, text), found in zip(test, heard, strict=True)
-    ]
-    return Rate.of(*([each[name] for each in counts] for name in ("character_errors", "characters")))
+    bias = head.output.bias.detach()
+    learnt = float(bias[BLANK])
+
+    def errors(utterances: Sequence[tuple[Tensor, str]], blank_penalty: float) -> tuple[list[int], list[int]]:
+        bias[BLANK] = learnt - blank_penalty
+        with torch.no_grad():
+            heard = head.greedy_search([whiten(frames) for frames, _ in utterances])
+        counts = [
+            count_errors([(text, vocabulary.decode(tokens_of(found)))])
+            for (_, text), found in zip(utterances, heard, strict=True)
+        ]
+        return [each["character_errors"] for each in counts], [each["characters"] for each in counts]
+
+    # If a sound's frames all look alike, CTC spreads its letter thinly over them, and the blank wins each.
+    trial = train[:: len(train) // _TRIAL_ROWS + 1]
+    return Rate.of(*errors(test, min(_BLANK_PENALTIES, key=lambda penalty: sum(errors(trial, penalty)[0]))))
 
 
 def _fit_ctc(rows: list[tuple[Tensor, list[int]]], size: int) -> CtcHead:
     rows, (first, _) = sorted(rows, key=lambda row: len(row[0])), rows[0]
     with torch.device("meta"):
         head = CtcHead(first.size(1), size)
-    for parameter in head.to_empty(device=first.device).parameters():
-        parameter.detach().zero_()
+    weight, bias = head.to_empty(device=first.device).parameters()
+    # It starts from each token's share of the frames.
+    shares = torch.tensor([token for _, tokens in rows for token in tokens]).bincount(minlength=size) + 1.0
+    shares[BLANK] += max(0, sum(len(frames) - len(tokens) for frames, tokens in rows))
+    weight.detach().zero_()
+    bias.detach().copy_((shares / shares.sum()).log())
     # Batches hold like lengths, and about as much audio whatever the corpus.
     ends = np.cumsum([len(frames) for frames, _ in rows]) // _BATCH_FRAMES
     batches = [[rows[row] for row in np.flatnonzero(ends == number)] for number in np.unique(ends)]
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(len(batches)) for _ in range(_UPDATES // len(batches) + 1)])
-    groups = [
-        {"params": [head.output.weight], "weight_decay": _DECAY},
-        {"params": [head.output.bias], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9))
+    optimizer = torch.optim.SGD(
+        [{"params": [weight], "weight_decay": _DECAY}, {"params": [bias]}], _RATE, _MOMENTUM
+    )
     for update, number in enumerate(order[:_UPDATES]):
         frames, tokens = zip(*batches[number], strict=True)
         targets = pad_sequence([torch.tensor(each) for each in tokens], batch_first=True).to(first.device)
@@ -102,6 +115,6 @@ def _fit_ctc(rows: list[tuple[Tensor, list[int]]], size: int) -> CtcHead:
         for group in optimizer.param_groups:
             group["lr"] = _RATE * (1 - update / _UPDATES)
         optimizer.zero_grad()
-        (loss / sum(counts[1])).backward()
+        (loss / sum(counts[0])).backward()
         optimizer.step()
     return head
