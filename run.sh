@@ -7,11 +7,11 @@
 # Stages:
 #   0  prepare manifests and labels (prepare.sh)
 #   1  pretrain HuBERT, iteration 1
-#   2  pretrain wav2vec 2.0
+#   2  pretrain without labels: wav2vec 2.0, or the --objective
 #   3  pretrain HuBERT with the Zipformer, iteration 1
 #   4  relabel with a layer of iteration 1
-#   5  pretrain HuBERT, iteration 2
-#   6  fine-tune iteration 2 with CTC, if the corpus has transcripts
+#   5  pretrain on those labels: HuBERT's iteration 2, or WavLM
+#   6  fine-tune that model with CTC, if the corpus has transcripts
 #   7  decode the dev and test splits, and again with a language model that is tuned on dev
 #
 # Options:
@@ -21,6 +21,8 @@
 #                       how to read the corpus: see earful prepare --help
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or
 #                       more on a GPU, otherwise small
+#   --objective NAME    go from audio to WER with this one alone: hubert or wavlm, which skip stage 2, or
+#                       wav2vec2, bestrq, data2vec2 or dinosr, which need only stages 0, 2, 6 and 7
 #   --encoder NAME      transformer (skips stage 3) or zipformer (skips stage 1), for all other
 #                       stages; default: the Transformer, and stage 3 as well
 #   --frontend NAME     conv (the default) or fbank
@@ -41,8 +43,8 @@ set -eo pipefail
 # shellcheck source=local/stages.sh
 source "$(dirname "$0")/local/stages.sh"
 
-preset="" encoder="" frontend=conv world_size="" device=""
-parse_options "preset encoder frontend world_size device" "$@"
+preset="" objective="" encoder="" frontend=conv world_size="" device=""
+parse_options "preset objective encoder frontend world_size device" "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
   fail "${extra[0]} is not an option of run.sh: see $0 --help. For a flag of the trainer, select one" \
@@ -52,6 +54,10 @@ check_stages 7
 choose_folders
 use_environment ""
 check_choices
+if [[ -n "$objective" ]]; then
+  if ! $needs_labels; then skipped=(1 3 4 5); elif [[ "$encoder" == zipformer ]]; then skipped=(2); else skipped=(2 3); fi
+  ((stage < stop_stage)) || ! is_skipped "$stage" || fail "--objective $objective does not need stage $stage."
+fi
 check_space
 follow_corpus
 
@@ -63,24 +69,29 @@ manifests="$data_dir/manifests"
 labels="$data_dir/labels"
 new_labels="$data_dir/labels-$name$suffix"
 iteration1="$exp_dir/$name$suffix"
-wav2vec2="$exp_dir/${prefix}wav2vec2$suffix"
+label_free="$exp_dir/$prefix${objective:-wav2vec2}$suffix"
 zipformer="$exp_dir/zipformer$suffix"
-iteration2="$exp_dir/$name-iter2$suffix"
+pretrained="$exp_dir/$name-iter2$suffix"
 finetuned="$exp_dir/${prefix}finetune$suffix"
+if [[ "${objective:-hubert}" != hubert ]]; then
+  pretrained=$label_free finetuned="$exp_dir/${prefix}finetune-$objective$suffix"
+fi
 
 if begin_stage 0 "prepare the data" || [[ ! -d "$manifests" ]]; then
-  if ((stop_stage > 0)) && [[ -f "$labels/info.json" ]] && has_unfinished_run "$exp_dir"; then
+  needed=() made="$labels/info.json"
+  $needs_labels || needed=(--stop-stage 0) made=$manifests
+  if ((stop_stage > 0)) && [[ -e "$made" ]] && has_unfinished_run "$exp_dir"; then
     echo "Keeping $data_dir as it is, since an unfinished run in $exp_dir needs it to resume."
   else
-    supervised ./prepare.sh "${corpora[@]/#/--corpus=}" --data-dir "$data_dir" "${reading[@]}"
+    supervised ./prepare.sh "${corpora[@]/#/--corpus=}" --data-dir "$data_dir" "${reading[@]}" "${needed[@]}"
   fi
 fi
 
 # Sets $preset, $has_transcripts and each stage's flags: the lengths, clusters, layers and warm starts of
 # earful/build/recipe.py.
-make_plan --preset "$preset" --encoder "$encoder" --frontend "$frontend" --device "$device" \
-  --stage iteration1 "$iteration1" --stage wav2vec2 "$wav2vec2" --stage zipformer "$zipformer" \
-  --stage relabel "$new_labels" --stage iteration2 "$iteration2" --stage finetune "$finetuned"
+make_plan --preset "$preset" --objective "$objective" --encoder "$encoder" --frontend "$frontend" --device "$device" \
+  --stage iteration1 "$iteration1" --stage label_free "$label_free" --stage zipformer "$zipformer" \
+  --stage relabel "$new_labels" --stage iteration2 "$pretrained" --stage finetune "$finetuned"
 model=(--preset "$preset" --encoder "${encoder:-transformer}" --frontend "$frontend")
 hardware=(${world_size:+--world-size "$world_size"} ${device:+--device "$device"})
 
@@ -99,12 +110,12 @@ if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"
   probe "$iteration1"
 fi
 
-if begin_stage 2 "pretrain wav2vec 2.0"; then
-  earful pretrain --objective wav2vec2 "${model[@]}" "${hardware[@]}" \
-    --manifest-dir "$manifests" --exp-dir "$wav2vec2" \
-    "${wav2vec2_flags[@]}" "${extra[@]}"
-  end_if_stopped "$wav2vec2"
-  probe "$wav2vec2"
+if begin_stage 2 "pretrain ${objective:-wav2vec 2.0}"; then
+  earful pretrain --objective "${objective:-wav2vec2}" "${model[@]}" "${hardware[@]}" \
+    --manifest-dir "$manifests" --exp-dir "$label_free" \
+    "${label_free_flags[@]}" "${extra[@]}"
+  end_if_stopped "$label_free"
+  probe "$label_free"
 fi
 
 if [[ "${encoder:-zipformer}" == zipformer ]] && begin_stage 3 "pretrain HuBERT with the Zipformer, iteration 1"; then
@@ -121,12 +132,12 @@ if begin_stage 4 "relabel"; then
     "${relabel_flags[@]}" "${extra[@]}"
 fi
 
-if begin_stage 5 "pretrain HuBERT, iteration 2"; then
-  earful pretrain --objective hubert "${model[@]}" "${hardware[@]}" \
-    --manifest-dir "$manifests" --label-dir "$new_labels" --exp-dir "$iteration2" \
+if begin_stage 5 "pretrain ${objective:-HuBERT}, iteration 2"; then
+  earful pretrain --objective "${objective:-hubert}" "${model[@]}" "${hardware[@]}" \
+    --manifest-dir "$manifests" --label-dir "$new_labels" --exp-dir "$pretrained" \
     "${iteration2_flags[@]}" "${extra[@]}"
-  end_if_stopped "$iteration2"
-  probe "$iteration2"
+  end_if_stopped "$pretrained"
+  probe "$pretrained"
 fi
 
 if ((stop_stage >= 6)) && ! $has_transcripts; then
@@ -135,7 +146,7 @@ if ((stop_stage >= 6)) && ! $has_transcripts; then
 fi
 
 if begin_stage 6 "fine-tune"; then
-  earful finetune --pretrained-dir "$iteration2/last.pt" --encoder "${encoder:-transformer}" "${hardware[@]}" \
+  earful finetune --pretrained-dir "$pretrained/last.pt" --encoder "${encoder:-transformer}" "${hardware[@]}" \
     --manifest-dir "$manifests" --exp-dir "$finetuned" \
     "${finetune_flags[@]}" "${extra[@]}"
   end_if_stopped "$finetuned"

@@ -21,7 +21,7 @@ from earful.objectives.masking import span_mask
 from earful.progress import Occasion, Progress
 from earful.runtime.device import choose_dtype, tune_for_training
 from earful.runtime.world import World
-from earful.training.step import StepConfig, Stepper
+from earful.training.step import Outcome, StepConfig, Stepper
 from earful.training.trial import synthetic_batch
 
 Update = Callable[[], object]
@@ -77,9 +77,20 @@ def noise(stepper: Stepper, load: Workload) -> Batch:
 
 def updates(stepper: Stepper, load: Workload) -> Update:
     batch, seeds = noise(stepper, load), count()
-    return lambda: stepper.update(
-        [replace(batch, seed=next(seeds))], batch.targets.count, Progress(), rate_factor=0.01
-    )
+
+    def update() -> Outcome:
+        outcome = stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, Progress(), 0.01)
+        stepper.after_update(Progress(1))
+        return outcome
+
+    return update
+
+
+def targets(load: Workload, flags: Flags) -> int:
+    """The terms of an update's loss."""
+    with torch.device("meta"):
+        objective = _settings(load, flags)[0].build()
+    return synthetic_batch(objective, load.rows, load.samples, _CLASSES).targets.count
 
 
 def useful_operations(load: Workload, flags: Flags) -> float:

@@ -24,19 +24,24 @@ from earful.progress import Progress
 from earful.training.compiling import graphs
 from earful.training.reporter import Reporter
 
-_NARROW_TRANSFORMER = (
+_NARROW = (
     "--conv-feature-layers [(16,10,5)]+[(16,3,2)]*4+[(16,2,2)]*2 --encoder-embed-dim 32 "
-    "--encoder-ffn-embed-dim 64 --encoder-attention-heads 2 --conv-pos 8 --conv-pos-groups 2 --final-dim 16"
+    "--encoder-ffn-embed-dim 64 --encoder-attention-heads 2 --conv-pos 8 --conv-pos-groups 2"
 )
 MODELS = {
-    "HuBERT": _NARROW_TRANSFORMER,
-    "wav2vec2": f"{_NARROW_TRANSFORMER} --objective wav2vec2",
+    "HuBERT": f"{_NARROW} --final-dim 16",
+    "wav2vec2": f"{_NARROW} --final-dim 16 --objective wav2vec2",
+    "WavLM": f"{_NARROW} --final-dim 16 --objective wavlm",
+    "BEST-RQ": f"{_NARROW} --codebook-size 64 --objective bestrq",
+    "data2vec2": f"{_NARROW} --decoder-dim 16 --num-masks 2 --objective data2vec2",
+    "DinoSR": f"{_NARROW} --codebook-size 16 --objective dinosr",
     "Zipformer": (
         "--encoder zipformer --frontend fbank --fbank-channels 2,4,8 --encoder-dim 16 "
         "--encoder-unmasked-dim 12 --feedforward-dim 24 --num-heads 2 --query-head-dim 8 "
         "--cnn-module-kernel 15"
     ),
 }
+_LABELLED = ("HuBERT", "WavLM", "Zipformer")
 _GRAPH_EVENTS = ("Torch-Compiled Region", "CompiledFunction")
 _COUNTED = range(12, 20)  # ScaledAdam clips from update 10, and has a period of 4.
 _SETTLED = 50
@@ -71,7 +76,7 @@ def count(model: str, corpus: Path, compile: bool = True, updates: int = 100) ->
 
     flags = f"{MODELS[model]} --device cpu --precision fp32 --max-duration 16 --accum-grad 1 --tensorboard 0"
     flags += f" --compile {compile:d} --max-updates {updates} --epoch-interval 1000"
-    labels = [] if "wav2vec2" in flags else ["--label-dir", str(corpus / "labels")]
+    labels = ["--label-dir", str(corpus / "labels")] * (model in _LABELLED)
     with (
         tempfile.TemporaryDirectory() as exp,
         mock.patch.object(Reporter, "advance", after_update),

@@ -24,6 +24,16 @@ HEATS: dict[str, tuple[Callable[..., Update], dict[str, Flags]]] = {
 }
 
 
+OBJECTIVES = {
+    "HuBERT": "hubert",
+    "wav2vec 2.0": "wav2vec2",
+    "WavLM": "wavlm",
+    "BEST-RQ": "bestrq",
+    "data2vec 2.0": "data2vec2",
+    "DinoSR": "dinosr",
+}
+
+
 def _with_kept_heap(build: Callable[[Workload], Update], load: Workload) -> Update:
     keep_heap()
     return build(load)
@@ -52,13 +62,28 @@ def run_heat(peer: str, load: Workload, rounds: int, compile: bool, tuned: bool)
         print(line, flush=True)
 
 
+def compare_objectives(load: Workload, rounds: int, compile: bool) -> None:
+    models = {name: {"objective": objective, "compile": compile} for name, objective in OBJECTIVES.items()}
+    times = race({name: partial(contenders.earful, load, flags) for name, flags in models.items()}, rounds)
+    median = {name: statistics.median(seconds) for name, seconds in times.items()}
+    pace = {name: contenders.targets(load, flags) / median[name] for name, flags in models.items()}
+    print("\nThe objectives at Base size, with the cost of a target beside HuBERT's.")
+    for name, seconds in times.items():
+        print(
+            f"{name:<34}{median[name]:7.3f} s ({min(seconds):.3f}–{max(seconds):.3f})  "
+            f"{load.rows * load.seconds / median[name]:,.1f} audio s/s, {pace[name]:,.0f} targets/s, "
+            f"{pace['HuBERT'] / pace[name]:.2f} ×"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--peers", nargs="+", choices=HEATS, default=list(HEATS))
+    parser.add_argument("--peers", nargs="*", choices=HEATS, default=list(HEATS))
+    parser.add_argument("--objectives", type=int, choices=(0, 1), default=1, help="compare ours too")
     parser.add_argument("--compile", action="store_true", help="also time every model compiled")
     parser.add_argument(
         "--untuned", action="store_true", help="save memory: no peers with our malloc setting"
@@ -68,6 +93,8 @@ def main() -> None:
     print(f"{load.rows} × {load.seconds:g} s, {load.precision}, {describe_hardware()}; medians and ranges")
     for peer in flags.peers:
         run_heat(peer, load, flags.rounds, flags.compile, not flags.untuned)
+    if flags.objectives:
+        compare_objectives(load, flags.rounds, flags.compile)
 
 
 if __name__ == "__main__":

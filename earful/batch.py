@@ -1,7 +1,7 @@
 """The values that pass from the data workers to an objective, and from there to the trainer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -91,3 +91,5 @@ Statistics = dict[str, tuple[Tensor, float]]
 class Loss:
     total: Tensor  # Summed over the targets, in float32.
     statistics: Statistics
+    # For `after_update`, which gets their totals. Every pass gives the same names and shapes, in float32.
+    sums: dict[str, Tensor] = field(default_factory=dict)

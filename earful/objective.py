@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, TargetDrawer, Targets
 from earful.config import Settings, setting
@@ -40,8 +40,18 @@ class Objective(nn.Module, ABC):
     def target_drawer(self) -> TargetDrawer:
         return TargetDrawer(self.needs, self.draw_targets)
 
-    def after_update(self, progress: Progress) -> None:
-        """Called on every rank, once after each applied update, which `progress` counts."""
+    def after_update(self, progress: Progress, sums: dict[str, Tensor]) -> None:
+        """Called on every rank, once after each applied update, which `progress` counts.
+
+        `sums` holds the totals of `Loss.sums` over all ranks and micro-batches of that update.
+        """
+
+    def adopt_backbone(self) -> None:
+        """Called when the backbone has been given another model's weights, and the rest has not."""
+
+    def retired(self, progress: Progress) -> list[Tensor]:
+        """Parameters that have stopped training. Neither momentum nor weight decay moves them."""
+        return []
 
     def partly_frozen(self, progress: Progress) -> bool:
         """Whether trainable parameters are, for now, meant to get no gradient."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from earful.build.checks import check_defaults
-from earful.build.components import Choices
+from earful.build.components import Choices, objective_class
 from earful.build.recipe import FIRST_ITERATION, STAGES
 from earful.build.run import ALL_SECTIONS, Run
 from earful.build.situation import Situation
@@ -17,7 +17,7 @@ from earful.config import flag, spell
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.defaults import matching
-from earful.errors import without_tracebacks
+from earful.errors import UserError, without_tracebacks
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.labeling.label import LabelConfig
 from earful.probing.sample import LEAST_TRANSCRIBED
@@ -40,6 +40,7 @@ def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: l
     """`extra` holds the user's flags. Work that has begun in the stage's folder goes on as it began."""
     typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in extra}
     words = {choices.preset, "zipformer" if stage == "zipformer" else choices.encoder, choices.frontend}
+    words.add(choices.objective)
     usual, wanted = (matching(STAGES[stage], words, flags) for flags in ((), typed))
     if warm := usual.get("init_from") == FIRST_ITERATION:
         usual["init_from"] = wanted["init_from"] = folders["iteration1"] / LAST
@@ -78,8 +79,10 @@ def probe_flags(manifest_dir: Path, preset: str) -> list[str]:
 def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     choices = Choices.from_values({name: value for name, value in vars(options).items() if value})
     device = DeviceConfig(options.device or "auto").device
+    if choices.finetunes:
+        raise UserError(f"--objective {choices.objective} is not pretraining. Stage 6 fine-tunes.")
     if not options.manifest_dir:
-        return {}
+        return {"needs_labels": str(objective_class(choices.objective).needs.labels).lower()}
     manifests = find_manifests(options.manifest_dir, "train")
     cuts = read_cuts(manifests) if manifests else None
     preset = options.preset or choose_preset(options.corpus, cuts.seconds / 3600 if cuts else 0, device)
@@ -94,7 +97,7 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("corpus", "preset", "encoder", "frontend", "device"):
+    for name in ("corpus", "preset", "objective", "encoder", "frontend", "device"):
         parser.add_argument(flag(name))
     parser.add_argument("--manifest-dir", type=Path, help="without it, the choices are only checked")
     parser.add_argument("--stage", nargs=2, action="append", default=[], metavar=("NAME", "FOLDER"))

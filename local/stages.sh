@@ -7,9 +7,9 @@ cd "$(dirname "$0")" || exit
 source local/environment.sh
 shopt -s extglob
 
-stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() extra=()
+stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() extra=() skipped=() needs_labels=true
 # What make_plan sets.
-has_transcripts=false mfcc_flags=() iteration1_flags=() wav2vec2_flags=() zipformer_flags=() relabel_flags=()
+has_transcripts=false mfcc_flags=() iteration1_flags=() label_free_flags=() zipformer_flags=() relabel_flags=()
 iteration2_flags=() finetune_flags=() probe_flags=()
 
 fail() {
@@ -64,9 +64,13 @@ check_stages() {
   ((stop_stage <= $1)) || stop_stage=$1
 }
 
+is_skipped() {
+  [[ " ${skipped[*]} " == *" $1 "* ]]
+}
+
 # Announce stage $1, if it is selected.
 begin_stage() {
-  ((stage <= $1 && $1 <= stop_stage)) || return 1
+  ((stage <= $1 && $1 <= stop_stage)) && ! is_skipped "$1" || return 1
   printf '\n== %s, stage %s: %s\n' "$(basename "$0")" "$1" "$2"
 }
 
@@ -93,13 +97,16 @@ earful() {
   python -m earful "$@"
 }
 
-# Refuse a mistake in run.sh's choices now, and not after hours of preparing.
+# Refuse a mistake in run.sh's choices now, and not after hours of preparing. Sets $needs_labels.
 check_choices() {
+  local assignments
   if ! is_count "${world_size:-1}" || [[ "${world_size:-}" == 0 ]]; then
     fail "--world-size must be a whole number from 1, not $world_size."
   fi
-  if [[ "${preset:-}${encoder:-}${frontend:-}${device:-}" != conv ]]; then
-    python -m local.plan --preset "$preset" --encoder "$encoder" --frontend "$frontend" --device "$device"
+  if [[ "${preset:-}${objective:-}${encoder:-}${frontend:-}${device:-}" != conv ]]; then
+    assignments=$(python -m local.plan --preset "$preset" --objective "$objective" --encoder "$encoder" \
+      --frontend "$frontend" --device "$device")
+    eval "$assignments"
   fi
 }
 

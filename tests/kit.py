@@ -25,6 +25,7 @@ from earful.training.step import StepConfig, Stepper
 
 ROOT = Path(__file__).parents[1]
 OBJECTIVES = ["hubert", "wav2vec2"]
+SUCCESSORS = ["wavlm", "bestrq", "data2vec2", "dinosr"]
 CLUSTERS = 12
 MICRO = {
     "conv": {"conv_feature_layers": standard_layout(16)},
@@ -38,6 +39,9 @@ MICRO = {
         "conv_pos_groups": 2,
         "final_dim": 16,
     },
+    "bestrq": {"final_dim": None, "codebook_size": 16, "num_codebooks": 2},
+    "data2vec2": {"final_dim": None, "decoder_dim": 8, "num_masks": 2},
+    "dinosr": {"final_dim": None, "codebook_size": 8},
     "zipformer": {
         "downsampling_factor": (1, 4, 2),
         "num_encoder_layers": (1,),
@@ -65,12 +69,24 @@ def choose(changes):
 
 def micro(changes):
     choices = choose({name: value for name, value in changes.items() if name != "preset"})
-    return MICRO[choices["frontend"]] | MICRO[choices["encoder"]]
+    sizes = MICRO[choices["frontend"]] | MICRO[choices["encoder"]]
+    return sizes | MICRO.get(choices["objective"], {})
 
 
 def settings(**changes):
     heads = {"num_classes": CLUSTERS, "latent_vars": 8, "num_negatives": 10, "precision": "fp32"}
-    return choose(changes) | micro(changes) | NO_DROPOUT | heads | changes
+    variants = {
+        "wavlm": {"position_bias": "gated"},
+        "data2vec2": {"position_bias": "alibi", "conv_pos_stack": 2},
+    }
+    return (
+        choose(changes)
+        | micro(changes)
+        | NO_DROPOUT
+        | heads
+        | variants.get(changes.get("objective"), {})
+        | changes
+    )
 
 
 def make_objective(vocabulary=None, **changes):
@@ -180,7 +196,7 @@ def pretrain_flags(corpus, exp_dir, **changes):
     values |= {"precision": "fp32", "log_interval": 1, "tensorboard": False}
     scheduler = choose(changes | {"preset": "tiny"})["scheduler"]
     values["warmup_batches" if scheduler == "eden" else "warmup_updates"] = 5
-    if changes.get("objective", "hubert") == "hubert":
+    if changes.get("objective", "hubert") in ("hubert", "wavlm"):
         values["label_dir"] = corpus / "labels"
     return ["pretrain", *as_flags(values | changes)]
 

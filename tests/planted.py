@@ -83,7 +83,7 @@ def collapse():
 def constant_predictions():
     @wrap(TransformerLayer, "forward")
     def _(forward, *args):
-        return forward(*args) * 0 + 1
+        return forward(*args)[0] * 0 + 1, None
 
 
 def die(how):
@@ -141,10 +141,10 @@ def out_of_memory(direction):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     @wrap(TransformerLayer, "forward")
-    def _(forward, self, x, padding):
+    def _(forward, self, x, *others):
         if now["update"] == 4 and on_last_rank():
             fail(x) if direction == "forward" else x.register_hook(fail)
-        return forward(self, x, padding)
+        return forward(self, x, *others)
 
 
 def wrong_gradient_backend(graph, inputs):

@@ -15,7 +15,13 @@ from earful.models.zipformer.encoder import Zipformer
 from earful.objective import Objective
 from earful.optim.adamw import AdamWConfig, adamw
 from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
-from earful.optim.schedule import Eden, LinearSchedule, ThreeStageSchedule
+from earful.optim.schedule import (
+    CosineSchedule,
+    Eden,
+    InverseSqrtSchedule,
+    LinearSchedule,
+    ThreeStageSchedule,
+)
 
 RECOGNITION = "recognition"  # The objective of fine-tuning.
 
@@ -44,6 +50,10 @@ COMPONENTS: dict[str, dict[str, Component]] = {
     "objective": {
         "hubert": _objective("hubert", "Hubert"),
         "wav2vec2": _objective("wav2vec2", "Wav2Vec2"),
+        "wavlm": _objective("wavlm", "WavLm"),
+        "bestrq": _objective("bestrq", "BestRq"),
+        "data2vec2": _objective("data2vec2", "Data2Vec2"),
+        "dinosr": _objective("dinosr", "DinoSr"),
         RECOGNITION: _objective("recognition.recogniser", "Recogniser"),
     },
     "optimizer": {
@@ -54,6 +64,8 @@ COMPONENTS: dict[str, dict[str, Component]] = {
         "linear": Component(LinearSchedule),
         "eden": Component(Eden),
         "three-stage": Component(ThreeStageSchedule),
+        "cosine": Component(CosineSchedule),
+        "inverse-sqrt": Component(InverseSqrtSchedule),
     },
 }
 
@@ -78,7 +90,7 @@ class Choices(Settings):
     )
     scheduler: str = setting(
         "linear",
-        "by default eden with scaled-adam, else linear or, to fine-tune, three-stage",
+        "by default eden with scaled-adam, else linear or the published one; to fine-tune, three-stage",
         choices=tuple(COMPONENTS["scheduler"]),
     )
 

@@ -6,6 +6,7 @@ An objective's own defaults are laid over these. What no entry sets keeps its da
 from earful.defaults import Default, when
 from earful.models.conv_layout import standard_layout
 
+_WARMED_UP = "linear|cosine|inverse-sqrt"
 _EVERY_SIZE = (
     # Its output is normalised, and needs no restraint.
     when("fbank", feature_penalty=0.0, feature_grad_mult=1.0),
@@ -48,7 +49,8 @@ PRESETS: dict[str, tuple[Default, ...]] = {
         when("fbank|zipformer", ref_duration=1.0),
         when("adamw", lr=2e-3),
         when("eden", warmup_batches=100.0, lr_batches=500.0, lr_epochs=100.0, max_updates=600),
-        when("linear", warmup_updates=100, total_updates=1500, final_lr_factor=0.05),
+        when(_WARMED_UP, warmup_updates=100, total_updates=1500),
+        when("linear|cosine", final_lr_factor=0.05),
         *_EVERY_SIZE,
     ),
     # Hours of audio on a CPU or one small GPU.
@@ -83,7 +85,8 @@ PRESETS: dict[str, tuple[Default, ...]] = {
         when("fbank|zipformer", ref_duration=4.0),
         when("adamw", lr=1e-3),
         when("eden", warmup_batches=100.0, lr_batches=500.0, lr_epochs=20.0, max_updates=2500),
-        when("linear", warmup_updates=200, total_updates=2500, final_lr_factor=0.05),
+        when(_WARMED_UP, warmup_updates=200, total_updates=2500),
+        when("linear|cosine", final_lr_factor=0.05),
         *_EVERY_SIZE,
     ),
     "base": (

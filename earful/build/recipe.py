@@ -1,6 +1,6 @@
 """The flags that the stages of run.sh and prepare.sh add to a preset. local/plan.py hands them over.
 
-Conditions may name the preset, the encoder and the front end.
+Conditions may name the preset, the encoder, the front end and run.sh's --objective, by default hubert.
 """
 
 from earful.defaults import Default, when
@@ -24,7 +24,8 @@ STAGES: dict[str, tuple[Default, ...]] = {
         _tiny_length(500),
         when("base|large transformer", total_updates=250_000).unless_typed(*_SCHEDULE),  # As published.
     ),
-    "wav2vec2": (_tiny_length(300),),
+    # Without an --objective it is a side show, which nothing builds on.
+    "label_free": (_tiny_length(300).only("hubert"),),
     "zipformer": (when("tiny", max_updates=200).unless_typed(*_SCHEDULE, "num_epochs"),),
     "relabel": (
         when("tiny|small", num_clusters=100),

@@ -13,6 +13,7 @@ from earful.build.model import ModelSettings
 from earful.build.situation import Situation, all_defaults
 from earful.config import Settings, Tree, Values
 from earful.data.label_source import LabelSource
+from earful.data.mixing import MixingConfig
 from earful.data.plan import CropConfig, PlanConfig
 from earful.data.splits import SplitConfig
 from earful.experiment.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ class Run(Tree):
     splits: SplitConfig
     labels: LabelSource | None  # A run has either these or `finetuning`.
     probing: ProbingConfig | None  # Likewise.
+    mixing: MixingConfig | None
     finetuning: FinetuningConfig | None
     plan: PlanConfig
     hardware: DeviceConfig
@@ -53,6 +55,7 @@ class Run(Tree):
             splits=SplitConfig.from_values(values, typed),
             labels=None if finetunes else LabelSource.from_values(values, typed),
             probing=None if finetunes else ProbingConfig.from_values(values, typed),
+            mixing=None if finetunes else MixingConfig.from_values(values, typed),
             finetuning=FinetuningConfig.from_values(values, typed) if finetunes else None,
             plan=(PlanConfig if finetunes else CropConfig).from_values(values, typed),
             hardware=DeviceConfig.from_values(values, typed),
@@ -95,7 +98,9 @@ def usual_folder(choices: Choices) -> Path:
 def sections(choices: Choices) -> Sections:
     """The classes of such a run's parts, in the order of the help."""
     own: Sections = (
-        [FinetuningConfig, PlanConfig] if choices.finetunes else [LabelSource, CropConfig, ProbingConfig]
+        [FinetuningConfig, PlanConfig]
+        if choices.finetunes
+        else [LabelSource, CropConfig, MixingConfig, ProbingConfig]
     )
     common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
     return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS), IcefallOnly]

@@ -1,17 +1,27 @@
 from earful.cli.training import parse_training_flags
 from earful.data.label_source import LabelSource
+from earful.data.mixing import MixingConfig
 from earful.data.splits import SplitConfig
 from earful.experiment.folder import CheckpointConfig
 from earful.train.bench import BenchConfig, bench
 from earful.train.resolution import resolve
 from earful.training.health import HealthConfig
+from earful.training.probing import ProbingConfig
 from earful.training.trainer import LoopConfig
 
 _SHAPE_THE_RUN = {"world_size", "accum_grad", "update_duration", "num_epochs", "max_updates", "init_from"}
 
 
 def run(arguments: list[str]) -> None:
-    sections = (LoopConfig, SplitConfig, LabelSource, CheckpointConfig, HealthConfig)
+    sections = (
+        LoopConfig,
+        SplitConfig,
+        LabelSource,
+        MixingConfig,
+        ProbingConfig,
+        CheckpointConfig,
+        HealthConfig,
+    )
     idle = {name for section in sections for name in section.rules()} - _SHAPE_THE_RUN
     purpose = "Measure throughput and peak memory on noise, and project the time of a pretraining run."
     given = parse_training_flags("bench", purpose, arguments, {}, [BenchConfig], idle)

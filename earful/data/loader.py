@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice, tee
 from typing import Any
 
@@ -14,6 +14,7 @@ from earful.audio.reading import UnreadableAudio
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE, Batch, TargetDrawer, Transcript
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore
+from earful.data.mixing import Mixer
 from earful.data.plan import CropConfig, PlanConfig, Planned, plan_epoch
 from earful.runtime.prefetch import prefetch
 
@@ -32,6 +33,7 @@ class Loader(ABC):
     cuts: CutTable
     draw_targets: TargetDrawer
     config: PlanConfig
+    mixer: Mixer | None = field(default=None, kw_only=True)
     workers = 0
     pin_memory = False
 
@@ -79,9 +81,10 @@ class Loader(ABC):
             return None, unreadable
         waveforms, labels = zip(*examples.values(), strict=True)
         audio = np.stack(waveforms)
-        batch = Batch(
-            torch.from_numpy(audio), self.draw_targets(audio, labels, rng), planned.seed, tuple(examples)
-        )
+        targets = self.draw_targets(audio, labels, rng)
+        if self.mixer:
+            self.mixer(list(audio), rng)
+        batch = Batch(torch.from_numpy(audio), targets, planned.seed, tuple(examples))
         return batch.map(torch.Tensor.pin_memory) if self.pin_memory else batch, unreadable
 
     def _filler(self) -> Batch:

@@ -9,6 +9,7 @@ from earful.batch import SAMPLE_RATE
 from earful.build.components import RECOGNITION
 from earful.config import Values
 from earful.errors import UserError
+from earful.interop import fairseq_data2vec
 from earful.interop.foreign import MASK_VECTOR, ForeignModel, Names, Weights, require
 from earful.interop.pickles import plain
 from earful.models.conv_layout import parse_layout
@@ -75,7 +76,7 @@ _SUPPORTED_HEADS = {"quantize_targets": True, "quantizer_depth": 1, "target_glu"
 _COPIED = """extractor_mode conv_bias encoder_layers encoder_embed_dim encoder_ffn_embed_dim
     encoder_attention_heads layer_norm_first conv_pos conv_pos_groups dropout attention_dropout
     activation_dropout dropout_input latent_groups latent_vars logit_temp pos_dim"""
-_PRETRAINED = ("wav2vec2", "hubert")
+_PRETRAINED = ("wav2vec2", "hubert", fairseq_data2vec.NAME)
 _FINETUNED = ("wav2vec_ctc", "hubert_ctc")
 
 
@@ -95,7 +96,8 @@ def read_fairseq(saved: dict[str, Any], path: Path, backbone_only: bool) -> Fore
         return model
     vocabulary, _ = Vocabulary.of_foreign(_symbols(saved, path), "<s>", "|")
     settings = model.settings | {"objective": RECOGNITION}
-    return ForeignModel(settings, weights, [*_SHARED, *_HEADS[RECOGNITION]], vocabulary, notes)
+    names = [pair for pair in model.names if pair[1].startswith("backbone.")]
+    return ForeignModel(settings, model.weights, [*names, *_HEADS[RECOGNITION]], vocabulary, notes)
 
 
 def read_icefall(saved: dict[str, Any], backbone_only: bool) -> ForeignModel:
@@ -125,7 +127,9 @@ def read_icefall(saved: dict[str, Any], backbone_only: bool) -> ForeignModel:
 
 
 def _weights(saved: dict[str, Any]) -> Weights:
-    return {name.removeprefix("module."): w for name, w in saved["model"].items() if isinstance(w, Tensor)}
+    teacher = saved["model"].get(fairseq_data2vec.TEACHER) or {}
+    state = saved["model"] | {f"{fairseq_data2vec.TEACHER}.{name}": w for name, w in teacher.items()}
+    return {name.removeprefix("module."): w for name, w in state.items() if isinstance(w, Tensor)}
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
@@ -142,6 +146,8 @@ def _pretrained(stored: dict[str, Any], weights: Weights, backbone_only: bool) -
         known = ", ".join([*_PRETRAINED, *_FINETUNED])
         raise UserError(f"it is a {stored['_name']} model, and Earful supports only {known}.")
     stored = {name: value for name, value in stored.items() if value is not None}
+    if stored["_name"] == fairseq_data2vec.NAME:
+        return fairseq_data2vec.read_data2vec(stored, weights, backbone_only)
     require(stored, _SUPPORTED if backbone_only else _SUPPORTED | _SUPPORTED_HEADS)
     settings: Values = {name: stored[name] for name in _COPIED.split() if name in stored}
     settings |= {"objective": stored["_name"], "do_normalize": bool(stored.get("normalize"))}

@@ -34,22 +34,24 @@ def write_transformers(model: Exportable, folder: Path) -> Runner:
             f"transformers has no model with a {choices.frontend} front end and a {choices.encoder}. "
             "Use --format onnx."
         )
+    family = _family(choices.objective, convolutions, transformer)
     library = optional_package("transformers", "hf", "--format hf")
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
-    family = "Hubert" if choices.objective == "hubert" else "Wav2Vec2"
-    pretraining = "quantiser.codebook" in weights and not model.backbone_only
-    name = family + ("ForCTC" if model.ctc else "ForPreTraining" if pretraining else "Model")
-    if any(key.startswith("head.") for key in weights) and not model.backbone_only:
-        logger.warning("HuBERT's head is left out, as transformers has none.")
+    pretraining = (
+        "quantiser.codebook" in weights and family.objective == "wav2vec2" and not model.backbone_only
+    )
+    name = family.name + ("ForCTC" if model.ctc else "ForPreTraining" if pretraining else "Model")
+    bare = name.endswith("Model")
+    if bare and not model.backbone_only and not all(key.startswith("backbone.") for key in weights):
+        logger.warning("The pretraining head is left out, as transformers has none.")
 
     with torch.device("meta"):
         peer = getattr(library, name)(
-            getattr(library, f"{family}Config")(**_config(model.settings, model.vocabulary))
+            getattr(library, f"{family.name}Config")(**_config(model.settings, family, model.vocabulary))
         )
-    peer.load_state_dict(
-        _weights(weights, transformer.encoder_embed_dim, bare=name.endswith("Model")), assign=True
-    )
+    prefix = None if bare else family.prefix
+    peer.load_state_dict(_weights(weights, transformer.encoder_embed_dim, prefix), assign=True)
     peer.save_pretrained(folder)
     processor = library.Wav2Vec2FeatureExtractor(
         do_normalize=backbone.common.do_normalize,
@@ -64,12 +66,33 @@ def write_transformers(model: Exportable, folder: Path) -> Runner:
     return _reload(library, folder, model.vocabulary)
 
 
-def _config(model: ModelSettings, vocabulary: Vocabulary | None) -> dict[str, Any]:
+def _family(
+    objective: str, convolutions: ConvFrontendConfig, transformer: TransformerConfig
+) -> hf_names.Family:
+    """The architecture decides, as a recogniser does not know how it was pretrained."""
+    bias, lacking = transformer.position_bias, None
+    if bias == "alibi":
+        lacking = "--position-bias alibi"
+    elif transformer.conv_pos_stack and bias == "gated":
+        lacking = "both --conv-pos-stack and --position-bias gated"
+    elif transformer.conv_pos_stack and transformer.layer_norm_first:
+        lacking = "both --conv-pos-stack and --layer-norm-first 1"
+    elif transformer.conv_pos_stack and convolutions.extractor_mode == "default":
+        lacking = "both --conv-pos-stack and --extractor-mode default"
+    if lacking:
+        raise UserError(f"transformers has no model with {lacking}. Use --format onnx.")
+    plain = "hubert" if objective in ("hubert", "wavlm") else "wav2vec2"
+    return hf_names.FAMILIES[
+        "data2vec-audio" if transformer.conv_pos_stack else "wavlm" if bias == "gated" else plain
+    ]
+
+
+def _config(model: ModelSettings, family: hf_names.Family, vocabulary: Vocabulary | None) -> dict[str, Any]:
     """config.json: our stored form, under their names."""
     settings = model.to_values()
     settings["latent_dim"] = settings.get("latent_dim") or settings.get("final_dim")
     config = {
-        theirs: settings[ours] for theirs, ours in hf_names.SETTINGS.items() if settings.get(ours) is not None
+        theirs: settings[ours] for theirs, ours in family.settings.items() if settings.get(ours) is not None
     }
     config["conv_dim"], config["conv_kernel"], config["conv_stride"] = zip(
         *settings["conv_feature_layers"], strict=True
@@ -82,7 +105,8 @@ def _config(model: ModelSettings, vocabulary: Vocabulary | None) -> dict[str, An
     return config | {"layerdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
 
 
-def _weights(ours: Weights, width: int, bare: bool) -> Weights:
+def _weights(ours: Weights, width: int, prefix: str | None) -> Weights:
+    """Without a `prefix` for the backbone, the heads are left out."""
     if "backbone.projection.weight" not in ours:  # transformers projects even between equal widths.
         ours |= {
             "backbone.projection.weight": torch.eye(width),
@@ -91,8 +115,8 @@ def _weights(ours: Weights, width: int, bare: bool) -> Weights:
     if "quantiser.codebook" in ours:
         ours["quantiser.codebook"] = ours["quantiser.codebook"].flatten(0, 1)[None]
     theirs = to_their_names(ours, hf_names.BACKBONE)
-    if not bare:
-        theirs = {f"wav2vec2.{name}": w for name, w in theirs.items()} | to_their_names(ours, hf_names.HEADS)
+    if prefix:
+        theirs = {f"{prefix}.{name}": w for name, w in theirs.items()} | to_their_names(ours, hf_names.HEADS)
     return {name: weight.clone() for name, weight in theirs.items()}  # safetensors refuses shared memory.
 
 

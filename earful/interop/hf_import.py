@@ -1,4 +1,4 @@
-"""transformers' wav2vec2 and HuBERT models, from a folder or the hub. The library itself is not needed."""
+"""transformers' speech encoders, from a folder or the hub. The library itself is not needed."""
 
 from pathlib import Path
 from typing import Any
@@ -65,8 +65,10 @@ def download(name: str) -> Path:
 
 def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
     config = _read_config(folder)
-    kind, notes = config["model_type"], list[str]()
-    weights = {name.removeprefix(f"{kind}."): weight for name, weight in _read_weights(folder).items()}
+    family, notes = hf_names.FAMILIES[config["model_type"]], list[str]()
+    weights = {
+        name.removeprefix(f"{family.prefix}."): weight for name, weight in _read_weights(folder).items()
+    }
     audio = _read_json(folder / "processor_config.json").get("feature_extractor") or _read_json(
         folder / "preprocessor_config.json"
     )
@@ -75,16 +77,15 @@ def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
         notes.append("It has no preprocessor_config.json, so it is taken to read audio without normalising.")
     columns = zip(_CONV_KEYS, zip(*standard_layout(512), strict=True), strict=True)
     settings: Values = {
-        ours: config[theirs] for theirs, ours in hf_names.SETTINGS.items() if theirs in config
-    }
-    settings |= {
-        "objective": kind,
+        "objective": family.objective,
         "num_classes": 2,  # transformers has no HuBERT head.
         "conv_feature_layers": tuple(zip(*(config.get(key, usual) for key, usual in columns), strict=True)),
         "extractor_mode": hf_names.EXTRACTOR_MODES[config.get("feat_extract_norm", "group")],
         "do_normalize": bool(audio) and audio.get("do_normalize", True),
         "normalize_eps": hf_names.NORMALISATION_EPS,
         "always_project": True,
+        **family.implied,
+        **{ours: config[theirs] for theirs, ours in family.settings.items() if theirs in config},
     }
     vocabulary = None
     if "lm_head.weight" in weights and not backbone_only:
@@ -103,8 +104,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     config = _read_json(folder / "config.json")
-    if (kind := config.get("model_type")) not in ("wav2vec2", "hubert"):
-        raise UserError(f"it is a {kind} model, and Earful supports only wav2vec2 and hubert.")
+    if (kind := config.get("model_type")) not in hf_names.FAMILIES:
+        raise UserError(f"it is a {kind} model, and Earful supports only {', '.join(hf_names.FAMILIES)}.")
     require(config, _SUPPORTED)
     return config
 

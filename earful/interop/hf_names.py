@@ -1,5 +1,8 @@
 """transformers' names for our weights and settings. Import and export both read these tables."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from earful.interop.foreign import MASK_VECTOR, Names
 
 _LAYER, _POSITION = "backbone.encoder.layers.*.", "backbone.encoder.position"
@@ -13,7 +16,11 @@ BACKBONE: Names = [
     ("encoder.pos_conv_embed.conv.parametrizations.weight.original1", _POSITION + ".direction"),
     ("encoder.pos_conv_embed.conv.weight_g", _POSITION + ".magnitude"),
     ("encoder.pos_conv_embed.conv.weight_v", _POSITION + ".direction"),
+    ("encoder.pos_conv_embed.layers.*.conv", _POSITION + ".convs.*"),
     ("encoder.pos_conv_embed.conv", _POSITION),
+    ("encoder.layers.0.attention.rel_attn_embed.weight", "backbone.encoder.bias.table"),
+    ("encoder.layers.*.attention.gru_rel_pos_linear", _LAYER + "gate.linear"),
+    ("encoder.layers.*.attention.gru_rel_pos_const", _LAYER + "gate.scale"),
     ("encoder.layer_norm", "backbone.encoder.norm"),
     ("encoder.layers.*.attention.out_proj", _LAYER + "attention_out"),
     *((f"encoder.layers.*.attention.{part}_proj", f"{_LAYER}{part}_proj") for part in "qkv"),
@@ -47,6 +54,36 @@ SETTINGS = {
     "num_codevectors_per_group": "latent_vars",
     "codevector_dim": "latent_dim",
     "proj_codevector_dim": "final_dim",
+}
+
+
+class Family(NamedTuple):
+    name: str  # Its classes begin with it.
+    prefix: str  # Of the backbone's weights, beside a head.
+    objective: str
+    settings: Mapping[str, str] = SETTINGS
+    implied: Mapping[str, object] = {}  # Our settings that it has no key for, or another default.
+
+
+# By model_type. Earful lacks data2vec 1.0's loss, and its successor stands in.
+FAMILIES = {
+    "wav2vec2": Family("Wav2Vec2", "wav2vec2", "wav2vec2"),
+    "hubert": Family("Hubert", "hubert", "hubert"),
+    "wavlm": Family(
+        "WavLM",
+        "wavlm",
+        "wavlm",
+        SETTINGS | {"num_buckets": "bias_buckets", "max_bucket_distance": "bias_distance"},
+        {"position_bias": "gated"},
+    ),
+    "data2vec-audio": Family(
+        "Data2VecAudio",
+        "data2vec_audio",
+        "data2vec2",
+        {theirs: ours for theirs, ours in SETTINGS.items() if ours != "layer_norm_first"}
+        | {"num_conv_pos_embeddings": "conv_pos_stack", "conv_pos_kernel_size": "conv_pos"},
+        {"extractor_mode": "layer_norm", "conv_pos_stack": 5, "conv_pos": 19},
+    ),
 }
 EXTRACTOR_MODES = {"group": "default", "layer": "layer_norm"}
 NORMALISATION_EPS = 1e-7

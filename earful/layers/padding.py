@@ -14,6 +14,11 @@ def zero_padding(x: Tensor, padding: Tensor | None) -> Tensor:
     return x if padding is None else x.masked_fill(padding[..., None], 0)
 
 
+def gather_frames(x: Tensor, frames: Tensor) -> Tensor:
+    """(rows, all frames, width), (rows, count) -> (rows, count, width)"""
+    return x.gather(1, frames[..., None].expand(-1, -1, x.size(2)))
+
+
 def centre_over_time(x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | int]:
     """Remove each row's mean over its own frames from `x`, (batch, time, channels).
 

@@ -17,3 +17,8 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x.to(self.weight.dtype), self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+def standardise_channels(x: Tensor) -> Tensor:
+    """A LayerNorm without parameters. Its kernels add up in float32 whatever the type."""
+    return F.layer_norm(x, x.shape[-1:])

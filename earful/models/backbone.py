@@ -49,6 +49,7 @@ class Frontend(nn.Module, ABC):
 
     output_dim: int
     target_dim: int
+    reads_mask = False  # Whether its frames depend on `time_mask`.
     count_frames: Callable[[Any], Any]  # Samples -> frames, for ints and tensors. It holds no weights.
 
     @abstractmethod
@@ -81,6 +82,11 @@ class Encoder(nn.Module, ABC):
         """The output of `layer`, counted from 1, or of the whole encoder."""
         outputs = list(islice(self.each_layer(x, lengths, occasion), layer))
         return outputs[-1] if layer else self.finish(outputs)
+
+    def tap(self, x: Tensor, occasion: Occasion, count: int) -> tuple[Tensor, list[Tensor]]:
+        """The output, and what the top `count` layers offer as targets. None of those is dropped."""
+        outputs = list(self.each_layer(x, None, occasion))
+        return self.finish(outputs), outputs[len(outputs) - count :]
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,8 @@ class FbankFrontend(Frontend):
     mel frames themselves: convolved ones could be made to encode their visible neighbours.
     """
 
+    reads_mask = True
+
     def __init__(self, config: FbankFrontendConfig, encoder_dim: int) -> None:
         super().__init__()
         self.config = config

@@ -1,6 +1,8 @@
 """HuBERT (Hsu et al., 2021): predict the cluster label of each masked frame."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -9,19 +11,22 @@ from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets
 from earful.config import setting
-from earful.defaults import when
+from earful.defaults import Default, when
 from earful.errors import UserError
 from earful.layers.graph import one_graph
+from earful.layers.padding import gather_frames
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.objective import LabelledConfig
 from earful.objectives.masked_prediction import (
+    LEAST_PERPLEXITY,
+    ONE_GUESS,
     MaskedPrediction,
     MaskedPredictionConfig,
     histogram,
     perplexity,
 )
-from earful.objectives.masking import gather_frames, positions
+from earful.objectives.masking import positions
 from earful.progress import Occasion, Progress
 
 
@@ -65,7 +70,7 @@ class CosineHead(nn.Module):
 
 class Hubert(MaskedPrediction):
     needs = Needs(labels=True)
-    defaults = (
+    defaults: ClassVar[Sequence[Default]] = (
         when("zipformer", hubert_head="linear"),
         when("tiny", mask_length=5, final_dim=64),
         # Short crops put more speakers in a batch, and the unmasked loss gets the convolutions going early.
@@ -145,11 +150,11 @@ class Hubert(MaskedPrediction):
         }
 
     def collapse(self, figures: dict[str, float]) -> str | None:
-        if (spread := figures["prediction_perplexity"]) >= 1.5:
+        if (spread := figures["prediction_perplexity"]) >= LEAST_PERPLEXITY:
             return None
         cause = (
             "Nearly all frames have one label: check the audio, and run `earful label` again."
             if figures["trivial_accuracy"] > 0.9
-            else "The likely cause is a high learning rate, a short warm-up or little audio per update."
+            else ONE_GUESS
         )
         return f"The model predicts one label everywhere (prediction_perplexity {spread:.2f}). {cause}"

@@ -13,6 +13,9 @@ from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, Masker
 from earful.progress import Occasion
 
+LEAST_PERPLEXITY = 1.5
+ONE_GUESS = "The likely cause is a high learning rate, a short warm-up or little audio per update."
+
 
 @dataclass(frozen=True)
 class MaskedPredictionConfig(MaskConfig):

@@ -64,11 +64,6 @@ def positions(mask: np.ndarray) -> Tensor:
     return torch.from_numpy(np.nonzero(mask)[1].reshape(len(mask), -1).copy())
 
 
-def gather_frames(x: Tensor, frames: Tensor) -> Tensor:
-    """(rows, all frames, width), (rows, count) -> (rows, count, width)"""
-    return x.gather(1, frames[..., None].expand(-1, -1, x.size(2)))
-
-
 @dataclass(frozen=True)
 class Masker:
     config: MaskConfig

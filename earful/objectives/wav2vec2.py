@@ -13,6 +13,7 @@ from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.layers.graph import Number, one_graph
+from earful.layers.padding import gather_frames
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.objectives.masked_prediction import (
@@ -21,7 +22,6 @@ from earful.objectives.masked_prediction import (
     histogram,
     perplexity,
 )
-from earful.objectives.masking import gather_frames
 from earful.objectives.quantiser import GumbelQuantiser, Quantised
 from earful.progress import Occasion, Progress
 

@@ -1,6 +1,7 @@
 """AdamW, with the settings of wav2vec 2.0 and HuBERT."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +18,11 @@ class AdamWConfig(Settings):
     adam_betas: tuple[float, ...] = setting((0.9, 0.98), "decay of the two moments", at_least=0, below=1)
     adam_eps: float = setting(1e-6, "added to the denominator", above=0)
     weight_decay: float = setting(0.01, "decoupled weight decay", at_least=0)
+    decay_vectors: bool = setting(
+        True,
+        "also decay biases, gains and other vectors",
+        needs=("--weight-decay above 0", lambda s: s.weight_decay),
+    )
 
     def check(self) -> None:
         if len(self.adam_betas) != 2:
@@ -25,8 +31,15 @@ class AdamWConfig(Settings):
 
 def adamw(config: AdamWConfig, groups: list[dict[str, nn.Parameter]]) -> torch.optim.Optimizer:
     first, second = config.adam_betas
+    parts: list[dict[str, Any]] = []
+    for group in groups:
+        for spared, decay in ((False, config.weight_decay), (True, 0.0)):
+            if named := [
+                (n, p) for n, p in group.items() if spared == (p.dim() < 2 and not config.decay_vectors)
+            ]:
+                parts.append({"params": named, "weight_decay": decay})
     return torch.optim.AdamW(
-        [{"params": list(group.items())} for group in groups],
+        parts,
         lr=config.lr,
         betas=(first, second),
         eps=config.adam_eps,

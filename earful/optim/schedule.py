@@ -1,11 +1,15 @@
 """Learning-rate schedules: a factor on the optimiser's rate, from the run's progress alone."""
 
+import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol
 
 from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.progress import Progress
+
+_FINAL = "share of the peak rate left after the decay"
 
 
 class Schedule(Protocol):
@@ -18,14 +22,9 @@ class Schedule(Protocol):
 
 
 @dataclass(frozen=True)
-class LinearSchedule(Settings):
-    """Linear warm-up and decay"""
-
+class _WarmUp(Settings):
     warmup_updates: int = setting(32_000, "updates over which the rate rises to its peak", at_least=0)
     total_updates: int = setting(400_000, "the update at which the decay ends", at_least=1)
-    final_lr_factor: float = setting(
-        0.0, "share of the peak rate left after the decay", at_least=0, at_most=1
-    )
 
     def check(self) -> None:
         if self.warmup_updates >= self.total_updates:
@@ -40,8 +39,40 @@ class LinearSchedule(Settings):
     def factor(self, progress: Progress) -> float:
         if progress.updates < self.warmup_updates:
             return (progress.updates + 1) / self.warmup_updates
-        remaining = max(0, self.total_updates - progress.updates) / (self.total_updates - self.warmup_updates)
-        return self.final_lr_factor + (1 - self.final_lr_factor) * remaining
+        return self._decay(progress.updates)
+
+    def _decay(self, updates: int) -> float:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LinearSchedule(_WarmUp):
+    """Linear warm-up and decay"""
+
+    final_lr_factor: float = setting(0.0, _FINAL, at_least=0, at_most=1)
+
+    def _decay(self, updates: int) -> float:
+        remaining = max(0, self.total_updates - updates) / (self.total_updates - self.warmup_updates)
+        return self.final_lr_factor + (1 - self.final_lr_factor) * self._shape(remaining)
+
+    def _shape(self, remaining: float) -> float:
+        return remaining
+
+
+@dataclass(frozen=True)
+class CosineSchedule(LinearSchedule):
+    """Linear warm-up and cosine decay"""
+
+    def _shape(self, remaining: float) -> float:
+        return (1 - math.cos(math.pi * remaining)) / 2
+
+
+@dataclass(frozen=True)
+class InverseSqrtSchedule(_WarmUp):
+    """Linear warm-up, then the inverse root of the updates"""
+
+    def _decay(self, updates: int) -> float:
+        return math.sqrt(max(1, self.warmup_updates) / (updates + 1))
 
 
 @dataclass(frozen=True)
@@ -72,14 +103,22 @@ class Eden(Settings):
 
 @dataclass(frozen=True)
 class ThreeStageSchedule(Settings):
-    """Warm-up for 10% of the updates, hold for 40%, then exponential decay"""
+    """Warm-up from 1%, a hold, then exponential decay"""
 
     total_updates: int = setting(80_000, "the update at which the decay ends", at_least=1)
+    stage_shares: tuple[float, ...] = setting((0.1, 0.4), "shares of the warm-up and of the hold", at_least=0)
+    final_lr_factor: float = setting(0.05, _FINAL, at_least=0, at_most=1)
+
+    def check(self) -> None:
+        if len(self.stage_shares) != 2 or sum(self.stage_shares) >= 1:
+            raise UserError("--stage-shares takes two numbers with a sum below 1, as in 0.1,0.4.")
 
     @property
     def length(self) -> int:
         return self.total_updates
 
     def factor(self, progress: Progress) -> float:
-        done = min(1, progress.updates / self.total_updates)
-        return 0.01 + 0.99 * done / 0.1 if done < 0.1 else 0.05 ** max(0, 2 * done - 1)
+        done, warmed, held = min(1, progress.updates / self.total_updates), *accumulate(self.stage_shares)
+        if done < warmed:
+            return 0.01 + 0.99 * done / warmed
+        return self.final_lr_factor ** max(0, (done - held) / (1 - held))

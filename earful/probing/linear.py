@@ -1,7 +1,7 @@
 """Linear probes. They draw from no shared generator, so they leave a training run alone."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -104,9 +104,8 @@ def _fit_ctc(rows: list[tuple[Tensor, list[int]]], size: int) -> CtcHead:
     batches = [[rows[row] for row in np.flatnonzero(ends == number)] for number in np.unique(ends)]
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(len(batches)) for _ in range(_UPDATES // len(batches) + 1)])
-    optimizer = torch.optim.SGD(
-        [{"params": [weight], "weight_decay": _DECAY}, {"params": [bias]}], _RATE, _MOMENTUM
-    )
+    groups: list[dict[str, Any]] = [{"params": [weight], "weight_decay": _DECAY}, {"params": [bias]}]
+    optimizer = torch.optim.SGD(groups, _RATE, _MOMENTUM)
     for update, number in enumerate(order[:_UPDATES]):
         frames, tokens = zip(*batches[number], strict=True)
         targets = pad_sequence([torch.tensor(each) for each in tokens], batch_first=True).to(first.device)

@@ -22,6 +22,8 @@ _OPENING = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Earful
 _CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
     "Loss, in nats per target": (["loss"], {}),
     "Accuracy": (["accuracy"], {"percent": True}),
+    "Share of the targets' variance that is explained": (["explained_variance"], {"percent": True}),
+    "Deviation of targets and predictions": (["target_deviation", "prediction_deviation"], {}),
     "Word error rate": (["wer"], {"percent": True}),
     "Perplexity of codes or predictions": (["code_perplexity", "prediction_perplexity"], {}),
     "Gradient norm": (["grad_norm"], {"logarithmic": True}),

@@ -53,6 +53,9 @@ def _learning(run: Run) -> Findings:
         yield "good", f"The validation WER is {wer:.1%}."
     elif accuracy is None:
         yield "watch", "Nothing is logged yet."
+    elif (explained := run.latest("explained_variance")) is not None:
+        text = f"The student explains {explained:.1%} of its targets' variance."
+        yield ("good", text) if explained >= 0.1 else ("watch", f"{text} That is normal only early on.")
     elif trivial is not None:
         text = f"Accuracy is {accuracy:.1%}, where guessing gives {trivial:.1%}."
         yield (
@@ -80,6 +83,13 @@ def _collapse(run: Run) -> Findings:
             yield "bad", f"{text} Its loss then means nothing. Go back, with a lower learning rate."
         elif "codes" in run.shortfalls:
             yield "watch", run.shortfalls["codes"]
+        elif (spread := run.latest("target_deviation")) is not None:
+            yield "good", f"Its targets vary over time, with a deviation of {spread:.2f}."
+        elif (used := run.latest("code_perplexity")) and (size := run.latest("codebook_size")):
+            yield (
+                "good",
+                f"Its predictions are well spread, and it uses about {used:,.0f} of {size:,.0f} codes.",
+            )
         elif run.latest("trivial_accuracy") is not None:
             yield "good", "Its predictions or codes are well spread."
 

@@ -57,6 +57,11 @@ class World:
         dist.all_reduce(totals, group=self.control)
         return totals.tolist()
 
+    def sum_on_device(self, tensor: torch.Tensor) -> None:
+        """In place, by the way that gradients take. The host does not wait for it."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size

@@ -92,7 +92,7 @@ def _bench(job: Job, config: BenchConfig) -> None:
         if not (norm := stepper.gradient_norm()).isfinite():
             raise UserError("The gradient is not finite. Try another --precision.")
         stepper.apply(norm, rate_factor=1e-3)
-        objective.after_update(Progress(seed + 1))
+        stepper.after_update(Progress(seed + 1))
         wait_for(world.device)
         steps.append(time.perf_counter() - began - passes[-1])
 

@@ -128,6 +128,8 @@ def initialise_from(task: Task) -> None:
     objective.load_state_dict(
         own | head | {name: w for name, w in weights.items() if name.startswith("backbone.")}
     )
+    if misfit:
+        objective.adopt_backbone()
     logger.info(
         "Starting from the weights of %s.%s", path, f" The head is reset, as {misfit}." if misfit else ""
     )

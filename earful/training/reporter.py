@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 _HEADLINES = (
     "loss",
     "accuracy",
+    "explained_variance",
     "best_layer",
     "wer",
     "cer",

@@ -42,8 +42,9 @@ class RunState:
 
     def checkpoint_bytes(self) -> int:
         """About: the weights, the optimiser's two moments, and the average."""
-        weights = self.stepper.objective.state_dict().values()
-        return (3 + bool(self.average.period)) * sum(weight.nbytes for weight in weights)
+        weights, trained = self.stepper.objective.state_dict().values(), self.stepper.parameters.values()
+        moments = 2 * sum(parameter.nbytes for parameter in trained)
+        return moments + (1 + bool(self.average.period)) * sum(weight.nbytes for weight in weights)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         stepper = self.stepper

@@ -1,8 +1,8 @@
 """One update: accumulate gradients over micro-batches and ranks, then clip and apply them."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,6 +22,7 @@ from earful.training.compiling.graphs import Graphs
 from earful.training.loss_scale import LossScale
 
 OptimizerFactory = Callable[[list[dict[str, nn.Parameter]]], torch.optim.Optimizer]
+Sums = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,11 @@ class _TensorOutput(nn.Module):
         super().__init__()
         self.objective = objective
 
-    def forward(self, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics]:
+    def forward(self, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics, Sums]:
         loss: Loss = self.objective(batch, occasion)
         statistics = {"loss": (loss.total, batch.targets.count), **loss.statistics}
-        return loss.total, {name: (total.detach(), count) for name, (total, count) in statistics.items()}
+        detached = {name: (total.detach(), count) for name, (total, count) in statistics.items()}
+        return loss.total, detached, loss.sums
 
 
 class Stepper:
@@ -96,11 +98,13 @@ class Stepper:
         self._grad_factors = factors_by_name("--grad-mult", config.grad_mult, self.parameters)
 
         groups: dict[float, dict[str, nn.Parameter]] = {}
-        for name, factor in factors_by_name("--lr-mult", config.lr_mult, self.parameters).items():
+        rate_factors = factors_by_name("--lr-mult", config.lr_mult, self.parameters)
+        for name, factor in rate_factors.items():
             groups.setdefault(factor, {})[name] = self.parameters[name]
         self.optimizer = optimizer(list(groups.values()))
         self.base_rate: float = self.optimizer.defaults["lr"]
-        self._rate_factors = list(groups)
+        self._rate_factors = [rate_factors[group["param_names"][0]] for group in self.optimizer.param_groups]
+        self._sums: Sums = {}  # Over this rank's part of the latest update.
 
         self._local = _TensorOutput(objective)
         self.graphs = Graphs(objective) if config.compile is True else None
@@ -111,7 +115,7 @@ class Stepper:
         """Made for the first update, as DDP would take the gradients of earlier trials for that update's."""
         if self.world.control is None:
             return self._local
-        # LayerDrop leaves each rank other parameters unused. The buffers are constants.
+        # LayerDrop leaves each rank other parameters unused. No pass changes a buffer.
         return DistributedDataParallel(
             self._local, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
         )
@@ -134,10 +138,18 @@ class Stepper:
         # The update's one wait for the device. Gradients are equal on all ranks, and so is the verdict.
         outcome = Outcome(statistics, norm.item(), bool(self.loss_scale and not self.loss_scale.exhausted))
         if outcome.applied:
-            self.apply(norm, rate_factor)
+            with _unchanged(self.objective.retired(progress)):
+                self.apply(norm, rate_factor)
         if self.loss_scale:
             self.loss_scale.record(outcome.applied)
         return outcome
+
+    @torch.no_grad()
+    def after_update(self, progress: Progress) -> None:
+        """Every rank must call it after an applied update, which `progress` counts."""
+        for total in self._sums.values():
+            self.world.sum_on_device(total)
+        self.objective.after_update(progress, self._sums)
 
     def accumulate(
         self,
@@ -158,7 +170,7 @@ class Stepper:
         if not self.objective.training:  # A walk over a Zipformer's modules takes milliseconds.
             self.objective.train()
         self.clear_gradients()
-        statistics = []
+        statistics, self._sums = [], {}
         for number, batch in enumerate(batches, 1):
             occasion = Occasion(progress, weight if batch.targets.count else 0.0, costliest)
             held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
@@ -166,10 +178,13 @@ class Stepper:
                 model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
                 self.graphs.in_use() if self.graphs and not alone else nullcontext(),
             ):
-                total, batch_statistics = self._forward(model, batch, occasion)
+                total, batch_statistics, sums = self._forward(model, batch, occasion)
                 (total * occasion.loss_weight).backward()
             if batch.targets.count:
                 statistics.append(batch_statistics)
+            for name, part in sums.items():
+                counted = part if batch.targets.count else torch.zeros_like(part)
+                self._sums[name] = self._sums[name] + counted if name in self._sums else counted
         return statistics
 
     def clear_gradients(self) -> None:
@@ -201,7 +216,7 @@ class Stepper:
         self.objective.eval()
         return self._forward(self._local, batch, Occasion(progress))[1]
 
-    def _forward(self, model: nn.Module, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics]:
+    def _forward(self, model: nn.Module, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics, Sums]:
         device = self.world.device
         seed_generators(batch.seed, device)
         with nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype):
@@ -209,3 +224,13 @@ class Stepper:
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+
+@contextmanager
+def _unchanged(parameters: list[Tensor]) -> Iterator[None]:
+    """It works with any optimiser, also with one that steps all its parameters at once."""
+    weights = [parameter.detach() for parameter in parameters]
+    before = list(torch._foreach_mul(weights, 1)) if weights else []
+    yield
+    if weights:
+        torch._foreach_copy_(weights, before)

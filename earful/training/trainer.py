@@ -172,7 +172,7 @@ class Trainer:
         self.state.progress = replace(
             after, updates=after.updates + 1, audio_seconds=after.audio_seconds + seconds
         )
-        self.stepper.objective.after_update(self.state.progress)
+        self.stepper.after_update(self.state.progress)
         self._tally.add(outcome.statistics)
         self._latest_update = {"lr": self.stepper.base_rate * rate_factor, "grad_norm": outcome.gradient_norm}
         self.state.average.sample(self.stepper.objective, self.state.progress.updates)

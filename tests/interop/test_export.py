@@ -33,6 +33,50 @@ def test_automodel_loads_an_export_and_it_comes_back(cli, save, tmp_path, change
         torch.testing.assert_close(open_model(tmp_path / "hf")["model"], stored(save(**changes))["model"])
 
 
+FAMILIES = {
+    "WavLM": {"objective": "wavlm", "bias_buckets": 16, "bias_distance": 40},
+    "WavLM, pre-norm": {"objective": "wavlm", **PRE_NORM},
+    "Data2VecAudio": {
+        "objective": "dinosr",
+        "conv_pos_stack": 3,
+        "conv_pos": 6,
+        "extractor_mode": "layer_norm",
+    },
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("head", [{}, {"objective": "recognition", "vocabulary": LETTERS}], ids=["", "CTC"])
+def test_wavlm_and_data2vec_go_out_and_come_in(cli, save, tmp_path, family, head):
+    from transformers import AutoModel
+
+    bias = {"position_bias": "gated"} if "WavLM" in family else {}
+    cli("export", source := save(**FAMILIES[family] | bias | head), tmp_path / "hf")
+    peer, audio = AutoModel.from_pretrained(tmp_path / "hf"), AUDIO.repeat(1, 14)  # Past the farthest bucket.
+    assert type(peer).__name__ == f"{family.partition(',')[0]}Model"
+    expected = peer(audio[:1]).last_hidden_state[0], peer(audio[1:, :9000]).last_hidden_state[0]
+    peer.save_pretrained(tmp_path / "theirs")
+    for model in (source, tmp_path / "hf", tmp_path / "theirs"):
+        padded, frames = earful.load(model)(audio, [audio.size(1), 9000])
+        for row in (0, 1):
+            torch.testing.assert_close(padded[row, : frames[row]], expected[row], atol=1e-4, rtol=0)
+
+
+def test_what_transformers_lacks_is_named(cli, save, tmp_path):
+    assert (
+        "--position-bias alibi" in cli("export", save(objective="data2vec2"), tmp_path / "hf", fails=True).err
+    )
+    model = save(**FAMILIES["Data2VecAudio"], layer_norm_first=True)
+    assert "--layer-norm-first 1" in cli("export", model, tmp_path / "hf", fails=True).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["wavlm", "data2vec2"])
+def test_onnx_has_the_position_biases(cli, save, tmp_path, objective):
+    model = save(objective=objective, encoder_layers=1, conv_feature_layers=((8, 10, 5), (8, 79, 64)))
+    assert "it is off by" in cli("export", model, tmp_path / "model.onnx").out
+
+
 @pytest.mark.parametrize("bpe", [False, True])
 def test_the_pipeline_gives_our_words(cli, save, corpus, tmp_path, bpe):
     from transformers import pipeline

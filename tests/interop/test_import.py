@@ -126,7 +126,7 @@ def test_an_unknown_head_is_dropped_only_on_request(cli, peer, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("WavLMModel", {}, "a wavlm model"),
+        ("UniSpeechModel", {}, "a unispeech model"),
         ("Wav2Vec2Model", {"add_adapter": True}, "add_adapter"),
         ("Wav2Vec2Model", {"hidden_act": "relu"}, "hidden_act = relu"),
         ("HubertModel", {"feat_proj_layer_norm": False}, "feat_proj_layer_norm"),

@@ -8,6 +8,7 @@ import torch
 from kit import (
     OBJECTIVES,
     START,
+    SUCCESSORS,
     assert_near,
     assert_same_weights,
     gradients,
@@ -17,11 +18,17 @@ from kit import (
 )
 
 import earful
+from earful.progress import Progress
 
 BACKBONES = [
     {"frontend": f, "encoder": e} for f, e in product(["conv", "fbank"], ["transformer", "zipformer"])
 ]
 MODELS = [backbone | {"objective": objective} for backbone, objective in product(BACKBONES, OBJECTIVES)]
+LATER = [backbone | {"objective": objective} for backbone, objective in product(BACKBONES, SUCCESSORS)]
+BIASED = [
+    {"position_bias": "gated", "layer_norm_first": True},
+    {"position_bias": "alibi", "conv_pos_stack": 2},
+]
 PRE_NORM = {"extractor_mode": "layer_norm", "layer_norm_first": True, "do_normalize": True}
 
 
@@ -46,7 +53,7 @@ def test_trains_resumes_exactly_and_loads(train, exp, tmp_path, model):
     assert features.isfinite().all() and features.size(1) == frames.item() == 49
 
 
-@each([*BACKBONES, PRE_NORM])
+@each([*BACKBONES, PRE_NORM, *BIASED])
 def test_output_is_independent_of_padding_and_batch_mates(model):
     backbone = make_objective(**model).backbone.eval()
     lengths = torch.tensor([9000, 400, 5321, 5520, 6100, 0])
@@ -61,7 +68,7 @@ def test_output_is_independent_of_padding_and_batch_mates(model):
     assert not features[5].any()
 
 
-@each([*MODELS, PRE_NORM])
+@each([*MODELS, *LATER, PRE_NORM])
 def test_a_step_runs_on_the_meta_device(model):
     """There, a stray CPU tensor and any read by the host both raise."""
     random = dict.fromkeys(["dropout", "attention_dropout", "dropout_input", "encoder_layerdrop"], 0.2)
@@ -70,6 +77,7 @@ def test_a_step_runs_on_the_meta_device(model):
     (statistics,) = stepper.accumulate([make_batch(stepper.objective)], 100, START, costliest=True)
     for _ in range(12 if model.get("encoder") == "zipformer" else 1):  # Far enough for ScaledAdam to clip.
         stepper.apply(stepper.gradient_norm(), 1)
+    stepper.after_update(Progress(1))
     assert all(total.is_meta for total, _ in statistics.values())
     assert len(stepper.optimizer.state) == len(stepper.parameters)
 
@@ -105,3 +113,21 @@ def test_the_zipformer_in_half_precision(model, precision):
         batch = make_batch(stepper.objective, samples=8000)
         norms.append(stepper.update([batch], batch.targets.count, START, 1).gradient_norm)
     assert norms[1] == pytest.approx(norms[0], rel=0.15)
+
+
+@each(LATER)
+def test_a_later_objective_trains_resumes_exactly_and_fine_tunes(train, finetune, exp, tmp_path, model):
+    flags = {
+        "max_duration": 5,
+        "max_keep_size": 48_000,
+        "max_sample_size": 16_080,
+        "average_period": 2,
+        **model,
+    }
+    train(tmp_path / "whole", max_updates=4, **flags)
+    for updates in (2, 4):
+        train(max_updates=updates, **flags)
+    assert_same_weights(exp / "last.pt", tmp_path / "whole/last.pt")
+    finetune(tmp_path / "tuned", pretrained_dir=exp, max_updates=1, max_keep_size=48_000, lr=1e-9)
+    audio = torch.randn(1, 8000)
+    assert_near(*(earful.load(folder)(audio)[0] for folder in (tmp_path / "tuned", exp)))

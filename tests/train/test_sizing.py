@@ -17,10 +17,10 @@ def gpu(monkeypatch):
     def install(seconds):
         forward = TransformerLayer.forward
 
-        def limited(self, x, padding):
+        def limited(self, x, *others):
             if x.requires_grad and x.size(0) * x.size(1) > 50 * seconds:
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-            return forward(self, x, padding)
+            return forward(self, x, *others)
 
         monkeypatch.setattr(TransformerLayer, "forward", limited)
         monkeypatch.setattr("earful.train.resolution.uses_gpu", lambda device: True)

@@ -34,6 +34,15 @@ SHORT = {"max_keep_size": 48_000, "conv_feature_layers": ((8, 10, 5), (8, 79, 64
 MODELS = {
     "zipformer": {"encoder": "zipformer", "frontend": "fbank", **ONE_STACK, "checkpoint_activations": True},
     "transformer": {"objective": "wav2vec2", "conv_abs_limit": 0.5, "latent_temp": (2.0, 0.5, 0.9)},
+    **{
+        name: {"objective": name, "conv_feature_layers": SHORT["conv_feature_layers"], **own}
+        for name, own in {
+            "wavlm": {},
+            "bestrq": {},
+            "data2vec2": {},
+            "dinosr": {"dinosr_heads": "per-layer"},
+        }.items()
+    },
 }
 
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from kit import assert_same_weights, finetune_flags, metrics, pretrain_flags, stored
+from kit import assert_near, assert_same_weights, finetune_flags, metrics, pretrain_flags, stored
 from processes import finish, start
 
 from earful.disk.json_lines import read_lines
@@ -28,6 +28,12 @@ MODELS = {
     "wav2vec2": {"objective": "wav2vec2", **RANDOM_TRANSFORMER},
     "zipformer": {"encoder": "zipformer", "frontend": "fbank"},
 }
+LATER = {
+    "wavlm": {"mix_prob": 0.5},
+    "bestrq": {},
+    "data2vec2": {"teacher_decay": (0.8, 0.9), "decoder_dropout": 0.1},
+    "dinosr": {"teacher_decay": (0.8, 0.9), "settle_after": 15},
+}
 
 
 one_model = pytest.mark.parametrize("model", ["hubert"])  # For what no objective has a part in.
@@ -41,7 +47,13 @@ def command(corpus, model):
         return lambda exp, **changes: finetune_flags(
             corpus, exp, **RANDOM_TRANSFORMER | FLAGS | own | changes
         )
-    return lambda exp, **changes: pretrain_flags(corpus, exp, **MODELS[model] | FLAGS | changes)
+    own = MODELS.get(model) or {
+        "objective": model,
+        **RANDOM_TRANSFORMER,
+        **LATER[model],
+        "max_sample_size": 32_080,
+    }
+    return lambda exp, **changes: pretrain_flags(corpus, exp, **FLAGS | own | changes)
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +106,19 @@ def wait_for_update(exp, update, process):
 def test_two_ranks_give_the_result_of_one(uninterrupted):
     assert gradient_error(uninterrupted(2), uninterrupted(1)) < 1e-5
     assert_same_losses(uninterrupted(2), uninterrupted(1))
+
+
+@pytest.mark.parametrize("model", LATER)
+def test_two_ranks_that_are_killed_equal_one_that_is_not(cli, command, exp, tmp_path):
+    cli(*command(tmp_path / "one", accum_grad=4, max_duration=9))
+    assert stored(tmp_path / "one/last.pt")["plan_length"] % 4 == 1, "an epoch's end should leave a rank idle"
+    flags = command(exp, world_size=2, accum_grad=2, max_duration=9, save_every_n=3)
+    finish(start(flags, PLANT="killed_while_saving 4 writing"), -signal.SIGKILL)
+    assert "Resuming from" in finish(start(flags))
+    assert_same_losses(exp, tmp_path / "one")
+    for name, weight in stored(tmp_path / "one/last.pt")["model"].items():
+        if not name.endswith("qkv.bias"):  # Adam magnifies the rounding noise that is a key bias's gradient.
+            assert_near(stored(exp / "last.pt")["model"][name], weight, name, relative=1e-3)
 
 
 @one_model

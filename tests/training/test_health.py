@@ -51,10 +51,10 @@ def test_a_parameter_that_never_gets_a_gradient_is_named(train, monkeypatch):
 def test_the_sanity_check_runs_out_of_memory_before_the_first_update(train, exp, monkeypatch):
     forward = TransformerLayer.forward
 
-    def small_device(self, x, padding):
+    def small_device(self, x, *others):
         if x.size(1) > 900:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return forward(self, x, padding)
+        return forward(self, x, *others)
 
     monkeypatch.setattr(TransformerLayer, "forward", small_device)
     flags = {"sanity_check": True, "max_sample_size": 400_000, "max_updates": 1}

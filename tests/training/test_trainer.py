@@ -204,7 +204,7 @@ def test_an_objective_is_told_of_each_applied_update_once(train, monkeypatch):
         loss = forward(self, batch, occasion)
         return replace(loss, total=loss.total * torch.nan) if occasion.progress.attempts == 2 else loss
 
-    def note(self, progress):
+    def note(self, progress, sums):
         told.append((progress.updates, progress.skipped, self.head.embeddings.sum().item()))
 
     monkeypatch.setattr(Hubert, "forward", third_is_not_finite)

@@ -7,13 +7,26 @@ from torch import Tensor
 from earful.layers.dropout import dropout
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, dropout_p: float) -> Tensor:
-    """All of shape (batch, heads, frames, size); `padding` is (batch, frames), true where padded."""
-    if query.device.type != "cpu" or dropout_p == 0:
-        visible = None if padding is None else ~padding[:, None, None, :]
-        return F.scaled_dot_product_attention(query, key, value, attn_mask=visible, dropout_p=dropout_p)
-    # The CPU's fused kernel has no dropout, and torch's fallback works in float32 throughout.
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, bias: Tensor | None, dropout_p: float
+) -> Tensor:
+    """All of shape (batch, heads, frames, size). `padding` is (batch, frames), and true where padded.
+
+    `bias` is added to the scores, which are (batch, heads, frames, frames).
+    """
+    hidden = None if padding is None else padding[:, None, None, :]
+    bias = None if bias is None else bias.to(query.dtype)
+    lowest = torch.finfo(query.dtype).min
+    # The CPU's fused kernel has no dropout and no gradient for a bias, and torch's fallback is in float32.
+    if query.device.type != "cpu" or not (dropout_p or (bias is not None and bias.requires_grad)):
+        if bias is None:
+            mask = None if hidden is None else ~hidden
+        else:
+            mask = bias if hidden is None else torch.where(hidden, lowest, bias)
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout_p)
     scores = (query * query.size(-1) ** -0.5) @ key.transpose(-1, -2)
-    if padding is not None:
-        scores = scores.masked_fill(padding[:, None, None, :], torch.finfo(scores.dtype).min)
+    if bias is not None:
+        scores = scores + bias
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, lowest)
     return dropout(scores.softmax(-1), dropout_p, training=True) @ value

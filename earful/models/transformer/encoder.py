@@ -1,6 +1,5 @@
-"""The Transformer encoder of wav2vec 2.0 and HuBERT."""
+"""The Transformer encoder of wav2vec 2.0, HuBERT and their successors."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,15 +10,25 @@ from torch.utils.checkpoint import checkpoint
 
 from earful.config import Settings, flag, probability, setting
 from earful.errors import UserError
-from earful.layers.convolution import convolve_groups
 from earful.layers.dropout import chance, dropout
 from earful.layers.graph import one_graph
-from earful.layers.padding import padding_mask, zero_padding
+from earful.layers.padding import gather_frames, padding_mask
 from earful.layers.precision import LayerNorm
 from earful.models.backbone import Encoder
 from earful.models.transformer.attention import attend
 from earful.models.transformer.linear import Linear
+from earful.models.transformer.position import (
+    Alibi,
+    Bias,
+    BucketBias,
+    ConvPosition,
+    Distances,
+    Gate,
+    StackedPosition,
+)
 from earful.progress import Occasion
+
+_GATED = ("--position-bias gated", lambda settings: settings.position_bias == "gated")
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,24 @@ class TransformerConfig(Settings):
     layer_norm_first: bool = setting(False, "pre-norm layers in place of post-norm", architecture=True)
     conv_pos: int = setting(128, "kernel of the position convolution", at_least=1, architecture=True)
     conv_pos_groups: int = setting(16, "groups of the position convolution", at_least=1, architecture=True)
+    conv_pos_stack: int = setting(
+        0,
+        "position convolutions in a row, as in data2vec; 0: one with weight norm",
+        at_least=0,
+        architecture=True,
+    )
+    position_bias: str = setting(
+        "none",
+        "added to the attention's scores; gated: WavLM's; alibi: data2vec 2.0's",
+        choices=("none", "gated", "alibi"),
+        architecture=True,
+    )
+    bias_buckets: int = setting(
+        320, "offsets that the gated bias tells apart", at_least=4, architecture=True, needs=_GATED
+    )
+    bias_distance: int = setting(
+        800, "frames beyond which it tells none apart", at_least=2, architecture=True, needs=_GATED
+    )
     dropout: float = probability(0.1, "dropout on each residual branch")
     attention_dropout: float = probability(0.1, "dropout on attention weights")
     activation_dropout: float = probability(0.0, "dropout inside the feed-forward block")
@@ -46,6 +73,8 @@ class TransformerConfig(Settings):
                     f"--encoder-embed-dim {self.encoder_embed_dim} must be a multiple of "
                     f"{flag(name)} {getattr(self, name)}."
                 )
+        if self.bias_distance <= self.bias_buckets // 4:
+            raise UserError("--bias-distance must be above a quarter of --bias-buckets.")
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -53,24 +82,6 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     nn.init.normal_(linear.weight, std=0.02)
     nn.init.zeros_(linear.bias)
     return linear
-
-
-class ConvPosition(nn.Module):
-    """x + GELU(conv(x)), with weight norm along the kernel axis."""
-
-    def __init__(self, width: int, kernel: int, groups: int) -> None:
-        super().__init__()
-        self.groups = groups
-        direction = torch.randn(width, width // groups, kernel) * math.sqrt(4 / (kernel * width))
-        self.direction = nn.Parameter(direction)
-        self.magnitude = nn.Parameter(direction.square().sum((0, 1), keepdim=True).sqrt())
-        self.bias = nn.Parameter(torch.zeros(width))
-
-    @one_graph()
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.direction * (self.magnitude * self.direction.square().sum((0, 1), keepdim=True).rsqrt())
-        position = convolve_groups(x, weight, self.bias, padding=weight.size(2) // 2, groups=self.groups)
-        return x + F.gelu(position[:, : x.size(1)])  # An even kernel gives one frame too many.
 
 
 class TransformerLayer(nn.Module):
@@ -84,51 +95,91 @@ class TransformerLayer(nn.Module):
         self.expand = _linear(width, config.encoder_ffn_embed_dim)
         self.contract = _linear(config.encoder_ffn_embed_dim, width)
         self.feed_forward_norm = LayerNorm(width)
+        self.gate = Gate(width, config.encoder_attention_heads) if config.position_bias == "gated" else None
 
     @one_graph(draws=True)
-    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
-        if self.config.layer_norm_first:
-            x = x + self._attention(self.attention_norm(x), padding)
-            return x + self._feed_forward(self.feed_forward_norm(x))
-        x = self.attention_norm(x + self._attention(x, padding))
-        return self.feed_forward_norm(x + self._feed_forward(x))
+    def forward(
+        self, x: Tensor, padding: Tensor | None, bias: Bias, tapped: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output and, if `tapped`, that of the feed-forward block."""
+        pre_norm = self.config.layer_norm_first
+        if pre_norm:
+            x = x + self._attention(self.attention_norm(x), padding, bias)
+        else:
+            x = self.attention_norm(x + self._attention(x, padding, bias))
+        branch = self._feed_forward(self.feed_forward_norm(x) if pre_norm else x)
+        x = x + dropout(branch, self.config.dropout, self.training)
+        return x if pre_norm else self.feed_forward_norm(x), branch if tapped else None
 
-    def _attention(self, x: Tensor, padding: Tensor | None) -> Tensor:
-        projected = self.qkv(x).unflatten(-1, (3, self.config.encoder_attention_heads, -1))
+    def _attention(self, x: Tensor, padding: Tensor | None, bias: Bias) -> Tensor:
+        config = self.config
+        projected = self.qkv(x).unflatten(-1, (3, config.encoder_attention_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
-        mixed = attend(query, key, value, padding, self.config.attention_dropout if self.training else 0)
-        return dropout(
-            self.attention_out(mixed.transpose(1, 2).flatten(2)), self.config.dropout, self.training
-        )
+        scores = self.gate(x, bias) if self.gate else bias.scores() if isinstance(bias, Distances) else None
+        mixed = attend(query, key, value, padding, scores, config.attention_dropout if self.training else 0)
+        return dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), config.dropout, self.training)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden = dropout(F.gelu(self.expand(x)), self.config.activation_dropout, self.training)
-        return dropout(self.contract(hidden), self.config.dropout, self.training)
+        return self.contract(dropout(F.gelu(self.expand(x)), self.config.activation_dropout, self.training))
 
 
 class Transformer(Encoder):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.input_dim = self.output_dim = config.encoder_embed_dim
-        self.layer_dims = (config.encoder_embed_dim,) * config.encoder_layers
-        self.position = ConvPosition(config.encoder_embed_dim, config.conv_pos, config.conv_pos_groups)
-        self.norm = LayerNorm(config.encoder_embed_dim)
+        self.input_dim = self.output_dim = width = config.encoder_embed_dim
+        self.layer_dims = (width,) * config.encoder_layers
+        shape = width, config.conv_pos, config.conv_pos_groups
+        self.position = (
+            StackedPosition(*shape, config.conv_pos_stack) if config.conv_pos_stack else ConvPosition(*shape)
+        )
+        self.norm = LayerNorm(width)
         self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.encoder_layers))
+        self.bias: nn.Module | None = None
+        if config.position_bias == "alibi":
+            self.bias = Alibi(config.encoder_attention_heads)
+        elif config.position_bias == "gated":
+            self.bias = BucketBias(config.encoder_attention_heads, config.bias_buckets, config.bias_distance)
 
     def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
-        config = self.config
-        padding = padding_mask(lengths, x.size(1))
-        x = self.position(zero_padding(x, padding))
+        return (output for output, _ in self._run(x, padding_mask(lengths, x.size(1)), occasion))
+
+    def finish(self, outputs: list[Tensor]) -> Tensor:
+        return self.norm(outputs[-1]) if self.config.layer_norm_first else outputs[-1]
+
+    def tap(self, x: Tensor, occasion: Occasion, count: int) -> tuple[Tensor, list[Tensor]]:
+        """A layer shows its feed-forward block's output, before the residual."""
+        taps = []
+        for output, branch in self._run(x, None, occasion, taps=count):  # noqa: B007
+            taps += [] if branch is None else [branch]
+        return self.finish([output]), taps
+
+    def at_frames(self, x: Tensor, frames: Tensor, occasion: Occasion) -> Tensor:
+        """The output when the layers see only `frames`, (batch, count). The convolutions see all."""
+        return self.finish([output for output, _ in self._run(x, None, occasion, frames)])
+
+    def _run(
+        self,
+        x: Tensor,
+        padding: Tensor | None,
+        occasion: Occasion,
+        frames: Tensor | None = None,
+        taps: int = 0,
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        config, bias = self.config, None
+        x = self.position(x, padding)
+        if frames is not None:
+            x = gather_frames(x, frames)
+        if self.bias:
+            bias = self.bias(torch.arange(x.size(1), device=x.device)[None] if frames is None else frames)
         if not config.layer_norm_first:
             x = self.norm(x)
         x = dropout(x, config.dropout, self.training)
         drops = self.training and occasion.costliest is None
-        for layer in self.layers:
-            if not (drops and chance(config.encoder_layerdrop)):
-                recomputed = config.checkpoint_activations and self.training
-                x = checkpoint(layer, x, padding, use_reentrant=False) if recomputed else layer(x, padding)
-            yield x
-
-    def finish(self, outputs: list[Tensor]) -> Tensor:
-        return self.norm(outputs[-1]) if self.config.layer_norm_first else outputs[-1]
+        recomputed = config.checkpoint_activations and self.training
+        for number, layer in enumerate(self.layers):
+            tapped, branch = number >= len(self.layers) - taps, None
+            if tapped or not (drops and chance(config.encoder_layerdrop)):
+                inputs = x, padding, bias, tapped
+                x, branch = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
+            yield x, branch

@@ -61,7 +61,9 @@ DEFAULTS = (
     when("base|large 10h", epoch_interval=20),
     when("base|large eden pretrained", lr_batches=100_000.0, lr_epochs=100.0, warmup_batches=0.0),
     when("base|large scratch", feature_grad_mult=1.0, freeze_finetune_updates=0, lr=3e-4, base_lr=0.045),
-    when("three-stage|linear", max_updates=None),  # These schedules have an end of their own.
+    when(
+        "three-stage|linear|cosine|inverse-sqrt", max_updates=None
+    ),  # These schedules have an end of their own.
     when("tiny|small", mask_prob=0.1, mask_length=5, total_updates=3000, base_lr=0.02, clip_norm=10.0),
     when("tiny", lr=3e-3, joiner_dim=128, mask_prob=0.0, activation_dropout=0.0, fbank_dropout=0.0),
     when("small", lr=1e-3, joiner_dim=256, max_duration=40.0),

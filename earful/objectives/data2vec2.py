@@ -1,0 +1,192 @@
+"""data2vec 2.0 (Baevski et al., 2023): regress on a teacher's layers, from masked copies of a clip."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from earful.batch import Batch, Examples, Loss, Targets
+from earful.config import probability, setting
+from earful.defaults import when
+from earful.errors import UserError
+from earful.layers.convolution import convolve_time
+from earful.layers.dropout import dropout
+from earful.layers.graph import one_graph
+from earful.layers.padding import gather_frames
+from earful.layers.precision import standardise_channels
+from earful.models.backbone import Backbone
+from earful.models.transformer.encoder import Transformer
+from earful.objectives.masking import positions
+from earful.objectives.teacher import (
+    DATA2VEC_BACKBONE,
+    LIKELY_CAUSE,
+    SelfDistillation,
+    TeacherConfig,
+    side_by_side,
+    standardised,
+)
+from earful.progress import Occasion, Progress
+
+_GAP_NOISE = 0.01
+_USUAL_GROUPS = 16
+_LEAST_DEVIATION = {"target_deviation": 0.1, "prediction_deviation": 0.01}
+
+
+@dataclass(frozen=True)
+class Data2Vec2Config(TeacherConfig):
+    """data2vec 2.0"""
+
+    num_masks: int = setting(8, "masked copies of each clip, which share the teacher's pass", at_least=1)
+    mask_prob: float = setting(0.5, "share of the frames that is masked, exactly", above=0, below=1)
+    mask_length: int = setting(5, "frames per masked span", at_least=1)
+    mask_prob_adjust: float = setting(
+        0.05, "added to --mask-prob for the number of spans, as they overlap", at_least=0
+    )
+    decoder_dim: int = setting(384, "width of the decoder", at_least=1, architecture=True)
+    decoder_layers: int = setting(4, "its convolutions", at_least=1, architecture=True)
+    decoder_kernel: int = setting(7, "their kernel", at_least=1, architecture=True)
+    decoder_groups: int | None = setting(
+        None,
+        f"their groups; none: {_USUAL_GROUPS}, or fewer if the widths demand it",
+        at_least=1,
+        architecture=True,
+    )
+    decoder_dropout: float = probability(0.1, "dropout on its input")
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Data2Vec2Config, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.config, width = config, config.decoder_dim
+        self.groups = config.decoder_groups or math.gcd(_USUAL_GROUPS, inputs, width)
+        if inputs % self.groups or width % self.groups:
+            raise UserError(f"--decoder-groups {self.groups} must divide the widths {inputs} and {width}.")
+        self.convs = nn.ModuleList(
+            nn.Conv1d(width if number else inputs, width, config.decoder_kernel, groups=self.groups)
+            for number in range(config.decoder_layers)
+        )
+        self.projection = nn.Linear(width, outputs)
+
+    @one_graph(draws=True)
+    def forward(self, x: Tensor, masked: Tensor, kept: Tensor | None, gaps: Tensor | None) -> Tensor:
+        """The predictions at `masked`. If `x` has only the frames `kept`, `gaps` stands in for the others."""
+        x = dropout(x, self.config.decoder_dropout, self.training)
+        if kept is not None and gaps is not None:
+            x = gather_frames(torch.cat([x, gaps], dim=1), torch.cat([kept, masked], dim=1).argsort(1))
+        for conv in self.convs:
+            assert isinstance(conv, nn.Conv1d)
+            y = convolve_time(x, conv.weight, conv.bias, padding=conv.weight.size(2) // 2, groups=self.groups)
+            y = F.gelu(standardise_channels(y[:, : x.size(1)]))
+            x = x + y if x.size(2) == y.size(2) else y
+        return self.projection(gather_frames(x, masked))
+
+
+class Data2Vec2(SelfDistillation):
+    defaults = (
+        *DATA2VEC_BACKBONE,
+        when("transformer", position_bias="alibi"),
+        when("tiny|small", decoder_layers=2, decoder_dropout=0.0, decoder_groups=4),
+        when("tiny", num_masks=2, decoder_dim=48, teacher_decay=(0.99, 0.999), teacher_decay_updates=500),
+        when("small", num_masks=2, decoder_dim=96, teacher_decay=(0.99, 0.999), teacher_decay_updates=1000),
+        when("small", max_duration=17.0, max_sample_size=48_080),
+        when("base|large transformer", optimizer="adamw", scheduler="cosine"),
+        when("base", teacher_decay=(0.999, 0.99999), teacher_decay_updates=75_000),
+        when("base", max_duration=62.5, update_duration=8 * 62.5, lr=7.5e-4),
+        when("base cosine", warmup_updates=8000),
+        when("large", num_masks=12, mask_prob=0.55, mask_prob_adjust=0.1, decoder_dim=768),
+        when("large", teacher_decay=(0.9997, 1.0), teacher_decay_updates=300_000),
+        when("large", max_duration=20.0, update_duration=48 * 20.0),
+        when("large adamw", lr=4e-4, clip_norm=1.0, decay_vectors=False),
+        when("large cosine", warmup_updates=10_000, total_updates=600_000),
+    )
+
+    def __init__(self, config: Data2Vec2Config, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.config, encoder = config, backbone.encoder
+        self.decoder = Decoder(config, encoder.output_dim, max(self.target_dims))
+        # Convolutions and downsampling inside a Zipformer need every frame, so there masked ones stay.
+        if isinstance(encoder, Transformer):
+            if encoder.config.position_bias == "gated":
+                raise UserError(
+                    "--position-bias gated needs every frame, and this student drops the masked ones. "
+                    "Use alibi or none, or --objective dinosr."
+                )
+            nn.init.zeros_(backbone.mask_vector).requires_grad_(False)
+
+    def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
+        config, frames = self.config, self.backbone.frontend.count_frames(examples.samples)
+        rows, span = examples.rows * config.num_masks, config.mask_length
+        centres = rng.integers(
+            frames, size=(rows, int(frames * (config.mask_prob + config.mask_prob_adjust) / span), 1)
+        )
+        covered = (centres + np.arange(span) - span // 2).clip(0, frames - 1).reshape(rows, -1)
+        priority = rng.random((rows, frames))
+        # Covered frames come first, and chance decides which are given up or added to meet the count.
+        np.put_along_axis(priority, covered, np.take_along_axis(priority, covered, 1) - 1, 1)
+        mask = priority.argsort(1).argsort(1) < max(1, int(frames * config.mask_prob))
+        drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask), "kept": positions(~mask)}
+        return Targets(drawn, drawn["masked"].numel())
+
+    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+        backbone, drawn, count = self.backbone, batch.targets.tensors, batch.targets.count
+        mask, masked, waveforms = drawn["time_mask"], drawn["masked"], batch.waveforms
+        if backbone.frontend.reads_mask:
+            embedded = backbone.embed(
+                waveforms.repeat_interleave(self.config.num_masks, 0), occasion, None, mask
+            )
+        else:
+            embedded = backbone.embed(waveforms, occasion)
+        x = self._masked_copies(backbone.encoder_input(embedded), mask)
+        if isinstance(backbone.encoder, Transformer):
+            hidden = backbone.encoder.at_frames(x, drawn["kept"], occasion)
+            predicted = self.decoder(hidden, masked, drawn["kept"], self.gaps(hidden, masked.size(1)))
+        else:
+            predicted = self.decoder(backbone.encoder(x, None, occasion), masked, None, None)
+        loss, agreed, moments = self._regress(predicted, masked, *self.teach(waveforms, embedded, occasion))
+        return Loss(loss, {"accuracy": (agreed, count), "moments": (moments, count)})
+
+    def gaps(self, hidden: Tensor, frames: int) -> Tensor:
+        return hidden.new_empty(len(hidden), frames, hidden.size(2)).normal_(std=_GAP_NOISE)
+
+    @one_graph()
+    def _masked_copies(self, x: Tensor, mask: Tensor) -> Tensor:
+        if not self.backbone.frontend.reads_mask:
+            x = x.repeat_interleave(self.config.num_masks, 0)
+        return torch.where(mask[..., None], self.backbone.mask_vector, x)
+
+    @one_graph()
+    def _regress(self, predicted: Tensor, masked: Tensor, *layers: Tensor) -> tuple[Tensor, ...]:
+        """The loss, the signs that agree, and each channel's first two moments of targets and predictions."""
+        clips = side_by_side(standardised(layers)).mean(2)
+        owners = torch.arange(len(masked), device=masked.device)[:, None] // self.config.num_masks
+        targets, predicted = clips[owners, masked].flatten(0, 1), predicted.flatten(0, 1).float()
+        width, guesses = targets.size(1), predicted.detach()
+        return (
+            F.mse_loss(predicted, targets, reduction="sum") / math.sqrt(width),
+            (guesses * targets > 0).sum() / width,
+            torch.stack([part.sum(0) for part in (targets, guesses, targets.square(), guesses.square())]),
+        )
+
+    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        first, second = np.split(means["moments"], 2)
+        targets, predictions = np.maximum(0, second - first**2)
+        error = means["loss"] * math.sqrt(len(targets))
+        return super().figures(means, progress) | {
+            "trivial_accuracy": 0.5,
+            "explained_variance": float(1 - error / max(targets.sum(), 1e-12)),
+            "target_deviation": float(np.sqrt(targets).mean()),
+            "prediction_deviation": float(np.sqrt(predictions).mean()),
+            "teacher_decay": self.decay(progress),
+        }
+
+    def collapse(self, figures: dict[str, float]) -> str | None:
+        for name, least in _LEAST_DEVIATION.items():
+            if figures[name] < least:
+                return (
+                    f"The {name.partition('_')[0]}s are nearly constant ({name} {figures[name]:.3f}, below "
+                    f"{least}). {LIKELY_CAUSE}"
+                )
+        return None

@@ -1,0 +1,122 @@
+"""What data2vec 2.0 and DinoSR share: a teacher, which is a moving average of the student's encoder."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from earful.config import Settings, setting
+from earful.defaults import when
+from earful.errors import UserError
+from earful.layers.padding import standardise_over_time
+from earful.models.backbone import Backbone, Embedded, Encoder
+from earful.objective import Objective
+from earful.progress import Occasion, Progress
+
+LIKELY_CAUSE = "The likely cause is a high learning rate, a low --teacher-decay, or silent audio."
+DATA2VEC_BACKBONE = (
+    when("", do_normalize=True, feature_grad_mult=1.0, dropout_input=0.0, always_project=True),
+    when("conv", extractor_mode="layer_norm"),
+    when("transformer", layer_norm_first=False),
+    when("tiny|small transformer", conv_pos_stack=2, conv_pos=9),
+    when("base|large transformer", conv_pos_stack=5, conv_pos=19, dropout=0.1, attention_dropout=0.1),
+    when("base|large", max_sample_size=320_000),
+)
+
+
+@dataclass(frozen=True)
+class TeacherConfig(Settings):
+    target_layers: int | None = setting(
+        None,
+        "the teacher's top layers that give targets; none: two thirds of them",
+        at_least=1,
+        architecture=True,
+    )
+    teacher_decay: tuple[float, ...] = setting(
+        (0.999, 0.9999),
+        "share of itself that the teacher keeps in an update: at first, and in the end",
+        at_least=0,
+        at_most=1,
+    )
+    teacher_decay_updates: int = setting(30_000, "updates from the one to the other", at_least=1)
+
+    def check(self) -> None:
+        if len(self.teacher_decay) != 2:
+            raise UserError("--teacher-decay takes two numbers, as in 0.999,0.9999.")
+
+
+class Teacher(nn.Module):
+    """It has no dropout, LayerDrop or gradient."""
+
+    def __init__(self, student: Encoder) -> None:
+        super().__init__()
+        self.encoder = deepcopy(student).requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+
+class SelfDistillation(Objective):
+    copied: tuple[str, ...] = ()  # Parts of the encoder that the teacher takes over as they are.
+
+    def __init__(self, config: TeacherConfig, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone, self.teacher, self._schedule = backbone, Teacher(backbone.encoder), config
+        layers = backbone.encoder.num_layers
+        self.target_layers = config.target_layers or round(2 * layers / 3)
+        if self.target_layers > layers:
+            raise UserError(f"--target-layers is {self.target_layers}, but the encoder has only {layers}.")
+        self.target_dims = backbone.encoder.layer_dims[-self.target_layers :]
+
+    def decay(self, progress: Progress) -> float:
+        first, last = self._schedule.teacher_decay
+        return first + (last - first) * min(1, progress.updates / self._schedule.teacher_decay_updates)
+
+    @torch.no_grad()
+    def teach(self, waveforms: Tensor, embedded: Embedded, occasion: Occasion) -> list[Tensor]:
+        """The teacher's top layers for the unmasked audio. `embedded` is the student's view of it."""
+        backbone, frontend = self.backbone, self.backbone.frontend
+        if frontend.reads_mask:
+            training = frontend.training
+            try:
+                frontend.eval()
+                embedded = backbone.embed(waveforms, occasion)
+            finally:
+                frontend.train(training)
+        x = backbone.projection(embedded.normed).to(backbone.mask_vector.dtype)
+        return self.teacher.encoder.tap(x, occasion, self.target_layers)[1]
+
+    def after_update(self, progress: Progress, sums: dict[str, Tensor]) -> None:
+        if (decay := self.decay(progress)) < 1:
+            averaged, copied = self._pairs
+            torch._foreach_lerp_(*averaged, 1 - decay)
+            if copied[0]:
+                torch._foreach_copy_(*copied)
+
+    def adopt_backbone(self) -> None:
+        self.teacher.encoder.load_state_dict(self.backbone.encoder.state_dict())
+
+    @cached_property
+    def _pairs(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """The teacher's and the student's weights: those that are averaged, and those that are copied."""
+        pairs: list[tuple[list[Tensor], list[Tensor]]] = [([], []), ([], [])]
+        for name, weight in self.teacher.encoder.named_parameters():
+            teacher, student = pairs[name.startswith(self.copied)]
+            teacher.append(weight)
+            student.append(self.backbone.encoder.get_parameter(name))
+        return pairs
+
+
+def side_by_side(layers: Sequence[Tensor]) -> Tensor:
+    """(batch, frames, layers, width). As between a Zipformer's stacks, zeros fill up a narrower one."""
+    width = max([layer.size(2) for layer in layers])
+    return torch.stack([F.pad(layer, (0, width - layer.size(2))) for layer in layers], dim=2)
+
+
+def standardised(layers: Sequence[Tensor]) -> list[Tensor]:
+    return [standardise_over_time(layer.float(), None) for layer in layers]
