@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-_EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime"}  # As in pyproject.toml.
+# As in pyproject.toml.
+_EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime", "parquet": "pyarrow"}
 PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 _OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|ALLOC_FAILED")
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -172,7 +172,7 @@ from_caller() {
 }
 
 # The options that both scripts hand to `earful prepare`.
-reading_options="allow_commands audio_root encoding min_usable"
+reading_options="allow_commands audio_root encoding min_usable pack"
 for name in $reading_options; do printf -v "$name" %s ""; done
 
 # Settle $corpora, $reading, $data_dir and $exp_dir. Each corpus but the sample gets subfolders of its own.

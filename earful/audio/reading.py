@@ -8,6 +8,7 @@ import numpy as np
 import soundfile
 import soxr
 
+from earful.audio.members import decoder_input, file_of
 from earful.batch import SAMPLE_RATE
 from earful.errors import UserError
 
@@ -45,11 +46,11 @@ def read_audio(
 ) -> np.ndarray:
     """Return `samples` samples from `start`, both counted at 16 kHz. `None` reads to the end."""
     try:
-        with soundfile.SoundFile(os.fsencode(path)) as file:
+        with decoder_input(path) as source, soundfile.SoundFile(source) as file:
             if samples is None:
                 samples = file.frames * SAMPLE_RATE // file.samplerate - start
             audio = _read_window(file, start, samples, channel)
-    except (soundfile.LibsndfileError, ValueError, MemoryError) as error:
+    except (soundfile.LibsndfileError, OSError, ValueError, MemoryError) as error:
         raise decoding_failure(path, error) from error
     if len(audio) < samples - _ROUNDING_SLACK:
         raise UnreadableAudio(
@@ -86,7 +87,7 @@ def mono(block: np.ndarray, channel: int) -> np.ndarray:
 
 def decoding_failure(path: str, error: Exception) -> UnreadableAudio:
     try:
-        os.close(os.open(path, os.O_RDONLY))
+        os.close(os.open(file_of(path), os.O_RDONLY))
     except OSError as cause:  # libsndfile calls all of these "System error".
         return UnreadableAudio(str(cause.strerror).lower())
     return UnreadableAudio(f"it cannot be decoded ({getattr(error, 'error_string', str(error)).strip(' .')})")

@@ -26,6 +26,7 @@ class IcefallOnly(Settings):
     bucketing_sampler: bool = _idle(True, _SAMPLER)
     shuffle: bool = _idle(True, _SAMPLER)
     drop_last: bool = _idle(True, _SAMPLER)
+    spec_aug_time_warp_factor: int = _idle(80, "time warping, which Earful lacks")
     mask_other: float = _idle(0.0, _OTHER_MASKS)
     mask_min_space: int = _idle(1, _OTHER_MASKS)
     mask_channel_other: float = _idle(0.0, _OTHER_MASKS)

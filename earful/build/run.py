@@ -12,8 +12,9 @@ from earful.build.icefall import IcefallOnly
 from earful.build.model import ModelSettings
 from earful.build.situation import Situation, all_defaults
 from earful.config import Settings, Tree, Values
+from earful.data.augmentation import AugmentationConfig
+from earful.data.balance import BalanceConfig
 from earful.data.label_source import LabelSource
-from earful.data.mixing import MixingConfig
 from earful.data.plan import CropConfig, PlanConfig
 from earful.data.splits import SplitConfig
 from earful.experiment.checkpoint import Checkpoint
@@ -36,9 +37,10 @@ class Run(Tree):
     splits: SplitConfig
     labels: LabelSource | None  # A run has either these or `finetuning`.
     probing: ProbingConfig | None  # Likewise.
-    mixing: MixingConfig | None
     finetuning: FinetuningConfig | None
     plan: PlanConfig
+    balance: BalanceConfig
+    augmentation: AugmentationConfig
     hardware: DeviceConfig
     step: StepConfig
     checkpoints: CheckpointConfig
@@ -55,9 +57,10 @@ class Run(Tree):
             splits=SplitConfig.from_values(values, typed),
             labels=None if finetunes else LabelSource.from_values(values, typed),
             probing=None if finetunes else ProbingConfig.from_values(values, typed),
-            mixing=None if finetunes else MixingConfig.from_values(values, typed),
             finetuning=FinetuningConfig.from_values(values, typed) if finetunes else None,
             plan=(PlanConfig if finetunes else CropConfig).from_values(values, typed),
+            balance=BalanceConfig.from_values(values, typed),
+            augmentation=AugmentationConfig.from_values(values, typed),
             hardware=DeviceConfig.from_values(values, typed),
             step=StepConfig.from_values(values, typed),
             checkpoints=CheckpointConfig.from_values(values, typed),
@@ -98,10 +101,9 @@ def usual_folder(choices: Choices) -> Path:
 def sections(choices: Choices) -> Sections:
     """The classes of such a run's parts, in the order of the help."""
     own: Sections = (
-        [FinetuningConfig, PlanConfig]
-        if choices.finetunes
-        else [LabelSource, CropConfig, MixingConfig, ProbingConfig]
+        [FinetuningConfig, PlanConfig] if choices.finetunes else [LabelSource, CropConfig, ProbingConfig]
     )
+    own += [BalanceConfig, AugmentationConfig]
     common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
     return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS), IcefallOnly]
 

@@ -1,6 +1,7 @@
 from earful.cli.training import parse_training_flags
+from earful.data.augmentation import AugmentationConfig
+from earful.data.balance import BalanceConfig
 from earful.data.label_source import LabelSource
-from earful.data.mixing import MixingConfig
 from earful.data.splits import SplitConfig
 from earful.experiment.folder import CheckpointConfig
 from earful.train.bench import BenchConfig, bench
@@ -17,7 +18,8 @@ def run(arguments: list[str]) -> None:
         LoopConfig,
         SplitConfig,
         LabelSource,
-        MixingConfig,
+        BalanceConfig,
+        AugmentationConfig,
         ProbingConfig,
         CheckpointConfig,
         HealthConfig,

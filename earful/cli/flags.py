@@ -60,6 +60,15 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}{ending} See `{self.prog} --help`.")
 
 
+def with_bare_switch(arguments: Sequence[str], name: str) -> list[str]:
+    """Let a boolean flag stand alone, for 1. argparse would take a positional argument for its value."""
+    values = {*_BOOLEANS, "none"}
+    return [
+        f"{name}=1" if word == name and following.lower() not in values else word
+        for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+
+
 def _placeholder(kind: Any) -> str:
     return {bool: "0|1", int: "N", float: "X", Path: "PATH"}.get(
         kind, "A,B" if typing.get_origin(kind) else "TEXT"

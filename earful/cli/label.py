@@ -1,4 +1,5 @@
 from earful.cli.flags import Parser
+from earful.data.balance import BalanceConfig
 from earful.inference import InferenceConfig
 from earful.labeling.label import LabelConfig, label
 from earful.runtime.launch import outer_world_size, silence_other_ranks
@@ -10,8 +11,8 @@ def run(arguments: list[str]) -> None:
         "Cluster MFCC frames, or a model's, with k-means and store each cut's labels. The same command again "
         "resumes. Where --label-dir already has such labels, their settings are the defaults.",
     )
-    parser.add_settings([LabelConfig, InferenceConfig])
+    parser.add_settings([LabelConfig, BalanceConfig, InferenceConfig])
     silence_other_ranks()
     given = parser.given(arguments)
     given |= outer_world_size(given.get("world_size"))
-    label(LabelConfig.from_flags(given), InferenceConfig.from_flags(given))
+    label(LabelConfig.from_flags(given), InferenceConfig.from_flags(given), BalanceConfig.from_flags(given))

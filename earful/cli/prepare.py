@@ -1,15 +1,18 @@
-from earful.cli.flags import Parser
+from earful.cli.flags import Parser, with_bare_switch
 from earful.prepare.prepare import PrepareConfig, prepare
+from earful.runtime.launch import silence_other_ranks
 
 
 def run(arguments: list[str]) -> None:
+    silence_other_ranks()
     parser = Parser("prepare", "Decode every file of a corpus once, and write lhotse cut manifests.")
     parser.add_argument(
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="sample, mini-librispeech, librispeech, a folder, a Kaldi data directory, or a list file",
+        help="sample, mini-librispeech, librispeech, a folder, a Kaldi data directory, a list file, or a "
+        "pattern of tar, Shar or Parquet shards",
     )
     parser.add_settings([PrepareConfig])
-    given = parser.given(arguments)
+    given = parser.given(with_bare_switch(arguments, "--pack"))
     prepare(given["sources"], PrepareConfig.from_flags(given))

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,23 +11,27 @@ from typing import Any, Self
 
 import numpy as np
 
+from earful.audio.members import file_of
 from earful.audio.reading import Clip, read_audio
 from earful.batch import SAMPLE_RATE
-from earful.data.index import Index, encoded, open_index
+from earful.data.columns import Columns, Fill, open_columns
+from earful.data.index import open_index
 from earful.data.manifest import Transcribed
+from earful.disk.identity import digest_of
 from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
 
-_BLOCK = 2**16
+_BLOCK, _BLOCKS_HELD = 2**16, 16
 _PROBES = 100
 
 
 class Strings(Sequence[str]):
     """A column whose entries are decoded when they are asked for."""
 
-    def __init__(self, content: memoryview, bounds: np.ndarray, rows: np.ndarray) -> None:
-        self._content, self._bounds, self._rows = content, bounds, rows
+    def __init__(self, index: Columns, name: str, rows: np.ndarray) -> None:
+        self._index, self._name, self._rows = index, name, rows
+        self._content, self._bounds = index.bytes_of(name), index.numbers(f"{name}_bounds")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -34,17 +39,33 @@ class Strings(Sequence[str]):
     def __getitem__(self, selection: Any) -> Any:
         rows = self._rows[selection]
         if rows.ndim:
-            return Strings(self._content, self._bounds, rows)
+            return Strings(self._index, self._name, rows)
         return self._decode(self._bounds[rows], self._bounds[rows + 1])
 
     def __iter__(self) -> Iterator[str]:
-        for first in range(0, len(self), _BLOCK):
-            rows = self._rows[first : first + _BLOCK]
-            yield from map(self._decode, self._bounds[rows].tolist(), self._bounds[rows + 1].tolist())
+        for starts, ends in self._blocks():
+            yield from map(self._decode, starts.tolist(), ends.tolist())
+
+    def joined(self) -> Iterator[bytes]:
+        """The entries with a newline between them, in parts. None is decoded."""
+        content = np.frombuffer(self._content, np.uint8)
+        for number, (starts, ends) in enumerate(self._blocks()):
+            sizes = ends - starts + 1  # Each takes the byte before it along, to be overwritten.
+            firsts = sizes.cumsum() - sizes
+            part = content.take(np.arange(sizes.sum()) + np.repeat(starts - 1 - firsts, sizes))
+            part[firsts] = ord("\n")
+            yield part[number == 0 :].tobytes()
 
     @property
     def empty(self) -> np.ndarray:
-        return self._bounds[self._rows] == self._bounds[self._rows + 1]
+        return np.concatenate([np.zeros(0, bool), *(starts == ends for starts, ends in self._blocks())])
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for first in range(0, len(self), _BLOCK):
+            rows = self._rows[first : first + _BLOCK]
+            yield self._bounds[rows], self._bounds[rows + 1]
+            if first // _BLOCK % _BLOCKS_HELD == _BLOCKS_HELD - 1:
+                self._index.release()
 
     def _decode(self, start: int, end: int) -> str:
         return str(self._content[start:end], "utf-8", "surrogatepass")
@@ -52,23 +73,33 @@ class Strings(Sequence[str]):
 
 @dataclass
 class CutTable:
-    index: Index
+    index: Columns
     rows: np.ndarray
 
     def __post_init__(self) -> None:
         self.ids, self.speakers, self.texts, self.paths = (
-            Strings(*self.index.strings(name), self.rows) for name in ("id", "speaker", "text", "path")
+            Strings(self.index, name, self.rows) for name in ("id", "speaker", "text", "path")
         )
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(self.index, self.rows[rows])
+        return self if rows.dtype == bool and rows.all() else type(self)(self.index, self.rows[rows])
 
     def numbers(self, name: str) -> np.ndarray:
         """`id_key`, say, or `group_key`, which stands for the speaker or else the recording."""
-        return self.index.numbers(name)[self.rows]
+        numbers = self.index.numbers(name)[self.rows]
+        self.index.release()
+        return numbers
+
+    def derived(self, title: str, settings: object, fill: Fill) -> Columns:
+        """Columns that follow from these cuts and from `settings`, kept if the cuts' own index is."""
+        if self.index.path is None:
+            return open_columns(None, "", fill, title)
+        path = self.index.path.with_name(f"{self.index.path.name}-{digest_of([title, settings])}")
+        inputs = digest_of([self.index.layout["inputs"], zlib.crc32(self.rows.data), len(self)])
+        return open_columns(path, inputs, fill, title)
 
     @cached_property
     def samples(self) -> np.ndarray:
@@ -84,10 +115,10 @@ class CutTable:
     def identity(self) -> str:
         """A hash of what decides the epoch plan. It leaves out paths, so a corpus may move."""
         digest = hashlib.sha256()
-        for first in range(0, len(self), _BLOCK):
-            digest.update(encoded("\n" * bool(first) + "\n".join(self.ids[first : first + _BLOCK])))
-        for column in (self.numbers("channel"), self.numbers("start"), self.samples):
-            digest.update(column.astype("<i8").data)
+        for part in self.ids.joined():
+            digest.update(part)
+        for name in ("channel", "start", "samples"):
+            digest.update(self.numbers(name).astype("<i8", copy=False).data)
         return digest.hexdigest()[:16]
 
     def audio_identity(self) -> str | None:
@@ -112,7 +143,7 @@ class CutTable:
     def missing_audio(self) -> str | None:
         """A file that is gone, if most of a sample are, as after a move."""
         tried = list(self.paths[:: len(self) // _PROBES + 1])
-        gone = [path for path in tried if not Path(path).exists()]
+        gone = [path for path in tried if not Path(file_of(path)).exists()]
         return gone[0] if 2 * len(gone) > len(tried) else None
 
     def clip(self, row: int) -> Clip:
@@ -129,6 +160,12 @@ def read_cuts(manifests: Sequence[Path]) -> CutTable:
     """Sorted by id. A cut that several manifests list is kept once."""
     index = open_index(manifests)
     return CutTable(index, index.numbers("order"))
+
+
+def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin`, without its several copies of both."""
+    others = np.sort(others)
+    return others[others[:-1].searchsorted(keys)] == keys if len(others) else np.zeros(len(keys), bool)
 
 
 def describe_duration(seconds: float) -> str:

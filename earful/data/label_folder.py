@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from earful.data.columns import Writer, open_columns
 from earful.data.index import encoded
-from earful.data.labels import DTYPE, LabelStore
+from earful.data.labels import DTYPE, LabelStore, write_table
 from earful.disk import atomic
 from earful.disk.identity import digest_of, stamp
 from earful.disk.json_lines import fits, parse_json
@@ -33,7 +34,7 @@ INFO, _LABELS, _INDEX, _CENTROIDS, _AUDIO = (
 )
 FILES = (_LABELS, _INDEX, _CENTROIDS, _AUDIO, INFO)
 _AUDIO_DTYPE = np.dtype("<i8")
-_ALWAYS_VERIFIED = 2**30  # Bytes. A larger labels.bin is read through only when it may have changed.
+_ALWAYS_VERIFIED = 2**27  # Bytes. A larger labels.bin is read through only when it may have changed.
 _REMEDY = "Run `earful label` on these manifests, or name other labels with --label-dir."
 
 
@@ -129,16 +130,24 @@ def stored_info(folder: Path) -> dict[str, Any]:
 
 def read_labels(folder: Path, remedy: str = _REMEDY) -> LabelStore:
     info = read_info(folder)
-    with _reading(folder, remedy):
+
+    def verify_and_index(writer: Writer) -> None:
         lengths = parse_json((folder / _INDEX).read_bytes())
-        labels = np.memmap(folder / _LABELS, DTYPE, mode="r")
         if len(labels) != sum(lengths.values()):
             raise ValueError(f"{_LABELS} does not have the size that {_INDEX} states")
-        _verify(folder, lengths, info["identity"])
+        _verify(folder / _LABELS, lengths, info["identity"])
         audio_keys = np.fromfile(folder / _AUDIO, _AUDIO_DTYPE) if (folder / _AUDIO).exists() else None
         if audio_keys is not None and len(audio_keys) != len(lengths):
             raise ValueError(f"{_AUDIO} does not have the size that {_INDEX} states")
-        return LabelStore(labels, lengths, info, str(folder), remedy, audio_keys)
+        write_table(writer, lengths, audio_keys)
+
+    with _reading(folder, remedy):
+        labels = np.memmap(folder / _LABELS, DTYPE, mode="r")
+        kept = folder / ".index" if labels.nbytes > _ALWAYS_VERIFIED else None
+        state = digest_of([info["identity"], *(stamp(folder / name) for name in (_LABELS, _INDEX, _AUDIO))])
+        return LabelStore(
+            labels, open_columns(kept, state, verify_and_index, "the labels"), info, str(folder), remedy
+        )
 
 
 def read_centroids(folder: Path) -> np.ndarray:
@@ -157,23 +166,13 @@ def read_centroids(folder: Path) -> np.ndarray:
         return centroids
 
 
-def _verify(folder: Path, lengths: dict[str, int], identity: str) -> None:
-    path, note = folder / _LABELS, folder / ".verified"
-    large, state = (
-        path.stat().st_size > _ALWAYS_VERIFIED,
-        digest_of([identity, stamp(path), stamp(folder / _INDEX)]),
-    )
-    if large and note.exists() and note.read_bytes() == state.encode():
-        return
+def _verify(path: Path, lengths: dict[str, int], identity: str) -> None:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         for cut_id, count in lengths.items():
             digest.update(encoded(cut_id) + b"\n" + file.read(count * DTYPE.itemsize))
     if digest.hexdigest()[:16] != identity:
         raise ValueError(f"{_LABELS} or {_INDEX} has changed since it was written")
-    if large:
-        with suppress(OSError):  # It only saves time.
-            note.write_text(state)
 
 
 @contextmanager

@@ -1,17 +1,20 @@
 """A run's labels come from a folder that `earful label` wrote or, as in icefall, from the cuts."""
 
+import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from earful.batch import FRAME_RATE
 from earful.config import Settings, setting
+from earful.data.columns import Writer
+from earful.data.index import columns_of_manifests
 from earful.data.label_folder import earlier_labels, read_labels
-from earful.data.labels import LabelStore, labels_in_memory, parse_labels
+from earful.data.labels import DTYPE, LabelStore, parse_labels, write_table
 from earful.data.manifest import read_manifest
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
@@ -79,20 +82,40 @@ def _kmeans_text(cut: dict[str, Any]) -> str | None:
 
 
 def _read_from_cuts(manifests: Sequence[Path], rate: float, num_classes: int) -> LabelStore:
-    by_id: dict[str, np.ndarray] = {}
+    table = columns_of_manifests(
+        manifests, partial(_index_labels, manifests), "custom.kmeans", "index-kmeans"
+    )
+    info = {"num_clusters": num_classes, "label_rate": rate, "source": {"features": "custom.kmeans"}}
+    remedy = "Check --label-rate, --num-classes and the manifests."
+    return LabelStore(
+        table.numbers("labels", DTYPE), table, info | table.value("about"), "custom.kmeans", remedy
+    )
+
+
+def _index_labels(manifests: Sequence[Path], writer: Writer) -> None:
+    stored, lengths, starts = writer.scratch(), dict[str, int](), dict[str, int]()
+
+    def labels_of(id: str) -> bytes:
+        stored.seek(starts[id])
+        return stored.read(lengths[id] * DTYPE.itemsize)
 
     def parse(cut: dict[str, Any]) -> None:
         if (text := _kmeans_text(cut)) is None:
             return
         if (labels := parse_labels(text)) is None:
             raise UserError(f"custom.kmeans of cut {cut['id']} is not whole numbers from 0 to 65,535.")
-        if not np.array_equal(by_id.setdefault(str(cut["id"]), labels), labels):
-            raise UserError(f"cut {cut['id']} has other labels in another manifest. Keep one of the two.")
+        if (id := str(cut["id"])) not in lengths:
+            lengths[id], starts[id] = len(labels), stored.seek(0, os.SEEK_END)
+            stored.write(labels.data)
+        elif labels_of(id) != labels.tobytes():
+            raise UserError(f"cut {id} has other labels in another manifest. Keep one of the two.")
 
     for manifest in manifests:
         for _ in read_manifest(manifest, parse):
             pass
-    info = {"num_clusters": num_classes, "label_rate": rate, "source": {"features": "custom.kmeans"}}
-    return labels_in_memory(
-        by_id, info, "custom.kmeans", "Check --label-rate, --num-classes and the manifests."
-    )
+    digest = hashlib.sha256()
+    for id in sorted(lengths):
+        digest.update(labels_of(id))
+    writer.add("labels", stored)
+    writer.add("about", {"identity": digest.hexdigest()[:16]})
+    write_table(writer, lengths)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from earful.batch import FRAME_RATE, SAMPLE_RATE
+from earful.data.columns import Columns, Writer, open_columns
 from earful.data.cuts import CutTable
 from earful.data.index import key_of
 from earful.errors import UserError, some_of
@@ -13,6 +14,8 @@ from earful.errors import UserError, some_of
 DTYPE = np.dtype("<u2")
 MOST_CLUSTERS = 2**16
 _SCAN_BLOCK, _SCANNED_BLOCKS = 2**16, 2**9  # About 90 h. Beyond that, a file is sampled.
+_CUTS_AT_ONCE = 2**21
+_TABLE = ("keys", "counts", "ends", "audio_keys")
 _MOST_FOR_ONE_LABEL = 0.9
 _LENGTH_SLACK = 0.03  # Seconds. A feature's window leaves the last few milliseconds without a label.
 
@@ -31,31 +34,32 @@ def labels_in_memory(
 ) -> "LabelStore":
     lengths = {cut_id: len(by_id[cut_id]) for cut_id in sorted(by_id)}
     labels = np.concatenate([by_id[cut_id] for cut_id in lengths])
+    table = open_columns(None, "", lambda writer: write_table(writer, lengths), origin)
     return LabelStore(
-        labels, lengths, info | {"identity": hashlib.sha256(labels.data).hexdigest()[:16]}, origin, remedy
+        labels, table, info | {"identity": hashlib.sha256(labels.data).hexdigest()[:16]}, origin, remedy
     )
+
+
+def write_table(writer: Writer, lengths: dict[str, int], audio_keys: np.ndarray | None = None) -> None:
+    """Where each cut's labels are, if they lie end to end in the order of `lengths` and `audio_keys`."""
+    keys = np.fromiter(map(key_of, lengths), np.int64, len(lengths))
+    counts, order = np.fromiter(lengths.values(), np.int64, len(lengths)), keys.argsort()
+    audio_keys = np.zeros_like(keys) if audio_keys is None else audio_keys
+    for name, column in zip(_TABLE, (keys, counts, counts.cumsum(), audio_keys), strict=True):
+        writer.add(name, column[order])
 
 
 class LabelStore:
     def __init__(
-        self,
-        labels: np.ndarray,
-        lengths: dict[str, int],
-        info: dict[str, Any],
-        origin: str,
-        remedy: str,
-        audio_keys: np.ndarray | None = None,
+        self, labels: np.ndarray, table: Columns, info: dict[str, Any], origin: str, remedy: str
     ) -> None:
-        """`labels` holds those of all cuts end to end, in the order of `lengths`, as `audio_keys` has."""
+        """`table` comes from `write_table`."""
         self._labels, self.info, self.origin, self._remedy = labels, info, origin, remedy
         self.num_clusters: int = info["num_clusters"]
         self.rate: float = info["label_rate"]
         self.identity: str = info["identity"]
-        keys = np.fromiter(map(key_of, lengths), np.int64, len(lengths))
-        counts = np.fromiter(lengths.values(), np.int64, len(lengths))
-        order = keys.argsort()
-        self._keys, self._counts, self._ends = keys[order], counts[order], counts.cumsum()[order]
-        self._audio_keys = np.zeros_like(keys) if audio_keys is None else audio_keys[order]
+        self._table = table
+        self._keys, self._counts, self._ends, self._audio_keys = map(table.numbers, _TABLE)
 
     def __contains__(self, cut_id: str) -> bool:
         key = key_of(cut_id)
@@ -78,9 +82,8 @@ class LabelStore:
     def check_usable(self, *splits: CutTable) -> None:
         """Refuse labels that would train silently and teach nothing."""
         for cuts in splits:
-            self._check_lengths(cuts)
-            self._check_audio(cuts)
-        sampled = isinstance(self._labels, np.memmap) and len(self._labels) // (_SCAN_BLOCK * _SCANNED_BLOCKS)
+            self._check_cuts(cuts)
+        sampled = len(self._labels) // (_SCAN_BLOCK * _SCANNED_BLOCKS)
         counts = np.zeros(MOST_CLUSTERS, dtype=np.int64)
         for first in range(0, len(self._labels), _SCAN_BLOCK * (1 + sampled)):
             counts += np.bincount(self._labels[first : first + _SCAN_BLOCK], minlength=MOST_CLUSTERS)
@@ -106,26 +109,35 @@ class LabelStore:
             )
         return labels
 
-    def _check_audio(self, cuts: CutTable) -> None:
-        then, now = self._audio_keys[self._place(cuts.numbers("id_key"))], cuts.numbers("audio_key")
-        if stale := cuts.ids[(then != now) & (then != 0) & (now != 0)]:
+    def _check_cuts(self, cuts: CutTable) -> None:
+        missing, wrong, stale = (np.zeros(len(cuts), bool) for _ in range(3))
+        for first in range(0, len(cuts), _CUTS_AT_ONCE):
+            rows = np.arange(first, min(first + _CUTS_AT_ONCE, len(cuts)))
+            part = cuts.take(rows)
+            keys, now = part.numbers("id_key"), part.numbers("audio_key")
+            order = keys.argsort()  # Searching in order is several times as fast.
+            places = np.empty_like(order)
+            places[order] = self._place(keys[order])
+            counts, then = self._counts[places], self._audio_keys[places]
+            missing[rows] = self._keys[places] != keys
+            error = abs(counts / self.rate - part.samples / SAMPLE_RATE)
+            wrong[rows] = (error > _LENGTH_SLACK + 1 / self.rate) | (counts == 0)
+            stale[rows] = (then != now) & (then != 0) & (now != 0)
+        self._table.release()
+        if missing.any():
             raise UserError(
-                f"The audio of the cuts {some_of(stale)} has changed since the labels in {self.origin} were "
-                f"made. {self._remedy}"
+                f"{self.origin} has no labels for the cuts {some_of(cuts.ids[missing])}. {self._remedy}"
             )
-
-    def _check_lengths(self, cuts: CutTable) -> None:
-        if missing := cuts.ids[~self.covers(cuts)]:
-            raise UserError(f"{self.origin} has no labels for the cuts {some_of(missing)}. {self._remedy}")
-        counts = self._counts[self._place(cuts.numbers("id_key"))]
-        seconds = cuts.samples / SAMPLE_RATE
-        wrong = np.flatnonzero(
-            (abs(counts / self.rate - seconds) > _LENGTH_SLACK + 1 / self.rate) | (counts == 0)
-        )
-        if len(wrong):
-            row = wrong[seconds[wrong].argmax()]
+        if wrong.any():
+            row = int((cuts.samples * wrong).argmax())
+            count, seconds = len(self[cuts.ids[row]]), cuts.samples[row] / SAMPLE_RATE
             raise UserError(
-                f"The labels of {len(wrong):,} of {len(cuts):,} cuts in {self.origin} do not fit their "
-                f"audio at {self.rate:g} Hz. Cut {cuts.ids[row]} has {counts[row]} for {seconds[row]:.2f} "
-                f"s, which implies {counts[row] / seconds[row]:.0f} Hz. {self._remedy}"
+                f"The labels of {wrong.sum():,} of {len(cuts):,} cuts in {self.origin} do not fit their "
+                f"audio at {self.rate:g} Hz. Cut {cuts.ids[row]} has {count} for {seconds:.2f} "
+                f"s, which implies {count / seconds:.0f} Hz. {self._remedy}"
+            )
+        if stale.any():
+            raise UserError(
+                f"The audio of the cuts {some_of(cuts.ids[stale])} has changed since the labels in "
+                f"{self.origin} were made. {self._remedy}"
             )

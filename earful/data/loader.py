@@ -1,21 +1,23 @@
 """Turning the plan into micro-batches, and dealing those out to the ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice, tee
 from typing import Any
 
 import numpy as np
+import soxr
 import torch
 
 from earful.audio.reading import UnreadableAudio
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE, Batch, TargetDrawer, Transcript
+from earful.data.augmentation import Augmenter
+from earful.data.balance import Groups
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore
-from earful.data.mixing import Mixer
-from earful.data.plan import CropConfig, PlanConfig, Planned, plan_epoch
+from earful.data.plan import Balance, CropConfig, Plan, PlanConfig, Planned, plan_epoch
 from earful.runtime.prefetch import prefetch
 
 
@@ -33,12 +35,29 @@ class Loader(ABC):
     cuts: CutTable
     draw_targets: TargetDrawer
     config: PlanConfig
-    mixer: Mixer | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    augmenter: Augmenter | None = None
+    groups: Groups | None = None  # Only if there are several.
+    balance: Balance | None = None  # Validation takes every cut once, and weighs the groups' figures by it.
     workers = 0
     pin_memory = False
 
-    def plan(self, seed: int, epoch: int) -> list[Planned]:
-        return plan_epoch(self.cuts.samples, self.config, seed, epoch)
+    @property
+    def lengths(self) -> np.ndarray:
+        """The most samples that each cut can have."""
+        return self.cuts.samples
+
+    def plan(self, seed: int, epoch: int) -> Plan:
+        return plan_epoch(self.lengths, self.config, seed, epoch, self.balance)
+
+    def plans_by_group(self) -> dict[str, Plan]:
+        """For validation: always the same crops and masks. A single group has no name."""
+        if self.groups is None:
+            return {"": self.plan(0, 0)}
+        plans = ((rows, plan_epoch(self.lengths[rows], self.config, 0, 0)) for rows in self.groups.rows())
+        return dict(
+            zip(self.groups.names, (replace(plan, rows=rows[plan.rows]) for rows, plan in plans), strict=True)
+        )
 
     def shares(
         self, plan: Sequence[Planned], rank: int = 0, ranks: int = 1, accum: int = 1
@@ -63,7 +82,7 @@ class Loader(ABC):
 
     @abstractmethod
     def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        """A cut's audio, brought to `samples`, and its labels."""
+        """At most `samples` of a cut's audio, and its labels."""
 
     @abstractmethod
     def _filler_labels(self) -> Any:
@@ -71,20 +90,23 @@ class Loader(ABC):
 
     def _load(self, planned: Planned) -> tuple[Batch | None, dict[str, str]]:
         rng = np.random.default_rng(planned.seed)
-        examples, unreadable = {}, {}
+        examples, unreadable = [], {}
         for row in planned.rows.tolist():
             try:
-                examples[self.cuts.ids[row]] = self._example(row, planned.samples, rng)
+                examples.append((self.cuts.ids[row], *self._example(row, planned.samples, rng)))
             except UnreadableAudio as error:
                 unreadable[self.cuts.ids[row]] = f"{self.cuts.paths[row]} cannot be read: {error}"
         if not examples:
             return None, unreadable
-        waveforms, labels = zip(*examples.values(), strict=True)
-        audio = np.stack(waveforms)
+        ids, waveforms, labels = zip(*examples, strict=True)
+        audio = np.zeros((len(ids), planned.samples), np.float32)
+        unpadded = [padded[: len(waveform)] for padded, waveform in zip(audio, waveforms, strict=True)]
+        for place, waveform in zip(unpadded, waveforms, strict=True):
+            place[:] = waveform
         targets = self.draw_targets(audio, labels, rng)
-        if self.mixer:
-            self.mixer(list(audio), rng)
-        batch = Batch(torch.from_numpy(audio), targets, planned.seed, tuple(examples))
+        if self.augmenter:
+            self.augmenter(unpadded, rng)
+        batch = Batch(torch.from_numpy(audio), targets, planned.seed, ids)
         return batch.map(torch.Tensor.pin_memory) if self.pin_memory else batch, unreadable
 
     def _filler(self) -> Batch:
@@ -117,11 +139,23 @@ class CroppingLoader(Loader):
 class PaddingLoader(Loader):
     """For fine-tuning: whole cuts, with their transcripts."""
 
-    transcripts: Sequence[Transcript]
+    transcribe: Callable[[str, int], Transcript]  # From the text as written, and the samples.
+    fits: Callable[[Transcript], bool]  # Whether its audio has enough frames for it.
+    speeds: Sequence[float] = ()
+
+    @property
+    def lengths(self) -> np.ndarray:
+        slowest = min([1, *self.speeds])
+        return self.cuts.samples if slowest == 1 else np.ceil(self.cuts.samples / slowest).astype(np.int64)
 
     def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Transcript]:
         audio = self.cuts.audio(row)
-        return np.pad(audio, (0, samples - len(audio))), self.transcripts[row]
+        transcript = self.transcribe(self.cuts.texts[row], len(audio))
+        if self.speeds and (speed := rng.choice(self.speeds)) != 1:
+            played = soxr.resample(audio, SAMPLE_RATE * speed, SAMPLE_RATE)
+            if len(played) <= samples and self.fits(changed := replace(transcript, samples=len(played))):
+                return played, changed
+        return audio, transcript
 
     def _filler_labels(self) -> Transcript:
         return Transcript(SAMPLE_RATE, [1], "")

@@ -37,6 +37,7 @@ class Cut(NamedTuple):
     recording: str
     transcript: Transcribed
     checksum: str  # Of the recording's audio, if `earful prepare` wrote the cut.
+    language: str = ""
 
 
 def find_manifests(folder: Path, split: str = "") -> list[Path]:
@@ -47,6 +48,10 @@ def find_manifests(folder: Path, split: str = "") -> list[Path]:
             "or name another with --manifest-dir."
         )
     return sorted(path for end in ("jsonl.gz", "jsonl") for path in folder.glob(f"[!.]*_cuts_{split}*.{end}"))
+
+
+def corpus_of(manifest: Path) -> str:
+    return manifest.name.partition("_cuts")[0].partition(".json")[0]
 
 
 def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
@@ -121,4 +126,5 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
         recording=str(recording["id"]),
         transcript=Transcribed.CUT_THROUGH if cut_through else Transcribed(bool(texts)),
         checksum=str((cut.get("custom") or {}).get(CHECKSUM_KEY, "")),
+        language=str(next((s["language"] for s in supervisions if s.get("language")), "")),
     )

@@ -1,17 +1,20 @@
 """An epoch is a list of micro-batches, computed from the seed, the epoch and the cuts' lengths alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
 from earful.config import Settings, setting
+from earful.data.balance import Groups
 from earful.data.splits import SHORTEST_CLIP
 
 _GRID_STEPS_PER_OCTAVE = 8
 _NOTABLE_SHARE = 0.1
+_BLOCK = 2**20
 _OVERHANG = FRAME_WINDOW - FRAME_HOP
 
 
@@ -53,33 +56,96 @@ class Planned:
     seed: int
 
 
-def plan_epoch(lengths: np.ndarray, config: PlanConfig, seed: int, epoch: int) -> list[Planned]:
-    """Every cut appears once. The number of micro-batches is the same for every seed and epoch."""
-    rng = np.random.default_rng([seed, epoch])
-    budget = int(config.max_duration * SAMPLE_RATE)
-    rounded = config.batch_lengths(lengths)
-    plan = []
-    for samples in np.unique(rounded).tolist():
-        bucket = rng.permutation(np.flatnonzero(rounded == samples))
-        for rows in np.array_split(bucket, math.ceil(len(bucket) / (budget // samples))):
-            plan.append(Planned(rows, samples, int(rng.integers(2**63))))
-    return [plan[index] for index in rng.permutation(len(plan))]
+@dataclass(frozen=True)
+class Plan(Sequence[Planned]):
+    """As arrays, since a large corpus has millions of micro-batches."""
+
+    rows: np.ndarray
+    batches: np.ndarray  # For each: where it begins in `rows`, its number of rows, its samples and its seed.
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, selection: Any) -> Any:
+        if isinstance(selection, slice):
+            return Plan(self.rows, self.batches[selection])
+        first, count, samples, seed = self.batches[selection].tolist()
+        return Planned(self.rows[first : first + count], samples, seed)
+
+    @property
+    def shapes(self) -> np.ndarray:
+        """(rows, samples), each with an entry per micro-batch."""
+        return self.batches[:, 1:3].T
 
 
-def largest_batches(plan: Sequence[Planned]) -> list[Planned]:
+@dataclass(frozen=True)
+class Balance:
+    groups: Groups
+    shares: np.ndarray
+
+    def repeats(self, rounded: np.ndarray) -> np.ndarray:
+        """How often an epoch takes each group's cuts, if it is to have as much audio as without balancing."""
+        audio = np.bincount(self.groups.of_cut, rounded)
+        return self.shares * audio.sum() / audio
+
+
+def plan_epoch(
+    lengths: np.ndarray, config: PlanConfig, seed: int, epoch: int, balance: Balance | None = None
+) -> Plan:
+    """Without `balance`, every cut appears once. Every seed and epoch has as many micro-batches."""
+    rng, budget = np.random.default_rng([seed, epoch]), int(config.max_duration * SAMPLE_RATE)
+    rounded = np.concatenate(
+        [config.batch_lengths(lengths[n : n + _BLOCK]) for n in range(0, len(lengths), _BLOCK)]
+    )
+    buckets = {samples: np.flatnonzero(rounded == samples) for samples in np.unique(rounded).tolist()}
+    rows, batches, first = [], [], 0
+    for samples, bucket in (
+        _balanced(buckets, balance, balance.repeats(rounded), seed, epoch) if balance else buckets.items()
+    ):
+        rng.shuffle(bucket)
+        count = math.ceil(len(bucket) / (budget // samples))
+        sizes = len(bucket) // count + (np.arange(count) < len(bucket) % count)
+        firsts = first + sizes.cumsum() - sizes
+        batches.append(
+            np.stack([firsts, sizes, np.full(count, samples), rng.integers(2**63, size=count)], axis=1)
+        )
+        rows.append(bucket)
+        first += len(bucket)
+    del rounded, buckets
+    listed = np.concatenate(batches)
+    return Plan(np.concatenate(rows), listed[rng.permutation(len(listed))])
+
+
+def _balanced(
+    buckets: dict[int, np.ndarray], balance: Balance, repeats: np.ndarray, seed: int, epoch: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """A group's cuts of one length stand in a ring, and each epoch goes on where the one before stopped."""
+    rng, owed = np.random.default_rng([seed]), np.zeros(len(repeats))
+    for samples, bucket in buckets.items():
+        of_cut, taken = balance.groups.of_cut[bucket], []
+        rings = np.split(bucket[of_cut.argsort(kind="stable")], np.bincount(of_cut).cumsum()[:-1])
+        for group, ring in enumerate(rings):
+            if len(ring):
+                owed[group] += repeats[group] * len(ring)
+                owed[group] -= (count := max(1, round(owed[group])))  # No cut may be left out for good.
+                taken.append(rng.permutation(ring)[(epoch * count + np.arange(count)) % len(ring)])
+        yield samples, np.concatenate(taken)
+
+
+def largest_batches(plan: Plan) -> list[Planned]:
     """Memory peaks with the most audio or, through attention, with the longest rows."""
-    return [max(plan, key=lambda planned: len(planned.rows) * planned.samples**power) for power in (1, 2)]
+    rows, samples = plan.shapes
+    return [plan[int((rows * samples.astype(float) ** power).argmax())] for power in (1, 2)]
 
 
-def typical_batches(plan: Sequence[Planned]) -> list[Planned]:
+def typical_batches(plan: Plan) -> list[Planned]:
     """The fullest of each length, the largest first. A single row needs other graphs: a few go without."""
-    audio = [0, 0]
-    for planned in plan:
-        audio[len(planned.rows) == 1] += len(planned.rows) * planned.samples
-    fewest = 1 if audio[1] > _NOTABLE_SHARE * sum(audio) else 2
-    by_size = sorted(plan, key=lambda planned: len(planned.rows))
-    fullest = {(p.samples, len(p.rows) == 1): p for p in by_size if len(p.rows) >= fewest}
-    return sorted(fullest.values(), key=lambda p: (len(p.rows) == 1, -len(p.rows) * p.samples))
+    rows, samples = plan.shapes
+    fewest = 1 if samples[rows == 1].sum() > _NOTABLE_SHARE * (rows * samples).sum() else 2
+    by_size = np.flatnonzero(rows >= fewest)[np.argsort(-rows[rows >= fewest], kind="stable")]
+    _, firsts = np.unique((2 * samples + (rows == 1))[by_size], return_index=True)
+    fullest = (plan[number] for number in by_size[firsts].tolist())
+    return sorted(fullest, key=lambda p: (len(p.rows) == 1, -len(p.rows) * p.samples))
 
 
 def padded_lengths(lengths: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ import numpy as np
 
 from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.config import Settings, setting
-from earful.data.cuts import CutTable, read_cuts
+from earful.data.balance import BalanceConfig, Groups
+from earful.data.cuts import CutTable, among, read_cuts
 from earful.data.manifest import find_manifests
 from earful.errors import UserError, some_of
 
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 SHORTEST_CLIP = 4 * FRAME_WINDOW  # Four frames: two to mask and contrast, and some context.
 _HELD_OUT_SHARE = 0.03
-_HELD_OUT_SECONDS = 15 * 60
+_HELD_OUT_SECONDS, _LEAST_PER_GROUP = 15 * 60, 2 * 60
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def split_manifests(config: SplitConfig) -> tuple[list[Path], list[Path]]:
     return train, list(config.valid_cuts) or (find_manifests(folder, "dev") if folder.is_dir() else [])
 
 
-def read_splits(config: SplitConfig, transcribed: bool = False) -> tuple[CutTable, CutTable]:
+def read_splits(
+    config: SplitConfig, transcribed: bool = False, balance: BalanceConfig | None = None
+) -> tuple[CutTable, CutTable]:
     """Return the training and the validation cuts: all, or those with a transcript."""
     train_manifests, valid_manifests = split_manifests(config)
     logger.info("Manifests: %s.", some_of([path.name for path in train_manifests + valid_manifests], 8))
@@ -64,9 +67,9 @@ def read_splits(config: SplitConfig, transcribed: bool = False) -> tuple[CutTabl
         )
     train = _within_limits(read_cuts(train_manifests), config, "training", transcribed)
     if not valid_manifests:
-        return _hold_out(train)
+        return _hold_out(train, Groups.chosen(train, balance) if balance and balance.balances else None)
     valid = _within_limits(read_cuts(valid_manifests), config, "validation", transcribed)
-    if shared := valid.ids[np.isin(valid.numbers("id_key"), train.numbers("id_key"))]:
+    if shared := valid.ids[among(valid.numbers("id_key"), train.numbers("id_key"))]:
         logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
     return train, valid
 
@@ -87,36 +90,56 @@ def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: 
     return cuts.take(kept)
 
 
-def _hold_out(cuts: CutTable) -> tuple[CutTable, CutTable]:
-    """Choose by hash, whatever the seed: whole speakers, or else whole recordings, or else single cuts."""
+def _hold_out(cuts: CutTable, groups: Groups | None) -> tuple[CutTable, CutTable]:
+    """From each group, if they are balanced."""
     if len(cuts) < 2:
         raise UserError("One cut cannot serve for both training and validation. Add audio, or split it.")
-    wanted = min(_HELD_OUT_SHARE * cuts.seconds, _HELD_OUT_SECONDS) * SAMPLE_RATE
-    groups, ids = cuts.numbers("group_key"), cuts.numbers("id_key")
-    held_out = _first_groups(groups, cuts.samples, wanted, largest=2 * wanted)
-    if cuts.samples[held_out].sum() < wanted:  # Few groups are that small.
-        keys, group_of_cut = np.unique(groups, return_inverse=True)
-        if len(keys) > 1 and not cuts.speakers.empty.all():
-            sizes = np.sort(np.bincount(group_of_cut, weights=cuts.samples))
-            needed = min(int(np.searchsorted(sizes.cumsum(), wanted)), len(keys) - 2)
-            held_out = _first_groups(groups, cuts.samples, min(wanted, sizes[:-1].sum()), sizes[needed])
-        else:
-            held_out = _first_groups(ids, cuts.samples, wanted, largest=cuts.samples.sum() / 2)
-    train, valid = cuts.take(~held_out), cuts.take(held_out)
+    parts = [rows for rows in groups.rows() if len(rows) > 1] if groups else []
+    most = max(_HELD_OUT_SECONDS / max(1, len(parts)), _LEAST_PER_GROUP)
+    held_out, used, wanted = np.zeros(len(cuts), bool), np.zeros(len(cuts), bool), 0.0
+    for rows in parts or [np.ones(len(cuts), bool)]:
+        part = cuts.take(rows)
+        wanted += (seconds := min(_HELD_OUT_SHARE * part.seconds, most))
+        held_out[rows] = chosen = _choose(part, seconds * SAMPLE_RATE)
+        # A prolific speaker must not make every validation take hours.
+        spared = part.take(chosen)
+        chosen[chosen] = _first_groups(spared.numbers("id_key"), spared.samples, 2 * most * SAMPLE_RATE)
+        used[rows] = chosen
+    valid = cuts.take(held_out)
     logger.log(
-        logging.WARNING if valid.seconds > 5 * wanted / SAMPLE_RATE else logging.INFO,
+        logging.WARNING if valid.seconds > 5 * wanted else logging.INFO,
         "There is no dev split, so %s, are held out of the training data. --valid-cuts names others.",
         valid.describe(),
     )
-    # A prolific speaker must not make every validation take hours.
-    return train, valid.take(_first_groups(ids[held_out], valid.samples, 2 * _HELD_OUT_SECONDS * SAMPLE_RATE))
+    return cuts.take(~held_out), cuts.take(used)
+
+
+def _choose(cuts: CutTable, wanted: float) -> np.ndarray:
+    """By hash, whatever the seed: whole speakers, or else whole recordings, or else single cuts."""
+    groups = cuts.numbers("group_key")
+    held_out = _first_groups(groups, cuts.samples, wanted, largest=2 * wanted)
+    if cuts.samples[held_out].sum() >= wanted:
+        return held_out
+    keys, sizes = _sizes(groups, cuts.samples)  # Few groups are that small.
+    if len(keys) == 1 or cuts.speakers.empty.all():
+        return _first_groups(cuts.numbers("id_key"), cuts.samples, wanted, largest=cuts.samples.sum() / 2)
+    sizes.sort()
+    needed = min(int(np.searchsorted(sizes.cumsum(), wanted)), len(keys) - 2)
+    return _first_groups(groups, cuts.samples, min(wanted, sizes[:-1].sum()), sizes[needed])
 
 
 def _first_groups(
     keys: np.ndarray, samples: np.ndarray, wanted: float, largest: float = np.inf
 ) -> np.ndarray:
     """Select whole groups in the order of their keys, until they have `wanted` samples."""
-    _, group_of_cut = np.unique(keys, return_inverse=True)
-    sizes = np.bincount(group_of_cut, weights=samples)
-    eligible = np.flatnonzero(sizes <= largest)
-    return np.isin(group_of_cut, eligible[: np.searchsorted(sizes[eligible].cumsum(), wanted) + 1])
+    distinct, sizes = _sizes(keys, samples)
+    eligible = sizes <= largest
+    return among(keys, distinct[eligible][: np.searchsorted(sizes[eligible].cumsum(), wanted) + 1])
+
+
+def _sizes(keys: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys in order, and the samples of each."""
+    order = keys.argsort()
+    keys = keys[order]
+    firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    return keys[firsts], np.add.reduceat(samples[order], firsts)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from earful.build.components import COMPONENTS
 from earful.build.model import ModelSettings
 from earful.config import Settings, setting, spell
+from earful.data.balance import Groups
 from earful.data.cuts import CutTable, read_cuts
 from earful.decoding.guide import Weights
 from earful.decoding.language_model import LanguageModel
@@ -87,6 +88,12 @@ def decode(
         heard = _transcribe(cuts, transcriber)
         pairs = {id: (rule(text), rule(heard[id])) for id, text in zip(scored.ids, scored.texts, strict=True)}
         scores = _scores(list(pairs.values()), transcriber.lm)
+        if len(groups := Groups.of(scored, "language")) > 1:
+            scores["languages"] = {
+                name: _scores([pairs[id] for id in scored.ids[rows]], None)
+                for name, rows in zip(groups.names, groups.rows(), strict=True)
+                if any(pairs[id][0] for id in scored.ids[rows])
+            }
         settings = (
             config.to_values() | weights.to_values() | search.to_values() | transcriber.weights._asdict()
         )
@@ -95,10 +102,16 @@ def decode(
         errors = {id: aligned_errors(*pair) for id, pair in pairs.items()}
         tables = ["".join(tab_separated(*row) + "\n" for row in rows.items()) for rows in (heard, errors)]
         files.write(dict(zip(FILES, (*tables, scores), strict=True)))
+    for name, own in scores.get("languages", {}).items():
+        logger.info("%s: %s.", name, _describe(own))
+    logger.info("%s. See %s.", _describe(scores), files.folder)
+
+
+def _describe(scores: dict[str, Any]) -> str:
     margin = "; 95% interval {:.2%} to {:.2%}".format(*bounds) if (bounds := scores["wer_interval"]) else ""
-    logger.info(
+    return (
         f"WER {scores['wer']:.2%} ({scores['errors']:,} errors in {scores['words']:,} words{margin}), "
-        f"CER {scores['cer']:.2%}, and {scores['cer_without_spaces']:.2%} without spaces. See {files.folder}."
+        f"CER {scores['cer']:.2%}, and {scores['cer_without_spaces']:.2%} without spaces"
     )
 
 

@@ -9,6 +9,8 @@ from earful.disk.json_lines import Line, append_line, fits, read_lines
 from earful.experiment.board import Board
 from earful.progress import Progress
 
+_GROUP = "group/"
+
 
 def read_metrics(path: Path) -> list[Line]:
     """Lines that are damaged, or that someone else added, are passed over."""
@@ -18,6 +20,19 @@ def read_metrics(path: Path) -> list[Line]:
         if fits(line, split=str, update=int, epoch=int)
         and all(isinstance(value, int | float | None) for name, value in line.items() if name != "split")
     ]
+
+
+def of_group(group: str, figures: dict[str, float]) -> dict[str, float]:
+    """A corpus's or a language's figures, under the names that they have in a line."""
+    return {f"{_GROUP}{group}/{name}": value for name, value in figures.items()}
+
+
+def by_group(line: Line) -> dict[str, Line]:
+    found: dict[str, Line] = {}
+    for key in (key for key in line if key.startswith(_GROUP)):
+        group, _, name = key.removeprefix(_GROUP).rpartition("/")
+        found.setdefault(group, {})[name] = line[key]
+    return found
 
 
 class MetricsLog:

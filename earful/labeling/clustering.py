@@ -18,6 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from earful.batch import SAMPLE_RATE
+from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable
 from earful.data.label_folder import UNFINISHED, write_labels
 from earful.disk import atomic
@@ -36,6 +37,7 @@ class Clustering:
     folder: Path
     info: dict[str, Any]
     world: World
+    balance: BalanceConfig
 
     @property
     def scratch(self) -> Path:
@@ -76,10 +78,18 @@ class Clustering:
     def _fit(self, train: CutTable) -> np.ndarray:
         clusters, source = self.info["num_clusters"], self.info["source"]
         order = np.random.default_rng(source["seed"]).permutation(len(train))
-        rows = order[
-            : np.searchsorted(train.samples[order].cumsum(), source["fit_duration"] * SAMPLE_RATE) + 1
-        ]
+        groups, seconds = Groups.chosen(train, self.balance), min(source["fit_duration"], train.seconds)
+        if len(groups) == 1 or (shares := groups.shares(self.balance)) is None:
+            rows = _first(train, order, source["fit_duration"])
+        else:
+            parts = []
+            for number, wanted in enumerate(shares * seconds):  # A small group is repeated, as in training.
+                own = order[groups.of_cut[order] == number]
+                parts.append(_first(train, np.tile(own, 1 + int(wanted / train.take(own).seconds)), wanted))
+            rows = np.concatenate(parts)
         logger.info("Fitting k-means on %s.", train.take(rows).describe())
+        for number, name in enumerate(groups.names if len(groups) > 1 else ()):
+            logger.info("  %s: %s", name, train.take(rows[groups.of_cut[rows] == number]).describe())
         frames = torch.cat([frames.cpu() for _, frames in self._extract(train, rows)]).numpy()
         if len(frames) < clusters:
             raise UserError(
@@ -102,6 +112,10 @@ class Clustering:
             if not frames.isfinite().all():
                 raise UserError(f"The features of cut {cuts.ids[row]} are not finite. Try --precision fp32.")
             yield row, frames
+
+
+def _first(cuts: CutTable, order: np.ndarray, seconds: float) -> np.ndarray:
+    return order[: np.searchsorted(cuts.samples[order].cumsum(), seconds * SAMPLE_RATE) + 1]
 
 
 def nearest(centroids: Tensor, frames: Tensor) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from earful.config import Settings, setting
+from earful.data.balance import BalanceConfig
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.label_folder import (
     FILES,
@@ -90,7 +91,9 @@ class LabelConfig(Settings):
         return "fairseq" if self.from_fairseq else "model" if self.checkpoint else "mfcc"
 
 
-def label(config: LabelConfig, inference: InferenceConfig) -> None:
+def label(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfig) -> None:
+    if config.from_fairseq:
+        balance.refuse(balance.rules(), _CLUSTERING[0])
     if not config.checkpoint:
         refuse_model_flags(inference, "--checkpoint")
     info = stored_info(config.label_dir)
@@ -101,10 +104,11 @@ def label(config: LabelConfig, inference: InferenceConfig) -> None:
         )
     if there == config.feature_kind and not config.from_fairseq:  # A run may depend on how those were made.
         config = config.with_defaults({"num_clusters": info["num_clusters"], **info["source"]})
-    launch(partial(_run_rank, config, inference), config.world_size, None)
+        balance = balance if balance.typed else balance.with_defaults(info["source"])
+    launch(partial(_run_rank, config, inference, balance), config.world_size, None)
 
 
-def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> None:
+def _run_rank(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfig, place: Place) -> None:
     manifests = find_manifests(config.manifest_dir)
     if not manifests:
         raise UserError(
@@ -136,7 +140,7 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, place: Place) -> 
             write_labels(config.label_dir, labelled, store.info, audio_keys=cuts.numbers("audio_key"))
             _announce(config.label_dir, store.info, cuts)
         else:
-            _cluster(config, features, cuts, train, place, world)
+            _cluster(config, balance, features, cuts, train, place, world)
         if alignments is not None and world.is_main:
             _score(config.label_dir, alignments)
     leave(world)
@@ -153,18 +157,25 @@ def _features(config: LabelConfig, inference: InferenceConfig, place: Place, wor
 
 
 def _cluster(
-    config: LabelConfig, features: Features, cuts: CutTable, train: CutTable, place: Place, world: World
+    config: LabelConfig,
+    balance: BalanceConfig,
+    features: Features,
+    cuts: CutTable,
+    train: CutTable,
+    place: Place,
+    world: World,
 ) -> None:
     folder = config.label_dir
 
     def clustering(audio: str) -> Clustering:
         source = {"cuts": cuts.identity(), "audio": audio, "fitted_on": train.identity()}
+        source |= balance.to_values() if balance.balances else {}
         info = {
             "num_clusters": config.num_clusters or (500 if config.checkpoint else 100),
             "label_rate": features.rate,
             "source": features.source | source | {"fit_duration": config.fit_duration, "seed": config.seed},
         }
-        return Clustering(features, folder, info, world)
+        return Clustering(features, folder, info, world, balance)
 
     audio = audio_fingerprint(cuts, folder / ".audio-fingerprint", place.readers()) if world.is_main else ""
     job, centroids, done = clustering(world.gather(audio)[0]), None, False

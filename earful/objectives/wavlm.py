@@ -16,7 +16,7 @@ class WavLm(Hubert):
 
     defaults = (
         *Hubert.defaults,
-        when("", mix_prob=0.2),
+        when("", mix_prob=0.2, noise_prob=0.0),
         when("transformer", position_bias="gated"),  # A Zipformer has relative positions of its own.
         when("large linear", total_updates=700_000),
     )

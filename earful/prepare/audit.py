@@ -4,13 +4,14 @@ import math
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from earful.audio.inspection import AudioFacts, Loudness, inspect_audio
-from earful.audio.reading import UnreadableAudio
+from earful.audio.members import member_at, reading
+from earful.audio.reading import UnreadableAudio, decoding_failure
 from earful.batch import SAMPLE_RATE
 from earful.data.splits import SHORTEST_CLIP
 from earful.disk import atomic
@@ -40,11 +41,30 @@ def audit(utterances: Sequence[Utterance], copy: Path) -> Audited:
     try:
         if path.endswith("|"):
             facts, loudness = _inspect_output(path.removesuffix("|"), copy, channel)
+        elif member_at(path):
+            facts, loudness = _inspect_member(path, copy, channel)
         else:
             facts, loudness = inspect_audio(path, copy, channel)
     except UnreadableAudio as error:
         return Audited(None, [Verdict(rejection=str(error))] * len(utterances))
     return Audited(facts, [_judge(utterance, facts, loudness) for utterance in utterances])
+
+
+def _inspect_member(address: str, copy: Path, channel: int) -> tuple[AudioFacts, Loudness]:
+    """Through a file, for the same checks. That has no suffix, as the member has none when it is read."""
+    with atomic.naming(tempfile.gettempdir()), tempfile.NamedTemporaryFile(prefix="earful-") as file:
+        file.writelines(_blocks_of(address))
+        file.flush()
+        facts, loudness = inspect_audio(file.name, copy, channel)
+    return replace(facts, path=address) if facts.path == file.name else facts, loudness
+
+
+def _blocks_of(address: str) -> Iterator[bytes]:
+    try:
+        with reading(address) as member:
+            yield from iter(lambda: member.read(2**20), b"")
+    except (OSError, ValueError) as error:
+        raise decoding_failure(address, error) from error
 
 
 def _inspect_output(command: str, copy: Path, channel: int) -> tuple[AudioFacts, Loudness]:

@@ -8,22 +8,24 @@ import shlex
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from earful.audio.inspection import AudioFacts
+from earful.audio.members import file_of
 from earful.disk import atomic
 from earful.disk.identity import file_digest
 from earful.disk.json_lines import read_lines
 from earful.prepare.audit import Audited, Verdict, audit
 from earful.prepare.copies import settle
 from earful.prepare.corpus import Utterance
-from earful.runtime.prefetch import prefetch
+from earful.runtime.crew import Crew
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +46,10 @@ class Auditor:
         by_file: dict[tuple[str, int], list[Utterance]] = {}
         for utterance in utterances:
             by_file.setdefault((utterance.path, utterance.channel), []).append(utterance)
-        self.jobs = {_key(group): group for group in by_file.values()}
+        state_of = lru_cache(maxsize=1)(_state)  # A shard's members come one after another.
+        self.jobs = {_key(group, state_of): group for group in by_file.values()}
 
-    def run(self, workers: int) -> list[Finding]:
+    def run(self, crew: Crew) -> list[Finding]:
         earlier = list(self._earlier_lines())
         atomic.write(self._journal, "".join(json.dumps(line) + "\n" for line in earlier))
         results = {
@@ -58,7 +61,9 @@ class Auditor:
             logger.info(
                 f"{len(results):,} of {len(self.jobs):,} files are unchanged since they were checked."
             )
-        fresh = prefetch(self._audit, todo, workers, 256, writes=True)
+        fresh = crew.map(
+            partial(_audit, self._copies), ((key, self.jobs[key]) for key in todo), per_thread=128
+        )
         bar, said = (
             tqdm(fresh, "Checking", len(todo), unit="file", disable=None, leave=False),
             time.monotonic(),
@@ -78,14 +83,6 @@ class Auditor:
             for utterance, verdict in zip(group, results[key].verdicts, strict=True)
         ]
 
-    def _audit(self, key: str) -> Audited:
-        # Commit e242c7c named a copy after its key.
-        former, hidden = self._copies / f"{key}.flac", self._copies / f".{key}.flac"
-        result = audit(self.jobs[key], hidden)
-        if result.facts and result.facts.path == str(hidden):
-            return replace(result, facts=replace(result.facts, path=str(settle(hidden, former))))
-        return result
-
     def _copy_digest(self, key: str, path: str) -> str | None:
         return None if path == self.jobs[key][0].path else file_digest(path) or "gone"
 
@@ -99,6 +96,15 @@ class Auditor:
                     yield line
 
 
+def _audit(copies: Path, job: tuple[str, list[Utterance]]) -> Audited:
+    key, utterances = job
+    former, hidden = copies / f"{key}.flac", copies / f".{key}.flac"  # Commit e242c7c named a copy so.
+    result = audit(utterances, hidden)
+    if result.facts and result.facts.path == str(hidden):
+        return replace(result, facts=replace(result.facts, path=str(settle(hidden, former))))
+    return result
+
+
 def audited_checksums(journal: Path) -> set[str]:
     found = set()
     for line in read_lines(journal):
@@ -107,18 +113,21 @@ def audited_checksums(journal: Path) -> set[str]:
     return found
 
 
-def _key(group: list[Utterance]) -> str:
+def _key(group: list[Utterance], state_of: Callable[[str], object]) -> str:
     """A hash of all that the audit of one file depends on."""
     path = group[0].path
-    files = [path]
+    files = [file_of(path)]
     if path.endswith("|"):  # It begins with `cd FOLDER`. Any of its words may be a file.
         with suppress(ValueError):
             words = shlex.split(path)
             files = [os.path.join(words[1], word) for word in words[3:]]  # noqa: PTH118
-    states = []
-    for file in files:
-        with suppress(OSError, ValueError):
-            if stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
-                states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    states = list(filter(None, map(state_of, files)))
     asked = [(u.span, u.channel, bool(u.text), u.stated_seconds, *[True] * u.in_samples) for u in group]
     return hashlib.sha256(ascii((_VERSION, path, states, asked)).encode()).hexdigest()[:24]
+
+
+def _state(file: str) -> tuple[int, int, int] | None:
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None

@@ -14,6 +14,7 @@ NAMES = {
     "text": "text sentence transcription transcript normalized_text raw_transcription wrd words",
     "speaker": "speaker speaker_id client_id spk_id spk speaker_name",
     "id": "id utt_id utterance_id segment_id",
+    "language": "language locale lang",
     "split": "split",
     "start": "offset start start_time begin begin_time",
     "end": "end end_time stop stop_time",

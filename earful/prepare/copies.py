@@ -1,4 +1,4 @@
-"""converted/CORPUS: copies of audio. Each is named after its content, so that it never has to be renamed."""
+"""converted/CORPUS and packed/CORPUS: copies of audio. Each is named by a hash, and is never renamed."""
 
 import logging
 import re
@@ -11,13 +11,14 @@ from earful.disk.identity import file_digest
 
 logger = logging.getLogger(__name__)
 
-COPIES = "converted"
-_OUR_NAME = re.compile(r"\.*[0-9a-f]{24}\.flac(\.partial|\.output)?")
+COPIES, PACKS = "converted", "packed"
+_OUR_NAME = re.compile(r"\.*([0-9a-f]{24}\.flac|[\w-]+-\d{20}\.tar)(\.partial|\.output)?")
 
 
 def is_copy(path: str, root: Path) -> bool:
     """`root` is the manifest folder, resolved. Users may keep audio of their own beside our copies."""
-    return path.startswith(f"{root}/{COPIES}/") and bool(_OUR_NAME.fullmatch(path.rpartition("/")[2]))
+    inside = path.startswith((f"{root}/{COPIES}/", f"{root}/{PACKS}/"))
+    return inside and bool(_OUR_NAME.fullmatch(path.rpartition("/")[2]))
 
 
 def settle(written: Path, former: Path) -> Path:
@@ -38,7 +39,12 @@ def sweep(folder: Path, in_use: Collection[str], recorded: Collection[str]) -> N
         for path in folder.glob("*")
         if _OUR_NAME.fullmatch(path.name)
         and str(path) not in in_use
-        and (path.name[0] == "." or path.name in recorded or file_digest(path) == path.stem)
+        and (
+            path.name[0] == "."
+            or path.suffix == ".tar"
+            or path.name in recorded
+            or file_digest(path) == path.stem
+        )
     ]
     if unused and not locks.is_free(folder.parents[1] / READERS_LOCK, of_readers=True):
         logger.info(

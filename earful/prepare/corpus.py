@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from earful.audio.reading import ALL_CHANNELS
 
@@ -30,6 +31,12 @@ class Utterance:
     recording: str | None = None  # `None`: the same as `id`.
     stated_seconds: float | None = None  # The length of the whole file, by the list.
     in_samples: bool = False  # The span counts samples, at the file's own rate.
+    language: str | None = None
+
+
+class Shard(NamedTuple):
+    path: Path  # Of Shar's files, the tar of recordings.
+    split: str
 
 
 @dataclass
@@ -38,6 +45,7 @@ class Corpus:
     utterances: list[Utterance] = field(default_factory=list)
     rejected: dict[str, str] = field(default_factory=dict)  # path -> reason
     has_lists: bool = False  # Whose relative paths had to be located.
+    shards: list[Shard] = field(default_factory=list)  # Their utterances are still to be listed.
 
 
 def tidy(text: str | None) -> str | None:

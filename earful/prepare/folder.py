@@ -1,13 +1,14 @@
 """A folder of audio at any depth, with transcripts beside the files or in metadata lists."""
 
+import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from earful.errors import UserError
+from earful.errors import UserError, some_of
 from earful.prepare.corpus import (
     NO_AUDIO,
     Corpus,
@@ -21,7 +22,10 @@ from earful.prepare.corpus import (
 )
 from earful.prepare.lists import read_list
 from earful.prepare.locator import AUDIO_SUFFIXES
+from earful.prepare.shards.names import SHAR_SUFFIXES, SHARD_SUFFIXES, as_shard, folder_of_shards
 from earful.text.files import TextReader
+
+logger = logging.getLogger(__name__)
 
 _MOST_NOTES = 3  # So many .txt files without audio may be a README and licences.
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
@@ -48,12 +52,16 @@ def find_files(root: Path, suffixes: tuple[str, ...], unlisted: dict[str, str]) 
     return sorted(found)
 
 
-def read_folder(root: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
+def read_folder(
+    root: Path, reader: TextReader, audio_root: Path | None, is_ours: Callable[[str], bool]
+) -> Corpus:
+    """`is_ours` tells the copies that Earful made, as the manifests may be inside the folder."""
     name, own_split = (
         name_and_split(root) if is_plain_split(root.name) else (slug(root.name) or "audio", None)
     )
     corpus, listed = Corpus(name), dict[str, list[Utterance]]()
-    files = find_files(root, (*AUDIO_SUFFIXES, ".txt", *_METADATA), corpus.rejected)
+    suffixes = (*AUDIO_SUFFIXES, ".txt", *_METADATA, *SHARD_SUFFIXES, *SHAR_SUFFIXES)
+    files = [path for path in find_files(root, suffixes, corpus.rejected) if not is_ours(str(path))]
     for path in files:
         if path.name.lower() in _METADATA:
             part = read_list(path, reader, audio_root)
@@ -61,6 +69,14 @@ def read_folder(root: Path, reader: TextReader, audio_root: Path | None) -> Corp
             for utterance in part.utterances:
                 listed.setdefault(utterance.path, []).append(utterance)
     audio = [str(path) for path in files if path.name.lower().endswith(AUDIO_SUFFIXES)]
+    shards = [*dict.fromkeys(filter(None, map(as_shard, files)))]
+    if shards and not audio and not listed:
+        return replace(folder_of_shards(root, shards), rejected=corpus.rejected)
+    if unread := [path.name for path in shards if path.suffix.lower() in (".tar", ".parquet")]:
+        logger.warning(
+            f"{root} has audio files, so its shards are not read: {some_of(unread)}. To read them, name "
+            "them by a pattern."
+        )
     ids = ids_of_files(dict.fromkeys([*audio, *listed]), root)
     texts = _transcripts(
         [path for path in files if path.suffix.lower() == ".txt"], ids, reader, corpus.rejected

@@ -12,7 +12,7 @@ from earful.disk import atomic
 from earful.disk.identity import digest_of, file_digest, stamp
 from earful.disk.json_lines import parse_json
 from earful.disk.ownership import refuse_foreign
-from earful.errors import UserError
+from earful.errors import UserError, some_of
 from earful.prepare.summary import Notes, check_notes, write_notes
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,13 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 SEPARATOR = ", "  # Between the sources of one corpus.
 TABLES = ("rejected.tsv", "repaired.tsv")
+_JOURNALS = ("audit", "shards", "packs")
 _SUFFIX = ".prepared.json"
+
+
+def in_brief(source: str | None) -> str:
+    """A pattern may stand for thousands of shards."""
+    return some_of((source or "").split(SEPARATOR))
 
 
 @dataclass
@@ -59,7 +65,10 @@ class Ledger:
 
     @property
     def journal(self) -> Path:
-        return self.path.with_name(f".{self.corpus}.audit.jsonl")
+        return self.journal_of("audit")
+
+    def journal_of(self, work: str) -> Path:
+        return self.path.with_name(f".{self.corpus}.{work}.jsonl")
 
     def lists(self, origin: str) -> bool:
         return f"{SEPARATOR}{origin}{SEPARATOR}" in f"{SEPARATOR}{self.source}{SEPARATOR}"
@@ -89,7 +98,9 @@ class Ledger:
         self.refuse_others_files(names)
         if self.source not in (None, source):
             if (replaced := sorted(set(names).intersection(self.manifests))) and not quietly:
-                logger.warning("Replacing %s, which came from %s.", ", ".join(replaced), self.source)
+                logger.warning(
+                    "Replacing %s, which came from %s.", ", ".join(replaced), in_brief(self.source)
+                )
             self.from_earlier_sources, self.manifests = self.from_earlier_sources + self.manifests, []
         self.from_earlier_sources = [name for name in self.from_earlier_sources if name not in names]
         self.source, self.inputs, self.manifests = source, None, sorted({*self.manifests, *names})
@@ -105,7 +116,7 @@ class Ledger:
 
     def retire(self) -> None:
         """For a corpus that is now in the folder under another name."""
-        for path in (*map(self.path.with_name, self.manifests), self.journal):
+        for path in (*map(self.path.with_name, self.manifests), *map(self.journal_of, _JOURNALS)):
             path.unlink(missing_ok=True)
         self.source, self.inputs, self.manifests, self.copies = None, None, [], []
         self.rejected = self.repaired = ()

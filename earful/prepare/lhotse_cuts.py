@@ -41,7 +41,7 @@ def read_lhotse(path: Path, kind: str, audio_root: Path | None) -> Corpus:
             logger.warning(
                 "The labels in %s are not carried over. To use them, name it with --train-cuts.", path
             )
-        return _to_corpus(path, path, chain.from_iterable(read_manifest(path, _parts)), audio_root)
+        return _to_corpus(path, path, chain.from_iterable(read_manifest(path, parts_of)), audio_root)
     partner = _partner(path, "supervisions" if kind == "recordings" else "recordings")
     recordings, supervisions = (path, partner) if kind == "recordings" else (partner, path)
     if recordings is None:
@@ -93,7 +93,7 @@ def _of_recording(recording: Fields, supervisions: list[Fields]) -> Iterator[Cut
         )
 
 
-def _parts(fields: Fields) -> list[Cut]:
+def parts_of(fields: Fields) -> list[Cut]:
     """A long cut with several transcribed supervisions stands for those."""
     if (
         fields.get("duration", 0) > LONGEST_UNCUT
@@ -112,17 +112,19 @@ def _to_corpus(path: Path, named: Path, found: Iterable[Cut], audio_root: Path |
             f"{len(through):,} cuts of {path} hold only a part of a supervision, so they have no transcript: "
             f"{some_of(through)}."
         )
-    utterances = [
-        Utterance(
-            cut.id,
-            locator.locate(cut.path),
-            split,
-            tidy(cut.speaker),
-            transcript(cut.text) if cut.transcript == Transcribed.YES else None,
-            (cut.start / SAMPLE_RATE, (cut.start + cut.samples) / SAMPLE_RATE),
-            cut.channel,
-            cut.recording,
-        )
-        for cut in cuts
-    ]
+    utterances = [utterance_of(cut, locator.locate(cut.path), split) for cut in cuts]
     return Corpus(name, utterances, has_lists=True)
+
+
+def utterance_of(cut: Cut, path: str, split: str) -> Utterance:
+    return Utterance(
+        cut.id,
+        path,
+        split,
+        tidy(cut.speaker),
+        transcript(cut.text) if cut.transcript == Transcribed.YES else None,
+        (cut.start / SAMPLE_RATE, (cut.start + cut.samples) / SAMPLE_RATE),
+        cut.channel,
+        cut.recording,
+        language=tidy(cut.language),
+    )

@@ -98,6 +98,7 @@ def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corp
                 recording=recordings[file],
                 stated_seconds=seconds,
                 in_samples=in_samples,
+                language=tidy(values.get("language")),
             )
             line, first = seen.setdefault((file, span), (number, utterance))
             if replace(first, id=utterance.id) != utterance:

@@ -68,7 +68,7 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
     several = utterance.channel == ALL_CHANNELS and facts.channels > 1
     channel, duration = channels if several else max(0, utterance.channel), piece.samples / SAMPLE_RATE
     words = SupervisionSegment(
-        piece.id, recording.id, 0, duration, channel, piece.text, speaker=utterance.speaker
+        piece.id, recording.id, 0, duration, channel, piece.text, utterance.language, utterance.speaker
     )
     kind = MultiCut if several else MonoCut
     return kind(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from earful.audio.inspection import AudioFacts
+from earful.audio.members import file_of
 from earful.data.manifest import Cut
 from earful.disk.identity import digest_of
 from earful.prepare.auditor import Finding
@@ -114,4 +115,4 @@ def _is_anothers(cut: Cut | None, piece: Piece) -> bool:
     """A cut whose file is gone may be this one, in a manifest that has yet to follow a move."""
     if cut is None or (cut.path, cut.start, cut.samples) == piece.audio:
         return False
-    return not piece.sounds_like(cut) or Path(cut.path).exists()
+    return not piece.sounds_like(cut) or Path(file_of(cut.path)).exists()

@@ -7,24 +7,29 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
+from earful.audio.members import file_of
 from earful.config import Settings, setting
 from earful.data.manifest import READERS_LOCK, Cut, find_manifests, read_manifest_cuts
 from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError
 from earful.prepare.auditor import Auditor, Finding
-from earful.prepare.copies import COPIES, is_copy, sweep
+from earful.prepare.copies import COPIES, PACKS, is_copy, sweep
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
-from earful.prepare.ledger import SEPARATOR, Ledger
+from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
 from earful.prepare.librispeech import read_librispeech
 from earful.prepare.manifests import finetuning_subsets, write_manifests
 from earful.prepare.moves import NAMED, former_name, origin_of, require_same
 from earful.prepare.naming import by_split, pieces_of
 from earful.prepare.sample import unpack_sample
+from earful.prepare.shards.listing import list_shards
+from earful.prepare.shards.names import expand
+from earful.prepare.shards.packing import pack
 from earful.prepare.sources import join, read_source
 from earful.prepare.summary import (
     by_reason,
@@ -35,10 +40,15 @@ from earful.prepare.summary import (
     repairs,
     review_folder,
 )
+from earful.runtime.crew import Crew
+from earful.runtime.launch import launch, outer_world_size
+from earful.runtime.world import Place
+from earful.runtime.world import join as join_world
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
 
+_MOST_THREADS = 16
 # Reasons for a rejection that lie with the disk. The last is libsndfile's word for them.
 _PASSING = re.compile(
     "|".join([*map(os.strerror, PASSING_ERRORS), "permission denied", "system error"]), re.I
@@ -54,7 +64,14 @@ class PrepareConfig(Settings):
     encoding: str | None = setting(None, "of text files that are not Unicode, as in cp1250; none: guessed")
     allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
     min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
-    num_workers: int | None = setting(None, "threads that decode; none: one per core, up to 16", at_least=1)
+    pack: bool | None = setting(
+        None,
+        f"copy the audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",
+    )
+    world_size: int = setting(1, "processes to share the work; torchrun and srun set it", at_least=1)
+    num_workers: int | None = setting(
+        None, "threads per process that decode; none: one per core, up to 16", at_least=1
+    )
     download_dir: Path | None = setting(None, "for archives and their audio; none: MANIFEST_DIR/download")
     mirror: str | None = setting(None, f"a server in place of {DEFAULT_MIRROR}")
     moved: bool = setting(
@@ -71,6 +88,21 @@ class PrepareConfig(Settings):
 
 
 def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
+    outer_world_size(config.world_size if "world_size" in config.typed else None)
+    launch(partial(_run_rank, sources, config), config.world_size, None)
+
+
+def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> None:
+    world = join_world(place, "cpu").patient()
+    crew = Crew(world, config.num_workers or min(_MOST_THREADS, place.cores()))
+    if world.is_main:
+        with crew.leading():
+            _prepare([each for source in sources for each in expand(source)], config, crew)
+    else:
+        crew.serve()
+
+
+def _prepare(sources: Sequence[str], config: PrepareConfig, crew: Crew) -> None:
     """All sources are read before any audio is, so that a mistake in the last one costs no hours."""
     if DOWNLOADS.keys().isdisjoint(sources):
         config.refuse(["mirror"], "a corpus to download")
@@ -87,7 +119,7 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
         config.refuse(["audio_root"], "a list that names the audio")
     with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
         for name, parts in by_name.items():
-            _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), by_name, config)
+            _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), by_name, config, crew)
     review_folder(config.manifest_dir, by_name)
 
 
@@ -101,14 +133,17 @@ def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
         return read_librispeech("librispeech", splits, reader)
     path = Path(source)
     if not (path.is_dir() or path.is_file()):
-        raise UserError(f"{source} does not exist. Give a folder or a list, or one of: {', '.join(NAMED)}.")
+        raise UserError(
+            f"{source} does not exist. Give a folder, a list, shards, or one of: {', '.join(NAMED)}."
+        )
     # A list that is a link, as in the hub's cache, still names audio beside the link.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    corpus = read_source(path, reader, config.audio_root)
+    root = config.manifest_dir.resolve()
+    holds_root = root.is_relative_to(path)
+    corpus = read_source(path, reader, config.audio_root, lambda file: holds_root and is_copy(file, root))
     if path.is_dir():  # The manifests may be inside it.
-        root = config.manifest_dir.resolve()
         corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
-    if not corpus.utterances:
+    if not corpus.utterances and not corpus.shards:
         raise UserError(
             f"{source} holds or names no audio file. Check it.{by_reason(list(corpus.rejected.items()))}"
         )
@@ -121,11 +156,22 @@ def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
     return corpus
 
 
-def _prepare_corpus(corpus: Corpus, origin: str, named: Collection[str], config: PrepareConfig) -> None:
+def _prepare_corpus(
+    corpus: Corpus, origin: str, named: Collection[str], config: PrepareConfig, crew: Crew
+) -> None:
     folder = config.manifest_dir
     ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / COPIES
+    was_packed = any(copy.endswith(".tar") for copy in ledger.copies)
+    packs = (
+        copies.with_name(PACKS) / corpus.name
+        if (was_packed if config.pack is None else config.pack)
+        else None
+    )
+    if corpus.shards:
+        list_shards(corpus, packs, ledger.journal_of("shards"), crew)
     auditor = Auditor(corpus.utterances, ledger.journal, copies / corpus.name)
-    if ledger.is_current(inputs := digest_of(chain([origin, corpus.rejected], auditor.jobs.items()))):
+    inputs = digest_of(chain([origin, corpus.rejected, bool(packs)], auditor.jobs.items()))
+    if ledger.is_current(inputs):
         logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
         return
 
@@ -135,17 +181,19 @@ def _prepare_corpus(corpus: Corpus, origin: str, named: Collection[str], config:
     names = {name_of(utterance.split) for utterance in corpus.utterances}
     ledger.refuse_others_files(names)
     (folder / READERS_LOCK).touch()
-    findings = auditor.run(config.num_workers or min(16, os.cpu_count() or 1))
+    findings = auditor.run(crew)
     ledger.rejected, ledger.repaired = [*corpus.rejected.items(), *rejections(findings)], repairs(findings)
-    _require_enough(findings, ledger, origin, config.min_usable)
+    _require_enough(findings, ledger, in_brief(origin), config.min_usable)
 
     pieces = pieces_of(findings)
     former = former_name(ledger, pieces, named, config.moved)
     before, replaced = (former or ledger).cuts(), {*names, *ledger.manifests, *(former or ledger).manifests}
     splits = by_split(pieces, before, {cut.id: cut for cut in _cuts_in(folder, without=replaced)})
-    splits |= finetuning_subsets(splits)
     if config.moved:
-        require_same(before, splits, origin, folder)
+        require_same(before, splits | finetuning_subsets(splits), origin, folder)
+    if packs:
+        splits = pack(splits, packs, ledger.journal_of("packs"), crew)
+    splits |= finetuning_subsets(splits)
     manifests = {name_of(split): pieces for split, pieces in splits.items()}
     recorded = {Path(copy).name for copy in (former or ledger).copies}
     ledger.claim(origin, manifests, quietly=config.moved)
@@ -153,22 +201,24 @@ def _prepare_corpus(corpus: Corpus, origin: str, named: Collection[str], config:
     if former:
         logger.info("%s is now %s, so its manifests are replaced.", former.source, origin)
         former.retire()
-    in_use = {piece.facts.path for piece in pieces if piece.facts.path != piece.utterance.path}
+    shards = {str(shard.path) for shard in corpus.shards}
+    read = {file_of(piece.facts.path) for pieces in splits.values() for piece in pieces}
+    in_use = read - (shards | {piece.utterance.path for piece in pieces})
     may_pass = any(_PASSING.search(reason) for _, reason in ledger.rejected)
     ledger.finish(None if may_pass else inputs, manifests, in_use)
-    if copies.is_dir():
-        needed = {piece.facts.path for piece in pieces} | {
-            cut.path for cut in _cuts_in(folder, without=manifests)
-        }
-        for each in filter(None, (ledger, former)):
-            sweep(copies / each.corpus, needed, recorded)
+    if stores := [store for store in (copies, copies.with_name(PACKS)) if store.is_dir()]:
+        needed = read | shards | {file_of(cut.path) for cut in _cuts_in(folder, without=manifests)}
+        for store, each in product(stores, filter(None, (ledger, former))):
+            sweep(store / each.corpus, needed, recorded)
     if changed:
         for name, pieces in manifests.items():
             describe_split(folder / name, pieces)
         describe_text([utterance.text for utterance in corpus.utterances if utterance.text])
     else:
         logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
-    if in_use:
+    if packs:
+        logger.info("The audio is read from %d tars, in %s.", len(in_use), packs)
+    elif in_use:
         logger.info("%d files are read from converted copies, in %s.", len(in_use), copies / corpus.name)
     describe_notes(folder, ledger.repaired, ledger.rejected)
 

@@ -1,7 +1,7 @@
 """Telling what kind of corpus a path holds."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from earful.errors import UserError, some_of
@@ -12,6 +12,7 @@ from earful.prepare.lhotse_cuts import kind_of_manifest, read_lhotse
 from earful.prepare.librispeech import find_splits, read_librispeech
 from earful.prepare.lists import read_list
 from earful.prepare.locator import AUDIO_SUFFIXES
+from earful.prepare.shards.names import as_shard, one_shard
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
@@ -19,12 +20,16 @@ logger = logging.getLogger(__name__)
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json")
 
 
-def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
+def read_source(
+    source: Path, reader: TextReader, audio_root: Path | None, is_ours: Callable[[str], bool]
+) -> Corpus:
     if source.name == "wav.scp" or (source / "wav.scp").is_file():
         return read_kaldi(source if source.is_dir() else source.parent, reader, audio_root)
     if source.name.lower().endswith(AUDIO_SUFFIXES) and not source.is_dir():
         raise UserError(f"{source} is one audio file. Name its folder, or a list of files.")
     if not source.is_dir():
+        if shard := as_shard(source):
+            return one_shard(shard)
         if kind := kind_of_manifest(source):
             return read_lhotse(source, kind, audio_root)
         return read_list(source, reader, audio_root)
@@ -32,6 +37,7 @@ def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Co
         return read_librispeech("librispeech", splits, reader)
     entries = sorted(path for path in source.iterdir() if not path.name.startswith("."))
     lists = [path for path in entries if path.name.lower().removesuffix(".gz").endswith(_LIST_SUFFIXES)]
+    lists = [path for path in lists if not as_shard(path)]
     folders = [path for path in entries if path.is_dir() and (path / "wav.scp").is_file()]
     # Kaldi, Common Voice and fairseq lay out their splits like this.
     parts = [path for path in folders if split_named(path.name)] or [
@@ -42,7 +48,9 @@ def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Co
     if not parts and not any(path.is_dir() or path.name.lower().endswith(AUDIO_SUFFIXES) for path in entries):
         parts = [path for path in lists if kind_of_manifest(path) == "recordings"]
         lists = [path for path in lists if not parts or kind_of_manifest(path) != "supervisions"]
-    how = f"through {some_of([path.name for path in parts], 10)}" if parts else "as a folder of audio"
+    how = (
+        f"through {some_of([path.name for path in parts], 10)}" if parts else "as a folder of audio or shards"
+    )
     unread = [
         path.name
         for path in folders + lists
@@ -53,14 +61,15 @@ def read_source(source: Path, reader: TextReader, audio_root: Path | None) -> Co
     elif parts:
         logger.info("%s is read %s.", source, how)
     if parts:
-        return join(slug(source.name), (read_source(path, reader, audio_root) for path in parts))
-    return read_folder(source, reader, audio_root)
+        return join(slug(source.name), (read_source(path, reader, audio_root, is_ours) for path in parts))
+    return read_folder(source, reader, audio_root, is_ours)
 
 
 def join(name: str, parts: Iterable[Corpus]) -> Corpus:
     corpus = Corpus(name or "audio")
     for part in parts:
         corpus.utterances += part.utterances
+        corpus.shards += part.shards
         corpus.rejected |= part.rejected
         corpus.has_lists |= part.has_lists
     return corpus

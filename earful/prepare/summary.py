@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from earful.audio.members import member_at
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.manifest import find_manifests
@@ -34,7 +35,8 @@ def repairs(findings: list[Finding]) -> list[tuple[str, str]]:
 
 
 def _note(found: Finding, reason: str) -> tuple[str, str]:
-    return found.utterance.path, reason + f" (segment {found.utterance.id})" * bool(found.utterance.span)
+    path, part = found.utterance.path, "segment" if found.utterance.span else "clip"
+    return path, reason + f" ({part} {found.utterance.id})" * bool(found.utterance.span or member_at(path))
 
 
 def by_reason(notes: Notes) -> str:

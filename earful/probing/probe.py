@@ -34,6 +34,7 @@ from earful.probing.measures import measure
 from earful.probing.sample import Sample
 from earful.runtime.world import Place, join
 from earful.training.probing import SAMPLE_SECONDS
+from earful.training.trainer import LoopConfig
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +122,7 @@ def usual_file(model: Path, untrained: bool = False) -> Path:
 
 
 def untrained_like(checkpoint: Checkpoint) -> Backbone:
-    torch.manual_seed(checkpoint["settings"].get("seed", 0))
+    torch.manual_seed(LoopConfig.seed)
     return BackboneSettings.of(checkpoint).build().eval()
 
 

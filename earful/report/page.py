@@ -8,6 +8,7 @@ from pathlib import Path
 
 from earful.disk import atomic
 from earful.disk.ownership import begins_with, refuse_foreign
+from earful.experiment.metrics import by_group
 from earful.experiment.quality import MEASURES, with_margin
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
@@ -45,6 +46,7 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
         f"<h1>Earful report</h1><p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
         _overview(runs, verdicts),
         _recognition(runs),
+        _groups(runs),
         _quality(runs),
         _curves(runs),
         "<h2>Health</h2><div class=panels>",
@@ -108,6 +110,21 @@ def _recognition(runs: list[Run]) -> str:
         if rows
         else ""
     )
+
+
+def _groups(runs: list[Run]) -> str:
+    formats = {"loss": ".3f", "accuracy": ".1%", "wer": ".1%", "cer": ".1%"}
+    rows = [
+        [
+            _name(number, run),
+            escape(group),
+            *("" if own.get(name) is None else format(own[name], form) for name, form in formats.items()),
+        ]
+        for number, run in enumerate(runs)
+        for group, own in by_group(run.latest_line("valid")).items()
+    ]
+    table = _table(["Run", "Group", "Loss", "Accuracy", "WER", "CER"], rows)
+    return f"<h2>Corpora and languages</h2><p class=note>At the latest validation.</p>{table}" * bool(rows)
 
 
 def _quality(runs: list[Run]) -> str:

@@ -42,9 +42,7 @@ class Run:
         if self.probe:
             return self.probe["layers"]
         found: dict[int, Figures] = {}
-        for name, value in next(
-            (line for line in reversed(self.lines) if line["split"] == "probe"), {}
-        ).items():
+        for name, value in self.latest_line("probe").items():
             if parts := re.fullmatch(r"layer_(\d+)/(\w+)", name):
                 found.setdefault(int(parts[1]), {"layer": int(parts[1])})[parts[2]] = value
         return list(found.values())
@@ -53,6 +51,9 @@ class Run:
     def best_layer(self) -> Figures | None:
         best = choose_layer(self.layers)["best_layer"] if self.layers else None
         return next((figures for figures in self.layers if figures["layer"] == best), None)
+
+    def latest_line(self, split: str) -> Line:
+        return next((line for line in reversed(self.lines) if line["split"] == split), {})
 
     def series(self, split: str, figure: str) -> list[tuple[int, float]]:
         lines = (line for line in self.lines if line["split"] == split)

@@ -29,14 +29,18 @@ class Place:
     rendezvous: str = "env://"
 
     def readers(self) -> int:
-        """Threads for reading audio: this process's share of the cores, less one for the model."""
+        """Threads for reading audio: one core is left for the model."""
+        return min(max(self.cores() - 1, _FEWEST_READERS), _MOST_READERS)
+
+    def cores(self) -> int:
+        """This process's share."""
         machine = os.cpu_count() or 1
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
         # srun gives each task its own cores. Ranks that torchrun or Earful started share their parent's.
         own_task = self.rendezvous == "env://" and "RANK" not in os.environ
         granted = min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", allowed)))
         cores = min(granted, machine // self.local_size) if own_task else granted // self.local_size
-        return min(max(cores - 1, _FEWEST_READERS), _MOST_READERS)
+        return max(1, cores)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 
 from earful.build.run import Run
+from earful.data.augmentation import Augmenter
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import Start
 from earful.runtime.world import Place, World
 from earful.train.finetuning import finetuning_task
+from earful.train.groups import assign_groups, describe_groups
 from earful.train.inheritance import check_resumable, initialise_from
 from earful.train.job import Job
 from earful.train.pretraining import pretraining_task
@@ -27,6 +29,8 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     torch.manual_seed(job.run.loop.seed)
     task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run, job.began_with)
     job = replace(job, run=task.run)
+    task.data.update(assign_groups(task.train, task.valid, job.run.balance))
+    task.train.augmenter = Augmenter.of(job.run.augmentation, job.run.splits.manifest_dir, task.manifests)
     stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
     if job.sizes_itself:
         job = job.with_max_duration(size_for(task, stepper))
@@ -42,9 +46,11 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
         }
     task = replace(task, run=run, data=cuts | task.data)
     average, header = ModelAverage(run.checkpoints.average_period), job.to_checkpoint() | {"data": task.data}
-    state = RunState(stepper, average, header, len(task.train.plan(0, 0)))
+    state = RunState(stepper, average, header, len(plan := task.train.plan(0, 0)))
     _describe_model(run, stepper)
     _describe_data(task, state.plan_length)
+    if run.loop.dry_run or not job.began_with:
+        describe_groups(task.train, plan)
     return task, state
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from earful.build.model import ModelSettings
 from earful.config import flag, spell
+from earful.data.balance import BalanceConfig
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, weights_identity
 from earful.experiment.folder import LAST
@@ -22,7 +23,9 @@ _DATA_NAMES = {
     "labels": "labels",
     "vocabulary": "tokens",
     "transcripts": "transcripts",
+    "groups": "balanced groups",
 }
+_SHAPE_THE_PLAN = {"max_duration", "max_sample_size", "seed", "speed_factors", *BalanceConfig.rules()}
 
 
 def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
@@ -57,7 +60,7 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         )
     if changed:
         logger.warning("Flags have changed since %s: %s.", path.name, "; ".join(changed.values()))
-    if checkpoint["progress"]["batches"] and changed.keys() & {"max_duration", "max_sample_size", "seed"}:
+    if checkpoint["progress"]["batches"] and changed.keys() & _SHAPE_THE_PLAN:
         logger.warning("That reorders the current epoch, so it will repeat some cuts and miss others.")
 
 

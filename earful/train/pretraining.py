@@ -8,16 +8,19 @@ from earful.build.components import objective_class
 from earful.build.run import Run
 from earful.data.label_source import open_labels
 from earful.data.loader import CroppingLoader
-from earful.data.mixing import open_mixer
 from earful.data.plan import CropConfig
 from earful.data.splits import read_splits, split_manifests
 from earful.train.task import Task
 
 
 def pretraining_task(run: Run, began_with: Mapping[str, Any]) -> Task:
-    assert run.labels and run.mixing and isinstance(run.plan, CropConfig)
-    mixer = open_mixer(run.mixing)
-    crop, splits, labels, data = run.plan, read_splits(run.splits), None, dict[str, Any]()
+    assert run.labels and isinstance(run.plan, CropConfig)
+    crop, splits, labels, data = (
+        run.plan,
+        read_splits(run.splits, balance=run.balance),
+        None,
+        dict[str, Any](),
+    )
     if objective_class(run.model.choices.objective).needs.labels:
         labels = open_labels(
             run.labels, run.splits, run.model.num_classes, began_with.get("labels", {}).get("identity")
@@ -29,5 +32,4 @@ def pretraining_task(run: Run, began_with: Mapping[str, Any]) -> Task:
         }
     objective = run.model.build()
     train, valid = (CroppingLoader(cuts, objective.target_drawer(), crop, labels) for cuts in splits)
-    train.mixer = mixer
     return Task(run, objective, train, valid, split_manifests(run.splits)[0], data)

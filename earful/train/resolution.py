@@ -23,6 +23,7 @@ from earful.train.job import Job
 _FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
 # A chosen one beside the second would change the update.
 _SET_THE_MICRO_BATCH = {"max_duration", "accum_grad"}
+_LIGHT_MASKS = 0.1  # Where --enable-spec-aug 1 meets a preset without masks.
 
 
 def resolve(given: Values, resumes: bool = True) -> Job:
@@ -40,7 +41,8 @@ def resolve(given: Values, resumes: bool = True) -> Job:
     values = defaults.to_values() | suggested
     if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
         values |= {"num_epochs": None, "max_updates": None}
-    run = Run.from_values(values | fixed | given | outer_world_size(given.get("world_size")), typed=given)
+    values |= fixed | given | outer_world_size(given.get("world_size"))
+    run = Run.from_values(values | _masks(values, given), typed=given)
     refuse_idle(run.parts(), _of_absent_parts(given, run))
 
     open_size = run.model.choices.preset in FULL_SIZE and not given.keys() & _SET_THE_MICRO_BATCH
@@ -52,6 +54,19 @@ def resolve(given: Values, resumes: bool = True) -> Job:
     if begun and run.model.choices.preset in FULL_SIZE and "max_duration" not in given:
         seconds = _shared_out(run, begun, seconds) if open_size else begun.plan.max_duration
     return job if sizes_itself else job.with_max_duration(seconds)
+
+
+def _masks(values: Values, given: Values) -> Values:
+    """What icefall's --enable-spec-aug makes of a recogniser's masks."""
+    wanted, names = given.get("enable_spec_aug"), ("mask_prob", "mask_channel_prob")
+    if wanted is None or values["objective"] != RECOGNITION or wanted == any(values[name] for name in names):
+        return {}
+    changes = {"mask_prob": _LIGHT_MASKS} if wanted else dict.fromkeys(names, 0.0)
+    for name in (name for name in changes if given.get(name, changes[name]) != changes[name]):
+        raise UserError(
+            f"--enable-spec-aug {spell(wanted)} contradicts {flag(name)} {given[name]:g}. Give only one."
+        )
+    return changes
 
 
 def _choices_to_keep(known: Values, begun: Run | None) -> Choices | None:

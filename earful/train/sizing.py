@@ -37,7 +37,7 @@ def size_for(task: Task, stepper: Stepper) -> float:
         return fits(stepper, (share.batches[0] for share in trial.shares(largest_batches(plan))))
 
     # Within these bounds no cut is cropped differently, or newly left out or taken in.
-    longest = max(int(part.config.batch_lengths(part.cuts.samples).max()) for part in (train, task.valid))
+    longest = max(int(part.config.batch_lengths(part.lengths).max()) for part in (train, task.valid))
     return largest(
         task.run.loop, longest / SAMPLE_RATE, usual if task.left_out_long_cuts else math.inf, suits, stepper
     )

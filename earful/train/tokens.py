@@ -1,22 +1,21 @@
 """Which vocabulary and text rule a fine-tuning run gets."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from earful.build.run import Run
+from earful.data.cuts import CutTable
 from earful.interop.sources import open_model
-from earful.text.rule import WITHIN_WORDS, TextRule
+from earful.text.rule import WITHIN_WORDS
 from earful.text.vocabulary import Vocabulary, earlier_bpe_model
+from earful.train.transcripts import alphabet, usual_rule
 
 logger = logging.getLogger(__name__)
 
 
-def choose_vocabulary(
-    run: Run, written: Sequence[str], begun: Vocabulary | None
-) -> tuple[Vocabulary, list[str]]:
-    """Also returns the training texts under its rule. `begun` is the vocabulary of a resumed run."""
+def choose_vocabulary(run: Run, cuts: CutTable, begun: Vocabulary | None) -> Vocabulary:
+    """`begun` is the vocabulary of a resumed run."""
     config = run.finetuning
     assert config
     base = begun
@@ -26,18 +25,17 @@ def choose_vocabulary(
         base = replace(base, rule=replace(base.rule, within=WITHIN_WORDS))  # It can now learn those signs.
     fixed = base and (base.bpe_model or not begun)  # Tokens that were not made from these texts.
     rule = config.choose_rule(
-        base.default_rule if base and fixed else lambda: TextRule.for_texts(written),
+        base.default_rule if base and fixed else lambda: usual_rule(cuts),
         base.rule if base else None,
     )
-    texts = [rule(text) for text in written]
     if base is None:
-        return Vocabulary.of_characters(texts, rule), texts
+        return Vocabulary.of_characters([alphabet(cuts, rule)], rule)
     vocabulary = replace(base, rule=rule)
     if not begun and not config.bpe_model:
-        vocabulary = vocabulary.extended(texts)
+        vocabulary = vocabulary.extended([alphabet(cuts, rule)])
         new = " ".join(vocabulary.tokens[len(base.tokens) :]) or "none"
         logger.info("The recogniser keeps its %d tokens. New ones: %s", len(base.tokens) - 1, new)
-    return vocabulary, texts
+    return vocabulary
 
 
 def _of_recogniser(source: Path | None) -> Vocabulary | None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from earful.experiment.metrics import MetricsLog
+from earful.experiment.metrics import MetricsLog, by_group
 from earful.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Reporter:
         self._bar.update()
 
     def report(self, split: str, progress: Progress, figures: dict[str, float]) -> None:
-        parts = [f"{name} {figures[name]:.4g}" for name in _HEADLINES if name in figures]
+        parts = _headlines(figures)
         if split == "train":
             speed = _speed(self._previous, progress)
             wait = self._waited / max(1e-9, time.monotonic() - self._previous[0])
@@ -81,6 +81,8 @@ class Reporter:
             if self._total:
                 parts.append(f"{tqdm.format_interval(self._seconds_left(progress, self._total))} left")
         logger.info("epoch %d, update %d, %s: %s", progress.epoch, progress.updates, split, ", ".join(parts))
+        for group, own in by_group(figures).items():
+            logger.info("  %s: %s", group, ", ".join(_headlines(own)))
         if self.metrics:
             self.metrics.write(split, progress, figures)
 
@@ -88,6 +90,10 @@ class Reporter:
         began, start = self._first
         pace = (time.monotonic() - began) / max(1, progress.updates - start.updates)
         return pace * max(0, total - progress.updates)
+
+
+def _headlines(figures: dict[str, float]) -> list[str]:
+    return [f"{name} {figures[name]:.4g}" for name in _HEADLINES if name in figures]
 
 
 def _speed(since: tuple[float, Progress], progress: Progress) -> float:

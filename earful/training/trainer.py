@@ -11,7 +11,7 @@ from pathlib import Path
 
 from earful.config import Settings, setting
 from earful.data.loader import Loader, Share
-from earful.data.plan import Planned
+from earful.data.plan import Plan
 from earful.errors import UserError
 from earful.experiment.folder import BEST
 from earful.optim.schedule import Schedule
@@ -24,6 +24,7 @@ from earful.training.saver import Saver
 from earful.training.state import RunState
 from earful.training.step import BatchTooLarge
 from earful.training.tally import Tally
+from earful.training.validation import validate
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +141,7 @@ class Trainer:
                     break
         return True
 
-    def _plans(self) -> Iterator[list[Planned]]:
+    def _plans(self) -> Iterator[Plan]:
         """What is left of this epoch, and every later one."""
         start = self.state.progress
         yield self.train.plan(self.config.seed, start.epochs + 1)[start.batches :]
@@ -238,19 +239,13 @@ class Trainer:
         self.health.check_collapse(figures)
 
     def _validate(self) -> float | None:
-        """Always the same crops and masks, whatever the seed and the number of ranks. `None` on a stop."""
-        tally, unreadable, progress = Tally(), dict[str, str](), self.state.progress
-        for share in self.valid.shares(self.valid.plan(seed=0, epoch=0), self.world.rank, self.world.size):
-            if self._asked_to_stop():
-                return None
-            tally.add(
-                self.stepper.evaluate(batch, progress) for batch in share.batches if batch.targets.count
-            )
-            unreadable |= share.unreadable
-        self.health.check_unreadable(unreadable)
-        if not (means := tally.take_means(self.world)):
+        """The loss, or `None` on a stop."""
+        progress = self.state.progress
+        if (result := validate(self.valid, self.stepper, progress, self._asked_to_stop)) is None:
+            return None
+        self.health.check_unreadable(result.unreadable)
+        if not (figures := result.figures):
             return math.nan
-        figures = self.stepper.objective.figures(means, progress)
         self._reporter.report("valid", progress, figures)
         for example in self.stepper.objective.take_examples():
             logger.info("  %s", example)

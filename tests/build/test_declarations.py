@@ -91,5 +91,5 @@ def test_the_flat_form_stays_where_flags_are_parsed_or_files_stored():
     }
     parsing = "config.py cli/flags.py cli/training.py build/situation.py train/resolution.py"
     storage = "build/model.py build/run.py train/inheritance.py train/job.py decoding/results.py"
-    foreign = "interop/foreign.py interop/fairseq.py interop/hf_import.py"
+    foreign = "interop/foreign.py interop/fairseq.py interop/fairseq_data2vec.py interop/hf_import.py"
     assert users <= {*parsing.split(), *storage.split(), *foreign.split()}

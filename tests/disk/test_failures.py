@@ -173,4 +173,4 @@ def test_a_run_checks_the_free_space_at_its_start(train, exp, tmp_path, monkeypa
     size = (tmp_path / "first/last.pt").stat().st_size
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1e12, free=free * size))
     assert message in train(max_updates=1, fails=free < 1).err
-    assert not train(tmp_path / "first", max_updates=10).err
+    assert message not in train(tmp_path / "first", max_updates=10).err

@@ -99,7 +99,7 @@ def test_a_damaged_copy_is_made_again(tree):
 def test_large_labels_are_verified_again_when_they_are_touched(tree, monkeypatch):
     monkeypatch.setattr(label_folder, "_ALWAYS_VERIFIED", 0)
     tree("prepare", "label", "pretrain")
-    assert (tree / "labels/.verified").exists()
+    assert (tree / "labels/.index").exists()
     (path := tree / "labels/labels.bin").write_bytes(zero_most(path.read_bytes()))
     assert "are damaged" in tree("pretrain", fails=True).err
 

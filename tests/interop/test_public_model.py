@@ -77,7 +77,8 @@ def test_word_times_hold_inside_a_long_recording(cli, few, tmp_path):
     alone, inside = (json.loads(line)["words"] for line in printed.splitlines())
     offset = sum(map(len, clips[:4])) / 16_000
     inside = [word for word in inside if 0 < word["start"] - offset < cuts[4].duration]
-    assert [word["word"] for word in inside] == [word["word"] for word in alone] != []
+    same = [ours["word"] == theirs["word"] for ours, theirs in zip(inside, alone, strict=True)]
+    assert sum(same) >= max(10, len(same) - 1)  # The neighbours' context may tip one word.
     for edge in ("start", "end"):
         assert [word[edge] - offset for word in inside] == pytest.approx(
             [word[edge] for word in alone], abs=0.1

@@ -104,7 +104,7 @@ def test_a_long_probe_on_two_ranks_changes_no_bit(corpus, tunes, tmp_path):
 
 def test_a_run_of_little_use_ends_with_a_warning(train, finetune, tmp_path):
     assert "never clearly beat the trivial accuracy" in train(tmp_path / "a", max_updates=2, lr=1e-9).err
-    assert "still emits only blanks" in finetune(tmp_path / "b", max_updates=25, lr=0.01).err
+    assert "still emits only blanks" in finetune(tmp_path / "b", max_updates=12, total_updates=12).err
     said = train(tmp_path / "c", objective="wav2vec2", latent_vars=20_000, max_updates=1, max_duration=3).err
     assert "of 40000 codes" in said and "--diversity-weight" in said
     healthy = {

@@ -1,8 +1,8 @@
 """A CTC head (Graves et al., 2006)."""
 
+import operator
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from earful.text.vocabulary import BLANK
 
 def frames_needed(tokens: Sequence[int]) -> int:
     """A repeated token needs a blank between its copies."""
-    return len(tokens) + int(np.count_nonzero(np.diff(tokens) == 0))
+    return len(tokens) + sum(map(operator.eq, tokens, tokens[1:]))
 
 
 class CtcHead(nn.Module):

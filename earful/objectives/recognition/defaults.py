@@ -28,6 +28,12 @@ class FinetuningConfig(TextConfig):
         "give a recogniser that is fine-tuned a new head and vocabulary",
         needs=("--pretrained-dir", lambda settings: settings.pretrained_dir or settings.init_from),
     )
+    speed_factors: tuple[float, ...] = setting(
+        (), "each training cut is played at one of these speeds, as in 0.9,1,1.1", at_least=0.5, at_most=2
+    )
+    enable_spec_aug: bool | None = setting(
+        None, "as in icefall: 0 turns the time and channel masks off, and 1 on; none: the preset's"
+    )
     subset: str = setting(
         "100h",
         "the published settings for this much transcribed audio, and that part of LibriSpeech if it is there",

@@ -1,0 +1,133 @@
+"""Adding rooms, voices and noises to a training micro-batch. No sample moves, so labels still fit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from earful.config import Settings, setting
+from earful.data.cuts import CutTable, read_cuts
+from earful.errors import UserError
+
+_SPEECH_SNR, _NOISE_SNR = (-5, 5), (-5, 20)  # dB, of WavLM's overlays
+_MUSAN = "musan_cuts.jsonl.gz"  # icefall's name
+_NOISES = ("--noise-cuts or --enable-musan 1", lambda s: s.noise_cuts or s.enable_musan)
+
+
+@dataclass(frozen=True)
+class AugmentationConfig(Settings):
+    """Augmentation, in training only"""
+
+    noise_cuts: tuple[Path, ...] = setting(
+        (),
+        "manifests of noises",
+        repeatable=True,
+        needs=("--noise-prob or --mix-prob above 0", lambda s: s.noise_prob or s.mix_prob),
+    )
+    enable_musan: bool | None = setting(None, f"as in icefall: 1 means --noise-cuts MANIFEST_DIR/{_MUSAN}")
+    noise_prob: float = setting(
+        0.5, "chance that a whole row gets a noise", at_least=0, at_most=1, needs=_NOISES
+    )
+    noise_snr: tuple[float, ...] = setting(
+        (10.0, 20.0),
+        "the range of its signal-to-noise ratio, in dB",
+        needs=("noises, and --noise-prob above 0", lambda s: _NOISES[1](s) and s.noise_prob),
+    )
+    rir_cuts: tuple[Path, ...] = setting((), "manifests of room impulse responses", repeatable=True)
+    rir_prob: float = setting(
+        0.5,
+        "chance that a row is reverberated",
+        above=0,
+        at_most=1,
+        needs=("--rir-cuts", lambda s: s.rir_cuts),
+    )
+    mix_prob: float = setting(
+        0.0,
+        "chance that up to half of a row is overlaid with another row, as in WavLM",
+        at_least=0,
+        at_most=1,
+    )
+    mix_noise_prob: float = setting(
+        0.1,
+        "chance that such an overlay is a noise",
+        at_least=0,
+        at_most=1,
+        needs=("noises, and --mix-prob above 0", lambda s: _NOISES[1](s) and s.mix_prob),
+    )
+
+    def check(self) -> None:
+        if len(self.noise_snr) not in (1, 2) or self.noise_snr[0] > self.noise_snr[-1]:
+            raise UserError("--noise-snr takes one number, or the lowest and the highest, as in 10,20.")
+        if self.enable_musan is False and self.noise_cuts:
+            raise UserError("--enable-musan 0 contradicts --noise-cuts. Give only one of them.")
+
+
+@dataclass(frozen=True)
+class Augmenter:
+    config: AugmentationConfig
+    noises: CutTable | None = None
+    rooms: CutTable | None = None
+
+    @classmethod
+    def of(cls, config: AugmentationConfig, manifest_dir: Path, trained_on: Iterable[Path]) -> Self | None:
+        noises = config.noise_cuts
+        if config.enable_musan and not noises:
+            noises = (manifest_dir / _MUSAN,)
+            if not noises[0].is_file():
+                raise UserError(f"--enable-musan 1 needs {noises[0]}. Put it there, or give --noise-cuts.")
+        if not (noises or config.rir_cuts or config.mix_prob):
+            return None
+        speech = {path.resolve() for path in trained_on}
+        for path in (path for path in (*noises, *config.rir_cuts) if path.resolve() in speech):
+            raise UserError(
+                f"{path} would also be trained on as speech. Prepare it into a --manifest-dir of its own."
+            )
+        tables = [read_cuts(paths) if paths else None for paths in (noises, config.rir_cuts)]
+        for table in filter(None, tables):
+            table.clip(0).read(samples=1)  # Fail now if the audio is gone.
+        return cls(config, *tables)
+
+    def __call__(self, rows: list[np.ndarray], rng: np.random.Generator) -> None:
+        """In place. The rows have no padding."""
+        config = self.config
+        for row in rows:
+            if self.rooms and rng.random() < config.rir_prob:
+                room = self.rooms.clip(int(rng.integers(len(self.rooms))))
+                # The mean of several microphones is no room's response.
+                row[:] = reverberated(row, replace(room, channel=max(0, room.channel)).read())
+            if config.mix_prob and rng.random() < config.mix_prob:
+                self._overlay(row, rows, rng)
+            if self.noises and rng.random() < config.noise_prob:
+                noise = np.resize(_excerpt(self.noises, len(row), rng), len(row))  # A short one repeats.
+                row += _gain(rng.uniform(config.noise_snr[0], config.noise_snr[-1]), row, noise) * noise
+
+    def _overlay(self, row: np.ndarray, rows: list[np.ndarray], rng: np.random.Generator) -> None:
+        if self.noises and rng.random() < self.config.mix_noise_prob:
+            other, snr = _excerpt(self.noises, len(row), rng), rng.uniform(*_NOISE_SNR)
+        else:
+            other, snr = rows[rng.integers(len(rows))], rng.uniform(*_SPEECH_SNR)
+        length = min(int(rng.integers(len(row) // 2 + 1)), len(other))
+        source, target = (rng.integers(len(each) - length + 1) for each in (other, row))
+        row[target : target + length] += _gain(snr, row, other) * other[source : source + length]
+
+
+def reverberated(row: np.ndarray, response: np.ndarray) -> np.ndarray:
+    """As loud as before, and with the direct sound in its old place."""
+    direct, size = int(np.abs(response).argmax()), 1 << (len(row) + len(response)).bit_length()
+    heard = np.fft.irfft(np.fft.rfft(row, size) * np.fft.rfft(response, size))[direct : direct + len(row)]
+    return _gain(0, row, heard) * heard if response.any() else row
+
+
+def _gain(snr: float, signal: np.ndarray, other: np.ndarray) -> float:
+    """The factor that puts `other` so many dB below `signal`. Silence gets 0."""
+    power, disturbance = (np.square(each, dtype=np.float64).mean() for each in (signal, other))
+    return float(np.sqrt(power / (disturbance * 10 ** (snr / 10)))) if disturbance else 0.0
+
+
+def _excerpt(cuts: CutTable, samples: int, rng: np.random.Generator) -> np.ndarray:
+    """At most `samples` of any cut: a noise may last for minutes."""
+    clip = cuts.clip(int(rng.integers(len(cuts))))
+    samples = min(samples, clip.samples)
+    return clip.read(int(rng.integers(clip.samples - samples + 1)), samples)

@@ -1,0 +1,1 @@
+"""Corpora in WebDataset tars, lhotse Shar and Parquet, which are read in place."""

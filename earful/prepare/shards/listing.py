@@ -1,0 +1,108 @@
+"""From a corpus's shards to its utterances."""
+
+import logging
+import tarfile
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from earful.audio.members import Cell, member_at
+from earful.disk import atomic
+from earful.disk.identity import digest_of, stamp
+from earful.errors import UserError, some_of
+from earful.prepare.corpus import Corpus, Shard, Utterance
+from earful.prepare.shards.journal import Done, do_once
+from earful.prepare.shards.names import shar_cuts
+from earful.prepare.shards.packing import add_sample, pack_name, suffix_of, writing_pack
+from earful.prepare.shards.parquet import LARGEST_GROUP, ParquetShard
+from earful.prepare.shards.tars import DAMAGED, is_compressed, list_shar, list_webdataset, noting_damage
+from earful.runtime.crew import Crew
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+
+_VERSION = 1
+_REMEDY = "--pack 1 copies the audio into tars that are quick to read"
+
+
+def list_shards(corpus: Corpus, packs: Path | None, journal: Path, crew: Crew) -> None:
+    """Into `corpus`. Shards that can only be read from their start are refused, or copied into `packs`."""
+    jobs = {
+        digest_of(
+            [_VERSION, shard, packs, stamp(shard.path), stamp(shar_cuts(shard.path) or shard.path)]
+        ): shard
+        for shard in corpus.shards
+    }
+    for rows, rejected in do_once("Listing", partial(_list, packs), jobs, journal, crew):
+        for row in rows:
+            row[5] = row[5] and tuple(row[5])  # JSON makes a list of the span.
+            corpus.utterances.append(Utterance(*row))
+        corpus.rejected |= rejected
+    if damaged := [path for path, reason in corpus.rejected.items() if reason.startswith(DAMAGED)]:
+        logger.warning("These shards are damaged, and only what can be read is kept: %s.", some_of(damaged))
+    if not packs and any(isinstance(member_at(each.path), Cell) for each in corpus.utterances):
+        logger.warning(
+            f"The Parquet files of {corpus.name} are compressed, so each clip costs a whole row group to "
+            f"read. If training waits for data, {_REMEDY}."
+        )
+
+
+def _list(packs: Path | None, shard: Shard) -> Done:
+    (path, split), found = shard, Corpus("")
+    is_parquet, pack = path.suffix.lower() == ".parquet", None
+    with noting_damage(path, found.rejected):
+        if is_parquet:
+            with path.open("rb") as file:
+                parquet = ParquetShard(path, file)
+                if (size := parquet.largest_group) > LARGEST_GROUP:
+                    pack = _pack_for(shard, packs, f"has compressed row groups of {size / 1e6:,.0f} MB")
+                else:
+                    found.utterances += parquet.utterances(split)
+        elif is_compressed(path):
+            pack = _pack_for(shard, packs, "is a compressed tar")
+    if pack:  # A failure to write it is no damage of the shard's.
+        (_copy_parquet if is_parquet else _decompress)(path, pack, found.rejected)
+    if pack or not (is_parquet or found.rejected):
+        if cuts := shar_cuts(path):
+            list_shar(pack or path, cuts, split, found)
+        else:
+            list_webdataset(pack or path, split, found)
+    if pack and (damage := found.rejected.pop(str(pack), None)):
+        found.rejected.setdefault(str(path), damage)
+    if not found.utterances and not found.rejected:
+        found.rejected[str(path)] = "it is a shard without audio"
+    lasting = not any(reason.startswith(DAMAGED) for reason in found.rejected.values())
+    rows = [list(astuple(each)) for each in found.utterances]
+    return Done([rows, dict(sorted(found.rejected.items()))], str(pack) if pack else None, lasting)
+
+
+def _pack_for(shard: Shard, packs: Path | None, fault: str) -> Path:
+    if packs is None:
+        raise UserError(f"{shard.path} {fault}, so no clip in it can be read by itself. {_REMEDY}.")
+    return packs / pack_name(shard.split, [str(shard.path), stamp(shard.path)])
+
+
+def _until_damage(items: Iterable[Item], path: Path, rejected: dict[str, str]) -> Iterator[Item]:
+    with noting_damage(path, rejected):
+        yield from items
+
+
+def _copy_parquet(path: Path, pack: Path, rejected: dict[str, str]) -> None:
+    with path.open("rb") as file, writing_pack(pack) as tar:
+        for audio, sidecar in _until_damage(ParquetShard(path, file).samples(), path, rejected):
+            add_sample(tar, audio, suffix_of(audio) or "m4a", sidecar)  # The audit goes by the content.
+
+
+def _decompress(path: Path, pack: Path, rejected: dict[str, str]) -> None:
+    def blocks() -> Iterator[bytes]:
+        with tarfile.open(path) as tar:
+            assert tar.fileobj
+            tar.fileobj.seek(0)
+            yield from iter(partial(tar.fileobj.read, 2**16), b"")
+
+    pack.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(pack) as scratch, scratch.open("wb") as plain:
+        plain.writelines(_until_damage(blocks(), path, rejected))

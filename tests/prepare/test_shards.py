@@ -1,0 +1,302 @@
+import csv
+import gzip
+import io
+import json
+import shutil
+import tarfile
+from functools import partial
+from pathlib import Path
+
+import lhotse
+import numpy as np
+import pyarrow.parquet
+import pytest
+import soundfile
+import webdataset
+from kit import as_flags, contents, finetune_flags, melody, notes, pretrain_flags, write_audio
+from processes import finish, start
+
+from benchmarks.shard_writers import Sample, write_parquet, write_shar, write_tars
+from earful.audio import members
+from earful.data.cuts import read_cuts
+from earful.data.manifest import find_manifests
+from earful.prepare import auditor
+from earful.prepare.shards import listing
+
+WRITERS = {
+    "tar": write_tars,
+    "shar": write_shar,
+    "snappy": partial(write_parquet, row_group_size=2),
+    "plain": partial(write_parquet, row_group_size=2, compression="none"),
+}
+TEXTS = ["DO RE MI", "FA SOL", "LA TI DÖ"]
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    """Seven clips for training and three for testing, as files and in each kind of shard."""
+    root = tmp_path_factory.mktemp("stores")
+    for split, numbers in (("train", range(7)), ("test", range(7, 10))):
+        samples = []
+        for n in numbers:
+            rate = 22_050 if n == 1 else 16_000
+            audio = melody(2 + n / 10, n, rate)
+            audio = np.stack([audio, audio / 2], 1) if n == 2 else audio
+            path = write_audio(root / f"files/talks/{split}/clip{n}.flac", audio, rate)
+            samples.append(Sample(path, TEXTS[n % 3], f"speaker{n % 4}", ["cy", "en"][n % 2]))
+        with (root / f"files/talks/{split}/metadata.csv").open("w") as file:
+            csv.writer(file).writerows([("path", "text", "speaker", "language"), *samples])
+        for kind, write in WRITERS.items():
+            write(root / kind / "talks", split, samples, 3)
+    return root
+
+
+@pytest.fixture
+def read(cli, tmp_path):
+    """Prepare, and return all that later commands can learn of each cut."""
+
+    def run(*arguments, into="manifests"):
+        run.said = cli("prepare", *arguments, "--manifest-dir", tmp_path / into)
+        found = {}
+        for manifest in find_manifests(tmp_path / into):
+            cuts = read_cuts([manifest])
+            languages = np.array(cuts.index.value("origins")["language"])[cuts.numbers("origin")]
+            for row, id in enumerate(cuts.ids):
+                audio = cuts.audio(row).tobytes(), cuts.audio(row, 9000, 5000).tobytes()
+                found[id] = manifest.name, cuts.texts[row], cuts.speakers[row], languages[row], hash(audio)
+        return found
+
+    return run
+
+
+@pytest.fixture
+def expected(read, stores):
+    found = read(stores / "files/talks", into="of-files")
+    assert found["clip8"][:4] == ("talks_cuts_test.jsonl.gz", "LA TI DÖ", "speaker0", "cy")
+    return found
+
+
+@pytest.fixture
+def copy_of(stores, tmp_path):
+    return lambda kind: shutil.copytree(stores / kind / "talks", tmp_path / "talks")
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*"))
+
+
+def write_tar(path, members, mode="w"):
+    path.parent.mkdir(exist_ok=True)
+    with tarfile.open(path, mode) as tar:
+        for name, content in members.items():
+            (info := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return path
+
+
+def encoded(seed, format="FLAC", seconds=2.5):
+    soundfile.write(file := io.BytesIO(), melody(seconds, seed), 16_000, format=format)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_shards_give_what_files_give_and_nothing_is_unpacked(kind, stores, read, expected, tmp_path):
+    before, open_files = contents(stores / kind), len([*Path("/proc/self/fd").iterdir()])
+    assert read(stores / kind / "talks") == expected
+    assert ("a whole row group" in read.said.err) == (kind == "snappy") == bool(read.said.err)
+    assert size(tmp_path / "manifests") < size(stores / kind) / 20 and contents(stores / kind) == before
+    assert len([*Path("/proc/self/fd").iterdir()]) <= open_files
+    assert read(stores / kind / "talks") == expected
+    assert "up to date" in read.said.out and "Listing" not in read.said.out
+
+
+def test_each_kind_goes_from_prepare_to_the_same_wer(cli, stores, tmp_path):
+    results = []
+    for kind in ("files", "tar", "shar", "snappy"):
+        root = tmp_path / kind
+        folder = as_flags({"manifest_dir": root / "manifests"})
+        cli("prepare", stores / kind / "talks", *folder)
+        cli("label", *folder, "--label-dir", root / "labels", "--num-clusters", 5)
+        cli(*pretrain_flags(root, root / "hubert", max_updates=1))
+        tuning = {"pretrained_dir": root / "hubert", "manifest_dir": root / "manifests", "max_updates": 1}
+        cli(*finetune_flags(root, root / "ctc", **tuning))
+        cuts = root / "manifests/talks_cuts_test.jsonl.gz"
+        out = cli("decode", "--exp-dir", root / "ctc", "--cuts", cuts, "--out-dir", root / "out").out
+        scores = json.loads((root / "out/scores.json").read_text())
+        results.append((scores["wer"], scores["languages"], (root / "out/hypotheses.txt").read_text()))
+    assert results.count(results[0]) == 4 and "cy: WER" in out
+    assert {name: own["words"] for name, own in scores["languages"].items()} == {"cy": 3, "en": 5}
+
+
+def test_a_long_member_is_read_through_a_window(stores, read, expected, monkeypatch):
+    monkeypatch.setattr(members, "_MOST_COPIED", 0)
+    assert read(stores / "tar/talks") == expected
+
+
+def test_patterns_name_shards(cli, stores, read, expected):
+    train = {id: cut for id, cut in expected.items() if "train" in cut[0]}
+    for number, pattern in enumerate(
+        ["tar/talks/train-{000000..000002}.tar", "plain/*/data/train*", "shar/talks/train/cuts.*.jsonl.gz"]
+    ):
+        assert read(stores / pattern, into=str(number)) == train
+    assert (
+        "000003.tar does not exist"
+        in cli("prepare", stores / "tar/talks/train-{000000..3}.tar", fails=True).err
+    )
+
+
+def test_splits_follow_the_usual_names(read, tmp_path):
+    names = ["train-clean-100-000003", "validation_0", "test/shard-1", "other-0001"]
+    for seed, name in enumerate(names):
+        write_tar(tmp_path / f"welsh/{name}.tar", {f"{seed}.flac": encoded(seed)})
+    splits = [cut[0].removesuffix(".jsonl.gz") for _, cut in sorted(read(tmp_path / "welsh").items())]
+    assert splits == ["welsh_cuts_train-clean-100", "welsh_cuts_dev", "welsh_cuts_test"]
+    assert "left out: other-0001.tar" in read.said.err
+
+
+def test_members_get_the_audit(read, tmp_path):
+    samples = {
+        "./a/one.two.FLAC": encoded(0),
+        "./a/one.json": '\ufeff{"Transcription": " Ja  ja", "id": 7, "words": [1]}'.encode(),
+        "a/._one.two.flac": b"a Mac's note",
+        "sphere.sph": encoded(1, "NIST"),
+        "sphere.txt": b"\xff\xfe",
+        "song.mp3": encoded(2, "MP3"),
+        "broken.wav": b"RIFF and no more",
+        "long.flac": encoded(3, seconds=45),
+        "orphan.txt": b"Nobody says it",
+    }
+    cuts = read(write_tar(tmp_path / "mixed/0.tar", samples))
+    assert {id.partition("-")[0] for id in cuts} == {"one.two", "sphere", "song", "long"} and len(cuts) > 5
+    assert cuts["one.two"][1] == "Ja ja" and len(list(tmp_path.glob("manifests/converted/*/*"))) == 1
+    reasons = " ".join(notes(tmp_path / "manifests").values())
+    assert all(
+        part in reasons for part in ("(clip broken)", "without audio", "transcript that cannot be read")
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "damage"),
+    [
+        ("tar", "train-000001.tar", "cut"),
+        ("tar", "train-000001.tar", "header"),
+        ("shar", "train/recording.000001.tar", "cut"),
+        ("shar", "train/recording.000001.tar", "gone"),
+        ("shar", "train/cuts.000001.jsonl.gz", "cut"),
+        ("shar", "train/cuts.000001.jsonl.gz", "gone"),
+        ("snappy", "data/train-00001-of-00003.parquet", "cut"),
+    ],
+)
+def test_a_damaged_shard_is_named_and_the_others_are_kept(kind, name, damage, copy_of, read, expected):
+    whole = (path := copy_of(kind) / name).read_bytes()
+    path.write_bytes(whole[: len(whole) // 2] if damage == "cut" else whole.replace(b"clip4.f", b"clap4.f"))
+    if damage == "gone":
+        path.unlink()
+    found = read(path.parents[name.count("/")])
+    assert found.items() < expected.items() and expected.keys() - found.keys() <= {"clip3", "clip4", "clip5"}
+    assert "damaged" in read.said.err and path.name in read.said.err
+    path.write_bytes(whole)
+    assert read(path.parents[name.count("/")]) == expected
+
+
+def test_what_cannot_be_read_in_place_is_refused_or_packed(cli, copy_of, stores, read, expected, monkeypatch):
+    folder = copy_of("tar")
+    for path in folder.glob("train*"):
+        path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+        path.unlink()
+    monkeypatch.setattr(listing, "LARGEST_GROUP", 1000)
+    for source, fault in ((folder, "a compressed tar"), (stores / "snappy/talks", "row groups")):
+        message = cli("prepare", source, "--manifest-dir", folder.with_name(fault), fails=True).err
+        assert fault in message and "--pack" in message
+        assert read("--pack", source, into=fault) == expected and not read.said.err
+    (cut := folder / "train-000001.tar.gz").write_bytes(cut.read_bytes()[:-30_000])
+    assert read(folder, into="a compressed tar").items() < expected.items() and cut.name in read.said.err
+
+
+def test_packs_are_webdataset_and_outlast_their_source(copy_of, read, expected, tmp_path):
+    source = copy_of("shar")
+    assert read(source, "--pack", 1) == expected
+    packs = sorted(tmp_path.glob("manifests/packed/talks/*"))
+    samples = list(webdataset.WebDataset(list(map(str, packs)), shardshuffle=False))
+    assert sorted(json.loads(sample["json"])["id"] for sample in samples if "flac" in sample) == sorted(
+        expected
+    )
+    packs[0].write_bytes(packs[0].read_bytes()[:5000])
+    assert read(source) == expected and "Packing 1 shards" in read.said.out
+    shutil.rmtree(source)
+    assert read(tmp_path / "manifests/packed/talks", into="again") == expected
+
+
+def test_files_and_their_converted_copies_are_packed_and_unpacked(tree, cli, read):
+    folder = tree / "talks/manifests"
+    loose = read(tree / "talks", into=folder)
+    assert read(tree / "talks", "--pack", 1, into=folder) == loose == read(tree / "talks", into=folder)
+    assert all(".tar#" in path for path in read_cuts(find_manifests(folder)).paths)
+    assert not list(folder.glob("converted/*/*"))
+    assert read(tree / "talks", "--pack", 0, into=folder) == loose and not list(folder.glob("packed/*/*"))
+
+
+def test_hugging_faces_class_labels_and_numbered_rows(read, tmp_path):
+    rows = [{"id": 5, "audio": {"bytes": encoded(0), "path": None}, "language": n} for n in range(2)]
+    about = {"info": {"features": {"language": {"names": ["cy", "en"], "_type": "ClassLabel"}}}}
+    table = pyarrow.Table.from_pylist(rows).replace_schema_metadata({"huggingface": json.dumps(about)})
+    pyarrow.parquet.write_table(table, tmp_path / "0.parquet", compression="none")
+    assert {id: cut[3] for id, cut in read(tmp_path / "0.parquet").items()} == {"0-0-0": "cy", "0-0-1": "en"}
+
+
+def test_a_shar_of_excerpts_and_sides_reads_as_lhotse_reads_it(stores, cli, tmp_path):
+    stereo = lhotse.Recording.from_file(stores / "files/talks/train/clip2.flac").to_cut()
+    cut = stereo.to_mono()[1].truncate(offset=0.5, duration=1.5)
+    (tmp_path / "shar").mkdir()
+    lhotse.CutSet([cut]).to_shar(tmp_path / "shar", {"recording": "wav"})
+    cli("prepare", tmp_path / "shar", "--manifest-dir", tmp_path)
+    np.testing.assert_allclose(read_cuts(find_manifests(tmp_path)).audio(0), cut.load_audio()[0], atol=1e-4)
+
+
+def test_an_interrupted_prepare_resumes(cli, stores, read, expected, tmp_path, monkeypatch):
+    real, seen = auditor.audit, []
+
+    def failing(utterances, copy):
+        seen.append(utterances[0].id)
+        if len(seen) == 6:
+            raise KeyboardInterrupt
+        return real(utterances, copy)
+
+    monkeypatch.setattr(auditor, "audit", failing)
+    cli(
+        "prepare",
+        stores / "tar/talks",
+        "--manifest-dir",
+        tmp_path / "manifests",
+        "--num-workers",
+        1,
+        fails=True,
+    )
+    assert read(stores / "tar/talks") == expected
+    assert "5 of 10 files are unchanged" in read.said.out and "Listing" not in read.said.out
+
+
+def test_moved_shards_keep_their_labels_and_their_run(cli, copy_of, tmp_path):
+    folder, source = ["--manifest-dir", tmp_path / "manifests"], copy_of("tar")
+    cli("prepare", source, *folder)
+    cli(*(label := ["label", *folder, "--label-dir", tmp_path / "labels", "--num-clusters", 5]))
+    cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=1))
+    source = source.rename(tmp_path / "elsewhere")
+    assert "audio is gone" in cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=2), fails=True).err
+    cli("prepare", source, *folder)
+    assert "up to date" in cli(*label).out
+    assert "Resuming" in cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=2)).out
+
+
+@pytest.mark.slow
+def test_ranks_share_the_work_and_write_the_same_manifests(cli, stores, tmp_path):
+    sources = [stores / "tar/talks", stores / "shar/talks/test"]
+    cli("prepare", *sources, "--manifest-dir", tmp_path / "one")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    output = finish(start(["prepare", *sources, "--manifest-dir", tmp_path / "two"], torchrun))
+    assert output.count("Listing 5 shards") == 1 and contents(tmp_path / "one") == contents(tmp_path / "two")
+    write_tar(tmp_path / "bad/0.tar", {"a.flac": encoded(0)})
+    write_tar(tmp_path / "bad/1.tgz", {"b.flac": encoded(1)}, "w:gz")
+    flags = ["--manifest-dir", tmp_path / "three", "--world-size", 3]
+    assert "1.tgz is a compressed tar" in finish(start(["prepare", tmp_path / "bad", *flags]), 1)
+    assert "read from 2 tars" in finish(start(["prepare", tmp_path / "bad", *flags, "--pack"]))
