@@ -1,6 +1,7 @@
 """The shell scripts and the installed package, as a user meets them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,22 +55,40 @@ def test_help_lists_the_stages(tmp_path):
     assert "1  cluster MFCC" in run(ROOT / "prepare.sh", "--help", cwd=tmp_path)
 
 
-@pytest.mark.slow
-def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(tmp_path):
-    """The `python` on the path ends each training run after three updates."""
+@pytest.fixture
+def place(tmp_path):
+    """The `python` on this path ends each training run after three updates, and shortens the rest."""
     (shim := tmp_path / "bin/python").parent.mkdir()
     shorten = '[[ "${3:-}" != pretrain && "${3:-}" != finetune ]] || set -- "$@" --max-updates 3'
     shorten += '\n[[ "${3:-}" != label ]] || set -- "$@" --fit-duration 60'
+    shorten += '\n[[ "${3:-}" != probe || "$4" == */hubert ]] || set -- "$@" --probe-duration 30'
     shim.write_text(f'#!/usr/bin/env bash\n{shorten}\nexec "{sys.executable}" "$@"\n')
     shim.chmod(0o755)
+    return {"cwd": tmp_path, "PATH": f"{shim.parent}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
+
+
+@pytest.mark.slow
+def test_an_objective_without_labels_takes_only_its_stages(place, tmp_path):
+    options = ["--objective=dinosr", "--preset=tiny", "--data-dir=data", "--exp-dir=exp", "--pack=1"]
+    write_talks(tmp_path / "corpus/train"), write_talks(tmp_path / "corpus/test", first_seed=10)
+    output = run(ROOT / "run.sh", "--corpus=corpus", *options, **place)
+    assert (
+        re.findall(r"== run.sh, stage (\d)", output) == ["0", "2", "6", "7"]
+        and "+ earful label" not in output
+    )
+    assert "finetune-dinosr/decode/test-ctc-greedy_search" in output and "read from 2 tars" in output
+
+
+@pytest.mark.slow
+def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(place, tmp_path):
     command = [ROOT / "run.sh", "--data-dir", "d a", "--exp-dir=e x"]
-    place = {"cwd": tmp_path, "PATH": f"{shim.parent}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
     stages, _, summary = run(*command, **place).partition("== Results on the sample (synthetic speech)")
     assert "+ earful pretrain --objective wav2vec2 --preset tiny" in stages
     for name in ("hubert", "wav2vec2", "zipformer", "hubert-iter2"):
         assert metrics(tmp_path / "e x" / name, "valid")[-1]["update"] == 3
         assert f"{name}/last.pt" in summary
-        assert "cer" in read_probe(tmp_path / "e x" / name / "probe.json")["baseline"]
+        assert read_probe(tmp_path / "e x" / name / "probe.json")["updates"] == 3
+    assert "cer" in read_probe(tmp_path / "e x/hubert/probe.json")["baseline"]
     assert "finetune/decode/test-ctc-greedy_search" in summary
     assert "e x/report.html" in summary and "best layer" in summary and "Warning about hubert" in summary
     again = run(*command, "--stop-stage", 1, **place)

@@ -12,7 +12,7 @@ from earful.errors import UserError, suggestion, without_tracebacks
 COMMANDS = {
     "prepare": "check a corpus and write its manifests",
     "label": "make HuBERT's frame labels with k-means",
-    "pretrain": "pretrain wav2vec 2.0 or HuBERT",
+    "pretrain": "pretrain HuBERT, wav2vec 2.0 or one of their successors",
     "probe": "measure what each layer of a frozen model knows",
     "bpe": "train a sentencepiece model on the transcripts",
     "finetune": "train a recogniser, with CTC or a transducer",

@@ -55,7 +55,8 @@ class DinoSr(SelfDistillation):
         *DATA2VEC_BACKBONE,
         when("tiny|small", mask_length=5, mask_prob=0.65),
         when("tiny", codebook_size=32, teacher_decay=(0.99, 0.999), teacher_decay_updates=500),
-        when("small", codebook_size=64, teacher_decay=(0.99, 0.999), teacher_decay_updates=1000),
+        when("small", codebook_size=64),
+        when("small adamw", lr=5e-4),  # With twice that and a quicker teacher, it collapses.
         when("small", max_duration=17.0, max_sample_size=48_080),
         when(
             "base|large transformer", optimizer="adamw", scheduler="three-stage", update_duration=16 * 237.5
