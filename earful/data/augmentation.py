@@ -1,12 +1,13 @@
 """Adding rooms, voices and noises to a training micro-batch. No sample moves, so labels still fit."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from earful.audio.reading import ALL_CHANNELS, UnreadableAudio, read_audio
 from earful.config import Settings, setting
 from earful.data.cuts import CutTable, read_cuts
 from earful.errors import UserError
@@ -64,6 +65,10 @@ class AugmentationConfig(Settings):
             raise UserError("--enable-musan 0 contradicts --noise-cuts. Give only one of them.")
 
 
+class _Unreadable(Exception):
+    """Has the cut's id, and what is wrong."""
+
+
 @dataclass(frozen=True)
 class Augmenter:
     config: AugmentationConfig
@@ -85,23 +90,30 @@ class Augmenter:
                 f"{path} would also be trained on as speech. Prepare it into a --manifest-dir of its own."
             )
         tables = [read_cuts(paths) if paths else None for paths in (noises, config.rir_cuts)]
-        for table in filter(None, tables):
-            table.clip(0).read(samples=1)  # Fail now if the audio is gone.
+        for gone in filter(None, (table.missing_audio() for table in filter(None, tables))):
+            raise UserError(f"Most of the noises or rooms are gone, such as {gone}. Prepare them again.")
         return cls(config, *tables)
 
-    def __call__(self, rows: list[np.ndarray], rng: np.random.Generator) -> None:
-        """In place. The rows have no padding."""
-        config = self.config
+    def __call__(self, rows: list[np.ndarray], rng: np.random.Generator) -> dict[str, str]:
+        """In place; the rows have no padding. Returns what is wrong with the cuts that could not be added."""
+        unreadable = {}
         for row in rows:
-            if self.rooms and rng.random() < config.rir_prob:
-                room = self.rooms.clip(int(rng.integers(len(self.rooms))))
-                # The mean of several microphones is no room's response.
-                row[:] = reverberated(row, replace(room, channel=max(0, room.channel)).read())
-            if config.mix_prob and rng.random() < config.mix_prob:
-                self._overlay(row, rows, rng)
-            if self.noises and rng.random() < config.noise_prob:
-                noise = np.resize(_excerpt(self.noises, len(row), rng), len(row))  # A short one repeats.
-                row += _gain(rng.uniform(config.noise_snr[0], config.noise_snr[-1]), row, noise) * noise
+            try:
+                self._augment(row, rows, rng)
+            except _Unreadable as error:
+                unreadable[error.args[0]] = error.args[1]
+        return unreadable
+
+    def _augment(self, row: np.ndarray, rows: list[np.ndarray], rng: np.random.Generator) -> None:
+        config = self.config
+        if self.rooms and rng.random() < config.rir_prob:
+            # The mean of several microphones is no room's response.
+            row[:] = reverberated(row, _excerpt(self.rooms, None, rng, lowest_channel=0))
+        if config.mix_prob and rng.random() < config.mix_prob:
+            self._overlay(row, rows, rng)
+        if self.noises and rng.random() < config.noise_prob:
+            noise = np.resize(_excerpt(self.noises, len(row), rng), len(row))  # A short one repeats.
+            row += _gain(rng.uniform(config.noise_snr[0], config.noise_snr[-1]), row, noise) * noise
 
     def _overlay(self, row: np.ndarray, rows: list[np.ndarray], rng: np.random.Generator) -> None:
         if self.noises and rng.random() < self.config.mix_noise_prob:
@@ -126,8 +138,14 @@ def _gain(snr: float, signal: np.ndarray, other: np.ndarray) -> float:
     return float(np.sqrt(power / (disturbance * 10 ** (snr / 10)))) if disturbance else 0.0
 
 
-def _excerpt(cuts: CutTable, samples: int, rng: np.random.Generator) -> np.ndarray:
-    """At most `samples` of any cut: a noise may last for minutes."""
-    clip = cuts.clip(int(rng.integers(len(cuts))))
-    samples = min(samples, clip.samples)
-    return clip.read(int(rng.integers(clip.samples - samples + 1)), samples)
+def _excerpt(
+    cuts: CutTable, most: int | None, rng: np.random.Generator, lowest_channel: int = ALL_CHANNELS
+) -> np.ndarray:
+    """At most so many samples of any cut: a noise may last for minutes."""
+    clip = cuts.clip(row := int(rng.integers(len(cuts))))
+    samples = min(most or clip.samples, clip.samples)
+    start = clip.start + int(rng.integers(clip.samples - samples + 1))
+    try:
+        return read_audio(clip.path, start, samples, max(lowest_channel, clip.channel))
+    except UnreadableAudio as error:
+        raise _Unreadable(cuts.ids[row], f"{clip.path} cannot be read: {error}") from error

@@ -105,7 +105,7 @@ class Loader(ABC):
             place[:] = waveform
         targets = self.draw_targets(audio, labels, rng)
         if self.augmenter:
-            self.augmenter(unpadded, rng)
+            unreadable |= self.augmenter(unpadded, rng)
         batch = Batch(torch.from_numpy(audio), targets, planned.seed, ids)
         return batch.map(torch.Tensor.pin_memory) if self.pin_memory else batch, unreadable
 

@@ -27,7 +27,10 @@ class SplitConfig(Settings):
     manifest_dir: Path = setting(
         Path("data/manifests"),
         "folder of *_cuts_train* and *_cuts_dev* manifests",
-        needs=("--train-cuts or --valid-cuts left out", lambda s: not (s.train_cuts and s.valid_cuts)),
+        needs=(
+            "--train-cuts or --valid-cuts left out",
+            lambda s: not (s.train_cuts and s.valid_cuts) or getattr(s, "enable_musan", None),
+        ),
     )
     train_cuts: tuple[Path, ...] = setting((), "training manifests, in place of those", repeatable=True)
     valid_cuts: tuple[Path, ...] = setting((), "validation manifests, in place of those", repeatable=True)

@@ -2,12 +2,14 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from earful.data.manifest import READERS_LOCK
+from earful.audio.members import file_of
+from earful.data.manifest import READERS_LOCK, Cut
 from earful.disk import locks
 from earful.disk.identity import file_digest
+from earful.errors import some_of
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,17 @@ def settle(written: Path, former: Path) -> Path:
     return path
 
 
+def only_copies(before: Iterable[Cut], checksums: Collection[str], recorded: Collection[str]) -> set[str]:
+    """The packs with audio that is gone from the source, which may have been deleted once it was packed."""
+    files = {file_of(cut.path) for cut in before if cut.checksum not in checksums}
+    if kept := sorted(file for file in files if file.endswith(".tar") and Path(file).name in recorded):
+        logger.warning(
+            "These packs have audio that the source no longer has, so they stay, but the manifests leave it "
+            f"out: {some_of(kept)}. To train on it, prepare their folder as the source."
+        )
+    return set(kept)
+
+
 def sweep(folder: Path, in_use: Collection[str], recorded: Collection[str]) -> None:
     """Delete our copies that no manifest names, unless a run that began with earlier manifests is alive."""
     unused = [
@@ -41,9 +54,8 @@ def sweep(folder: Path, in_use: Collection[str], recorded: Collection[str]) -> N
         and str(path) not in in_use
         and (
             path.name[0] == "."
-            or path.suffix == ".tar"
             or path.name in recorded
-            or file_digest(path) == path.stem
+            or (path.suffix != ".tar" and file_digest(path) == path.stem)
         )
     ]
     if unused and not locks.is_free(folder.parents[1] / READERS_LOCK, of_readers=True):

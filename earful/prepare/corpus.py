@@ -36,7 +36,7 @@ class Utterance:
 
 class Shard(NamedTuple):
     path: Path  # Of Shar's files, the tar of recordings.
-    split: str
+    split: str  # Empty if its name does not tell.
 
 
 @dataclass

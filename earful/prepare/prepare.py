@@ -18,7 +18,7 @@ from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError
 from earful.prepare.auditor import Auditor, Finding
-from earful.prepare.copies import COPIES, PACKS, is_copy, sweep
+from earful.prepare.copies import COPIES, PACKS, is_copy, only_copies, sweep
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
 from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
@@ -161,12 +161,9 @@ def _prepare_corpus(
 ) -> None:
     folder = config.manifest_dir
     ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / COPIES
+    own_packs = copies.with_name(PACKS) / corpus.name
     was_packed = any(copy.endswith(".tar") for copy in ledger.copies)
-    packs = (
-        copies.with_name(PACKS) / corpus.name
-        if (was_packed if config.pack is None else config.pack)
-        else None
-    )
+    packs = own_packs if (was_packed if config.pack is None else config.pack) else None
     if corpus.shards:
         list_shards(corpus, packs, ledger.journal_of("shards"), crew)
     auditor = Auditor(corpus.utterances, ledger.journal, copies / corpus.name)
@@ -203,11 +200,13 @@ def _prepare_corpus(
         former.retire()
     shards = {str(shard.path) for shard in corpus.shards}
     read = {file_of(piece.facts.path) for pieces in splits.values() for piece in pieces}
-    in_use = read - (shards | {piece.utterance.path for piece in pieces})
+    named_files = {file_of(piece.utterance.path) for piece in pieces}
+    in_use = {file for file in read - shards if file not in named_files or Path(file).parent == packs}
     may_pass = any(_PASSING.search(reason) for _, reason in ledger.rejected)
     ledger.finish(None if may_pass else inputs, manifests, in_use)
     if stores := [store for store in (copies, copies.with_name(PACKS)) if store.is_dir()]:
         needed = read | shards | {file_of(cut.path) for cut in _cuts_in(folder, without=manifests)}
+        needed |= only_copies(chain(*before.values()), {piece.facts.checksum for piece in pieces}, recorded)
         for store, each in product(stores, filter(None, (ledger, former))):
             sweep(store / each.corpus, needed, recorded)
     if changed:

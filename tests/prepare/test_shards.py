@@ -300,3 +300,42 @@ def test_ranks_share_the_work_and_write_the_same_manifests(cli, stores, tmp_path
     flags = ["--manifest-dir", tmp_path / "three", "--world-size", 3]
     assert "1.tgz is a compressed tar" in finish(start(["prepare", tmp_path / "bad", *flags]), 1)
     assert "read from 2 tars" in finish(start(["prepare", tmp_path / "bad", *flags, "--pack"]))
+
+
+def test_a_pack_that_is_the_only_copy_stays(copy_of, read, expected, tmp_path):
+    read(source := copy_of("tar"), "--pack")
+    (source / "train-000001.tar").unlink()
+    for run in range(2):
+        assert len(read(source)) == 7 and ("no longer has" in read.said.err) == (run == 0)
+        (source / "train-000000.tar").touch()
+    assert read(tmp_path / "manifests/packed/talks", into="again") == expected
+
+
+def test_a_manifest_of_addresses_is_a_source_like_any_other(stores, read, expected, tmp_path):
+    read(stores / "tar/talks", into="all")
+    for _ in range(2):
+        assert read(*find_manifests(tmp_path / "all")) == expected and "copies" not in read.said.out
+    assert not (tmp_path / "manifests/packed").exists()
+
+
+def test_names_that_come_again_and_sidecars_with_dots_keep_their_texts(read, tmp_path):
+    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+        for seed in range(4):
+            said = json.dumps(
+                {"text": f"clip {seed}", "id": str(seed), "split": ["train", "test"][seed // 3]}
+            )
+            for suffix, content in (("audio.flac", encoded(seed)), ("meta.json", said.encode())):
+                (info := tarfile.TarInfo(f"{seed % 2}.{suffix}")).size = len(content)
+                tar.addfile(info, io.BytesIO(content))
+    found = {id: (cut[0].partition("_cuts_")[2][:4], cut[1]) for id, cut in read(tmp_path / "0.tar").items()}
+    assert found == {str(n): ("test" if n == 3 else "trai", f"clip {n}") for n in range(4)}
+
+
+def test_a_pattern_keeps_test_data_apart(read, tmp_path):
+    for seed, split in enumerate(["train", "test"]):
+        (tmp_path / split).mkdir()
+        write_tar(tmp_path / f"{split}/en/0.tar", {f"{split}.flac": encoded(seed)})
+    found = read(tmp_path / "*/en/*.tar")
+    assert {id: cut[0] for id, cut in found.items()} == {
+        id: f"en_cuts_{id}.jsonl.gz" for id in ("train", "test")
+    }

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 _VERSION = 1
+_EMPTY = "it is a shard without audio"
 _REMEDY = "--pack 1 copies the audio into tars that are quick to read"
 
 
@@ -57,7 +58,9 @@ def _list(packs: Path | None, shard: Shard) -> Done:
         if is_parquet:
             with path.open("rb") as file:
                 parquet = ParquetShard(path, file)
-                if (size := parquet.largest_group) > LARGEST_GROUP:
+                if not parquet.has_audio:
+                    found.rejected[str(path)] = f"{_EMPTY} (no column has a field named bytes)"
+                elif (size := parquet.largest_group) > LARGEST_GROUP:
                     pack = _pack_for(shard, packs, f"has compressed row groups of {size / 1e6:,.0f} MB")
                 else:
                     found.utterances += parquet.utterances(split)
@@ -73,7 +76,7 @@ def _list(packs: Path | None, shard: Shard) -> Done:
     if pack and (damage := found.rejected.pop(str(pack), None)):
         found.rejected.setdefault(str(path), damage)
     if not found.utterances and not found.rejected:
-        found.rejected[str(path)] = "it is a shard without audio"
+        found.rejected[str(path)] = _EMPTY
     lasting = not any(reason.startswith(DAMAGED) for reason in found.rejected.values())
     rows = [list(astuple(each)) for each in found.utterances]
     return Done([rows, dict(sorted(found.rejected.items()))], str(pack) if pack else None, lasting)
@@ -82,7 +85,7 @@ def _list(packs: Path | None, shard: Shard) -> Done:
 def _pack_for(shard: Shard, packs: Path | None, fault: str) -> Path:
     if packs is None:
         raise UserError(f"{shard.path} {fault}, so no clip in it can be read by itself. {_REMEDY}.")
-    return packs / pack_name(shard.split, [str(shard.path), stamp(shard.path)])
+    return packs / pack_name(shard.split or "train", [str(shard.path), stamp(shard.path)])
 
 
 def _until_damage(items: Iterable[Item], path: Path, rejected: dict[str, str]) -> Iterator[Item]:

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from earful.errors import UserError, some_of
-from earful.prepare.corpus import Corpus, Shard, slug, split_named
+from earful.prepare.corpus import Corpus, Shard, is_plain_split, slug, split_named
 
 logger = logging.getLogger(__name__)
 
 SHARD_SUFFIXES = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHAR_SUFFIXES = (".jsonl.gz", ".jsonl")
 _SHAR = re.compile(r"(\w+)(\.\d+)?\.(tar|jsonl|jsonl\.gz)")
-_NUMBER = re.compile(r"[\W_]*\d+([\W_]of[\W_]\d+(-[0-9a-f]+)?)?$")
+_NUMBER = re.compile(r"[\W_]*\d+([\W_]of[\W_]\d+(-[0-9a-f]+)?)?$|(?<!\d)0\d+")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_IN_A_RANGE = 1_000_000
 
@@ -51,8 +51,9 @@ def as_shard(path: Path) -> Path | None:
 
 
 def one_shard(path: Path) -> Corpus:
-    split = _split_of(path, path.parent)
-    return Corpus(_corpus_name(path.parent), shards=[Shard(path, split or "train")])
+    above = path.parent.parent  # As in test/english/0000.tar.
+    split = _split_of(path, above if is_plain_split(above.name) else path.parent)
+    return Corpus(_corpus_name(path.parent), shards=[Shard(path, split or "")])
 
 
 def folder_of_shards(root: Path, paths: Iterable[Path]) -> Corpus:
@@ -61,12 +62,10 @@ def folder_of_shards(root: Path, paths: Iterable[Path]) -> Corpus:
     if unnamed and any(split.startswith("train") for split in filter(None, splits.values())):
         logger.warning(
             f"These shards in {root} belong to no split, and are left out: {some_of(unnamed)}. To train on "
-            "them, name them too."
+            "them, name them as further sources."
         )
         splits = {path: split for path, split in splits.items() if split}
-    return Corpus(
-        _corpus_name(root), shards=[Shard(path, split or "train") for path, split in splits.items()]
-    )
+    return Corpus(_corpus_name(root), shards=[Shard(path, split or "") for path, split in splits.items()])
 
 
 def _split_of(path: Path, root: Path) -> str | None:
@@ -79,4 +78,4 @@ def _split_of(path: Path, root: Path) -> str | None:
 def _corpus_name(folder: Path) -> str:
     """As in german/data/train/0000.parquet."""
     folder = folder.parent if split_named(folder.name) else folder
-    return slug((folder.parent if folder.name == "data" else folder).name) or "audio"
+    return slug((folder.parent if folder.name in ("data", "shards") else folder).name) or "audio"

@@ -28,8 +28,9 @@ class ParquetShard:
         columns = [name for name in columns if "path" in roles_among([name])] or columns
         if len(columns) > 1:
             raise UserError(f"{path} has the columns {some_of(columns)}, which may all be audio. Keep one.")
+        self.has_audio = bool(columns)
         if not columns:
-            raise ValueError("it has no audio column with bytes")
+            return
         self._audio, place = columns[0], leaves.index(f"{columns[0]}.bytes")
         groups = map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups))
         self._chunks = [group.column(place) for group in groups]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from earful.prepare.columns import assign_roles
-from earful.prepare.corpus import Utterance, tidy, transcript
+from earful.prepare.corpus import Utterance, split_named, tidy, transcript
 
-_ROLES = ("id", "text", "speaker", "language")
+_ROLES = ("id", "text", "speaker", "language", "split")
 
 
 def roles_of(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def utterance_of(roles: Mapping[str, Any], usual_id: str, address: str, split: s
     return Utterance(
         tidy(roles.get("id")) or usual_id,
         address,
-        split,
+        split or split_named(roles.get("split", "")) or "train",
         tidy(roles.get("speaker")),
         transcript(roles.get("text")),
         language=tidy(roles.get("language")),
