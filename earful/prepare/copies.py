@@ -9,7 +9,7 @@ from earful.audio.members import file_of
 from earful.data.manifest import READERS_LOCK, Cut
 from earful.disk import locks
 from earful.disk.identity import file_digest
-from earful.errors import some_of
+from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +34,15 @@ def settle(written: Path, former: Path) -> Path:
     return path
 
 
-def only_copies(before: Iterable[Cut], checksums: Collection[str], recorded: Collection[str]) -> set[str]:
-    """The packs with audio that is gone from the source, which may have been deleted once it was packed."""
+def refuse_losing_packs(before: Iterable[Cut], checksums: Collection[str], recorded: Collection[str]) -> None:
+    """A source is often deleted once it is packed, and then a pack is the only copy."""
     files = {file_of(cut.path) for cut in before if cut.checksum not in checksums}
-    if kept := sorted(file for file in files if file.endswith(".tar") and Path(file).name in recorded):
-        logger.warning(
-            "These packs have audio that the source no longer has, so they stay, but the manifests leave it "
-            f"out: {some_of(kept)}. To train on it, prepare their folder as the source."
+    packs = [Path(file) for file in sorted(files) if file.endswith(".tar") and Path(file).name in recorded]
+    if packs := list(filter(Path.exists, packs)):
+        raise UserError(
+            f"The source no longer has some of the audio in {some_of(packs)}. Restore it, or name "
+            f"{packs[0].parent} as the source. To give that audio up, delete those packs."
         )
-    return set(kept)
 
 
 def sweep(folder: Path, in_use: Collection[str], recorded: Collection[str]) -> None:

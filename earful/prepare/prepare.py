@@ -18,7 +18,7 @@ from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError
 from earful.prepare.auditor import Auditor, Finding
-from earful.prepare.copies import COPIES, PACKS, is_copy, only_copies, sweep
+from earful.prepare.copies import COPIES, PACKS, is_copy, refuse_losing_packs, sweep
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
 from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
@@ -188,11 +188,12 @@ def _prepare_corpus(
     splits = by_split(pieces, before, {cut.id: cut for cut in _cuts_in(folder, without=replaced)})
     if config.moved:
         require_same(before, splits | finetuning_subsets(splits), origin, folder)
+    recorded = {Path(copy).name for copy in (former or ledger).copies}
+    refuse_losing_packs(chain(*before.values()), {piece.facts.checksum for piece in pieces}, recorded)
     if packs:
         splits = pack(splits, packs, ledger.journal_of("packs"), crew)
     splits |= finetuning_subsets(splits)
     manifests = {name_of(split): pieces for split, pieces in splits.items()}
-    recorded = {Path(copy).name for copy in (former or ledger).copies}
     ledger.claim(origin, manifests, quietly=config.moved)
     changed = write_manifests(folder, manifests)
     if former:
@@ -206,7 +207,6 @@ def _prepare_corpus(
     ledger.finish(None if may_pass else inputs, manifests, in_use)
     if stores := [store for store in (copies, copies.with_name(PACKS)) if store.is_dir()]:
         needed = read | shards | {file_of(cut.path) for cut in _cuts_in(folder, without=manifests)}
-        needed |= only_copies(chain(*before.values()), {piece.facts.checksum for piece in pieces}, recorded)
         for store, each in product(stores, filter(None, (ledger, former))):
             sweep(store / each.corpus, needed, recorded)
     if changed:

@@ -190,7 +190,7 @@ def _warp(angles: Tensor, corners: Tensor, strides: Tensor, rows: Tensor, column
         earlier_cost, earlier_length = cost, length
         # A cell outside the rectangle reads any distance: no path to the last corner goes through it.
         cost = F.pad(
-            best + angles[starts + (diagonal - i).clamp(min=0).minimum(columns - 1)],
+            best + angles.take(starts + (diagonal - i).clamp(min=0).minimum(columns - 1)),
             (0, 0, 1, 0),
             value=math.inf,
         )

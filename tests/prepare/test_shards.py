@@ -210,7 +210,7 @@ def test_what_cannot_be_read_in_place_is_refused_or_packed(cli, copy_of, stores,
         assert fault in message and "--pack" in message
         assert read("--pack", source, into=fault) == expected and not read.said.err
     (cut := folder / "train-000001.tar.gz").write_bytes(cut.read_bytes()[:-30_000])
-    assert read(folder, into="a compressed tar").items() < expected.items() and cut.name in read.said.err
+    assert read(folder, "--pack", into="damaged").items() < expected.items() and cut.name in read.said.err
 
 
 def test_packs_are_webdataset_and_outlast_their_source(copy_of, read, expected, tmp_path):
@@ -302,13 +302,11 @@ def test_ranks_share_the_work_and_write_the_same_manifests(cli, stores, tmp_path
     assert "read from 2 tars" in finish(start(["prepare", tmp_path / "bad", *flags, "--pack"]))
 
 
-def test_a_pack_that_is_the_only_copy_stays(copy_of, read, expected, tmp_path):
+def test_a_pack_that_is_the_only_copy_stays(cli, copy_of, read, expected, tmp_path):
     read(source := copy_of("tar"), "--pack")
     (source / "train-000001.tar").unlink()
-    for run in range(2):
-        assert len(read(source)) == 7 and ("no longer has" in read.said.err) == (run == 0)
-        (source / "train-000000.tar").touch()
-    assert read(tmp_path / "manifests/packed/talks", into="again") == expected
+    assert "no longer has" in cli("prepare", source, "--manifest-dir", tmp_path / "manifests", fails=True).err
+    assert read(tmp_path / "manifests/packed/talks") == expected
 
 
 def test_a_manifest_of_addresses_is_a_source_like_any_other(stores, read, expected, tmp_path):
@@ -319,7 +317,8 @@ def test_a_manifest_of_addresses_is_a_source_like_any_other(stores, read, expect
 
 
 def test_names_that_come_again_and_sidecars_with_dots_keep_their_texts(read, tmp_path):
-    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+    (path := tmp_path / "merged/0.tar").parent.mkdir()
+    with tarfile.open(path, "w") as tar:
         for seed in range(4):
             said = json.dumps(
                 {"text": f"clip {seed}", "id": str(seed), "split": ["train", "test"][seed // 3]}
@@ -327,7 +326,7 @@ def test_names_that_come_again_and_sidecars_with_dots_keep_their_texts(read, tmp
             for suffix, content in (("audio.flac", encoded(seed)), ("meta.json", said.encode())):
                 (info := tarfile.TarInfo(f"{seed % 2}.{suffix}")).size = len(content)
                 tar.addfile(info, io.BytesIO(content))
-    found = {id: (cut[0].partition("_cuts_")[2][:4], cut[1]) for id, cut in read(tmp_path / "0.tar").items()}
+    found = {id: (cut[0].partition("_cuts_")[2][:4], cut[1]) for id, cut in read(path).items()}
     assert found == {str(n): ("test" if n == 3 else "trai", f"clip {n}") for n in range(4)}
 
 

@@ -7,6 +7,7 @@ from processes import finish, start
 
 from earful.experiment.quality import read_probe
 from earful.experiment.shortfalls import shortfalls
+from earful.objectives.recognition.ctc import CtcHead
 from earful.probing import probe as probing
 from earful.training import probing as in_training
 
@@ -102,9 +103,10 @@ def test_a_long_probe_on_two_ranks_changes_no_bit(corpus, tunes, tmp_path):
     assert len(metrics(tmp_path / "probed", "probe")) == 3
 
 
-def test_a_run_of_little_use_ends_with_a_warning(train, finetune, tmp_path):
+def test_a_run_of_little_use_ends_with_a_warning(train, finetune, tmp_path, monkeypatch):
     assert "never clearly beat the trivial accuracy" in train(tmp_path / "a", max_updates=2, lr=1e-9).err
-    assert "still emits only blanks" in finetune(tmp_path / "b", max_updates=12, total_updates=12).err
+    monkeypatch.setattr(CtcHead, "greedy_search", lambda self, rows: [[] for _ in rows])
+    assert "still emits only blanks" in finetune(tmp_path / "b", max_updates=1).err
     said = train(tmp_path / "c", objective="wav2vec2", latent_vars=20_000, max_updates=1, max_duration=3).err
     assert "of 40000 codes" in said and "--diversity-weight" in said
     healthy = {
