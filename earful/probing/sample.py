@@ -55,6 +55,7 @@ class Sample:
         lengths, taken = cuts.samples.clip(max=LONGEST_CUT * SAMPLE_RATE), np.zeros(len(cuts), bool)
         for pool in (aligned & transcribed, aligned, transcribed, ~taken):
             rows = np.flatnonzero(pool & ~taken & (lengths >= SAMPLE_RATE // 10))
+            rows = rows[_order(cuts.take(rows))]  # The few aligned speakers must take turns too.
             wanted = seconds * SAMPLE_RATE - lengths[pool & taken].sum()
             taken[rows[lengths[rows].cumsum() - lengths[rows] < wanted]] = True
         if (total := lengths[taken].sum() / SAMPLE_RATE) < _LEAST_AUDIO:

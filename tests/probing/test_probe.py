@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import combinations
 
 import pytest
 from kit import ROOT, assert_same_weights, metrics, pretrain_flags, stored
@@ -9,6 +10,7 @@ from earful.experiment.quality import read_probe
 from earful.experiment.shortfalls import shortfalls
 from earful.objectives.recognition.ctc import CtcHead
 from earful.probing import probe as probing
+from earful.probing import sample
 from earful.training import probing as in_training
 
 
@@ -117,3 +119,12 @@ def test_a_run_of_little_use_ends_with_a_warning(train, finetune, tmp_path, monk
         "blank_share": 0.8,
     }
     assert shortfalls([{"split": "valid", **healthy}]) == {}
+
+
+def test_the_few_aligned_speakers_of_a_large_corpus_all_get_into_the_sample(tunes, monkeypatch):
+    monkeypatch.setattr(sample, "_SPEAKERS_AT_ONCE", 2)
+    for pair in combinations(sorted(set(tunes.cuts.speakers)), 2):
+        ids = [id for id, speaker in zip(tunes.cuts.ids, tunes.cuts.speakers, strict=True) if speaker in pair]
+        assert set(
+            sample.Sample.of(tunes.cuts, {id: tunes.alignments[id] for id in ids}, 24).speakers
+        ) == set(pair)
