@@ -24,14 +24,11 @@ HEATS: dict[str, tuple[Callable[..., Update], dict[str, Flags]]] = {
 }
 
 
-OBJECTIVES = {
-    "HuBERT": "hubert",
-    "wav2vec 2.0": "wav2vec2",
-    "WavLM": "wavlm",
-    "BEST-RQ": "bestrq",
-    "data2vec 2.0": "data2vec2",
-    "DinoSR": "dinosr",
-}
+OBJECTIVES = (
+    {"data2vec 2.0": "data2vec2"},
+    {"wav2vec 2.0": "wav2vec2", "WavLM": "wavlm"},
+    {"BEST-RQ": "bestrq", "DinoSR": "dinosr"},
+)
 
 
 def _with_kept_heap(build: Callable[[Workload], Update], load: Workload) -> Update:
@@ -63,17 +60,25 @@ def run_heat(peer: str, load: Workload, rounds: int, compile: bool, tuned: bool)
 
 
 def compare_objectives(load: Workload, rounds: int, compile: bool) -> None:
-    models = {name: {"objective": objective, "compile": compile} for name, objective in OBJECTIVES.items()}
-    times = race({name: partial(contenders.earful, load, flags) for name, flags in models.items()}, rounds)
-    median = {name: statistics.median(seconds) for name, seconds in times.items()}
-    pace = {name: contenders.targets(load, flags) / median[name] for name, flags in models.items()}
+    """In heats with HuBERT, as all together would take over 24 GB."""
     print("\nThe objectives at Base size, with the cost of a target beside HuBERT's.")
-    for name, seconds in times.items():
-        print(
-            f"{name:<34}{median[name]:7.3f} s ({min(seconds):.3f}–{max(seconds):.3f})  "
-            f"{load.rows * load.seconds / median[name]:,.1f} audio s/s, {pace[name]:,.0f} targets/s, "
-            f"{pace['HuBERT'] / pace[name]:.2f} ×"
+    for heat in OBJECTIVES:
+        objectives = {"HuBERT": "hubert"} | heat
+        models = {
+            name: {"objective": objective, "compile": compile} for name, objective in objectives.items()
+        }
+        times = race(
+            {name: partial(contenders.earful, load, flags) for name, flags in models.items()}, rounds
         )
+        median = {name: statistics.median(seconds) for name, seconds in times.items()}
+        pace = {name: contenders.targets(load, flags) / median[name] for name, flags in models.items()}
+        for name, seconds in times.items():
+            print(
+                f"{name:<34}{median[name]:7.3f} s ({min(seconds):.3f}–{max(seconds):.3f})  "
+                f"{load.rows * load.seconds / median[name]:,.1f} audio s/s, {pace[name]:,.0f} targets/s, "
+                f"{pace['HuBERT'] / pace[name]:.2f} ×",
+                flush=True,
+            )
 
 
 def main() -> None:

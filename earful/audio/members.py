@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -51,11 +50,12 @@ def file_of(path: str) -> str:
 
 
 @contextmanager
-def reading(path: str) -> Iterator[IO[bytes]]:
+def reading(path: str, in_order: bool = True) -> Iterator[IO[bytes]]:
     """A file or a member. No shard stays open afterwards. Damage is an `OSError` or a `ValueError`."""
     member = member_at(path)
     if isinstance(member, Cell):
-        cells = _row_group(member.file, stamp(member.file), member.group, member.column)
+        read = _recent_row_group if in_order else _row_group
+        cells = read(member.file, stamp(member.file), member.group, member.column)
         if member.row >= len(cells):
             raise ValueError("its row is gone")
         yield io.BytesIO(cells[member.row].as_py() or b"")
@@ -67,17 +67,17 @@ def reading(path: str) -> Iterator[IO[bytes]]:
 @contextmanager
 def decoder_input(path: str) -> Iterator[Any]:
     """For soundfile. With a Python file it waits for the GIL at every block, and with a descriptor not."""
-    if not member_at(path):
+    member = member_at(path)
+    if member is None:
         yield os.fsencode(path)
-        return
-    with reading(path) as member:
-        if size_of(member) > _MOST_COPIED or not hasattr(os, "memfd_create"):
-            yield member
-            return
-        with os.fdopen(os.memfd_create("audio"), "w+b") as copy:
-            shutil.copyfileobj(member, copy, size_of(member) + 1)
+    elif isinstance(member, Stretch) and member.size <= _MOST_COPIED and hasattr(os, "memfd_create"):
+        with io.FileIO(member.file) as shard, io.FileIO(os.memfd_create("audio"), "r+") as copy:
+            os.sendfile(copy.fileno(), shard.fileno(), member.first, member.size)
             copy.seek(0)
             yield os.dup(copy.fileno())  # libsndfile closes it, also where it fails.
+    else:
+        with reading(path, in_order=False) as file:
+            yield file
 
 
 def size_of(file: IO[bytes]) -> int:
@@ -89,7 +89,6 @@ def parquet_library() -> Any:
     return optional_package("pyarrow.parquet", "parquet", "Reading Parquet")
 
 
-@lru_cache(maxsize=2)  # Checking and packing take the rows in order.
 def _row_group(file: str, state: object, group: int, column: str) -> Any:
     parquet = parquet_library()
     with Path(file).open("rb") as source:
@@ -100,6 +99,9 @@ def _row_group(file: str, state: object, group: int, column: str) -> Any:
             if getattr(error, "errno", None):
                 raise
             raise ValueError(" ".join(str(error).split())) from error
+
+
+_recent_row_group = lru_cache(maxsize=2)(_row_group)
 
 
 class _Window(io.RawIOBase):
