@@ -1,6 +1,7 @@
 """facebook/wav2vec2-base-960h on real speech."""
 
 import json
+from itertools import cycle, islice
 from pathlib import Path
 
 import lhotse
@@ -67,7 +68,13 @@ def few(cli, shared, tmp_path):
 
 
 def test_word_times_hold_inside_a_long_recording(cli, few, tmp_path):
-    cuts, _ = few
+    """Of one speaker: beside other voices this model hears other words, with or without chunks."""
+    speaker = few[0][4].supervisions[0].speaker
+    others = lhotse.load_manifest(*tmp_path.glob("*_cuts_*")).filter(
+        lambda cut: cut.supervisions[0].speaker == speaker and cut.id != few[0][4].id
+    )
+    cuts = list(islice(cycle(others), 5))
+    cuts.insert(4, few[0][4])
     clips = [soundfile.read(cut.recording.sources[0].source, dtype="float32")[0] for cut in cuts]
     files = [
         write_audio(tmp_path / name, audio)
@@ -77,8 +84,7 @@ def test_word_times_hold_inside_a_long_recording(cli, few, tmp_path):
     alone, inside = (json.loads(line)["words"] for line in printed.splitlines())
     offset = sum(map(len, clips[:4])) / 16_000
     inside = [word for word in inside if 0 < word["start"] - offset < cuts[4].duration]
-    same = [ours["word"] == theirs["word"] for ours, theirs in zip(inside, alone, strict=True)]
-    assert sum(same) >= max(10, len(same) - 1)  # The neighbours' context may tip one word.
+    assert [word["word"] for word in inside] == [word["word"] for word in alone] and len(alone) > 10
     for edge in ("start", "end"):
         assert [word[edge] - offset for word in inside] == pytest.approx(
             [word[edge] for word in alone], abs=0.1

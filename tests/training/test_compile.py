@@ -39,7 +39,7 @@ MODELS = {
         for name, own in {
             "wavlm": {},
             "bestrq": {},
-            "data2vec2": {},
+            "data2vec2": {"decoder_dropout": 0.0},  # A graph draws other numbers.
             "dinosr": {"dinosr_heads": "per-layer"},
         }.items()
     },

@@ -110,9 +110,9 @@ def test_two_ranks_give_the_result_of_one(uninterrupted):
 
 @pytest.mark.parametrize("model", LATER)
 def test_two_ranks_that_are_killed_equal_one_that_is_not(cli, command, exp, tmp_path):
-    cli(*command(tmp_path / "one", accum_grad=4, max_duration=9))
+    cli(*command(tmp_path / "one", accum_grad=4, max_duration=7))
     assert stored(tmp_path / "one/last.pt")["plan_length"] % 4 == 1, "an epoch's end should leave a rank idle"
-    flags = command(exp, world_size=2, accum_grad=2, max_duration=9, save_every_n=3)
+    flags = command(exp, world_size=2, accum_grad=2, max_duration=7, save_every_n=3)
     finish(start(flags, PLANT="killed_while_saving 4 writing"), -signal.SIGKILL)
     assert "Resuming from" in finish(start(flags))
     assert_same_losses(exp, tmp_path / "one")
