@@ -36,9 +36,16 @@ def shortfalls(metrics: Sequence[Line]) -> dict[str, str]:
             "(--mask-prob 0) or another learning rate, or start from a pretrained model."
         )
     if (used := last.get("code_perplexity", 0)) < _FEWEST_CODES * (size := last.get("codebook_size", 0)):
-        remedy = "raise --diversity-weight" if "loss_diversity" in last else "use a smaller codebook"
+        if "loss_diversity" in last:
+            remedy = "Train again with a lower learning rate, or raise --diversity-weight."
+        elif "teacher_decay" in last:
+            remedy = "Train again with a lower learning rate, a slower teacher, or larger updates."
+        else:
+            remedy = (
+                "They are fixed, so training is not at fault. Check the audio for much silence, or draw more "
+                "targets with --num-codebooks."
+            )
         found["codes"] = (
-            f"It uses about {used:.0f} of {size:.0f} codes, which flatters its accuracy. Train again with a "
-            f"lower learning rate, or {remedy}."
+            f"It uses about {used:.0f} of {size:.0f} codes, which flatters its accuracy. {remedy}"
         )
     return found

@@ -1,10 +1,12 @@
 """One update: accumulate gradients over micro-batches and ranks, then clip and apply them."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -116,8 +118,10 @@ class Stepper:
         if self.world.control is None:
             return self._local
         # LayerDrop leaves each rank other parameters unused. No pass changes a buffer.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         return DistributedDataParallel(
-            self._local, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
+            self._local, find_unused_parameters=True, gradient_as_bucket_view=True, **buffers
         )
 
     @property

@@ -119,6 +119,7 @@ def test_a_run_of_little_use_ends_with_a_warning(train, finetune, tmp_path, monk
         "blank_share": 0.8,
     }
     assert shortfalls([{"split": "valid", **healthy}]) == {}
+    assert "fixed" in shortfalls([{"split": "valid", **healthy, "codebook_size": 8192}])["codes"]
 
 
 def test_the_few_aligned_speakers_of_a_large_corpus_all_get_into_the_sample(tunes, monkeypatch):
