@@ -338,3 +338,9 @@ def test_a_pattern_keeps_test_data_apart(read, tmp_path):
     assert {id: cut[0] for id, cut in found.items()} == {
         id: f"en_cuts_{id}.jsonl.gz" for id in ("train", "test")
     }
+
+
+def test_a_bad_header_does_not_pass_for_the_end_of_a_tar(read, tmp_path):
+    path = write_tar(tmp_path / "talks/0.tar", {f"clip{n}.flac": encoded(n) for n in range(3)})
+    path.write_bytes(path.read_bytes().replace(b"clip1.flac", b"clap1.flac"))
+    assert read(path).keys() == {"clip0"} and "beyond byte" in notes(tmp_path / "manifests")["0.tar"]
