@@ -1,6 +1,6 @@
 from earful.cli.flags import Parser, with_bare_switch
 from earful.prepare.prepare import PrepareConfig, prepare
-from earful.runtime.launch import silence_other_ranks
+from earful.runtime.launch import outer_world_size, silence_other_ranks
 
 
 def run(arguments: list[str]) -> None:
@@ -15,4 +15,5 @@ def run(arguments: list[str]) -> None:
     )
     parser.add_settings([PrepareConfig])
     given = parser.given(with_bare_switch(arguments, "--pack"))
+    given |= outer_world_size(given.get("world_size"))
     prepare(given["sources"], PrepareConfig.from_flags(given))

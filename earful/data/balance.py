@@ -99,8 +99,8 @@ class Groups:
         return iter(np.split(order, np.bincount(self.of_cut).cumsum()[:-1]))
 
     def shares(self, config: BalanceConfig) -> np.ndarray | None:
-        """`None` without balancing."""
-        if not config.balances:
+        """`None` without balancing, or with nothing to balance."""
+        if not config.balances or len(self) == 1:
             return None
         weights, listed = config.weights(), f"By {self.by} there are {some_of(self.names, 30)}."
         for name in weights.keys() - set(self.names):

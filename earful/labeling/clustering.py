@@ -79,7 +79,7 @@ class Clustering:
         clusters, source = self.info["num_clusters"], self.info["source"]
         order = np.random.default_rng(source["seed"]).permutation(len(train))
         groups, seconds = Groups.chosen(train, self.balance), min(source["fit_duration"], train.seconds)
-        if len(groups) == 1 or (shares := groups.shares(self.balance)) is None:
+        if (shares := groups.shares(self.balance)) is None:
             rows = _first(train, order, source["fit_duration"])
         else:
             parts = []

@@ -41,7 +41,7 @@ from earful.prepare.summary import (
     review_folder,
 )
 from earful.runtime.crew import Crew
-from earful.runtime.launch import launch, outer_world_size
+from earful.runtime.launch import launch
 from earful.runtime.world import Place
 from earful.runtime.world import join as join_world
 from earful.text.files import TextReader
@@ -88,7 +88,6 @@ class PrepareConfig(Settings):
 
 
 def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
-    outer_world_size(config.world_size if "world_size" in config.typed else None)
     launch(partial(_run_rank, sources, config), config.world_size, None)
 
 

@@ -22,7 +22,7 @@ def assign_groups(train: Loader, valid: Loader, config: BalanceConfig) -> dict[s
     groups = Groups.chosen(train.cuts, config)
     validated = Groups.of(valid.cuts, groups.by)
     train.groups, valid.groups = (each if len(each) > 1 else None for each in (groups, validated))
-    if train.groups is None or (shares := groups.shares(config)) is None:
+    if (shares := groups.shares(config)) is None:
         return {}
     train.balance, by_name = Balance(groups, shares), dict(zip(groups.names, shares, strict=True))
     if unseen := [name for name in groups.names if name not in validated.names]:

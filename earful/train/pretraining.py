@@ -15,12 +15,8 @@ from earful.train.task import Task
 
 def pretraining_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     assert run.labels and isinstance(run.plan, CropConfig)
-    crop, splits, labels, data = (
-        run.plan,
-        read_splits(run.splits, balance=run.balance),
-        None,
-        dict[str, Any](),
-    )
+    crop, splits = run.plan, read_splits(run.splits, balance=run.balance)
+    labels, data = None, dict[str, Any]()
     if objective_class(run.model.choices.objective).needs.labels:
         labels = open_labels(
             run.labels, run.splits, run.model.num_classes, began_with.get("labels", {}).get("identity")

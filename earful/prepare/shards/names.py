@@ -53,26 +53,26 @@ def as_shard(path: Path) -> Path | None:
 def one_shard(path: Path) -> Corpus:
     above = path.parent.parent  # As in test/english/0000.tar.
     split = _split_of(path, above if is_plain_split(above.name) else path.parent)
-    return Corpus(_corpus_name(path.parent), shards=[Shard(path, split or "")])
+    return Corpus(_corpus_name(path.parent), shards=[Shard(path, split)])
 
 
 def folder_of_shards(root: Path, paths: Iterable[Path]) -> Corpus:
     splits = {path: _split_of(path, root) for path in paths}
-    unnamed = [str(path.relative_to(root)) for path, split in splits.items() if split is None]
-    if unnamed and any(split.startswith("train") for split in filter(None, splits.values())):
+    unnamed = [str(path.relative_to(root)) for path, split in splits.items() if not split]
+    if unnamed and any(split.startswith("train") for split in splits.values()):
         logger.warning(
             f"These shards in {root} belong to no split, and are left out: {some_of(unnamed)}. To train on "
             "them, name them as further sources."
         )
         splits = {path: split for path, split in splits.items() if split}
-    return Corpus(_corpus_name(root), shards=[Shard(path, split or "") for path, split in splits.items()])
+    return Corpus(_corpus_name(root), shards=[Shard(path, split) for path, split in splits.items()])
 
 
-def _split_of(path: Path, root: Path) -> str | None:
-    """By its name without its number, or else by the nearest folder up to `root`."""
+def _split_of(path: Path, root: Path) -> str:
+    """By its name without its number, or else by the nearest folder up to `root`. It may be empty."""
     suffix = next(suffix for suffix in SHARD_SUFFIXES if path.name.lower().endswith(suffix))
     names = [_NUMBER.sub("", path.name[: -len(suffix)]), *path.relative_to(root.parent).parts[-2::-1]]
-    return next(filter(None, map(split_named, names)), None)
+    return next(filter(None, map(split_named, names)), "")
 
 
 def _corpus_name(folder: Path) -> str:

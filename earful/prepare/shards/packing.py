@@ -6,13 +6,12 @@ import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import soundfile
 
-from earful.audio.members import Stretch, file_of, member_at, reading, size_of
+from earful.audio.members import Stretch, member_at, reading, size_of
 from earful.disk import atomic
 from earful.disk.identity import digest_of
 from earful.prepare.naming import Piece
@@ -57,7 +56,7 @@ def suffix_of(audio: IO[bytes]) -> str | None:
 
 def pack(splits: dict[str, list[Piece]], folder: Path, journal: Path, crew: Crew) -> dict[str, list[Piece]]:
     """The same pieces, with all their audio in `folder`."""
-    jobs: dict[str, tuple[str, list[_Entry]]] = {}
+    jobs: dict[str, tuple[Path, list[_Entry]]] = {}
     taken: set[str] = set()
     for split, pieces in splits.items():
         by_file: dict[str, list[Piece]] = {}
@@ -67,15 +66,12 @@ def pack(splits: dict[str, list[Piece]], folder: Path, journal: Path, crew: Crew
         taken.update(by_file)
         for part in _of_pack_size(by_file.values()):
             entries = [(own[0].facts.path, _sidecar(own)) for own in part]
-            name = pack_name(
-                split,
-                (
-                    (path, own[0].facts.checksum, said)
-                    for (path, said), own in zip(entries, part, strict=True)
-                ),
+            identity = (
+                (p, own[0].facts.checksum, said) for (p, said), own in zip(entries, part, strict=True)
             )
-            jobs[str(folder / name)] = name, entries
-    written = do_once("Packing", partial(_write, folder), jobs, journal, crew)
+            target = folder / pack_name(split, identity)
+            jobs[str(target)] = target, entries
+    written = do_once("Packing", _write, jobs, journal, crew)
     places = {
         path: address
         for (_, entries), addresses in zip(jobs.values(), written, strict=True)
@@ -97,7 +93,7 @@ def _of_pack_size(files: Iterable[list[Piece]]) -> Iterator[list[list[Piece]]]:
         if isinstance(member, Stretch):
             size += member.size
         else:  # A cell's size is unknown, and FLAC has about a byte per sample.
-            size += facts.frames * facts.channels if member else Path(file_of(facts.path)).stat().st_size
+            size += facts.frames * facts.channels if member else Path(facts.path).stat().st_size
         if size >= _PACK_BYTES:
             yield part
             part, size = [], 0
@@ -113,15 +109,13 @@ def _sidecar(pieces: list[Piece]) -> dict[str, Any]:
     return {"id": first.id, "text": first.text, "speaker": own.speaker, "language": own.language}
 
 
-def _write(folder: Path, job: tuple[str, list[_Entry]]) -> Done:
-    (name, entries), addresses = job, []
-    with writing_pack(folder / name) as tar:
+def _write(job: tuple[Path, list[_Entry]]) -> Done:
+    (target, entries), addresses = job, []
+    with writing_pack(target) as tar:
         for path, sidecar in entries:
             with reading(path) as audio:
                 if suffix := suffix_of(audio):
-                    addresses.append(
-                        str(Stretch(str(folder / name), *add_sample(tar, audio, suffix, sidecar)))
-                    )
+                    addresses.append(str(Stretch(str(target), *add_sample(tar, audio, suffix, sidecar))))
                 else:
                     addresses.append(path)  # An MP3 that only its name identifies.
-    return Done(addresses, str(folder / name))
+    return Done(addresses, str(target))
