@@ -13,7 +13,10 @@ from typing import Any
 # As in pyproject.toml.
 _EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime", "parquet": "pyarrow"}
 PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
-_OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|ALLOC_FAILED")
+# cuDNN finds no engine when none has room for its workspace.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|can.t allocate memory|ALLOC(ATION)?_FAILED|unable to find an engine"
+)
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOST_PEER = re.compile("Connection (closed|reset) by peer")
 

@@ -4,6 +4,7 @@ Spawned ranks import this file again, so what it plants reaches them too.
 """
 
 import itertools
+import json
 import os
 import resource
 import signal
@@ -25,6 +26,11 @@ from earful.training.compiling import graphs
 from earful.training.step import Stepper
 
 now = {"update": 0}
+OUT_OF_MEMORY = {
+    "allocator": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    "workspace": RuntimeError("GET was unable to find an engine to execute this computation"),
+    "cudnn": RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+}
 
 
 def wrap(owner, name):
@@ -134,11 +140,11 @@ def killed_in_the_background():
         apply(*args)
 
 
-def out_of_memory(direction):
+def out_of_memory(direction, source):
     """In update 4, on the last rank, in the middle of a pass."""
 
     def fail(_):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        raise OUT_OF_MEMORY[source]
 
     @wrap(TransformerLayer, "forward")
     def _(forward, self, x, *others):
@@ -190,6 +196,21 @@ def count_cache_misses():
     def _(leave, world):
         print(f"Cache misses: {counters['inductor']['fxgraph_cache_miss']}.")
         leave(world)
+
+
+def count_gpu_work():
+    """All that the process asks of the mock GPU, from the start of one update to that of the next."""
+    import dry_gpu
+
+    starts = []
+
+    @wrap(Stepper, "update")
+    def _(update, self, batches, *args):
+        starts.append(dry_gpu.counts())
+        if len(starts) > 1:
+            added = {name: count - starts[-2][name] for name, count in starts[-1].items()}
+            print("Counts:", json.dumps(added | {"micro_batches": len(batches)}), flush=True)
+        return update(self, batches, *args)
 
 
 def killed_at(step):

@@ -1,8 +1,11 @@
 """Choosing --max-duration, and running out of memory, on a made-up GPU that holds so many seconds."""
 
+from copy import copy
+
 import pytest
 import torch
 from kit import assert_same_weights, make_stepper, pretrain_flags, stored
+from planted import OUT_OF_MEMORY
 from processes import finish, start
 
 from earful import UserError
@@ -14,12 +17,12 @@ from earful.training.trainer import LoopConfig
 
 @pytest.fixture
 def gpu(monkeypatch):
-    def install(seconds):
+    def install(seconds, source="allocator"):
         forward = TransformerLayer.forward
 
         def limited(self, x, *others):
             if x.requires_grad and x.size(0) * x.size(1) > 50 * seconds:
-                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+                raise copy(OUT_OF_MEMORY[source])
             return forward(self, x, *others)
 
         monkeypatch.setattr(TransformerLayer, "forward", limited)
@@ -61,6 +64,12 @@ def test_a_new_run_fills_the_gpu_and_a_resumed_one_keeps_its_choice(gpu, train, 
     assert "Chose" not in result.out and "--max-duration was" not in result.err
 
 
+@pytest.mark.parametrize("source", ["workspace", "cudnn"])
+def test_running_out_of_memory_in_cudnn_leads_to_a_smaller_batch(gpu, train, source):
+    gpu(seconds=17, source=source)
+    assert "Chose --max-duration 16," in train(**BASE, dry_run=True).out
+
+
 @pytest.mark.parametrize(("ranks", "seconds", "accum"), [(3, 16, 1), (2, 12, 2), (8, 6, 1)])
 def test_a_run_resumed_on_more_gpus_keeps_its_update(gpu, train, exp, ranks, seconds, accum):
     gpu(seconds=17)
@@ -93,10 +102,12 @@ def test_bench_chooses_as_a_run_would(gpu, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "direction"), [(1, "forward"), (2, "backward")])
-def test_running_out_of_memory_loses_nothing(corpus, exp, tmp_path, ranks, direction):
+@pytest.mark.parametrize(
+    ("ranks", "fault"), [(1, "forward workspace"), (1, "backward cudnn"), (2, "backward allocator")]
+)
+def test_running_out_of_memory_loses_nothing(corpus, exp, tmp_path, ranks, fault):
     flags = {"world_size": ranks, "max_updates": 5, "average_period": 1, "max_duration": 8}
-    output = finish(start(pretrain_flags(corpus, exp, **flags), PLANT=f"out_of_memory {direction}"), 1)
+    output = finish(start(pretrain_flags(corpus, exp, **flags), PLANT=f"out_of_memory {fault}"), 1)
     assert "Out of memory after update 3" in output and "--max-duration from 8" in output
     assert "--checkpoint-activations" in output and "Traceback" not in output
     finish(start(pretrain_flags(corpus, tmp_path / "plain", **flags | {"max_updates": 3})))
