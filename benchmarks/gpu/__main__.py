@@ -14,6 +14,7 @@ import torch
 from benchmarks.gpu.jobs import plan_jobs
 from benchmarks.gpu.lanes import run_jobs
 from earful.errors import UserError
+from earful.runtime.environment import configure_torch
 from earful.runtime.world import Place, join
 
 _SECONDS = 510
@@ -52,6 +53,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=_SECONDS, help="jobs are cut short after this long")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries the script")
     flags = parser.parse_args()
+    configure_torch()  # For the jobs, which inherit it.
     try:
         device = join(Place(), flags.device).device
         flags.out.touch()

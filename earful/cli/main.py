@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from earful import __version__
 from earful.errors import UserError, suggestion, without_tracebacks
+from earful.runtime.environment import configure_torch
 
 COMMANDS = {
     "prepare": "check a corpus and write its manifests",
@@ -45,6 +46,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif command in COMMANDS:
         from earful.runtime.console import log_to_console
 
+        configure_torch()
         atexit.register(gc.freeze)  # A last collection would walk all of torch's objects, for over a second.
         log_to_console()
         importlib.import_module(f"earful.cli.{command}").run(arguments[1:])

@@ -7,6 +7,7 @@ import torch
 from kit import assert_same_weights
 
 from earful import UserError
+from earful.runtime.environment import configure_torch
 from earful.runtime.gpus import uses_gpu
 from earful.runtime.world import Place
 from earful.training.step import Stepper
@@ -113,3 +114,17 @@ def test_workers_follow_the_cores_of_a_rank(monkeypatch, allowed, place, variabl
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
     assert place.readers() == readers
+
+
+@pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        ({}, {"PYTORCH_ALLOC_CONF", "GOMP_SPINCOUNT"}),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}, {"GOMP_SPINCOUNT"}),
+        ({"PYTORCH_ALLOC_CONF": "", "OMP_WAIT_POLICY": "active"}, set()),
+    ],
+)
+def test_the_users_settings_of_the_allocator_and_of_openmp_stay(monkeypatch, given, added):
+    monkeypatch.setattr(os, "environ", dict(given))
+    configure_torch()
+    assert given.items() <= os.environ.items() and os.environ.keys() - given.keys() == added
