@@ -122,7 +122,7 @@ def test_a_fine_tuning_step_waits_only_within_its_losses(model, monkeypatch):
 
     calls = []
     monkeypatch.setattr("earful.objectives.recognition.transducer.rnnt_loss", loss)
-    monkeypatch.setattr(F, "ctc_loss", loss)
+    monkeypatch.setattr("earful.objectives.recognition.ctc.ctc_loss", loss)
     flags = {"objective": "recognition", "use_transducer": True, "mask_channel_prob": 0.2, **model}
     recogniser = make_objective(Vocabulary.of_characters(["DO RE"]), **flags).to(META)
     said = [Transcript(samples, [1, 2, 3][: samples // 3000], "") for samples in (9000, 7000, 4000)]

@@ -87,3 +87,13 @@ def test_the_transducer_loss_is_the_batched_one_without_keeping_any_joint(monkey
 
 def test_repeated_tokens_need_a_blank_between_them():
     assert frames_needed([1, 2, 2, 2, 3]) == 7
+
+
+def test_the_ctc_loss_and_its_gradient_are_torchs():
+    torch.manual_seed(0)
+    head, hidden = CtcHead(6, 5), torch.randn(3, 30, 6, requires_grad=True)
+    tokens, frames, counts = torch.randint(1, 5, (3, 12)), [30, 17, 5], [12, 0, 2]
+    loss = head.loss(hidden, tokens, frames, counts)
+    expected = torch.nn.functional.ctc_loss(head(hidden).transpose(0, 1), tokens, frames, counts, 0, "sum")
+    assert_near(loss, expected)
+    assert_near(*(torch.autograd.grad(0.3 * value, hidden)[0] for value in (loss, expected)))

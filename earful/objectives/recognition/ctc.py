@@ -4,13 +4,12 @@ import operator
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.layers.graph import one_graph
+from earful.objectives.recognition.ctc_loss import ctc_loss
 from earful.objectives.recognition.ctc_search import candidates, emissions_along, prefix_search
 from earful.objectives.recognition.emission import Emission
-from earful.text.vocabulary import BLANK
 
 
 def frames_needed(tokens: Sequence[int]) -> int:
@@ -32,7 +31,7 @@ class CtcHead(nn.Module):
         scores = self(hidden).transpose(0, 1)
         if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass adds in no fixed order.
             scores, tokens = scores.cpu(), tokens.cpu()
-        return F.ctc_loss(scores, tokens, frames, token_counts, BLANK, "sum").to(hidden.device)  # type: ignore[arg-type]
+        return ctc_loss(scores, tokens, frames, token_counts).to(hidden.device)
 
     def log_probabilities(self, rows: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each utterance's (frames, width) -> its (frames, vocabulary), on the host."""

@@ -46,27 +46,31 @@ class TransducerHead(nn.Module):
         return self.output((encoded + decoded).tanh()).float()
 
     def loss(self, hidden: Tensor, tokens: Tensor, frames: list[int], token_counts: list[int]) -> Tensor:
-        """In groups of utterances, and recomputed for the backward pass, so only one joint ever exists."""
+        """Joints are made for a few utterances at a time, and again in the backward pass, to save memory.
+
+        A path can only take a blank or the next token, so the loss needs two scores from each cell of a
+        joint. With those, one call of torchaudio's loss serves the whole batch. Each call waits for the GPU.
+        """
+        longest, most_tokens = max(frames), max(token_counts)
         encoded = self.from_encoder(hidden)
-        decoded = self._decode(
-            F.pad(tokens, (self.context_size, 0), value=BLANK).unfold(1, self.context_size, 1)
-        )
+        contexts = F.pad(tokens, (self.context_size, 0), value=BLANK).unfold(1, self.context_size, 1)
+        next_tokens = F.pad(tokens, (0, 1), value=BLANK)
         sizes = list(self._group_sizes(frames, token_counts, _joint_budget(hidden.device)))
-        lengths = send(np.array([frames, token_counts], dtype=np.int32), hidden.device)
-        groups = zip(
-            pairwise([0, *accumulate(sizes)]), encoded.split(sizes), decoded.split(sizes), strict=True
-        )
-        losses = []
+        bounds = pairwise([0, *accumulate(sizes)])
+        groups = zip(bounds, encoded.split(sizes), self._decode(contexts).split(sizes), strict=True)
+        scores = []
         for (first, end), audio, text in groups:
             length, count = max(frames[first:end]), max(token_counts[first:end])
-            inputs = (
-                audio[:, :length],
-                text[:, : count + 1],
-                tokens[first:end, :count],
-                *lengths[:, first:end],
-            )
-            losses.append(checkpoint(self._group_loss, *inputs, use_reentrant=False))
-        return torch.stack(losses).sum()
+            parts = audio[:, :length], text[:, : count + 1], next_tokens[first:end, : count + 1]
+            # A slice's strides would each need a graph of their own.
+            inputs = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+            group_scores = checkpoint(self._path_scores, *inputs, use_reentrant=False)
+            scores.append(F.pad(group_scores, (0, 0, 0, most_tokens - count, 0, longest - length)))
+        lengths = send(np.array([frames, token_counts], dtype=np.int32), hidden.device)
+        targets = torch.ones(len(frames), most_tokens, dtype=torch.int32, device=hidden.device)
+        return rnnt_loss(
+            torch.cat(scores), targets, *lengths, blank=0, reduction="sum", fused_log_softmax=False
+        )
 
     def _group_sizes(self, frames: list[int], token_counts: list[int], budget: int) -> Iterator[int]:
         depth, first = max(self.output.weight.shape), 0
@@ -77,16 +81,14 @@ class TransducerHead(nn.Module):
                 first = end
         yield len(frames) - first
 
-    def _group_loss(
-        self, encoded: Tensor, decoded: Tensor, tokens: Tensor, frames: Tensor, counts: Tensor
-    ) -> Tensor:
-        logits = self._joint(encoded.contiguous(), decoded.contiguous())
-        return rnnt_loss(logits, tokens.int().contiguous(), frames, counts, blank=BLANK, reduction="sum")
-
     @one_graph()
-    def _joint(self, encoded: Tensor, decoded: Tensor) -> Tensor:
-        """(utterances, frames, tokens + 1, vocabulary)"""
-        return self._join(encoded[:, :, None], decoded[:, None])
+    def _path_scores(self, encoded: Tensor, decoded: Tensor, next_tokens: Tensor) -> Tensor:
+        """(utterances, frames, tokens + 1, 2): the log probabilities of a blank and of the next token."""
+        logits = self._join(encoded[:, :, None], decoded[:, None])
+        # A sum, as a gather's backward pass would write the whole joint once more.
+        is_next = next_tokens[:, None, :, None] == torch.arange(logits.size(3), device=logits.device)
+        chosen = torch.stack([logits[..., BLANK], logits.where(is_next, 0).sum(3)], dim=3)
+        return chosen - logits.logsumexp(3, keepdim=True)
 
     def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
         """Each row is an utterance's (frames, width)."""
