@@ -25,7 +25,7 @@ def one_graph(draws: bool = False) -> Callable[[Method], Method]:
     A tensor may vary along its first two axes. Floats and numpy arrays become tensors. Each value of
     anything else, such as a bool or `None`, gets a graph of its own.
 
-    `draws` says that in training the method draws on the device, where a graph draws other numbers.
+    `draws` says that the method has dropout. On a GPU its masks differ from one precision to another.
     """
 
     def mark(method: Method) -> Method:

@@ -1,4 +1,4 @@
-"""--compile. Most tests trace as Inductor does, but run the graphs without generating kernels."""
+"""--compile. Each encoder goes through Inductor. Other tests trace as it does, but generate no kernels."""
 
 import itertools
 import shutil
@@ -8,7 +8,9 @@ from functools import partial
 import pytest
 import torch
 from kit import (
+    NO_DROPOUT,
     START,
+    SUCCESSORS,
     assert_near,
     assert_same_weights,
     gradients,
@@ -20,17 +22,19 @@ from kit import (
 from planted import wrong_gradient_backend
 from processes import finish, start
 
-from benchmarks import operations
-from benchmarks.synthetic import write_corpus
+from earful.models.transformer.encoder import TransformerLayer
 from earful.progress import Progress
 from earful.training.compiling.gradient_check import find_difference
 from earful.training.compiling.graphs import Graphs, graphs_compiled
+from earful.training.step import Stepper
 
 pytestmark = pytest.mark.slow
 
 ONE_STACK = {"downsampling_factor": (2,), "num_encoder_layers": (2,), "encoder_dim": (16,)}
 # Three lengths, too few single rows to compile for, and few convolutions to trace.
 SHORT = {"max_keep_size": 48_000, "conv_feature_layers": ((8, 10, 5), (8, 79, 64))}
+DROPOUT = dict.fromkeys([*NO_DROPOUT, "activation_dropout"], 0.2)
+needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
 MODELS = {
     "zipformer": {"encoder": "zipformer", "frontend": "fbank", **ONE_STACK, "checkpoint_activations": True},
     "transformer": {"objective": "wav2vec2", "conv_abs_limit": 0.5, "latent_temp": (2.0, 0.5, 0.9)},
@@ -39,7 +43,7 @@ MODELS = {
         for name, own in {
             "wavlm": {},
             "bestrq": {},
-            "data2vec2": {"decoder_dropout": 0.0},  # A graph draws other numbers.
+            "data2vec2": {},
             "dinosr": {"dinosr_heads": "per-layer"},
         }.items()
     },
@@ -51,13 +55,22 @@ def without_kernels(monkeypatch):
     monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", "aot_eager")
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "backend"),
+    [
+        *(pytest.param(model, "inductor", marks=needs_gxx) for model in ("zipformer", "transformer")),
+        *((model, "aot_eager") for model in SUCCESSORS),
+    ],
+)
+def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, monkeypatch):
     """Lengths, masks, draws, schedules and the loss weight all change, and two passes build every graph."""
+    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", backend)
     monkeypatch.setattr("earful.layers.alignment.has_tensor_cores", lambda device: True)
     monkeypatch.setattr("earful.models.zipformer.attention._SCORE_LIMIT", 0.5)
     monkeypatch.setattr("earful.models.zipformer.attention._SCORE_PENALTY", 0.01)
-    eager, compiled = (make_stepper(compile=on, **MODELS[model]) for on in (False, True))
+    eager, compiled = (make_stepper(compile=on, **DROPOUT, **MODELS[model]) for on in (False, True))
+    # Generated kernels add in another order, and the front end's gradients are sums that nearly cancel.
+    relative = 3e-3 if (model, backend) == ("zipformer", "inductor") else 1e-4
     graphs = [graphs_compiled()]
     for seed, costliest in enumerate([True, False, *[None] * 14, True]):
         batch = make_batch(eager.objective, rows=2 + seed % 3, samples=320 * (41 + 7 * seed) + 80, seed=seed)
@@ -65,27 +78,58 @@ def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, monkeypat
             progress = Progress(seed, audio_seconds=3000 * seed**3)
             stepper.accumulate([batch], batch.targets.count, progress, costliest=costliest)
         for name, expected in gradients(eager.objective).items():
-            assert_near(compiled.objective.get_parameter(name).grad, expected, name, absolute=1e-6)
+            actual = compiled.objective.get_parameter(name).grad
+            assert_near(actual, expected, name, relative, absolute=1e-6)
         graphs.append(graphs_compiled())
     assert graphs[0] < graphs[2] == graphs[-1]
     assert not any("forward" in vars(module) for module in compiled.objective.modules())
 
 
-@pytest.mark.parametrize(("model", "most"), [("HuBERT", 150), ("Zipformer", 600)])
-def test_an_update_launches_few_operations_and_compiles_nothing_late(model, most, tmp_path):
-    count = operations.count(model, write_corpus(tmp_path, clips=150, shortest=2, longest=5), updates=60)
-    assert 50 < count.per_update <= most and count.graph_calls > 24
-    assert count.graphs > 0 and count.late_graphs == 0
-
-
 def test_the_check_allows_for_rounding_and_no_more(monkeypatch):
     stepper = make_stepper(precision="bf16", dropout=0.1, dropout_input=0.1, encoder_layers=1)
     batch, sample = (make_batch(stepper.objective, rows, 8000) for rows in (4, 2))
-    assert find_difference(stepper, Graphs(stepper.objective), batch, sample, START) is None
+    assert find_difference(stepper, Graphs(stepper.objective), batch, sample, START, True) is None
     monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", wrong_gradient_backend)
-    assert "differ" in find_difference(
-        stepper, Graphs(stepper.objective.backbone.encoder), batch, sample, START
-    )
+    wrong = Graphs(stepper.objective.backbone.encoder)
+    assert "differ" in find_difference(stepper, wrong, batch, sample, START, True)
+
+
+@pytest.mark.parametrize("frames", [None, 104, 120], ids=["any length", "2.1 s", "2.5 s"])
+def test_a_wrong_gradient_in_one_graph_of_a_training_layer_is_caught(train, monkeypatch, frames):
+    feed_forward = TransformerLayer._feed_forward
+
+    def with_a_graph_of_its_own(self, x):
+        marked = self.training and (frames is None or x.size(1) == frames)
+        return feed_forward(self, x.neg().neg() if marked else x)
+
+    def backend(graph, inputs):
+        marked = any(node.target == "neg" for node in graph.graph.nodes)
+        return wrong_gradient_backend(graph, inputs) if marked else graph
+
+    monkeypatch.setattr(TransformerLayer, "_feed_forward", with_a_graph_of_its_own)
+    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", backend)
+    assert "gradients differ" in train(compile=True, dropout=0.1, max_updates=1, fails=True, **SHORT).err
+
+
+def test_every_graph_trains_and_no_method_falls_back_to_eager(train, monkeypatch):
+    def backend(graph, inputs):
+        number = len(compiled)
+        compiled.append(number)
+        return lambda *arguments: calls.append(number) or graph(*arguments)
+
+    def update(self, batches, *others):
+        calls.clear()
+        outcome = plain_update(self, batches, *others)
+        trained.append(list(calls) if len(batches[0].waveforms) > 1 else None)
+        return outcome
+
+    compiled, calls, trained, plain_update = [], [], [], Stepper.update
+    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", backend)
+    monkeypatch.setattr(Stepper, "update", update)
+    train(compile=True, dropout=0.1, encoder_layerdrop=0, max_updates=6, **SHORT)
+    trained = [numbers for numbers in trained if numbers is not None]
+    assert {number for numbers in trained for number in numbers} == set(compiled)
+    assert len({len(numbers) for numbers in trained}) == 1
 
 
 @pytest.mark.parametrize(
@@ -121,7 +165,8 @@ def test_auto_keeps_the_graphs_if_they_are_faster(train, monkeypatch, gain):
 
 def test_compiling_for_each_length_is_given_up(train, monkeypatch):
     monkeypatch.setattr("earful.training.compiling.switch.graphs_compiled", partial(next, itertools.count()))
-    monkeypatch.setattr("earful.training.compiling.switch.rehearse", lambda *arguments: None)
+    for name in ("rehearse", "find_difference"):
+        monkeypatch.setattr(f"earful.training.compiling.switch.{name}", lambda *arguments: None)
     assert "keeps compiling for new lengths" in train(compile=True, fails=True).err
 
 
@@ -144,7 +189,7 @@ def test_fine_tuning_has_graphs_for_both_of_its_phases(finetune, exp, tmp_path, 
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+@needs_gxx
 def test_a_run_on_generated_kernels_learns_as_an_eager_one_and_reuses_its_cache(corpus, exp, tmp_path, train):
     train(tmp_path / "eager", max_updates=12, **SHORT)
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "local")}

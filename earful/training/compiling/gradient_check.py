@@ -30,22 +30,18 @@ Gradients = dict[str, Tensor]
 
 
 def find_difference(
-    stepper: Stepper, graphs: Graphs, batch: Batch, sample: Batch, progress: Progress
+    stepper: Stepper, graphs: Graphs, batch: Batch, sample: Batch, progress: Progress, costliest: bool
 ) -> str | None:
-    """Describe the worst gradient of `batch` that differs, with and without the costly regularisers.
+    """Describe the worst gradient that differs in a training pass, for which the graphs must exist.
 
-    `sample` is small enough for a pass in float32.
+    Both passes draw the same numbers. `sample` is small enough for a pass in float32.
     """
-    with _without_draws(stepper, graphs):
-        rounding = _rounding(stepper, sample, progress)
-        for costliest in (True, False):
-            eager, weight = _finite_gradients(stepper, batch, progress, costliest)
-            with graphs.in_use():
-                for _ in range(2):  # The first pass may tune kernels, which might use up random numbers.
-                    rehearse(stepper, batch, progress, costliest, weight)
-            if difference := _compare(_on_host(stepper), eager, rounding):
-                return difference
-    return None
+    with _without_dropout(stepper, graphs):
+        rounding = _rounding(stepper, sample if sample.seconds < batch.seconds else batch, progress)
+    eager, weight = _finite_gradients(stepper, batch, progress, costliest)
+    with graphs.in_use():
+        rehearse(stepper, batch, progress, costliest, weight)
+    return _compare(_on_host(stepper), eager, rounding)
 
 
 def _rounding(stepper: Stepper, sample: Batch, progress: Progress) -> dict[str, float]:
@@ -95,8 +91,8 @@ def _finite_gradients(
 
 
 @contextmanager
-def _without_draws(stepper: Stepper, graphs: Graphs) -> Iterator[None]:
-    """Dropout inside a graph is off. All other draws are made outside, and are the same in every pass."""
+def _without_dropout(stepper: Stepper, graphs: Graphs) -> Iterator[None]:
+    """For eager passes only, as a graph that is compiled meanwhile would never train."""
     stepper.objective.train()
     for part in graphs.drawing:
         part.training = False

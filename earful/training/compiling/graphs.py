@@ -96,8 +96,10 @@ def _compiler_settings() -> Iterator[None]:
         ),
         # The models are channels-last already, and torch 2.11's search for layouts fails on symbolic lengths.
         inductor_config.patch(layout_optimization=False),
-        # It would make each graph hold for a range of sizes only.
-        inductor_config.patch("triton.mix_order_reduction", False),
+        # Dropout then draws the eager model's masks, so the graphs that train can be compared with it.
+        inductor_config.patch(fallback_random=True),
+        # A norm's backward pass then reads its inputs once. Strict mode would tie a graph to some sizes.
+        inductor_config.patch("triton.mix_order_reduction_non_strict_mode", True),
         inductor_config.patch(deterministic=torch.are_deterministic_algorithms_enabled()),
     ):
         yield

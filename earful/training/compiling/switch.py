@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 import torch
@@ -37,7 +37,7 @@ def switch_to_graphs(
     cache: Path | None,
     stop_request: StopRequest | None = None,
 ) -> None:
-    """`shapes` covers those of the run. Kernels are tuned and checked on the first; `sample` is smaller.
+    """`shapes` covers those of the run. Kernels are tuned on the first; `sample` is smaller.
 
     Every rank must call it. A later batch that fits no graph runs eagerly, so the compiler cannot end a run.
     """
@@ -92,18 +92,20 @@ def _build(
     counts = []
     for batch in chain([largest], shapes):
         known = graphs_compiled()
-        with graphs.in_use():
-            for costliest in (True, False):
-                for phase in dict.fromkeys([late, progress]):
-                    rehearse(stepper, batch, phase, costliest)
+        for phase, costliest in product(dict.fromkeys([late, progress]), (True, False)):
+            checked = graphs_compiled()
+            with graphs.in_use():
+                rehearse(stepper, batch, phase, costliest)
+            # A pass that needed a new graph is the one that can check it.
+            needs_check = graphs_compiled() > checked or (batch is largest and costliest)
+            if needs_check and (found := find_difference(stepper, graphs, batch, sample, phase, costliest)):
+                raise UserError(found)
         if new := graphs_compiled() - known:
             counts.append(new)
             rows = len(batch.waveforms)
             logger.info("  %d graphs for micro-batches like %d × %.1f s", new, rows, batch.seconds / rows)
             if sum(counts) > _MOST_SETS_OF_GRAPHS * max(counts):
                 raise UserError(f"torch {torch.__version__} keeps compiling for new lengths")
-    if difference := find_difference(stepper, graphs, largest, sample, late):
-        raise UserError(difference)
     graphs.closed = True
     return (
         _seconds(stepper, None, largest, late) / _seconds(stepper, graphs, largest, late) if timed else None
