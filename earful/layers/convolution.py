@@ -17,7 +17,8 @@ def convolve_time(
     oneDNN and cuDNN are fastest in this layout, but torch offers it only for 2-D convolutions.
     """
     image = x.unsqueeze(1).permute(0, 3, 1, 2)  # (batch, channels, 1, time), without a copy
-    kernel = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
+    # `contiguous` would leave a depthwise kernel as it is, and the compiler would then transpose the image.
+    kernel = weight.unsqueeze(2).to(memory_format=torch.channels_last)
     return (
         F.conv2d(image, kernel, bias, (1, stride), (0, padding), groups=groups).permute(0, 2, 3, 1).squeeze(1)
     )

@@ -181,6 +181,8 @@ class Stepper:
             with (
                 model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
                 self.graphs.in_use() if self.graphs and not alone else nullcontext(),
+                # With one device per process, a thread for the backward pass only costs the host time.
+                torch.autograd.set_multithreading_enabled(False),
             ):
                 total, batch_statistics, sums = self._forward(model, batch, occasion)
                 (total * occasion.loss_weight).backward()

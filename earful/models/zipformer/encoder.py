@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from earful.layers.dropout import dropout
+from earful.layers.graph import one_graph
 from earful.layers.padding import extend_with_edges, padding_mask
 from earful.models.backbone import Encoder
 from earful.models.zipformer.attention import position_table
 from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.layer import Bypass, ZipformerLayer
-from earful.models.zipformer.timetable import Timetable
+from earful.models.zipformer.timetable import Moment, Timetable
 from earful.progress import Occasion
 
 _POSITION_DROPOUT = 0.15
@@ -47,17 +48,28 @@ class Stack(nn.Module):
     ) -> Tensor:
         """`table` holds the position codes for the frames of `x`."""
         factor, frames = self.sizes.downsampling_factor, x.size(1)
-        x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
+        if x.size(2) != self.sizes.encoder_dim:
+            x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
         if factor == 1:
             return self._run_layers(x, lengths, table, kept_halves, occasion)
         groups = extend_with_edges(x, lengths, 0, -frames % factor).unflatten(1, (-1, factor))
-        reduced = (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
+        reduced = self._downsample(groups)
         # The middle of the table. The ONNX exporter cannot follow the length of a slice.
         table = table[torch.arange(frames - reduced.size(1), frames + reduced.size(1), device=x.device)]
         lengths = None if lengths is None else -(-lengths // factor)
         reduced = self._run_layers(reduced, lengths, table, kept_halves, occasion)
-        repeated = reduced[:, :, None].expand(-1, -1, factor, -1).flatten(1, 2)
-        return self.out_combiner(x, repeated[:, :frames], self.timetable.read(x, self.training, occasion))
+        combined = self._upsample(groups, reduced, self.timetable.read(x, self.training, occasion))
+        return combined.flatten(1, 2)[:, :frames].contiguous()  # Other strides would need other graphs.
+
+    @one_graph()
+    def _downsample(self, groups: Tensor) -> Tensor:
+        """(batch, reduced frames, factor, width) -> (batch, reduced frames, width)"""
+        return (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
+
+    @one_graph()
+    def _upsample(self, groups: Tensor, reduced: Tensor, now: Moment) -> Tensor:
+        """Blend each reduced frame into all frames of its group."""
+        return self.out_combiner(groups, reduced[:, :, None], now)
 
     def _run_layers(
         self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None, occasion: Occasion

@@ -77,10 +77,10 @@ def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: Number, stren
     grouped = x.reshape(-1, groups, channels // groups).transpose(0, 1)  # (groups, frames, size)
     centred = grouped - grouped.mean(1, keepdim=True, dtype=torch.float32)
     covariance = centred.mT @ centred
-    diagonal = covariance.diagonal(dim1=1, dim2=2)
-    covariance /= diagonal.sum().clamp(min=_TINY)  # The trace is now 1.
+    identity = torch.eye(channels // groups, device=x.device)
+    covariance /= (covariance * identity).sum().clamp(min=_TINY)  # The trace is now 1.
     squares = covariance.square().sum()
-    diagonal -= squares
+    covariance -= squares * identity
     push = (centred @ covariance).transpose(0, 1).reshape(x.shape)
     length = strength * torch.linalg.vector_norm(grad, dtype=torch.float32) * (channels * squares >= limit)
     return torch.addcmul(grad, push, length / (push.norm() + _TINY))

@@ -125,7 +125,8 @@ class Timetable:
             return Moment()
         entries = [(kind, self.now(value, occasion.progress)) for kind, value in self._entries]
         admitted = self._admit([value for kind, value in entries if kind == "costly"], occasion.costliest)
-        counts = [{"value": 0, "skip": len(x)}.get(kind, 1) for kind, _ in entries]
+        draws_of = {"value": 0, "cheap": 1, "costly": 1, "skip": len(x)}
+        counts = [draws_of[kind] for kind, _ in entries]
         draws = torch.rand(sum(counts), device="cpu").numpy()
         numbers, kept, costly, drawn = [occasion.loss_weight], [], False, 0
         for (kind, value), count in zip(entries, counts, strict=True):
