@@ -76,10 +76,14 @@ def noise(stepper: Stepper, load: Workload) -> Batch:
 
 
 def updates(stepper: Stepper, load: Workload) -> Update:
-    batch, seeds = noise(stepper, load), count()
+    return updates_on(stepper, noise(stepper, load), Progress())
+
+
+def updates_on(stepper: Stepper, batch: Batch, progress: Progress) -> Update:
+    seeds = count()
 
     def update() -> Outcome:
-        outcome = stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, Progress(), 0.01)
+        outcome = stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, progress, 0.01)
         stepper.after_update(Progress(1))
         return outcome
 
