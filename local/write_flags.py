@@ -17,7 +17,7 @@ from earful.interop.sources import ImportConfig
 from earful.labeling.extract import ExtractConfig
 from earful.labeling.label import LabelConfig
 from earful.prepare.bpe import BpeConfig
-from earful.prepare.prepare import PrepareConfig
+from earful.prepare.config import PrepareConfig
 from earful.probing.probe import ProbeConfig
 from earful.train.bench import BenchConfig
 

@@ -16,5 +16,4 @@ def run(arguments: list[str]) -> None:
         paths += (
             [line.strip() for _, line in reader.lines(Path(word[1:]))] if word.startswith("@") else [word]
         )
-    reader.announce_guesses()
     extract(list(filter(None, paths)), ExtractConfig.from_flags(given), InferenceConfig.from_flags(given))

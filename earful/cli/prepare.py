@@ -1,5 +1,6 @@
 from earful.cli.flags import Parser, with_bare_switch
-from earful.prepare.prepare import PrepareConfig, prepare
+from earful.prepare.config import PrepareConfig
+from earful.prepare.prepare import prepare
 from earful.runtime.launch import outer_world_size, silence_other_ranks
 
 

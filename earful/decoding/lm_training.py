@@ -88,4 +88,3 @@ def _texts(sources: Sequence[Path]) -> Iterator[str]:
                     "model with KenLM's lmplz, which works on disk."
                 )
             yield text
-    reader.announce_guesses()

@@ -59,4 +59,3 @@ def _read_pair(tsv: Path) -> Iterator[tuple[int, str, np.ndarray]]:
         if (labels := parse_labels(line[1])) is None:
             raise UserError(f"{km}, line {line[0]} is not whole numbers from 0 to 65,535. Check the file.")
         yield entry.number, entry.path, labels
-    reader.announce_guesses()

@@ -1,36 +1,32 @@
 """`earful prepare`: read the sources, check their audio, write their manifests."""
 
-import codecs
 import logging
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
 
 from earful.audio.members import file_of
-from earful.config import Settings, setting
 from earful.data.manifest import READERS_LOCK, Cut, find_manifests, read_manifest_cuts
 from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError
+from earful.prepare.arguments import read_sources
 from earful.prepare.auditor import Auditor, Finding
-from earful.prepare.copies import COPIES, PACKS, is_copy, refuse_losing_packs, sweep
+from earful.prepare.config import PrepareConfig
+from earful.prepare.copies import COPIES, PACKS, refuse_losing_packs, sweep
 from earful.prepare.corpus import NO_AUDIO, Corpus
-from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
 from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
-from earful.prepare.librispeech import read_librispeech
 from earful.prepare.manifests import finetuning_subsets, write_manifests
-from earful.prepare.moves import NAMED, former_name, origin_of, require_same
+from earful.prepare.moves import former_name, require_same
 from earful.prepare.naming import by_split, pieces_of
-from earful.prepare.sample import unpack_sample
 from earful.prepare.shards.listing import list_shards
 from earful.prepare.shards.names import expand
 from earful.prepare.shards.packing import pack
-from earful.prepare.sources import join, read_source
+from earful.prepare.sources import join
 from earful.prepare.summary import (
     by_reason,
     describe_notes,
@@ -44,7 +40,6 @@ from earful.runtime.crew import Crew
 from earful.runtime.launch import launch
 from earful.runtime.world import Place
 from earful.runtime.world import join as join_world
-from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
 
@@ -53,38 +48,6 @@ _MOST_THREADS = 16
 _PASSING = re.compile(
     "|".join([*map(os.strerror, PASSING_ERRORS), "permission denied", "system error"]), re.I
 )
-
-
-@dataclass(frozen=True)
-class PrepareConfig(Settings):
-    """Preparing"""
-
-    manifest_dir: Path = setting(Path("data/manifests"), "where the manifests go")
-    audio_root: Path | None = setting(None, "where a list's relative paths start; none: found near the list")
-    encoding: str | None = setting(None, "of text files that are not Unicode, as in cp1250; none: guessed")
-    allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
-    min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
-    pack: bool | None = setting(
-        None,
-        f"copy the audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",
-    )
-    world_size: int = setting(1, "processes to share the work; torchrun and srun set it", at_least=1)
-    num_workers: int | None = setting(
-        None, "threads per process that decode; none: one per core, up to 16", at_least=1
-    )
-    download_dir: Path | None = setting(None, "for archives and their audio; none: MANIFEST_DIR/download")
-    mirror: str | None = setting(None, f"a server in place of {DEFAULT_MIRROR}")
-    moved: bool = setting(
-        False, "the sources were prepared here before, from another place: refuse any other change"
-    )
-
-    def check(self) -> None:
-        try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
-            raise UserError(f"--encoding {self.encoding} is unknown. Give one such as cp1252.") from None
-        if self.audio_root and not self.audio_root.is_dir():
-            raise UserError(f"--audio-root {self.audio_root} is not a folder. Check the path.")
 
 
 def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
@@ -102,57 +65,11 @@ def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> No
 
 
 def _prepare(sources: Sequence[str], config: PrepareConfig, crew: Crew) -> None:
-    """All sources are read before any audio is, so that a mistake in the last one costs no hours."""
-    if DOWNLOADS.keys().isdisjoint(sources):
-        config.refuse(["mirror"], "a corpus to download")
-    if set(NAMED).isdisjoint(sources):
-        config.refuse(["download_dir"], "a corpus to download")
-    reader, by_name = TextReader(config.encoding), dict[str, dict[str, Corpus]]()
-    for source in sources:
-        corpus = _read(source, config, reader)
-        by_name.setdefault(corpus.name, {})[origin_of(source)] = corpus
-    reader.announce_guesses()
-    if not reader.guessed:
-        config.refuse(["encoding"], "a text file that is not Unicode")
-    if not any(part.has_lists for parts in by_name.values() for part in parts.values()):
-        config.refuse(["audio_root"], "a list that names the audio")
+    by_name = read_sources(sources, config)  # All before any audio, so that a mistake costs no hours.
     with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
         for name, parts in by_name.items():
             _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), by_name, config, crew)
     review_folder(config.manifest_dir, by_name)
-
-
-def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
-    store = (config.download_dir or config.manifest_dir / "download").resolve()
-    if source == "sample":
-        logger.info("The sample is synthetic speech: it shows that the recipe runs, not what it is worth.")
-        return read_librispeech("sample", unpack_sample(store), reader)
-    if source in DOWNLOADS:
-        splits = download_corpus(source, store, config.mirror or DEFAULT_MIRROR)
-        return read_librispeech("librispeech", splits, reader)
-    path = Path(source)
-    if not (path.is_dir() or path.is_file()):
-        raise UserError(
-            f"{source} does not exist. Give a folder, a list, shards, or one of: {', '.join(NAMED)}."
-        )
-    # A list that is a link, as in the hub's cache, still names audio beside the link.
-    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    root = config.manifest_dir.resolve()
-    holds_root = root.is_relative_to(path)
-    corpus = read_source(path, reader, config.audio_root, lambda file: holds_root and is_copy(file, root))
-    if path.is_dir():  # The manifests may be inside it.
-        corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
-    if not corpus.utterances and not corpus.shards:
-        raise UserError(
-            f"{source} holds or names no audio file. Check it.{by_reason(list(corpus.rejected.items()))}"
-        )
-    command = next((each.path for each in corpus.utterances if each.path.endswith("|")), None)
-    if command and not config.allow_commands:
-        raise UserError(
-            f"{source} gets audio from shell commands, as in: {command.partition(' && ')[2][:200]} "
-            "If you trust them, give --allow-commands 1."
-        )
-    return corpus
 
 
 def _prepare_corpus(

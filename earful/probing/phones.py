@@ -39,7 +39,6 @@ def read_ctm(path: Path) -> Alignments:
             alignments[cut_id].append((begin, begin + length, phone))
         except ValueError:
             raise UserError(f"{path}, line {number}: expected id, channel, start, duration, phone.") from None
-    reader.announce_guesses()
     return alignments
 
 

@@ -17,7 +17,7 @@ from earful.text.rule import TextRule
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 CLEAN = 'path,start,end,text\nd/é.wav,0.5,1.25,"Déjà vu, oui"\nd/b.wav,1,2,two\n'
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r", "\n\n"])
 SENTENCES = st.text(st.sampled_from("ab é中,;|\"'\t\n#=1."), max_size=12)
 
@@ -40,7 +40,7 @@ def read(tmp_path_factory):
 @pytest.mark.parametrize(
     "content",
     [
-        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16"),
         CLEAN.replace("/", "\\"),
         unicodedata.normalize("NFD", CLEAN),
         "Audio\nFile,export.csv\n\nsep=,\n" + CLEAN + ",,,\n",
@@ -73,7 +73,7 @@ def test_a_variation_reads_as_the_clean_file(read, content):
         ('{"path": "a.wav", "text": ["x"]}', "line 1: text is neither"),
         ('{"name": "a.wav"}', "line 1: nothing names an audio file"),
         ("path,text\na.wav,é è à\n".encode() + b"b.wav,\xe9", "line 3 is not utf-8"),
-        (b"PK\x03\x04....", "workbook"),
+        (CLEAN.encode("utf-16-le"), "line 1 is not utf-8"),
         pytest.param("path\n" + "x" * 2_000_000, "line 2 has more than", id="long"),
     ],
 )
@@ -90,12 +90,11 @@ def test_what_is_ambiguous_is_refused_with_its_line(read, content, message):
         ("今日はとても良い天気ですね", "cp932"),
     ],
 )
-def test_a_legacy_encoding_is_guessed_with_a_notice(read, caplog, text, encoding):
-    reader = TextReader()
-    assert read(f"path\ttext\na.wav\t{text}".encode(encoding), reader)[0].text == text
-    reader.announce_guesses()
-    assert f"guessed to be {encoding}" in caplog.text
-    assert read("path,text\na.wav,żółć".encode("cp1250"), TextReader("cp1250"))[0].text == "żółć"
+def test_a_legacy_encoding_is_refused_with_its_line_until_it_is_named(read, text, encoding):
+    saved = f"path\ttext\na.wav\t{text}".encode(encoding)
+    with pytest.raises(UserError, match=r"line 2 is not utf-8 text.* --encoding"):
+        read(saved, TextReader("utf-8"))
+    assert read(saved, TextReader(encoding))[0].text == text
 
 
 @seeded

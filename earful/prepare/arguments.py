@@ -1,0 +1,70 @@
+"""From the arguments of `earful prepare` to corpora, before any audio is read."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from earful.errors import UserError
+from earful.prepare.config import PrepareConfig
+from earful.prepare.copies import is_copy
+from earful.prepare.corpus import Corpus
+from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus
+from earful.prepare.librispeech import read_librispeech
+from earful.prepare.moves import NAMED, origin_of
+from earful.prepare.sample import unpack_sample
+from earful.prepare.sources import read_source
+from earful.prepare.summary import by_reason
+from earful.text.files import TextReader
+
+logger = logging.getLogger(__name__)
+
+
+def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
+    """By the name of each corpus, its parts by their origin."""
+    if DOWNLOADS.keys().isdisjoint(sources):
+        config.refuse(["mirror"], "a corpus to download")
+    if set(NAMED).isdisjoint(sources):
+        config.refuse(["download_dir"], "a corpus to download")
+    reader, by_name = TextReader(config.encoding), dict[str, dict[str, Corpus]]()
+    for source in sources:
+        corpus = _read(source, config, reader)
+        by_name.setdefault(corpus.name, {})[origin_of(source)] = corpus
+    corpora = [corpus for parts in by_name.values() for corpus in parts.values()]
+    if not reader.files_read and not any(corpus.shards for corpus in corpora):
+        config.refuse(["encoding"], "a list or a transcript to read")
+    if not any(corpus.has_lists for corpus in corpora):
+        config.refuse(["audio_root"], "a list that names the audio")
+    return by_name
+
+
+def _read(source: str, config: PrepareConfig, reader: TextReader) -> Corpus:
+    store = (config.download_dir or config.manifest_dir / "download").resolve()
+    if source == "sample":
+        logger.info("The sample is synthetic speech: it shows that the recipe runs, not what it is worth.")
+        return read_librispeech("sample", unpack_sample(store), reader)
+    if source in DOWNLOADS:
+        splits = download_corpus(source, store, config.mirror or DEFAULT_MIRROR)
+        return read_librispeech("librispeech", splits, reader)
+    path = Path(source)
+    if not (path.is_dir() or path.is_file()):
+        raise UserError(
+            f"{source} does not exist. Give a folder, a list, shards, or one of: {', '.join(NAMED)}."
+        )
+    # A list that is a link, as in the hub's cache, still names audio beside the link.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    root = config.manifest_dir.resolve()
+    holds_root = root.is_relative_to(path)
+    corpus = read_source(path, reader, config.audio_root, lambda file: holds_root and is_copy(file, root))
+    if path.is_dir():  # The manifests may be inside it.
+        corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
+    if not corpus.utterances and not corpus.shards:
+        raise UserError(
+            f"{source} holds or names no audio file. Check it.{by_reason(list(corpus.rejected.items()))}"
+        )
+    command = next((each.path for each in corpus.utterances if each.path.endswith("|")), None)
+    if command and not config.allow_commands:
+        raise UserError(
+            f"{source} gets audio from shell commands, as in: {command.partition(' && ')[2][:200]} "
+            "If you trust them, give --allow-commands 1."
+        )
+    return corpus

@@ -1,0 +1,37 @@
+"""The flags of `earful prepare`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from earful.config import Settings, setting
+from earful.errors import UserError
+from earful.prepare.copies import PACKS
+from earful.prepare.download import DEFAULT_MIRROR
+
+
+@dataclass(frozen=True)
+class PrepareConfig(Settings):
+    """Preparing"""
+
+    manifest_dir: Path = setting(Path("data/manifests"), "where the manifests go")
+    audio_root: Path | None = setting(None, "where a list's relative paths start; none: found near the list")
+    encoding: str = setting("utf-8", "of all text files without a byte order mark, as in cp1250")
+    allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
+    min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
+    pack: bool | None = setting(
+        None,
+        f"copy the audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",
+    )
+    world_size: int = setting(1, "processes to share the work; torchrun and srun set it", at_least=1)
+    num_workers: int | None = setting(
+        None, "threads per process that decode; none: one per core, up to 16", at_least=1
+    )
+    download_dir: Path | None = setting(None, "for archives and their audio; none: MANIFEST_DIR/download")
+    mirror: str | None = setting(None, f"a server in place of {DEFAULT_MIRROR}")
+    moved: bool = setting(
+        False, "the sources were prepared here before, from another place: refuse any other change"
+    )
+
+    def check(self) -> None:
+        if self.audio_root and not self.audio_root.is_dir():
+            raise UserError(f"--audio-root {self.audio_root} is not a folder. Check the path.")
