@@ -139,6 +139,34 @@ def write_audio(path, audio, rate=16_000, **options):
     return path
 
 
+def write_media(path, tracks, codec="aac", picture=False, default=0, rate=16_000, bits=64_000):
+    """Each track is a list of (start in seconds, audio). The picture starts at 0."""
+    import av  # Deferred, like soundfile.
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        streams = [container.add_stream(codec, rate, layout="mono", bit_rate=bits) for _ in tracks]
+        streams[default].disposition = av.stream.Disposition.default
+        packets = []
+        if picture:
+            video = container.add_stream("flv" if path.suffix == ".flv" else "mpeg4", 5, width=16, height=16)
+            for number in range(10):
+                image = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
+                image.pts = number
+                packets += video.encode(image)
+            packets += video.encode()
+        for stream, track in zip(streams, tracks, strict=True):
+            for start, audio in track:
+                for first in range(0, len(audio), 1024):
+                    samples = audio[None, first : first + 1024].astype(np.float32)
+                    frame = av.AudioFrame.from_ndarray(samples, "fltp", "mono")
+                    frame.sample_rate, frame.pts = rate, start * rate + first
+                    packets += stream.encode(frame)
+            packets += stream.encode()
+        container.mux(packets)
+    return path
+
+
 def write_talks(folder, first_seed=0, sphere=(0, 1)):
     """Six transcribed clips of one length. Those in SPHERE get converted copies."""
     for number in range(6):

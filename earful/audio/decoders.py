@@ -6,23 +6,20 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
-from typing import IO
 
 import av
 import numpy as np
 import soundfile
 
+from earful.audio import ffmpeg
 from earful.audio.headers import OpenEndedWav, ogg_structure, wav_data
 from earful.audio.reading import UnreadableAudio, decoding_failure
 
 _BLOCK_VALUES = 2**17
 _LONGEST_MP3 = 60  # Seconds. Seeking in an MP3 reads all that comes before.
 _MP3_PADDING = 5 * 1152  # Samples: the Xing frame, and what an encoder adds at both ends.
-_MIXED_FORMATS = "it joins parts with different rates or channels"
-# What libsndfile lacks, by its first bytes. FFmpeg never guesses: it would follow a playlist anywhere.
-_FFMPEG_FORMATS = {rb".{4}ftyp": "mov", rb"\x1aE\xdf\xa3": "matroska", rb"NIST_1A.*shorten": "nistsphere"}
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,9 @@ def decoding(path: str) -> Iterator[Stream]:
             head = file.read(1024)
         if not head:
             raise UnreadableAudio("it is empty")
-        format = next((name for magic, name in _FFMPEG_FORMATS.items() if re.match(magic, head, re.S)), None)
-        with _with_ffmpeg(path, format) if format else _with_libsndfile(path, head) as stream:
+        if path.lower().endswith(".raw"):  # soundfile would demand a rate.
+            raise UnreadableAudio("it cannot be decoded (it has no header)")
+        with _with_ffmpeg(path) if _needs_ffmpeg(path) else _with_libsndfile(path, head) as stream:
             yield stream
     except soundfile.LibsndfileError as error:
         raise decoding_failure(path, error) from error
@@ -62,6 +60,13 @@ def decoding(path: str) -> Iterator[Stream]:
         if error.filename != path:
             raise
         raise UnreadableAudio(str(error.strerror).lower()) from error
+
+
+def _needs_ffmpeg(path: str) -> bool:
+    """The content decides. An MP3 that begins with other bytes is still libsndfile's, by its name."""
+    with suppress(soundfile.LibsndfileError), soundfile.SoundFile(os.open(path, os.O_RDONLY)):
+        return False
+    return ffmpeg.format_of(path) not in (None, "mp3")
 
 
 @contextmanager
@@ -96,20 +101,15 @@ def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
 
 def _mp3_exceeds(path: str, seconds: float) -> bool:
     """Counting packets is cheap, but takes a trailing picture for audio. So decoding has the last word."""
-    with Path(path).open("rb") as file, suppress(av.FFmpegError):  # Damage is for libsndfile to judge.
-        with _open_with_ffmpeg(file, "mp3") as container:
+    with suppress(av.FFmpegError):  # Damage is for libsndfile to judge.
+        with ffmpeg.opening(path, "mp3") as container:
             packets = container.demux(audio=0)
             if sum((packet.duration or 0) * float(packet.time_base or 0) for packet in packets) <= seconds:
                 return False
-        file.seek(0)
-        with _open_with_ffmpeg(file, "mp3") as container:
-            lengths = (frame.samples / frame.sample_rate for frame in _frames(container))
+        with ffmpeg.opening(path, "mp3") as container:
+            lengths = (frame.samples / frame.sample_rate for frame in ffmpeg.frames_of(container))
             return any(total > seconds for total in accumulate(lengths))
     return False
-
-
-def _open_with_ffmpeg(file: IO[bytes], format: str) -> av.container.InputContainer:
-    return av.open(file, "r", format=format, metadata_errors="ignore")
 
 
 def _blocks(file: soundfile.SoundFile, raw: io.FileIO) -> Iterator[np.ndarray]:
@@ -128,38 +128,11 @@ def _blocks(file: soundfile.SoundFile, raw: io.FileIO) -> Iterator[np.ndarray]:
 
 
 @contextmanager
-def _with_ffmpeg(path: str, format: str) -> Iterator[Stream]:
+def _with_ffmpeg(path: str, format: str | None = None) -> Iterator[Stream]:
     try:
-        with Path(path).open("rb") as file, _open_with_ffmpeg(file, format) as container:
-            frames = _frames(container)
-            if (first := next(frames, None)) is None:
-                raise UnreadableAudio("it has no audio track")
-            to_float = av.AudioResampler("flt", first.layout, first.sample_rate)
-            channels = first.layout.nb_channels
-            blocks = (
-                converted.to_ndarray().reshape(-1, channels)
-                for frame in chain([first], _like(first, frames), [None])
-                for converted in to_float.resample(frame)
-            )
-            yield Stream(first.sample_rate, channels, blocks, None, seekable=False)
+        with ffmpeg.opening(path, format) as container:
+            yield Stream(*ffmpeg.read_track(container), stated_frames=None, seekable=False)
     except av.FFmpegError as error:
         if format == "ogg" and isinstance(error, av.error.PatchWelcomeError):
-            raise UnreadableAudio(_MIXED_FORMATS) from error
+            raise UnreadableAudio(ffmpeg.MIXED_FORMATS) from error
         raise UnreadableAudio(f"it cannot be decoded ({error.strerror})") from error
-
-
-def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-    # Tags lie between the parts of a joined MP3.
-    harmless = [av.InvalidDataError] if container.format.name == "mp3" else []
-    for packet in container.demux(audio=0) if container.streams.audio else ():
-        with suppress(*harmless):
-            for frame in packet.decode():
-                assert isinstance(frame, av.AudioFrame)
-                yield frame
-
-
-def _like(first: av.AudioFrame, frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
-    for frame in frames:
-        if (frame.sample_rate, frame.layout.nb_channels) != (first.sample_rate, first.layout.nb_channels):
-            raise UnreadableAudio(_MIXED_FORMATS)
-        yield frame

@@ -12,9 +12,10 @@ import numpy as np
 
 from earful.audio.decoders import Stream, decoding
 from earful.audio.reading import ALL_CHANNELS, Clip, UnreadableAudio, mono
+from earful.audio.sketch import sketch_of
 from earful.audio.writing import writing_audio
 from earful.batch import FRAME_RATE, SAMPLE_RATE
-from earful.disk.identity import file_digest
+from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ RATES = range(8000, 192_001)
 MOST_CHANNELS = 64
 WRONG_HEADER, RESCALED = "its header misstates its length", "its samples are on an integer scale"
 CUT_OFF = "it was cut off"
+CANCELLING = "its channels cancel each other, so only the loudest is used"
 _LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
 _INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31)
 _HEADER_SLACK, _MUCH_LOST = 0.01, 0.5  # Seconds
@@ -37,6 +39,7 @@ class AudioFacts:
     checksum: str
     repairs: tuple[str, ...] = ()
     lost_end: bool = False  # So much that a transcript no longer fits.
+    sketch: str = ""  # See `sketch_of`.
 
     @property
     def samples(self) -> int:
@@ -49,6 +52,15 @@ class Loudness:
     window: float  # Samples at 16 kHz: about one frame.
 
 
+@dataclass(frozen=True)
+class _Scan:
+    frames: int
+    peak: float
+    crc: int
+    loudness: Loudness
+    products: np.ndarray  # (channels, channels): the sums of products of the centred samples.
+
+
 def inspect_audio(
     path: str, copy: Path, channel: int = ALL_CHANNELS, must_copy: bool = False
 ) -> tuple[AudioFacts, Loudness]:
@@ -59,33 +71,50 @@ def inspect_audio(
         if stream.channels > MOST_CHANNELS:
             raise UnreadableAudio(f"it has more than {MOST_CHANNELS} channels ({stream.channels})")
         copied = must_copy or not stream.seekable
-        frames, peak, crc, loudness = _scan(stream, channel, copy if copied else None)
+        scan = _scan(stream, channel, copy if copied else None)
     # The samples outlast a new container or new tags. A lossy codec's differ from one decoder to the next.
-    checksum = f"{crc:08x}" if stream.lossless else str(file_digest(path))[:8]
-    facts, gain = AudioFacts(path, stream.rate, frames, stream.channels, checksum), 1.0
-    lost = 0 if stream.stated_frames is None else (stream.stated_frames - frames) / stream.rate
+    checksum = f"{scan.crc:08x}" if stream.lossless else str(file_digest(path))[:8]
+    facts = AudioFacts(path, stream.rate, scan.frames, stream.channels, checksum)
+    lost = 0 if stream.stated_frames is None else (stream.stated_frames - scan.frames) / stream.rate
     if abs(lost) > _HEADER_SLACK:
         # A header that was never filled in states 0, or the largest number it can.
         facts = replace(facts, repairs=(WRONG_HEADER,), lost_end=_MUCH_LOST < lost < 2**28 / stream.rate)
     if stream.cut_off:
         facts = replace(facts, repairs=(CUT_OFF,), lost_end=True)
-    if peak > _LOUDEST:
-        scale = next((scale for scale in _INTEGER_SCALES if peak <= 2 * scale), None)
-        if scale is None or np.mean(loudness.variance > 1) < 0.02:
-            raise UnreadableAudio(f"some of its samples are far beyond full scale ({peak:.3g})")
-        facts, gain = replace(facts, repairs=(*facts.repairs, RESCALED)), 1 / scale
-    if gain != 1 or (lost > 0 and not copied and stream.trusts_header):
+    gain, kept = _gain_for(scan), slice(None)
+    if gain != 1:
+        facts = replace(facts, repairs=(*facts.repairs, RESCALED))
+    if channel == ALL_CHANNELS and _channels_cancel(scan.products):
+        loudest = int(scan.products.diagonal().argmax())
+        kept, checksum = slice(loudest, loudest + 1), digest_of([checksum, loudest])[:8]
+        facts = replace(facts, channels=1, checksum=checksum, repairs=(*facts.repairs, CANCELLING))
+    if gain != 1 or facts.channels < stream.channels or (lost > 0 and not copied and stream.trusts_header):
         with decoding(path) as again:
-            blocks = (block * np.float32(gain) for block in again.blocks)
-            *_, loudness = _scan(replace(again, blocks=blocks), channel, copy)
+            blocks = (block[:, kept] * np.float32(gain) for block in again.blocks)
+            scan = _scan(replace(again, channels=facts.channels, blocks=blocks), channel, copy)
         copied = True
-    return replace(facts, path=str(copy)) if copied else facts, loudness
+    sketch = sketch_of(scan.loudness.variance, scan.loudness.window / SAMPLE_RATE)
+    return replace(facts, path=str(copy) if copied else path, sketch=sketch), scan.loudness
 
 
-def _scan(stream: Stream, channel: int, copy: Path | None) -> tuple[int, float, int, Loudness]:
-    """The number of frames, their peak, their checksum and their loudness."""
+def _gain_for(scan: _Scan) -> float:
+    if scan.peak <= _LOUDEST:
+        return 1.0
+    scale = next((scale for scale in _INTEGER_SCALES if scan.peak <= 2 * scale), None)
+    if scale is None or np.mean(scan.loudness.variance > 1) < 0.02:
+        raise UnreadableAudio(f"some of its samples are far beyond full scale ({scan.peak:.3g})")
+    return 1 / scale
+
+
+def _channels_cancel(products: np.ndarray) -> bool:
+    """As where a cable has its wires swapped: their sum has under half the power of unrelated channels'."""
+    return bool(products.sum() < products.trace() / 2)
+
+
+def _scan(stream: Stream, channel: int, copy: Path | None) -> _Scan:
     window = stream.rate // FRAME_RATE
     frames, peak, crc, variances, rest = 0, 0.0, 0, [np.zeros(0, np.float32)], np.zeros(0, np.float32)
+    products = np.zeros((stream.channels, stream.channels))
     with writing_audio(copy, stream.rate, stream.channels) if copy else nullcontext() as append:
         for block in stream.blocks:
             if not np.isfinite(size := np.abs(block).max(initial=0)):
@@ -95,9 +124,13 @@ def _scan(stream: Stream, channel: int, copy: Path | None) -> tuple[int, float, 
             whole, rest = np.split(rest, [len(rest) // window * window])
             with np.errstate(over="ignore", invalid="ignore"):
                 variances.append(whole.reshape(-1, window).var(1))
+                if stream.channels > 1 and len(block):
+                    sums = np.ones(len(block), np.float32) @ block
+                    products += block.T @ block - np.outer(sums, sums) / len(block)
             if append:
                 append(block)
-    return frames, peak, crc, Loudness(np.concatenate(variances), window * SAMPLE_RATE / stream.rate)
+    loudness = Loudness(np.concatenate(variances), window * SAMPLE_RATE / stream.rate)
+    return _Scan(frames, peak, crc, loudness, products)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from earful.prepare.corpus import Utterance
 from earful.prepare.pieces import LONGEST_UNCUT, SILENCE, cut_at_pauses
 
 _SLACK = 0.5  # Seconds of audio that may be missing before a transcript is taken not to fit.
-_LONGEST_TRANSCRIBED = 300.0  # Seconds. No micro-batch holds more.
+_LONGEST_TRANSCRIBED = 300.0  # Seconds. No micro-batch holds more, but decoding takes any length.
 
 
 class Verdict(NamedTuple):
@@ -91,6 +91,10 @@ def _run(command: str, output: Path) -> None:
             raise UnreadableAudio(f"its command failed ({said or process.returncode})")
 
 
+def is_trained_on(utterance: Utterance) -> bool:
+    return utterance.split.startswith("train")
+
+
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:
     seconds, repairs, keeps_text = facts.frames / facts.rate, list(facts.repairs), True
     begins, ends = utterance.span or (0.0, math.inf)
@@ -124,7 +128,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
     if utterance.text and ends == math.inf and facts.lost_end:
         keeps_text = False
         repairs.append("its end is missing, so its transcript is left out")
-    elif utterance.text and length > _LONGEST_TRANSCRIBED:
+    elif utterance.text and length > _LONGEST_TRANSCRIBED and is_trained_on(utterance):
         keeps_text = False
         repairs.append(f"it is longer than {_LONGEST_TRANSCRIBED:g} s, so its transcript is left out")
     if length <= LONGEST_UNCUT or (utterance.text and keeps_text):

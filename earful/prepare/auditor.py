@@ -22,14 +22,14 @@ from earful.audio.members import file_of
 from earful.disk import atomic
 from earful.disk.identity import file_digest
 from earful.disk.json_lines import read_lines
-from earful.prepare.audit import Audited, Verdict, audit
+from earful.prepare.audit import Audited, Verdict, audit, is_trained_on
 from earful.prepare.copies import settle
 from earful.prepare.corpus import Utterance
 from earful.runtime.crew import Crew
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2  # Of the audit's rules.
+_VERSION = 3  # Of the audit's rules.
 _SECONDS_BETWEEN_LINES = 60
 
 
@@ -122,7 +122,10 @@ def _key(group: list[Utterance], state_of: Callable[[str], object]) -> str:
             words = shlex.split(path)
             files = [os.path.join(words[1], word) for word in words[3:]]  # noqa: PTH118
     states = list(filter(None, map(state_of, files)))
-    asked = [(u.span, u.channel, bool(u.text), u.stated_seconds, *[True] * u.in_samples) for u in group]
+    asked = [
+        (each.span, each.channel, bool(each.text), each.stated_seconds, each.in_samples, is_trained_on(each))
+        for each in group
+    ]
     return hashlib.sha256(ascii((_VERSION, path, states, asked)).encode()).hexdigest()[:24]
 
 

@@ -5,14 +5,13 @@ import shutil
 import struct
 import tracemalloc
 
-import av
 import lhotse
 import numpy as np
 import pytest
 import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import melody, metrics, notes, write_audio
+from kit import melody, metrics, notes, write_audio, write_media
 
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_labels
@@ -66,14 +65,6 @@ def patch(path, change):
     path.write_bytes(change(path.read_bytes()))
 
 
-def write_m4a(path, audio, rate):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("aac", rate, layout="mono")
-        frame = av.AudioFrame.from_ndarray(audio[None].astype(np.float32), "fltp", "mono")
-        frame.sample_rate, frame.pts = rate, 0
-        container.mux([*stream.encode(frame), *stream.encode()])
-
-
 def bursts(minutes):
     """Sounds of 1 to 6 s between pauses of 0.4 s, and a minute of silence."""
     rng, parts = np.random.default_rng(0), []
@@ -88,7 +79,7 @@ def mess(tmp_path_factory):
     for name, (rate, channels, options) in READABLE.items():
         gains = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
         write_audio(root / name, np.outer(sweep(3, rate), gains), rate, **options)
-    write_m4a(root / "phone.m4a", sweep(3, 44_100), 44_100)
+    write_media(root / "phone.m4a", [[(0, sweep(3, 44_100))]], rate=44_100)
 
     (root / "nothing.wav").touch()
     (root / "text.wav").write_text("not audio")
