@@ -1,8 +1,11 @@
 """Which cuts a run trains and validates on."""
 
 import logging
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +13,17 @@ from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.config import Settings, setting
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable, among, read_cuts
-from earful.data.manifest import find_manifests
+from earful.data.holdout import hold_out, unvalidated
+from earful.data.manifest import corpus_of, find_manifests, read_manifest_cuts
 from earful.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
 
 SHORTEST_CLIP = 4 * FRAME_WINDOW  # Four frames: two to mask and contrast, and some context.
-_HELD_OUT_SHARE = 0.03
-_HELD_OUT_SECONDS, _LEAST_PER_GROUP = 15 * 60, 2 * 60
+# The version of the rules that choose a run's cuts. A run keeps the one that it began with. Version 1 joined
+# the sample to other corpora, and held cuts out only without any dev split, and then not from each corpus.
+SELECTION = 2
+_SAMPLE_ID = re.compile(r"(awb|kal16|rms|slt)-\d+-\d+")  # It begins with one of the sample's voices.
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,25 @@ class SplitConfig(Settings):
     max_keep_size: int | None = setting(None, "leave out cuts with more samples", at_least=SHORTEST_CLIP)
 
 
-def split_manifests(config: SplitConfig) -> tuple[list[Path], list[Path]]:
+def selection_of(began_with: Mapping[str, Any]) -> int:
+    """`began_with` is the `data` of the run's checkpoint, and empty for a new run."""
+    return began_with["train"].get("selection", 1) if "train" in began_with else SELECTION
+
+
+def is_sample(manifest: Path) -> bool:
+    """Of the bundled sample, and not of a user's folder of that name."""
+    if corpus_of(manifest) != "sample":
+        return False
+    first = next(read_manifest_cuts(manifest), None)
+    return first is not None and bool(_SAMPLE_ID.fullmatch(first.id))
+
+
+def without_sample(manifests: Sequence[Path]) -> list[Path]:
+    """The synthetic sample stays only if there is nothing else."""
+    return [path for path in manifests if not is_sample(path)] or list(manifests)
+
+
+def split_manifests(config: SplitConfig, selection: int = SELECTION) -> tuple[list[Path], list[Path]]:
     """The training manifests, and the validation manifests if there are any."""
     folder, split = config.manifest_dir, "train" if config.full_libri else "train-clean-100"
     train = list(config.train_cuts) or find_manifests(folder, split)
@@ -55,31 +79,83 @@ def split_manifests(config: SplitConfig) -> tuple[list[Path], list[Path]]:
             else "Run ./prepare.sh or `earful prepare`"
         )
         raise UserError(f"{folder} has no manifest named *_cuts_{split}*.jsonl.gz. {remedy}.")
-    return train, list(config.valid_cuts) or (find_manifests(folder, "dev") if folder.is_dir() else [])
+    dev = find_manifests(folder, "dev") if folder.is_dir() and not config.valid_cuts else []
+    if selection > 1 and not config.train_cuts:
+        train = without_sample(train)
+    if selection > 1 and not any(map(is_sample, train)):
+        dev = [path for path in dev if not is_sample(path)]
+    return train, list(config.valid_cuts) or dev
 
 
 def read_splits(
-    config: SplitConfig, transcribed: bool = False, balance: BalanceConfig | None = None
+    config: SplitConfig,
+    transcribed: bool = False,
+    balance: BalanceConfig | None = None,
+    selection: int = SELECTION,
+    longest_valid: float = np.inf,
 ) -> tuple[CutTable, CutTable]:
-    """Return the training and the validation cuts: all, or those with a transcript."""
-    train_manifests, valid_manifests = split_manifests(config)
+    """Return the training and the validation cuts: all, or those with a transcript.
+
+    Cuts of more than `longest_valid` seconds cannot validate, so a dev split of only those counts as none.
+    """
+    train_manifests, valid_manifests = split_manifests(config, selection)
     logger.info("Manifests: %s.", some_of([path.name for path in train_manifests + valid_manifests], 8))
-    if {path.name.startswith("sample_cuts_") for path in train_manifests} == {True, False}:
-        logger.warning(
-            "The synthetic sample is among the training data. Give your corpus a --manifest-dir of its own."
+    if not config.train_cuts and not any(map(is_sample, train_manifests)):
+        for path in filter(is_sample, find_manifests(config.manifest_dir, "train")):
+            logger.info("The synthetic sample is left out. To train on it too, add %s to --train-cuts.", path)
+    everything = _candidates(train_manifests, "training", transcribed)
+    train = _within_limits(everything, config, "training")
+    if selection > 1 and "min_keep_size" not in config.typed:
+        _refuse_mostly_short(everything, config)
+    dev = None
+    if valid_manifests:
+        dev = _within_limits(_candidates(valid_manifests, "validation", transcribed), config, "validation")
+        if shared := dev.ids[among(dev.numbers("id_key"), train.numbers("id_key"))]:
+            logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
+    if dev and (config.valid_cuts or selection == 1):
+        return train, dev
+
+    if selection == 1:
+        held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
+    else:
+        longest = longest_valid * SAMPLE_RATE
+        parts = unvalidated(train, dev and dev.take(dev.samples <= longest))
+        held_out, used = hold_out(train, [rows[train.samples[rows] <= longest] for rows in parts])
+    train, valid = train.take(~held_out), train.take(used)
+    if not dev and not valid:
+        if (train.samples > longest).any():
+            raise UserError(
+                f"{describe_share(train, train.samples > longest)} are longer than --max-duration "
+                f"{longest_valid:g}, which leaves too few. Raise it, or cut them into segments."
+            )
+        raise UserError(
+            "One cut cannot serve for both training and validation, and no corpus or language has a second "
+            "one to spare. Add audio, split it, or name other cuts with --valid-cuts."
         )
-    train = _within_limits(read_cuts(train_manifests), config, "training", transcribed)
-    if not valid_manifests:
-        return _hold_out(train, Groups.chosen(train, balance) if balance and balance.balances else None)
-    valid = _within_limits(read_cuts(valid_manifests), config, "validation", transcribed)
-    if shared := valid.ids[among(valid.numbers("id_key"), train.numbers("id_key"))]:
-        logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
-    return train, valid
+    if dev and valid:  # A table has one index, so both need one that spans all the manifests.
+        both = read_cuts(train_manifests + valid_manifests)
+        keys = np.concatenate([dev.numbers("id_key"), valid.numbers("id_key")])
+        return train, both.take(among(both.numbers("id_key"), keys))
+    return train, dev or valid
 
 
-def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: bool) -> CutTable:
-    if transcribed:
-        cuts = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", with_text=True)
+def _balanced_parts(cuts: CutTable, balance: BalanceConfig | None) -> list[np.ndarray]:
+    """What version 1 holds cuts out of."""
+    groups = Groups.chosen(cuts, balance).rows() if balance and balance.balances else ()
+    return [rows for rows in groups if len(rows) > 1] or [np.arange(len(cuts))]
+
+
+def _candidates(manifests: Sequence[Path], role: str, transcribed: bool) -> CutTable:
+    cuts = read_cuts(manifests)
+    if not transcribed:
+        return cuts
+    kept = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", with_text=True)
+    if len(kept) < len(cuts):
+        logger.info("Transcripts cover %.1f%% of the audio for %s.", 100 * kept.seconds / cuts.seconds, role)
+    return kept
+
+
+def _within_limits(cuts: CutTable, config: SplitConfig, role: str) -> CutTable:
     kept = (cuts.samples >= config.min_keep_size) & (cuts.samples <= (config.max_keep_size or np.inf))
     limits = f"--min-keep-size {config.min_keep_size}"
     limits += f" and --max-keep-size {config.max_keep_size}" if config.max_keep_size else ""
@@ -89,60 +165,20 @@ def _within_limits(cuts: CutTable, config: SplitConfig, role: str, transcribed: 
             "samples. Widen the limits."
         )
     if not kept.all():
-        logger.info("Left out of %s by %s: %s.", role, limits, cuts.take(~kept).describe())
+        logger.info("Left out of %s by %s: %s.", role, limits, describe_share(cuts, ~kept))
     return cuts.take(kept)
 
 
-def _hold_out(cuts: CutTable, groups: Groups | None) -> tuple[CutTable, CutTable]:
-    """From each group, if they are balanced."""
-    if len(cuts) < 2:
-        raise UserError("One cut cannot serve for both training and validation. Add audio, or split it.")
-    parts = [rows for rows in groups.rows() if len(rows) > 1] if groups else []
-    most = max(_HELD_OUT_SECONDS / max(1, len(parts)), _LEAST_PER_GROUP)
-    held_out, used, wanted = np.zeros(len(cuts), bool), np.zeros(len(cuts), bool), 0.0
-    for rows in parts or [np.ones(len(cuts), bool)]:
-        part = cuts.take(rows)
-        wanted += (seconds := min(_HELD_OUT_SHARE * part.seconds, most))
-        held_out[rows] = chosen = _choose(part, seconds * SAMPLE_RATE)
-        # A prolific speaker must not make every validation take hours.
-        spared = part.take(chosen)
-        chosen[chosen] = _first_groups(spared.numbers("id_key"), spared.samples, 2 * most * SAMPLE_RATE)
-        used[rows] = chosen
-    valid = cuts.take(held_out)
-    logger.log(
-        logging.WARNING if valid.seconds > 5 * wanted else logging.INFO,
-        "There is no dev split, so %s, are held out of the training data. --valid-cuts names others.",
-        valid.describe(),
-    )
-    return cuts.take(~held_out), cuts.take(used)
+def _refuse_mostly_short(cuts: CutTable, config: SplitConfig) -> None:
+    short = cuts.samples < config.min_keep_size
+    if cuts.take(short).seconds > cuts.seconds / 2:
+        raise UserError(
+            f"Most of the training audio is in cuts of under {config.min_keep_size / SAMPLE_RATE:g} s, which "
+            f"would be left out: {describe_share(cuts, short)}. Lower --min-keep-size, or give "
+            f"--min-keep-size {config.min_keep_size} to do without them."
+        )
 
 
-def _choose(cuts: CutTable, wanted: float) -> np.ndarray:
-    """By hash, whatever the seed: whole speakers, or else whole recordings, or else single cuts."""
-    groups = cuts.numbers("group_key")
-    held_out = _first_groups(groups, cuts.samples, wanted, largest=2 * wanted)
-    if cuts.samples[held_out].sum() >= wanted:
-        return held_out
-    keys, sizes = _sizes(groups, cuts.samples)  # Few groups are that small.
-    if len(keys) == 1 or cuts.speakers.empty.all():
-        return _first_groups(cuts.numbers("id_key"), cuts.samples, wanted, largest=cuts.samples.sum() / 2)
-    sizes.sort()
-    needed = min(int(np.searchsorted(sizes.cumsum(), wanted)), len(keys) - 2)
-    return _first_groups(groups, cuts.samples, min(wanted, sizes[:-1].sum()), sizes[needed])
-
-
-def _first_groups(
-    keys: np.ndarray, samples: np.ndarray, wanted: float, largest: float = np.inf
-) -> np.ndarray:
-    """Select whole groups in the order of their keys, until they have `wanted` samples."""
-    distinct, sizes = _sizes(keys, samples)
-    eligible = sizes <= largest
-    return among(keys, distinct[eligible][: np.searchsorted(sizes[eligible].cumsum(), wanted) + 1])
-
-
-def _sizes(keys: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys in order, and the samples of each."""
-    order = keys.argsort()
-    keys = keys[order]
-    firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-    return keys[firsts], np.add.reduceat(samples[order], firsts)
+def describe_share(cuts: CutTable, selected: np.ndarray) -> str:
+    part = cuts.take(selected)
+    return f"{part.describe()} ({part.seconds / cuts.seconds:.1%} of the audio)"

@@ -7,6 +7,7 @@ import torch
 
 from earful.build.run import Run
 from earful.data.augmentation import Augmenter
+from earful.data.splits import selection_of
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import Start
 from earful.runtime.world import Place, World
@@ -43,6 +44,7 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
             "identity": loader.cuts.identity(),
             "description": loader.cuts.describe(),
             "audio": loader.cuts.audio_identity(),
+            "selection": selection_of(job.began_with),
         }
     task = replace(task, run=run, data=cuts | task.data)
     average, header = ModelAverage(run.checkpoints.average_period), job.to_checkpoint() | {"data": task.data}

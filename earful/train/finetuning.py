@@ -10,7 +10,7 @@ from earful.batch import SAMPLE_RATE
 from earful.build.run import Run
 from earful.data.loader import PaddingLoader
 from earful.data.manifest import find_manifests
-from earful.data.splits import SplitConfig, read_splits, split_manifests
+from earful.data.splits import SplitConfig, read_splits, selection_of, split_manifests
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.text.survey import survey
 from earful.text.vocabulary import Vocabulary
@@ -26,7 +26,8 @@ _MOST_SURVEYED = 300_000
 def finetuning_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     assert run.finetuning
     split_config = _with_subset(run.splits, run.finetuning.subset)
-    splits = read_splits(split_config, transcribed=True, balance=run.balance)
+    selection = selection_of(began_with)
+    splits = read_splits(split_config, True, run.balance, selection, longest_valid=run.plan.max_duration)
     begun = Vocabulary.of_stored(began_with["vocabulary"]) if "vocabulary" in began_with else None
     vocabulary = choose_vocabulary(run, splits[0], begun)
     if not begun or run.loop.dry_run:
@@ -43,7 +44,7 @@ def finetuning_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     )
     loaders = [
         PaddingLoader(
-            each.usable(run.plan.max_duration),
+            each.usable(run.plan.max_duration, begun=bool(begun)),
             objective.target_drawer(),
             run.plan,
             each.transcribe,
@@ -68,7 +69,7 @@ def finetuning_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     ):
         logger.warning("The run ends within --freeze-finetune-updates, so only the heads will train.")
     longest = max(cuts.samples.max() for cuts in splits) / SAMPLE_RATE
-    manifests, _ = split_manifests(split_config)
+    manifests, _ = split_manifests(split_config, selection)
     return Task(run, objective, loaders[0], loaders[1], manifests, data, longest > run.plan.max_duration)
 
 

@@ -9,13 +9,14 @@ from earful.build.run import Run
 from earful.data.label_source import open_labels
 from earful.data.loader import CroppingLoader
 from earful.data.plan import CropConfig
-from earful.data.splits import read_splits, split_manifests
+from earful.data.splits import read_splits, selection_of, split_manifests
 from earful.train.task import Task
 
 
 def pretraining_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     assert run.labels and isinstance(run.plan, CropConfig)
-    crop, splits = run.plan, read_splits(run.splits, balance=run.balance)
+    crop, selection = run.plan, selection_of(began_with)
+    splits = read_splits(run.splits, balance=run.balance, selection=selection)
     labels, data = None, dict[str, Any]()
     if objective_class(run.model.choices.objective).needs.labels:
         labels = open_labels(
@@ -28,4 +29,4 @@ def pretraining_task(run: Run, began_with: Mapping[str, Any]) -> Task:
         }
     objective = run.model.build()
     train, valid = (CroppingLoader(cuts, objective.target_drawer(), crop, labels) for cuts in splits)
-    return Task(run, objective, train, valid, split_manifests(run.splits)[0], data)
+    return Task(run, objective, train, valid, split_manifests(run.splits, selection)[0], data)

@@ -13,6 +13,7 @@ from earful.batch import SAMPLE_RATE, Transcript
 from earful.data.columns import Columns, Writer
 from earful.data.cuts import CutTable
 from earful.data.index import encoded
+from earful.data.splits import describe_share
 from earful.errors import UserError, some_of
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.recogniser import Recogniser
@@ -59,14 +60,14 @@ class Transcripts:
         """An `identity`, the number of `words`, and the `strangers` that the vocabulary lacks."""
         return self._columns.value("about")
 
-    def usable(self, max_duration: float) -> CutTable:
-        """The others are named."""
+    def usable(self, max_duration: float, begun: bool) -> CutTable:
+        """The others are named. A run that has not `begun` is refused if they are most of the data."""
         cuts, needed = self.cuts, self._columns.numbers("needed", np.int32)
+        too_long = cuts.samples > max_duration * SAMPLE_RATE
         faults = {
+            f"they are longer than --max-duration {max_duration:g}": too_long,
             "they have characters outside the vocabulary": needed == _UNSPELLABLE,
             "their transcripts have no words": needed == 0,
-            f"they are longer than --max-duration {max_duration:g}": cuts.samples
-            > max_duration * SAMPLE_RATE,
             "their transcripts have more tokens than fit their frames": needed > self._frames(cuts.samples),
         }
         kept, notes = np.ones(len(cuts), bool), []
@@ -74,18 +75,29 @@ class Transcripts:
             if ids := cuts.ids[found & kept]:
                 notes.append(f"{len(ids)} {self.role} cuts are left out, as {reason}: {some_of(ids, 10)}.")
             kept &= ~found
+        if notes:
+            notes.append(f"In all that is {describe_share(cuts, ~kept)}.")
         if strangers := self.about["strangers"]:
             effect = ", which count as errors" * self.lenient
             notes.append(
                 f"Characters outside the vocabulary, in {self.role}: {some_of(strangers, 30)}{effect}."
             )
-        if kept.sum() < len(cuts) / 2:
-            raise UserError(
-                " ".join([*notes, "That is most of them. Check the transcripts and these flags."])
-            )
+        # A long dev recording is no loss, as `earful decode` scores it.
+        counted = cuts.take(~too_long) if self.role == "validation" else cuts
+        usable = cuts.take(kept)
+        loses_most = len(usable) < len(counted) / 2 or usable.seconds < counted.seconds / 2
+        if not usable or (loses_most and not begun):
+            notes.append("That is most of them. Check the transcripts.")
+            if too_long.any():
+                notes.append(
+                    f"For the long ones, raise --max-duration to {cuts.samples.max() // SAMPLE_RATE + 1}, "
+                    "or cut them into segments with `earful align`. --max-keep-size "
+                    f"{int(max_duration * SAMPLE_RATE)} does without them."
+                )
+            raise UserError(" ".join(notes))
         if notes:
             logger.warning("%s", " ".join(notes))
-        return cuts.take(kept)
+        return usable
 
     def _frames(self, samples: Any) -> Any:
         return self.recogniser.backbone.frontend.count_frames(samples)
