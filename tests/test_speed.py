@@ -61,7 +61,7 @@ def test_bench_projects_a_run(cli):
 
 @pytest.mark.slow
 def test_the_gpu_tests_and_benchmarks_load_on_a_bare_machine():
-    absent = "lhotse soundfile soxr av sklearn sentencepiece tensorboard kaldialign"
+    absent = "lhotse soundfile soxr av sklearn sentencepiece tensorboard kaldialign rapidfuzz"
     program = f"""import sys, pytest
 sys.modules.update(dict.fromkeys({absent.split()}))
 import benchmarks.gpu.__main__, benchmarks.memory, benchmarks.step

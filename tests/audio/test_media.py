@@ -95,7 +95,6 @@ def test_channels_that_cancel_give_way_to_one_of_them(prepare, tmp_path):
 def test_a_held_out_recording_of_any_length_keeps_its_transcript(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr("earful.prepare.audit._LONGEST_TRANSCRIBED", 2)
     for seed, split in enumerate(("train", "test")):
-        write_audio(tmp_path / f"audio/{split}/{split}-talk.wav", melody(3, seed)).with_suffix(
-            ".txt"
-        ).write_text("a")
+        talk = write_audio(tmp_path / f"audio/{split}/{split}-talk.wav", melody(3, seed))
+        talk.with_suffix(".txt").write_text("a")
     assert prepare(tmp_path / "audio").texts == {"train-talk": None, "test-talk": "a"}
