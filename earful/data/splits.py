@@ -115,10 +115,10 @@ def read_splits(
     if dev and (config.valid_cuts or selection == 1):
         return train, dev
 
+    longest = longest_valid * SAMPLE_RATE
     if selection == 1:
         held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
     else:
-        longest = longest_valid * SAMPLE_RATE
         parts = unvalidated(train, dev and dev.take(dev.samples <= longest))
         held_out, used = hold_out(train, [rows[train.samples[rows] <= longest] for rows in parts])
     train, valid = train.take(~held_out), train.take(used)
@@ -159,7 +159,8 @@ def _within_limits(cuts: CutTable, config: SplitConfig, role: str) -> CutTable:
     kept = (cuts.samples >= config.min_keep_size) & (cuts.samples <= (config.max_keep_size or np.inf))
     limits = f"--min-keep-size {config.min_keep_size}"
     limits += f" and --max-keep-size {config.max_keep_size}" if config.max_keep_size else ""
-    if not kept.any():
+    # A dev split that was only found gives way to held-out cuts.
+    if not kept.any() and (role == "training" or config.valid_cuts):
         raise UserError(
             f"With {limits} no {role} cut is left: they have {cuts.samples.min()} to {cuts.samples.max()} "
             "samples. Widen the limits."

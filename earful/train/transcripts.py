@@ -91,7 +91,7 @@ class Transcripts:
             if too_long.any():
                 notes.append(
                     f"For the long ones, raise --max-duration to {cuts.samples.max() // SAMPLE_RATE + 1}, "
-                    "or cut them into segments with `earful align`. --max-keep-size "
+                    "or prepare them from a list of timed segments. --max-keep-size "
                     f"{int(max_duration * SAMPLE_RATE)} does without them."
                 )
             raise UserError(" ".join(notes))
