@@ -131,6 +131,13 @@ def melody(seconds, seed=0, rate=16_000):
     return 0.2 * np.sin(2 * np.pi * pitches.cumsum() / rate) + 0.01 * rng.standard_normal(len(pitches))
 
 
+def syllables(seconds, seed=0):
+    """A melody that swells and fades as speech does."""
+    loudness = np.random.default_rng(seed).random(int(seconds * 8) + 2) ** 2
+    audio = melody(seconds, seed)
+    return 3 * audio * np.interp(np.arange(len(audio)) / 2000, np.arange(len(loudness)), loudness)
+
+
 def write_audio(path, audio, rate=16_000, **options):
     import soundfile  # Deferred: the GPU tests run without it.
 

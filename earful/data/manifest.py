@@ -16,7 +16,7 @@ from earful.disk.json_lines import parse_json
 from earful.errors import UserError
 
 Parsed = TypeVar("Parsed")
-CHECKSUM_KEY = "audio_checksum"
+CHECKSUM_KEY, SKETCH_KEY = "audio_checksum", "audio_sketch"
 READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
 
 
@@ -38,6 +38,8 @@ class Cut(NamedTuple):
     transcript: Transcribed
     checksum: str  # Of the recording's audio, if `earful prepare` wrote the cut.
     language: str = ""
+    recording_samples: int = 0
+    sketch: str = ""  # Of the recording's channel, like `checksum`.
 
 
 def find_manifests(folder: Path, split: str = "") -> list[Path]:
@@ -127,4 +129,6 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
         transcript=Transcribed.CUT_THROUGH if cut_through else Transcribed(bool(texts)),
         checksum=str((cut.get("custom") or {}).get(CHECKSUM_KEY, "")),
         language=str(next((s["language"] for s in supervisions if s.get("language")), "")),
+        recording_samples=round(recording.get("duration", cut["start"] + cut["duration"]) * SAMPLE_RATE),
+        sketch=str((cut.get("custom") or {}).get(SKETCH_KEY, "")),
     )

@@ -14,6 +14,7 @@ from earful.config import Settings, setting
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable, among, read_cuts
 from earful.data.holdout import hold_out, unvalidated
+from earful.data.leaks import describe_leaks, find_leaks, held_out_manifests
 from earful.data.manifest import corpus_of, find_manifests, read_manifest_cuts
 from earful.errors import UserError, some_of
 
@@ -107,11 +108,10 @@ def read_splits(
     train = _within_limits(everything, config, "training")
     if selection > 1 and "min_keep_size" not in config.typed:
         _refuse_mostly_short(everything, config)
+    _check_held_out(train_manifests, valid_manifests, config, selection)
     dev = None
     if valid_manifests:
         dev = _within_limits(_candidates(valid_manifests, "validation", transcribed), config, "validation")
-        if shared := dev.ids[among(dev.numbers("id_key"), train.numbers("id_key"))]:
-            logger.warning("These validation cuts are also trained on: %s.", some_of(shared))
     if dev and (config.valid_cuts or selection == 1):
         return train, dev
 
@@ -143,6 +143,22 @@ def _balanced_parts(cuts: CutTable, balance: BalanceConfig | None) -> list[np.nd
     """What version 1 holds cuts out of."""
     groups = Groups.chosen(cuts, balance).rows() if balance and balance.balances else ()
     return [rows for rows in groups if len(rows) > 1] or [np.arange(len(cuts))]
+
+
+def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, selection: int) -> None:
+    """Against the validation manifests, and all dev and test manifests nearby that are not trained on."""
+    folders = dict.fromkeys([config.manifest_dir, *(path.parent for path in train)])
+    nearby = {path.resolve(): path for folder in folders for path in held_out_manifests(folder)}
+    for path in [*train, *valid]:
+        nearby.pop(path.resolve(), None)
+    leaks = find_leaks(train, [*valid, *nearby.values()])
+    if leaks and selection == 1:
+        logger.warning("%s This run has trained on them, so publish no WER of theirs.", describe_leaks(leaks))
+    elif leaks:
+        raise UserError(
+            f"{describe_leaks(leaks)} Give the training and the held-out manifests to one `earful prepare`, "
+            "with a new --manifest-dir: it leaves those cuts out of training."
+        )
 
 
 def _candidates(manifests: Sequence[Path], role: str, transcribed: bool) -> CutTable:

@@ -1,0 +1,71 @@
+"""Held-out audio among the training cuts of manifests from elsewhere, which say nothing of their content."""
+
+import lhotse
+import numpy as np
+import pytest
+import soxr
+from kit import syllables, write_audio
+
+from earful import UserError
+from earful.data.leaks import find_leaks
+from earful.data.splits import SplitConfig, read_splits
+
+COPIES = {
+    "other.flac": lambda path, audio: write_audio(path, audio),
+    "lossy.mp3": lambda path, audio: write_audio(path, soxr.resample(audio, 16_000, 44_100), 44_100),
+    "phone.wav": lambda path, audio: write_audio(path, soxr.resample(audio, 16_000, 8000) / 9, 8000),
+    "padded.ogg": lambda path, audio: write_audio(path, np.pad(audio, (2112, 900))),
+    "stereo.wav": lambda path, audio: write_audio(path, np.stack([audio, audio], 1)),
+}
+
+
+def whole(path):
+    return lhotse.Recording.from_file(path).to_cut().with_id(path.stem)
+
+
+def manifest(path, *cuts):
+    lhotse.CutSet(list(cuts)).to_file(path)
+    return path
+
+
+def leaking(train, held_out):
+    return {leak.cut: leak.held_out for leak in find_leaks([train], [held_out])}
+
+
+def test_copies_are_found_and_other_audio_of_the_same_length_is_not(tmp_path):
+    test = [write_audio(tmp_path / f"test{seed}.wav", syllables(3, seed)) for seed in range(len(COPIES))]
+    copies = [write(tmp_path / name, syllables(3, seed)) for seed, (name, write) in enumerate(COPIES.items())]
+    others = [write_audio(tmp_path / f"own{seed}.wav", syllables(3, seed)) for seed in range(10, 20)]
+    # The same loudness at every moment, so only the waveform tells it apart.
+    signs = np.random.default_rng(0).choice([-1, 1], 48_000)
+    others.append(write_audio(tmp_path / "twin.wav", signs * syllables(3, 0)))
+    train = manifest(tmp_path / "train.jsonl", *map(whole, copies + others))
+    found = leaking(train, manifest(tmp_path / "test.jsonl", *map(whole, test)))
+    assert found == {copy.stem: original.stem for copy, original in zip(copies, test, strict=True)}
+
+
+@pytest.mark.parametrize("name", ["call.wav", "copy.flac"])
+def test_of_one_recording_only_the_held_out_time_and_channel_leak(tmp_path, name):
+    sides = np.stack([syllables(12, 0), syllables(12, 1)], 1)
+
+    def part(file, id, start, seconds, channel):
+        recording = lhotse.Recording.from_file(write_audio(tmp_path / file, sides))
+        return lhotse.MonoCut(id, start, seconds, channel, recording=recording)
+
+    test = manifest(tmp_path / "test.jsonl", part("call.wav", "held", 4, 3, 0))
+    parts = {"before": (0, 4.02, 0), "into": (2, 3, 0), "other side": (4, 3, 1), "after": (7, 5, 0)}
+    train = manifest(tmp_path / "train.jsonl", *(part(name, id, *place) for id, place in parts.items()))
+    assert leaking(train, test) == {"into": "held"}
+
+
+@pytest.mark.parametrize("split", ["test-clean", "dev", "TEST", "eval2000"])
+def test_training_refuses_a_leak_unless_the_run_began_with_it(tmp_path, split, caplog):
+    cuts = [whole(write_audio(tmp_path / f"{number}.wav", syllables(3, number % 4))) for number in range(5)]
+    manifest(tmp_path / "x_cuts_train.jsonl", *cuts[:4])
+    held_out = manifest(tmp_path / f"y_cuts_{split}.jsonl", cuts[4])
+    with pytest.raises(UserError, match=r"1 cuts of x_cuts_train.jsonl .* 0 \(as 4\)"):
+        read_splits(SplitConfig(tmp_path))
+    read_splits(SplitConfig(tmp_path), selection=1)
+    assert "publish no WER" in caplog.text
+    manifest(held_out, whole(write_audio(tmp_path / "new.wav", syllables(3, 9))))
+    assert read_splits(SplitConfig(tmp_path))
