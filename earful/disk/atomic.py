@@ -1,11 +1,13 @@
 """Writes that either finish or leave the earlier file as it was."""
 
+import fcntl
 import io
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +35,48 @@ def naming(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
+def _claiming(lock: Path) -> Iterator[bool]:
+    """Whether no other writer holds this lock, which exists only while one does."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(lock.open("a"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            alone = os.path.samestat(os.fstat(file.fileno()), lock.stat())  # Its holder may just have left.
+        except (BlockingIOError, FileNotFoundError):
+            alone = False
+        except OSError:  # The disk has no locks, or the write will fail too, and say why.
+            alone = True
+        try:
+            yield alone
+        finally:
+            if alone:
+                with suppress(OSError):
+                    lock.unlink()
+
+
+@contextmanager
 def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
     """Yield scratch paths, which take the places of `paths` if the block succeeds. One not written has none.
 
     The last file vouches for the others, so it is absent while they change.
     """
-    scratches = [path.with_name(f".{path.name}{PARTIAL_SUFFIX}") for path in paths]
+    with _claiming(paths[-1].with_name(f".{paths[-1].name}.writing")) as alone:
+        # The usual names overwrite what a killed writer has left. A second live writer needs its own.
+        names = [path.name if alone else secrets.token_hex(8) for path in paths]
+        scratches = [
+            path.with_name(f".{name}{PARTIAL_SUFFIX}") for path, name in zip(paths, names, strict=True)
+        ]
+        with _moving(scratches, paths):
+            yield scratches
+
+
+@contextmanager
+def _moving(scratches: Sequence[Path], paths: Sequence[Path]) -> Iterator[None]:
     try:
         for scratch in scratches:
             scratch.unlink(missing_ok=True)  # A leftover may be a hard link to a file that must not change.
         with naming(paths[0] if len(paths) == 1 else paths[0].parent):
-            yield scratches
+            yield
         written = [scratch for scratch in scratches if scratch.exists()]
         for scratch in written:
             with naming(scratch), scratch.open("rb") as file:

@@ -39,8 +39,7 @@ class OwnFiles:
         They may also be `known` to be ours without the list, which older folders lack.
         """
         self.folder, self._flag = folder, flag
-        tables = (line for line in read_lines(folder / _RECORD) if isinstance(line, dict))
-        self._listed = {(name, str(digest)) for table in tables for name, digest in table.items()}
+        self._listed = self._read_list()
         self._ours = set(together) if known or any(map(self._is_listed, reversed(together))) else set()
 
     def check(self, names: Collection[str]) -> None:
@@ -77,4 +76,12 @@ class OwnFiles:
                 refuse_foreign(self.folder / name, self._flag, lambda path: self._is_listed(path.name))
 
     def _is_listed(self, name: str) -> bool:
-        return bool(self._listed) and (name, file_digest(self.folder / name)) in self._listed
+        if not (self.folder / _RECORD).exists() or not (digest := file_digest(self.folder / name)):
+            return False
+        if (name, digest) not in self._listed:  # Another command may have written it since.
+            self._listed = self._read_list()
+        return (name, digest) in self._listed
+
+    def _read_list(self) -> set[tuple[str, str]]:
+        tables = (line for line in read_lines(self.folder / _RECORD) if isinstance(line, dict))
+        return {(name, str(digest)) for table in tables for name, digest in table.items()}

@@ -8,6 +8,8 @@ import pytest
 from kit import assert_same_weights, contents, holding, melody, write_arpa, write_audio, write_talks
 from processes import start
 
+from earful.disk.ownership import OwnFiles
+
 
 def test_files_beside_the_copies_are_the_users(cli, tree):
     mine = write_audio(tree / "manifests/converted/talks/507f1f77bcf86cd799439011.flac", melody(2))
@@ -157,3 +159,14 @@ def test_a_second_command_is_kept_out(tree, commands, folder):
     with holding(tree / folder / f".{name}.lock"):
         assert f"Another `earful {name}` is using" in tree(*before, name, fails=True).err
     assert not contents(tree / folder)
+
+
+def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
+    first, second = (OwnFiles(tmp_path, "--out") for _ in range(2))
+    with first.replacing(["lm.arpa"]) as scratch, scratch["lm.arpa"].open("w") as file:
+        print("the first", end="", file=file, flush=True)
+        second.write({"lm.arpa": "the second model"})
+        assert (tmp_path / "lm.arpa").read_text() == "the second model"
+        file.write(" model")
+    assert (tmp_path / "lm.arpa").read_text() == "the first model"
+    assert {path.name for path in tmp_path.iterdir()} == {"lm.arpa", ".earful-files"}
