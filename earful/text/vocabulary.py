@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -107,15 +108,22 @@ class Vocabulary:
         return set(b"".join(whole).decode()) - {" "}
 
     def default_rule(self) -> TextRule:
-        return TextRule.for_alphabet(self.alphabet)
+        rule = TextRule.for_alphabet(self.alphabet)
+        # The colon of the phoneme a: is no punctuation, even at a word's end.
+        signs = {c for token in self._long_tokens for c in token if unicodedata.category(c)[0] in "PS"}
+        return replace(rule, keep="".join(sorted({*rule.keep, *(signs - {*self.tokens, BOUNDARY})})))
+
+    @property
+    def has_long_tokens(self) -> bool:
+        """Such as the phoneme tʃ. Whether it can spell a character then depends on the neighbours."""
+        return bool(self._long_tokens)
 
     def extended(self, texts: Iterable[str]) -> Self:
         """With a token for each character of `texts` that it cannot spell. The old ones keep their ids."""
-        characters = set[str]()
-        for text in texts:
-            characters.update(text)
-        space = [BOUNDARY] * (" " in characters and BOUNDARY not in self.tokens and not self.bpe_model)
-        new = [character for character in sorted(characters - {" "}) if self.encode(character) is None]
+        words = {word for text in texts for word in re.findall(r"\S+| ", text)}
+        space = [BOUNDARY] * (" " in words and BOUNDARY not in self.tokens and not self.bpe_model)
+        parts = {part for word in words - {" "} for part in self._split(word)}
+        new = [part for part in sorted(parts) if self.encode(part) is None]
         return replace(self, tokens=[*self.tokens, *space, *new])
 
     def encode(self, text: str) -> list[int] | None:
@@ -135,15 +143,47 @@ class Vocabulary:
         if self.bpe_model:
             parts = self._pieces.encode(text, out_type=str)  # An unknown piece comes as its text.
         else:
-            parts = [*"".join(word + BOUNDARY * (BOUNDARY in self._ids) for word in text.split())]
+            end = BOUNDARY * (BOUNDARY in self._ids)
+            parts = [part for word in text.split() for part in self._split(word + end)]
         for part in parts:
             yield from [self._ids[part]] if part in self._ids else (self._ids.get(c, BLANK) for c in part)
+
+    def _split(self, word: str) -> Sequence[str]:
+        """Into the fewest tokens, of the ways that leave the fewest characters without one."""
+        if not self._long_tokens:
+            return word
+        longest = max(map(len, self._long_tokens))
+        best = [(0, 0, 0)]  # Of each prefix: its unknown characters, its tokens, and where the last begins.
+        for end in range(1, len(word) + 1):
+            ways = (
+                (best[start][0] + (word[start:end] not in self._ids), best[start][1] + 1, start)
+                for start in range(max(0, end - longest), end)
+                if start == end - 1 or word[start:end] in self._long_tokens
+            )
+            best.append(min(ways))
+        parts, end = [], len(word)
+        while end:
+            parts.append(word[best[end][2] : end])
+            end = best[end][2]
+        return parts[::-1]
+
+    @cached_property
+    def _long_tokens(self) -> set[str]:
+        """Those of several characters, unless sentencepiece finds them."""
+        if self.bpe_model:
+            return set()
+        return {token for token in self._ids if len(token) > 1 and not _SPECIAL.fullmatch(token)}
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         """A token also spells what the rule makes of it, unless another does."""
         ids = {token: number for number, token in enumerate(self.tokens)}
-        return {self.rule.letters(token): number for token, number in ids.items() if len(token) == 1} | ids
+        ruled = {
+            self.rule.letters(unicodedata.normalize("NFC", token)): number
+            for token, number in ids.items()
+            if len(token) == 1 or not (self.bpe_model or _SPECIAL.fullmatch(token))
+        }
+        return {text: number for text, number in ruled.items() if " " not in text} | ids
 
     @cached_property
     def _pieces(self) -> Any:

@@ -32,7 +32,8 @@ def choose_vocabulary(run: Run, cuts: CutTable, begun: Vocabulary | None) -> Voc
         return Vocabulary.of_characters([alphabet(cuts, rule)], rule)
     vocabulary = replace(base, rule=rule)
     if not begun and not config.bpe_model:
-        vocabulary = vocabulary.extended([alphabet(cuts, rule)])
+        texts = map(rule, cuts.texts) if vocabulary.has_long_tokens else [alphabet(cuts, rule)]
+        vocabulary = vocabulary.extended(texts)
         new = " ".join(vocabulary.tokens[len(base.tokens) :]) or "none"
         logger.info("The recogniser keeps its %d tokens. New ones: %s", len(base.tokens) - 1, new)
     return vocabulary

@@ -35,6 +35,23 @@ def test_another_toolkits_bpe_model_in_lower_case(tmp_path, byte_fallback):
     assert vocabulary.decode(vocabulary.encode(text)) == text == "do mi é你"
 
 
+@pytest.mark.parametrize(
+    ("tokens", "text", "expected", "new"),
+    [
+        ("a aɪ t tʃ", "tʃaɪ tat", "tʃ aɪ ▁ t a t ▁", ""),
+        ("a ab bc", "abc", "a bc ▁", ""),  # The longest first would leave c over.
+        ("a a: t a\u0303", "ta: tã", "t a: ▁ t a\u0303 ▁", ""),
+        ("AA1 K CH", "ch aa1k", "CH ▁ AA1 K ▁", ""),
+        ("a aɪ", "aɪ ɪx", "aɪ ▁ ɪ x ▁", "xɪ"),
+    ],
+)
+def test_text_is_split_into_a_models_own_tokens(tokens, text, expected, new):
+    model, _ = Vocabulary.of_foreign(["<pad>", "|", *tokens.split()], "<pad>", "|")
+    vocabulary = model.extended([model.rule(text)])
+    assert [vocabulary.tokens[id] for id in vocabulary.encode(model.rule(text))] == expected.split()
+    assert vocabulary.tokens[len(model.tokens) :] == list(new)
+
+
 def test_a_bpe_model_holds_its_rule(cli, corpus, tmp_path):
     command = ("bpe", "--manifest-dir", corpus / "transcribed", "--bpe-model", tmp_path / "bpe.model")
     cli(*command, "--keep-signs", ":.")
