@@ -24,7 +24,7 @@ from earful.interop.sources import home_of, locate, open_model
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.ctc_search import emissions_along
 from earful.objectives.recognition.emission import tokens_of
-from earful.text.cells import tab_separated
+from earful.text.cells import spreadsheet_row, tab_separated
 from earful.text.vocabulary import BLANK, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def align(model: Path, config: AlignConfig, inference: InferenceConfig) -> None:
     rows = [("id", "misfit", "transcript", "heard")]
     rows += [(id, f"{found[id].misfit:.3f}", said[id], found[id].heard) for id in ranked]
     ctm = "".join(as_ctm(id, found[id].words) for id in cuts.ids)
-    files.write(dict(zip(_FILES, (ctm, "".join(tab_separated(*row) + "\n" for row in rows)), strict=True)))
+    files.write(dict(zip(_FILES, (ctm, "".join(spreadsheet_row(*row) + "\n" for row in rows)), strict=True)))
     worst = "".join(f"\n  {tab_separated(*row[:2])}" for row in rows[1:][-5:])
     logger.info(
         "Wrote %s and %s. The worst fits, the very worst last:%s", *(folder / name for name in _FILES), worst

@@ -19,7 +19,7 @@ def as_srt(words: list[Word]) -> str:
 
 
 def as_vtt(words: list[Word]) -> str:
-    cues = (f"{_times(cue, '.')}\n{html.escape(_text(cue), quote=False)}\n\n" for cue in _cues(words))
+    cues = (f"{_times(cue, '.')}\n{_text(cue)}\n\n" for cue in _cues(words))
     return "WEBVTT\n\n" + "".join(cues)
 
 
@@ -49,7 +49,8 @@ def _width(text: str) -> int:
 
 
 def _text(cue: Cue) -> str:
-    return "\n".join(map(as_text, cue))
+    """Players take <i> and {\\an8} for markup, and --> for a cue's times."""
+    return html.escape("\n".join(map(as_text, cue)), quote=False).replace("{\\", "&#123;\\")
 
 
 def _times(cue: Cue, decimal_mark: str) -> str:

@@ -30,7 +30,7 @@ def _as_json(path: str, words: list[Word]) -> str:
 
 # format -> a function of a file's path, its id and its words
 _FORMATS: dict[str, Callable[[str, str, list[Word]], str]] = {
-    "text": lambda path, id, words: tab_separated(path, as_text(words)) + "\n",
+    "text": lambda path, id, words: as_text(words) + "\n",
     "json": lambda path, id, words: _as_json(path, words),
     "ctm": lambda path, id, words: as_ctm(id, words),
     "srt": lambda path, id, words: as_srt(words),
@@ -63,5 +63,7 @@ def transcribe(
             if files:
                 files.write({names[id]: output})
                 logger.info("Wrote %s.", files.folder / names[id])
+            elif config.format == "text":
+                print(tab_separated(path, output.rstrip("\n")), flush=True)
             else:
                 print(output, end="", flush=True)

@@ -7,6 +7,12 @@ _ACTIVE_IN_SPREADSHEETS = ("=", "+", "-", "@", '"')
 
 
 def tab_separated(*cells: str) -> str:
-    """Without the line's end. Tabs and line ends are spelt \\t and \\n, and a formula gets a ' before it."""
-    escaped = (_BREAKS.sub(lambda found: found[0].encode("unicode_escape").decode(), cell) for cell in cells)
-    return "\t".join("'" * cell.lstrip().startswith(_ACTIVE_IN_SPREADSHEETS) + cell for cell in escaped)
+    """For programs, without the line's end. Only tabs and line ends change: they are spelt \\t and \\n."""
+    return "\t".join(
+        _BREAKS.sub(lambda found: found[0].encode("unicode_escape").decode(), cell) for cell in cells
+    )
+
+
+def spreadsheet_row(*cells: str) -> str:
+    """The same for a .tsv file, in which a formula gets a ' before it."""
+    return tab_separated(*("'" * cell.lstrip().startswith(_ACTIVE_IN_SPREADSHEETS) + cell for cell in cells))

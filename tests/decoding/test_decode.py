@@ -153,14 +153,17 @@ def test_mistakes(cli, train, run, cuts, corpus, exp, tmp_path):
 
 def test_a_name_stays_one_cell_of_text(cli, run, cuts, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"=1+1": "'=1+1", "a\tb": "a\\tb", "c\nd": "c\\nd"}
+    names = {"-7K": "-7K", "=1+1": "=1+1", "a\tb": "a\\tb", "c\nd": "c\\nd"}
     cut = next(iter(lhotse.load_manifest(cuts)))
     lhotse.CutSet([cut.with_id(name) for name in names]).to_file("cuts.jsonl")
-    files = [write_audio(Path(f"{name}.wav"), melody(1)) for name in names]
+    files = [write_audio(Path(f"{name}.wav"), melody(1)).resolve() for name in names]
     cli("decode", "--exp-dir", run, "--cuts", "cuts.jsonl", "--out-dir", ".")
     cli("extract", *files, "--label-dir", corpus / "labels", "--out-dir", ".")
     outputs = [Path(name).read_text() for name in ("hypotheses.txt", "errors.txt", "clusters.txt")]
-    for output in [*outputs, cli("transcribe", run / "last.pt", *files).out.replace(".wav", "")]:
+    printed = cli("transcribe", run / "last.pt", "--", *(file.name for file in files)).out
+    cli("align", run, "--cuts", "cuts.jsonl", "--out-dir", ".")
+    assert all(f"\n'{name}\t" in Path("fit.tsv").read_text() for name in ("-7K", "=1+1"))
+    for output in [*outputs, printed.replace(".wav", "")]:
         assert [first for first, _ in (line.split("\t") for line in output.splitlines())] == list(
             names.values()
         )

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from earful.decoding.subtitles import as_srt, as_vtt
-from earful.decoding.words import Word
+from earful.decoding.words import Word, as_ctm, as_text, words_of
+from earful.objectives.recognition.emission import Emission
 from earful.objectives.recognition.transducer import TransducerHead
 from earful.text.rule import AS_WRITTEN, TextRule
 from earful.text.vocabulary import Vocabulary
@@ -49,11 +50,13 @@ def test_the_formats(cli, planted, tmp_path):
     expected = {
         "text": f"{files[0]}\ta<b 明早\n",
         "ctm": "test0 1 0.00 0.20 a<b 0.999\ntest0 1 0.32 0.04 明 0.999\ntest0 1 0.40 0.04 早 0.999\n",
-        "srt": "1\n00:00:00,000 --> 00:00:00,440\na<b 明早\n\n",
+        "srt": "1\n00:00:00,000 --> 00:00:00,440\na&lt;b 明早\n\n",
         "vtt": "WEBVTT\n\n00:00:00.000 --> 00:00:00.440\na&lt;b 明早\n\n",
     }
     for format, text in expected.items():
         assert cli("transcribe", test.model, files[0], "--format", format).out == text
+    cli("transcribe", test.model, files[0], "--out-dir", tmp_path)
+    assert files[0].with_suffix(".txt").read_text() == "a<b 明早\n"
     command = ("transcribe", test.model, *files, "--format", "srt")
     assert "give --out-dir" in cli(*command, fails=True).err
     for _ in range(2):
@@ -69,6 +72,29 @@ def test_cues_are_short_and_end_at_pauses():
     cues = [cue.split("\n") for cue in as_srt(words).strip().split("\n\n")]
     assert [[len(line.split()) for line in cue[2:]] for cue in cues] == [[6, 6], [6, 2], [3]]
     assert cues[2][:2] == ["3", "01:00:07,000 --> 01:00:07,800"] and as_vtt([]) == "WEBVTT\n\n"
+
+
+@pytest.mark.parametrize(
+    ("frames", "length", "parts"),
+    [
+        ([0, 4, 900, 904], 2, ["ab", "ab"]),  # A pause.
+        ([0, 900], 900, ["a", "b"]),  # Tokens that are held.
+        (range(0, 400, 40), 2, ["abababa", "bab"]),  # No pause, and no space.
+    ],
+)
+def test_no_word_or_cue_spans_a_long_pause(frames, length, parts):
+    found = [Emission(2 + n % 2, frame, length, 0) for n, frame in enumerate(frames)]
+    words = words_of(found, Vocabulary.of_characters(["ab"]))
+    assert [word.text for word in words] == parts and as_text(words) == "".join(parts)
+    assert max(word.end - word.start for word in words) <= 5 and as_srt(words).count("-->") == 2
+
+
+def test_text_and_ids_stay_text():
+    words = [Word(text, 0, 1, 1) for text in ("<i>", "R&D", "-->", "{\\an8}")]
+    for subtitles in (as_srt(words), as_vtt(words)):
+        assert subtitles.endswith("\n&lt;i&gt; R&amp;D --&gt; &#123;\\an8}\n\n")
+    ids = {"a b": "a%20b", "a_b": "a_b", "a%20b": "a%2520b", "a\tb": "a%09b", ";;a": "%3B;a", "-5%": "-5%"}
+    assert {id: as_ctm(id, words).split()[0] for id in ids} == ids
 
 
 def test_align_times_the_given_words_and_ranks_wrong_transcripts_last(cli, planted, tmp_path):
