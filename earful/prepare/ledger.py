@@ -1,7 +1,6 @@
 """CORPUS.prepared.json: what Earful wrote into a manifest folder, and from which input."""
 
-import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +12,13 @@ from earful.disk.identity import digest_of, file_digest, stamp
 from earful.disk.json_lines import parse_json
 from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError, some_of
+from earful.prepare.manifests import split_of
 from earful.prepare.summary import Notes, check_notes, write_notes
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SEPARATOR = ", "  # Between the sources of one corpus.
 TABLES = ("rejected.tsv", "repaired.tsv")
-_JOURNALS = ("audit", "shards", "packs")
+_JOURNALS = ("audit", "shards", "packs", "kept", "originals")
 _SUFFIX = ".prepared.json"
 
 
@@ -36,7 +34,9 @@ class Ledger:
     inputs: str | None = None  # `None` until a run has finished.
     manifests: list[str] = field(default_factory=list)
     from_earlier_sources: list[str] = field(default_factory=list)  # Manifests of other splits.
+    origins: dict[str, list[str]] = field(default_factory=dict)  # The sources of each manifest, if known.
     copies: list[str] = field(default_factory=list)
+    packing: bool = False
     rejected: Notes = ()
     repaired: Notes = ()
 
@@ -50,6 +50,10 @@ class Ledger:
                 raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
             if version == 1:
                 stored["rejected"] = list(stored["rejected"].items())
+            if version < 3:
+                sources = (stored["source"] or "").split(SEPARATOR)
+                stored["origins"] = dict.fromkeys(stored["manifests"], sources)
+                stored["packing"] = any(copy.endswith(".tar") for copy in stored.get("copies", []))
             return cls(path, **stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Delete it and its corpus's manifests.") from error
@@ -73,13 +77,26 @@ class Ledger:
     def lists(self, origin: str) -> bool:
         return f"{SEPARATOR}{origin}{SEPARATOR}" in f"{SEPARATOR}{self.source}{SEPARATOR}"
 
-    def cuts(self) -> dict[str, list[Cut]]:
+    @property
+    def all_manifests(self) -> list[str]:
+        return self.manifests + self.from_earlier_sources
+
+    def other_sources(self, manifest: str, origin: str) -> list[str]:
+        """Those of a manifest's sources that `origin` does not name."""
+        named = set(origin.split(SEPARATOR))
+        sources = self.origins.get(manifest, ["an earlier source"])
+        return [source for source in sources if not named.issuperset(source.split(SEPARATOR))]
+
+    def replaced_by(self, names: Collection[str], origin: str) -> list[str]:
+        """The manifests that get new content, and those that go because their sources lack that split."""
+        return [name for name in self.all_manifests if name in names or not self.other_sources(name, origin)]
+
+    def cuts(self, names: Collection[str]) -> dict[str, list[Cut]]:
         """By split. A manifest that is damaged gives what can be read of it."""
         found: dict[str, list[Cut]] = {}
-        for name in self.manifests + self.from_earlier_sources:
+        for name in names:
             with suppress(UserError):
-                cuts = found.setdefault(name.partition("_cuts_")[2].removesuffix(".jsonl.gz"), [])
-                cuts.extend(read_manifest_cuts(self.path.with_name(name)))
+                found.setdefault(split_of(name), []).extend(read_manifest_cuts(self.path.with_name(name)))
         return found
 
     def is_current(self, inputs: str) -> bool:
@@ -88,28 +105,25 @@ class Ledger:
         )
 
     def refuse_others_files(self, names: Collection[str]) -> None:
-        for name in set(names).difference(self.manifests, self.from_earlier_sources):
+        for name in set(names).difference(self.all_manifests):
             refuse_foreign(self.path.with_name(name), "--manifest-dir")
         for name in TABLES:
             check_notes(self.path.with_name(name))
 
-    def claim(self, source: str, names: Collection[str], quietly: bool = False) -> None:
+    def claim(self, source: str, origins: Mapping[str, list[str]], replaced: Collection[str]) -> None:
         """An interrupted run must know its own files, and must not pass as finished."""
-        self.refuse_others_files(names)
-        if self.source not in (None, source):
-            if (replaced := sorted(set(names).intersection(self.manifests))) and not quietly:
-                logger.warning(
-                    "Replacing %s, which came from %s.", ", ".join(replaced), in_brief(self.source)
-                )
-            self.from_earlier_sources, self.manifests = self.from_earlier_sources + self.manifests, []
-        self.from_earlier_sources = [name for name in self.from_earlier_sources if name not in names]
-        self.source, self.inputs, self.manifests = source, None, sorted({*self.manifests, *names})
+        self.refuse_others_files(origins)
+        claimed = {*origins, *replaced}
+        self.from_earlier_sources = [name for name in self.all_manifests if name not in claimed]
+        self.source, self.inputs, self.manifests = source, None, sorted(claimed)
+        self.origins |= origins
         self.save()
 
     def finish(self, inputs: str | None, names: Collection[str], copies: Collection[str]) -> None:
         """Without `inputs`, the next run looks again."""
         for name in set(self.manifests).difference(names):
             self.path.with_name(name).unlink(missing_ok=True)
+            self.origins.pop(name, None)
         self.manifests, self.copies = sorted(names), sorted(copies)
         self.inputs = inputs and self._state(inputs)
         self.save()

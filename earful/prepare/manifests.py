@@ -4,8 +4,8 @@ import gzip
 import hashlib
 import json
 from bisect import bisect
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,13 +15,29 @@ from lhotse.augmentation import Resample
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
 from earful.data.index import encoded
-from earful.data.manifest import CHECKSUM_KEY
+from earful.data.manifest import CHECKSUM_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
 from earful.disk import atomic
 from earful.disk.identity import file_digest
+from earful.errors import UserError
 from earful.prepare.naming import Piece
 
 _SUBSET_SOURCE = "train-clean-100"
-_SUBSET_HOURS = {"finetune-1h": 1.0, "finetune-10h": 10.0}  # Not named train*, which pretraining reads.
+SUBSET_HOURS = {"finetune-1h": 1.0, "finetune-10h": 10.0}  # Not named train*, which pretraining reads.
+
+
+def manifest_name(corpus: str, split: str) -> str:
+    return f"{corpus}_cuts_{split}.jsonl.gz"
+
+
+def split_of(manifest: str) -> str:
+    return manifest.partition("_cuts_")[2].removesuffix(".jsonl.gz")
+
+
+def cuts_in(folder: Path, without: Collection[str] = ()) -> Iterator[Cut]:
+    for manifest in find_manifests(folder):
+        if manifest.name not in without:
+            with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
+                yield from read_manifest_cuts(manifest)
 
 
 def finetuning_subsets(splits: dict[str, list[Piece]]) -> dict[str, list[Piece]]:
@@ -32,7 +48,7 @@ def finetuning_subsets(splits: dict[str, list[Piece]]) -> dict[str, list[Piece]]
     ends = list(accumulate(piece.samples / SAMPLE_RATE / 3600 for piece in shuffled))
     return {
         name: shuffled[: bisect(ends, hours)]
-        for name, hours in _SUBSET_HOURS.items()
+        for name, hours in SUBSET_HOURS.items()
         if ends and ends[0] <= hours < ends[-1]
     }
 
@@ -52,6 +68,11 @@ def write_manifests(folder: Path, manifests: Mapping[str, Iterable[Piece]]) -> b
             else:
                 changed = True
     return changed
+
+
+def as_cut(piece: Piece) -> Cut:
+    """What a reader of its manifest will find."""
+    return parse_cut(_cut(piece).to_dict())
 
 
 def _cut(piece: Piece) -> MonoCut | MultiCut:

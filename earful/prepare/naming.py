@@ -40,6 +40,16 @@ class Piece:
         return (cut.start, cut.samples) == self.audio[1:] and cut.checksum in ("", self.facts.checksum)
 
 
+def with_checksums(findings: Iterable[Finding], checksums: Mapping[str, str]) -> list[Finding]:
+    """A copy is known by the checksum of its original, like the cuts that labels and runs began with."""
+    return [
+        replace(found, facts=replace(found.facts, checksum=checksum))
+        if found.facts and (checksum := checksums.get(found.utterance.path))
+        else found
+        for found in findings
+    ]
+
+
 def pieces_of(findings: Iterable[Finding]) -> list[Piece]:
     return [
         Piece(

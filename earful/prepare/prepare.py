@@ -3,32 +3,44 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import chain, product
-from pathlib import Path
+from itertools import chain
 
 from earful.audio.members import file_of
-from earful.data.manifest import READERS_LOCK, Cut, find_manifests, read_manifest_cuts
+from earful.data.manifest import READERS_LOCK, Cut
 from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError
 from earful.prepare.arguments import read_sources
 from earful.prepare.auditor import Auditor, Finding
 from earful.prepare.config import PrepareConfig
-from earful.prepare.copies import COPIES, PACKS, refuse_losing_packs, sweep
-from earful.prepare.corpus import NO_AUDIO, Corpus
-from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
-from earful.prepare.manifests import finetuning_subsets, write_manifests
-from earful.prepare.moves import former_name, require_same
-from earful.prepare.naming import by_split, pieces_of
+from earful.prepare.copies import COPIES, PACKS, is_copy
+from earful.prepare.corpus import Corpus
+from earful.prepare.last_copies import (
+    LastCopies,
+    find_last_copies,
+    keep_namesakes_ids,
+    name_missing_sources,
+    set_aside,
+)
+from earful.prepare.ledger import SEPARATOR, Ledger
+from earful.prepare.manifests import cuts_in, finetuning_subsets, manifest_name, write_manifests
+from earful.prepare.moves import (
+    former_name,
+    origin_of,
+    outlived_sources,
+    refuse_replacing_others,
+    require_same,
+)
+from earful.prepare.naming import Piece, by_split, pieces_of, with_checksums
+from earful.prepare.originals import Originals, sweep
 from earful.prepare.shards.listing import list_shards
 from earful.prepare.shards.names import expand
+from earful.prepare.shards.pack_cuts import once_each, packed_corpus
 from earful.prepare.shards.packing import pack
 from earful.prepare.sources import join
 from earful.prepare.summary import (
-    by_reason,
     describe_notes,
     describe_split,
     describe_text,
@@ -36,6 +48,7 @@ from earful.prepare.summary import (
     repairs,
     review_folder,
 )
+from earful.prepare.usable import require_enough
 from earful.runtime.crew import Crew
 from earful.runtime.launch import launch
 from earful.runtime.world import Place
@@ -65,97 +78,151 @@ def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> No
 
 
 def _prepare(sources: Sequence[str], config: PrepareConfig, crew: Crew) -> None:
-    by_name = read_sources(sources, config)  # All before any audio, so that a mistake costs no hours.
+    by_name = _read(sources, config)  # All before any audio, so that a mistake costs no hours.
     with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
         for name, parts in by_name.items():
-            _prepare_corpus(join(name, parts.values()), SEPARATOR.join(parts), by_name, config, crew)
+            _Preparation(name, parts, config, crew).run(by_name)
     review_folder(config.manifest_dir, by_name)
 
 
-def _prepare_corpus(
-    corpus: Corpus, origin: str, named: Collection[str], config: PrepareConfig, crew: Crew
-) -> None:
-    folder = config.manifest_dir
-    ledger, copies = Ledger.of(folder, corpus.name), folder.resolve() / COPIES
-    own_packs = copies.with_name(PACKS) / corpus.name
-    was_packed = any(copy.endswith(".tar") for copy in ledger.copies)
-    packs = own_packs if (was_packed if config.pack is None else config.pack) else None
-    if corpus.shards:
-        list_shards(corpus, packs, ledger.journal_of("shards"), crew)
-    auditor = Auditor(corpus.utterances, ledger.journal, copies / corpus.name)
-    inputs = digest_of(chain([origin, corpus.rejected, bool(packs)], auditor.jobs.items()))
-    if ledger.is_current(inputs):
-        logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
-        return
-
-    def name_of(split: str) -> str:
-        return f"{corpus.name}_cuts_{split}.jsonl.gz"
-
-    names = {name_of(utterance.split) for utterance in corpus.utterances}
-    ledger.refuse_others_files(names)
-    (folder / READERS_LOCK).touch()
-    findings = auditor.run(crew)
-    ledger.rejected, ledger.repaired = [*corpus.rejected.items(), *rejections(findings)], repairs(findings)
-    _require_enough(findings, ledger, in_brief(origin), config.min_usable)
-
-    pieces = pieces_of(findings)
-    former = former_name(ledger, pieces, named, config.moved)
-    before, replaced = (former or ledger).cuts(), {*names, *ledger.manifests, *(former or ledger).manifests}
-    splits = by_split(pieces, before, {cut.id: cut for cut in _cuts_in(folder, without=replaced)})
-    if config.moved:
-        require_same(before, splits | finetuning_subsets(splits), origin, folder)
-    recorded = {Path(copy).name for copy in (former or ledger).copies}
-    refuse_losing_packs(chain(*before.values()), {piece.facts.checksum for piece in pieces}, recorded)
-    if packs:
-        splits = pack(splits, packs, ledger.journal_of("packs"), crew)
-    splits |= finetuning_subsets(splits)
-    manifests = {name_of(split): pieces for split, pieces in splits.items()}
-    ledger.claim(origin, manifests, quietly=config.moved)
-    changed = write_manifests(folder, manifests)
-    if former:
-        logger.info("%s is now %s, so its manifests are replaced.", former.source, origin)
-        former.retire()
-    shards = {str(shard.path) for shard in corpus.shards}
-    read = {file_of(piece.facts.path) for pieces in splits.values() for piece in pieces}
-    named_files = {file_of(piece.utterance.path) for piece in pieces}
-    in_use = {file for file in read - shards if file not in named_files or Path(file).parent == packs}
-    may_pass = any(_PASSING.search(reason) for _, reason in ledger.rejected)
-    ledger.finish(None if may_pass else inputs, manifests, in_use)
-    if stores := [store for store in (copies, copies.with_name(PACKS)) if store.is_dir()]:
-        needed = read | shards | {file_of(cut.path) for cut in _cuts_in(folder, without=manifests)}
-        for store, each in product(stores, filter(None, (ledger, former))):
-            sweep(store / each.corpus, needed, recorded)
-    if changed:
-        for name, pieces in manifests.items():
-            describe_split(folder / name, pieces)
-        describe_text([utterance.text for utterance in corpus.utterances if utterance.text])
-    else:
-        logger.info("The manifests of %s in %s are up to date.", corpus.name, folder)
-    if packs:
-        logger.info("The audio is read from %d tars, in %s.", len(in_use), packs)
-    elif in_use:
-        logger.info("%d files are read from converted copies, in %s.", len(in_use), copies / corpus.name)
-    describe_notes(folder, ledger.repaired, ledger.rejected)
+def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
+    """By the name of each corpus, its parts by their origin."""
+    outlived = outlived_sources(sources, config.manifest_dir)
+    present = [source for source in sources if source not in outlived]
+    by_name: dict[str, dict[str, Corpus]] = {}
+    for name, parts in read_sources(present, config).items() if present else ():
+        for origin, part in parts.items():
+            by_name.setdefault(packed_corpus(part) or name, {})[origin] = part
+    for source, name in outlived.items():
+        by_name.setdefault(name, {})[origin_of(source)] = Corpus(name)
+    return by_name
 
 
-def _require_enough(findings: list[Finding], ledger: Ledger, origin: str, least: float) -> None:
-    usable = sum(not found.verdict.rejection for found in findings)
-    entries = usable + sum(not reason.startswith(NO_AUDIO) for _, reason in ledger.rejected)
-    if usable and usable >= least * entries:
-        return
-    ledger.inputs = None
-    ledger.save()
-    path, reason = (rejections(findings) or ledger.rejected)[0]
-    share = f"Only {usable:,} of the {entries:,} entries" if usable else "None of the audio"
-    remedy = "To go on with the rest, lower --min-usable." if usable else "Check the files, or --audio-root."
-    raise UserError(
-        f"{share} in {origin} can be used:{by_reason(ledger.rejected)}\nThe first is {path}: {reason}. "
-        f"{ledger.path.with_name('rejected.tsv')} lists them all. {remedy}"
-    )
+class _Preparation:
+    """Of one corpus. `parts` are its sources, by their origin."""
 
+    def __init__(self, name: str, parts: dict[str, Corpus], config: PrepareConfig, crew: Crew) -> None:
+        self.name, self.parts, self.config, self.crew = name, parts, config, crew
+        self.origin = SEPARATOR.join(parts)
+        self.folder, self.root = config.manifest_dir, config.manifest_dir.resolve()
+        self.ledger = Ledger.of(self.folder, name)
+        if config.pack is not None:
+            self.ledger.packing = config.pack
+        self.copies = self.root / COPIES / name
+        self.packs = self.root / PACKS / name if self.ledger.packing else None
+        self.corpus = join(name, parts.values())
+        journal = self.ledger.journal_of("shards")
+        self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, crew)
+        self.corpus.utterances += self.listing.restored
 
-def _cuts_in(folder: Path, without: Collection[str]) -> Iterator[Cut]:
-    for manifest in find_manifests(folder):
-        if manifest.name not in without:
-            with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
-                yield from read_manifest_cuts(manifest)
+    def run(self, named: Collection[str]) -> None:
+        """`named` are all the corpora of this command."""
+        auditor = Auditor(self.corpus.utterances, self.ledger.journal, self.copies)
+        inputs = digest_of(chain([self.origin, self.corpus.rejected, bool(self.packs)], auditor.jobs.items()))
+        if self.ledger.is_current(inputs):
+            logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
+            sweep(self.ledger, [self.name])
+        else:
+            self.ledger.refuse_others_files(
+                {manifest_name(self.name, each.split) for each in self.corpus.utterances}
+            )
+            (self.folder / READERS_LOCK).touch()
+            self._update(with_checksums(auditor.run(self.crew), self.listing.checksums), inputs, named)
+        name_missing_sources(self.ledger.repaired, self.folder)
+
+    def _update(self, findings: list[Finding], inputs: str, named: Collection[str]) -> None:
+        ledger, pieces = self.ledger, once_each(pieces_of(findings))
+        former = former_name(ledger, pieces, named, self.config.moved)
+        ledgers = [ledger, former] if former else [ledger]
+        replaced = ledger.replaced_by(
+            {manifest_name(self.name, p.utterance.split) for p in pieces}, self.origin
+        )
+        before = self._cuts_before(replaced, former, pieces)
+
+        originals = Originals(ledgers)
+        last = find_last_copies(before, findings, self.corpus.rejected, originals, self.root)
+        kept = self._audit_last_copies(last)
+        self._judge(findings, kept, last)
+
+        others = cuts_in(self.folder, without={*replaced, *(former.manifests if former else ())})
+        pieces = keep_namesakes_ids(pieces, before, last) + pieces_of(kept)
+        splits = by_split(pieces, before, {cut.id: cut for cut in others})
+        if self.config.moved:
+            require_same(before, splits | finetuning_subsets(splits), self.origin, self.folder)
+        if self.packs:
+            splits = pack(splits, self.packs, ledger.journal_of("packs"), self.crew)
+        splits |= finetuning_subsets(splits)
+
+        if last.changed:
+            set_aside(self.folder, last.changed)
+        originals.update(
+            chain(*before.values()), last.originals, chain(*splits.values()), self.listing.unpacked
+        )
+        self._write(splits, replaced, inputs)
+        if former:
+            logger.info("%s is now %s, so its manifests are replaced.", former.source, self.origin)
+            former.retire()
+        sweep(ledger, [each.corpus for each in ledgers])
+        describe_notes(self.folder, ledger.repaired, ledger.rejected)
+
+    def _cuts_before(
+        self, replaced: list[str], former: Ledger | None, pieces: list[Piece]
+    ) -> dict[str, list[Cut]]:
+        """By split, those that `pieces` are to replace. `former` is this corpus under another name."""
+        before = self.ledger.cuts(replaced)
+        if not self.config.moved:  # That has a stricter rule.
+            refuse_replacing_others(self.ledger, before, pieces, self.origin)
+        for split, cuts in former.cuts(former.manifests).items() if former else ():
+            before.setdefault(split, []).extend(cuts)
+        return before
+
+    def _audit_last_copies(self, last: LastCopies) -> list[Finding]:
+        if not last.utterances:
+            return []
+        findings = Auditor(last.utterances, self.ledger.journal_of("kept"), self.copies).run(self.crew)
+        for path, reason in rejections(findings):
+            if _PASSING.search(reason):
+                raise UserError(
+                    f"{path} is the last copy of its audio, and cannot be read: {reason}. Try again."
+                )
+        return with_checksums(findings, last.checksums)
+
+    def _judge(self, findings: list[Finding], kept: list[Finding], last: LastCopies) -> None:
+        """Note what is rejected and repaired, and stop if too little is left."""
+        saved = {original.path for original in last.originals.values()}
+        findings = [found for found in findings if found.utterance.path not in saved] + kept
+        self.ledger.rejected = [*self.corpus.rejected.items(), *rejections(findings)]
+        self.ledger.repaired = [*repairs(findings), *last.notes()]
+        require_enough(findings, self.ledger, self.origin, self.config.min_usable)
+
+    def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str) -> None:
+        manifests = {manifest_name(self.name, split): pieces for split, pieces in splits.items()}
+        self.ledger.claim(self.origin, self._origins(splits), replaced)
+        changed = write_manifests(self.folder, manifests)
+        files = {file_of(piece.facts.path) for piece in chain(*splits.values())}
+        copies = {file for file in files if is_copy(file, self.root)}
+        may_pass = any(_PASSING.search(reason) for _, reason in self.ledger.rejected)
+        self.ledger.finish(None if may_pass else inputs, manifests, {*copies, *self.listing.unpacked})
+        if changed:
+            for name, pieces in manifests.items():
+                describe_split(self.folder / name, pieces)
+            describe_text([utterance.text for utterance in self.corpus.utterances if utterance.text])
+        else:
+            logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
+        if self.packs:
+            logger.info("The audio is read from %d tars, in %s.", len(copies), self.packs)
+        elif copies:
+            logger.info("%d files are read from converted copies, in %s.", len(copies), self.copies)
+
+    def _origins(self, splits: Collection[str]) -> dict[str, list[str]]:
+        """By manifest, the sources that may have given cuts to it."""
+        own = {
+            origin: {each.split for each in part.utterances} | {shard.split for shard in part.shards}
+            for origin, part in self.parts.items()
+        }
+        origins = {}
+        for split in splits:
+            # A shard whose name tells no split may hold any.
+            found = [origin for origin, named in own.items() if split in named or "" in named]
+            origins[manifest_name(self.name, split)] = found or list(self.parts)
+        return origins

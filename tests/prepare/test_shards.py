@@ -160,7 +160,7 @@ def test_members_get_the_audit(read, tmp_path):
         "./a/one.json": '\ufeff{"Transcription": " Ja  ja", "id": 7, "words": [1]}'.encode(),
         "a/._one.two.flac": b"a Mac's note",
         "sphere.sph": encoded(1, "NIST"),
-        "sphere.txt": b"\xff\xfe",
+        "sphere.json": b"{",
         "song.mp3": encoded(2, "MP3"),
         "broken.wav": b"RIFF and no more",
         "long.flac": encoded(3, seconds=45),
@@ -302,11 +302,11 @@ def test_ranks_share_the_work_and_write_the_same_manifests(cli, stores, tmp_path
     assert "read from 2 tars" in finish(start(["prepare", tmp_path / "bad", *flags, "--pack"]))
 
 
-def test_a_pack_that_is_the_only_copy_stays(cli, copy_of, read, expected, tmp_path):
+def test_a_pack_that_is_the_only_copy_stays(copy_of, read, expected, tmp_path):
     read(source := copy_of("tar"), "--pack")
     (source / "train-000001.tar").unlink()
-    assert "no longer has" in cli("prepare", source, "--manifest-dir", tmp_path / "manifests", fails=True).err
-    assert read(tmp_path / "manifests/packed/talks") == expected
+    assert read(source) == expected and "train-000001.tar" in read.said.err
+    assert read(tmp_path / "manifests/packed/talks") == expected and not read.said.err
 
 
 def test_a_manifest_of_addresses_is_a_source_like_any_other(stores, read, expected, tmp_path):
@@ -344,3 +344,58 @@ def test_a_bad_header_does_not_pass_for_the_end_of_a_tar(read, tmp_path):
     path = write_tar(tmp_path / "talks/0.tar", {f"clip{n}.flac": encoded(n) for n in range(3)})
     path.write_bytes(path.read_bytes().replace(b"clip1.flac", b"clap1.flac"))
     assert read(path).keys() == {"clip0"} and "beyond byte" in notes(tmp_path / "manifests")["0.tar"]
+
+
+def test_members_may_begin_with_underscores(read, tmp_path):
+    samples = {"___a.flac": encoded(0), "___a.txt": b"A", "__b__.flac": encoded(1), "__index__.json": b"{}"}
+    found = read(write_tar(tmp_path / "talks/0.tar", samples))
+    assert {id: cut[1] for id, cut in found.items()} == {"___a": "A", "__b__": ""} and not read.said.err
+
+
+def header(kind, size, content=b""):
+    info = tarfile.TarInfo("bad.flac")
+    info.type, info.size = kind, size
+    return info.tobuf(tarfile.GNU_FORMAT) + content.ljust(512 * bool(content), b"\0")
+
+
+HEADERS = {
+    "negative size": header(tarfile.REGTYPE, -512),
+    "negative pax size": header(tarfile.XHDTYPE, 14, b"14 size=-1536\n") + header(tarfile.REGTYPE, 0),
+    "negative name": header(tarfile.GNUTYPE_LONGNAME, -512),
+    "huge name": header(tarfile.GNUTYPE_LONGNAME, 2**40),
+    "huge attributes": header(tarfile.XHDTYPE, 2**40),
+    "many names": header(tarfile.GNUTYPE_LONGNAME, 2, b"a") * 2000,
+}
+
+
+@pytest.mark.parametrize("fault", HEADERS)
+def test_a_shard_with_an_impossible_header_is_rejected_by_name(read, tmp_path, fault):
+    good = write_tar(tmp_path / "talks/0.tar", {"a.flac": encoded(0, seconds=1)})
+    bad = HEADERS[fault] + bytes(1024)
+    good.with_name("1.tar").write_bytes(bad)
+    good.with_name("2.tar").write_bytes(header(tarfile.DIRTYPE, 0) + bad)
+    good.with_name("3.tar.gz").write_bytes(gzip.compress(bad))
+    assert read(good.parent, "--pack").keys() == {"a"}
+    reasons = notes(tmp_path / "manifests")
+    assert all("damaged shard" in reasons[name] for name in ("1.tar", "2.tar", "3.tar.gz"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"a" * 2_000_000, "a.txt, line 1 has more than 1,000,000 characters"),
+        ("a.txt", (b"a" * 999 + b"\n") * 2000, "a.txt has more than 1,000,000 characters"),
+        ("a.json", b'{\n"text": "\xd8eka"}', "a.json, line 2 is not utf-8"),
+    ],
+    ids=["one line", "many lines", "encoding"],
+)
+def test_a_transcript_in_a_tar_is_refused_by_name(prepare, tmp_path, name, content, message):
+    path = write_tar(tmp_path / "talks/0.tar", {"a.flac": encoded(0), name: content})
+    assert f"0.tar, {message}" in prepare(path, fails=True).err
+
+
+def test_transcripts_in_a_tar_have_the_encoding_that_is_named(prepare, tmp_path):
+    texts = {"a.txt": "Řeka\r\nteče".encode("cp1250"), "b.txt": "Řeka teče".encode("utf-16")}
+    path = write_tar(tmp_path / "talks/0.tar", {"a.flac": encoded(0), "b.flac": encoded(1), **texts})
+    assert prepare(path, "--encoding", "cp1252").texts["a"] == "Øeka teèe"
+    assert prepare(path, "--encoding", "cp1250").texts == {"a": "Řeka teče", "b": "Řeka teče"}

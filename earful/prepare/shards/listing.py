@@ -3,57 +3,103 @@
 import logging
 import tarfile
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from earful.audio.members import Cell, member_at
+from earful.data.manifest import Cut
 from earful.disk import atomic
-from earful.disk.identity import digest_of, stamp
+from earful.disk.identity import digest_of, file_digest, stamp
 from earful.errors import UserError, some_of
+from earful.prepare import lhotse_cuts
+from earful.prepare.copies import is_pack
 from earful.prepare.corpus import Corpus, Shard, Utterance
+from earful.prepare.shards import pack_cuts
 from earful.prepare.shards.journal import Done, do_once
 from earful.prepare.shards.names import shar_cuts
 from earful.prepare.shards.packing import add_sample, pack_name, suffix_of, writing_pack
 from earful.prepare.shards.parquet import LARGEST_GROUP, ParquetShard
-from earful.prepare.shards.tars import DAMAGED, is_compressed, list_shar, list_webdataset, noting_damage
+from earful.prepare.shards.tars import (
+    DAMAGED,
+    CheckedHeader,
+    is_compressed,
+    list_shar,
+    list_webdataset,
+    noting_damage,
+)
 from earful.runtime.crew import Crew
+from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-_VERSION = 1
+_VERSION = 2
 _EMPTY = "it is a shard without audio"
 _REMEDY = "--pack 1 copies the audio into tars that are quick to read"
 
 
-def list_shards(corpus: Corpus, packs: Path | None, journal: Path, crew: Crew) -> None:
+@dataclass
+class Listing:
+    """What the shards hold besides their utterances."""
+
+    restored: list[Utterance] = field(default_factory=list)  # From packs. These were settled when packed.
+    checksums: dict[str, str] = field(default_factory=dict)  # Of their originals, by address.
+    unpacked: dict[str, str] = field(default_factory=dict)  # Compressed shards, by the packs made of them.
+
+
+def list_shards(corpus: Corpus, packs: Path | None, encoding: str, journal: Path, crew: Crew) -> Listing:
     """Into `corpus`. Shards that can only be read from their start are refused, or copied into `packs`."""
+    listing = Listing()
+    if not corpus.shards:
+        return listing
     jobs = {
         digest_of(
-            [_VERSION, shard, packs, stamp(shard.path), stamp(shar_cuts(shard.path) or shard.path)]
+            [_VERSION, shard, packs, encoding, stamp(shard.path), stamp(shar_cuts(shard.path) or shard.path)]
         ): shard
         for shard in corpus.shards
     }
-    for rows, rejected in do_once("Listing", partial(_list, packs), jobs, journal, crew):
+    results = do_once("Listing", partial(_list, packs, encoding), jobs, journal, crew)
+    is_described = {
+        shard.path: bool(described)
+        for shard, (_, _, described, _) in zip(jobs.values(), results, strict=True)
+        if is_pack(str(shard.path))
+    }
+    in_manifests = pack_cuts.in_manifests(is_described, journal.parent)
+    if stale := [path.name for path, cuts in in_manifests.items() if not cuts]:
+        logger.info("These packs are stale, as their manifests do not name them: %s.", some_of(stale))
+    for shard, (rows, rejected, described, pack) in zip(jobs.values(), results, strict=True):
+        cuts = [(split, Cut(*cut)) for split, cut in described]
+        if shard.path in in_manifests:
+            rows, cuts = [], in_manifests[shard.path]
+            rejected = rejected if cuts else {}
         for row in rows:
             row[5] = row[5] and tuple(row[5])  # JSON makes a list of the span.
             corpus.utterances.append(Utterance(*row))
         corpus.rejected |= rejected
+        listing.restored += [lhotse_cuts.utterance_of(cut, cut.path, split) for split, cut in cuts]
+        listing.checksums |= {cut.path: cut.checksum for _, cut in cuts}
+        if pack:
+            listing.unpacked[pack] = str(shard.path)
+    _warn(corpus, bool(packs))
+    return listing
+
+
+def _warn(corpus: Corpus, packing: bool) -> None:
     if damaged := [path for path, reason in corpus.rejected.items() if reason.startswith(DAMAGED)]:
         logger.warning("These shards are damaged, and only what can be read is kept: %s.", some_of(damaged))
-    if not packs and any(isinstance(member_at(each.path), Cell) for each in corpus.utterances):
+    if not packing and any(isinstance(member_at(each.path), Cell) for each in corpus.utterances):
         logger.warning(
             f"The Parquet files of {corpus.name} are compressed, so each clip costs a whole row group to "
             f"read. If training waits for data, {_REMEDY}."
         )
 
 
-def _list(packs: Path | None, shard: Shard) -> Done:
+def _list(packs: Path | None, encoding: str, shard: Shard) -> Done:
     (path, split), found = shard, Corpus("")
-    is_parquet, pack = path.suffix.lower() == ".parquet", None
+    is_parquet, pack, described = path.suffix.lower() == ".parquet", None, []
     with noting_damage(path, found.rejected):
         if is_parquet:
             with path.open("rb") as file:
@@ -72,20 +118,21 @@ def _list(packs: Path | None, shard: Shard) -> Done:
         if cuts := shar_cuts(path):
             list_shar(pack or path, cuts, split, found)
         else:
-            list_webdataset(pack or path, split, found)
+            described = list_webdataset(pack or path, split, found, TextReader(encoding))
     if pack and (damage := found.rejected.pop(str(pack), None)):
         found.rejected.setdefault(str(path), damage)
-    if not found.utterances and not found.rejected:
+    if not (found.utterances or described or found.rejected):
         found.rejected[str(path)] = _EMPTY
     lasting = not any(reason.startswith(DAMAGED) for reason in found.rejected.values())
     rows = [list(astuple(each)) for each in found.utterances]
-    return Done([rows, dict(sorted(found.rejected.items()))], str(pack) if pack else None, lasting)
+    written = str(pack) if pack else None
+    return Done([rows, dict(sorted(found.rejected.items())), described, written], written, lasting)
 
 
 def _pack_for(shard: Shard, packs: Path | None, fault: str) -> Path:
     if packs is None:
         raise UserError(f"{shard.path} {fault}, so no clip in it can be read by itself. {_REMEDY}.")
-    return packs / pack_name(shard.split or "train", [str(shard.path), stamp(shard.path)])
+    return packs / pack_name(shard.split or "train", [str(shard.path), file_digest(shard.path)])
 
 
 def _until_damage(items: Iterable[Item], path: Path, rejected: dict[str, str]) -> Iterator[Item]:
@@ -101,7 +148,7 @@ def _copy_parquet(path: Path, pack: Path, rejected: dict[str, str]) -> None:
 
 def _decompress(path: Path, pack: Path, rejected: dict[str, str]) -> None:
     def blocks() -> Iterator[bytes]:
-        with tarfile.open(path) as tar:
+        with tarfile.open(path, tarinfo=CheckedHeader) as tar:
             assert tar.fileobj
             tar.fileobj.seek(0)
             yield from iter(partial(tar.fileobj.read, 2**16), b"")

@@ -1,6 +1,8 @@
 """Listing a tar: WebDataset's samples, or the recordings of lhotse's Shar. No audio is read."""
 
+import io
 import lzma
+import re
 import tarfile
 import zlib
 from collections import Counter, defaultdict, deque
@@ -8,21 +10,54 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from earful.audio.members import Stretch
+from earful.audio.members import Stretch, reading
 from earful.data.manifest import Cut, read_manifest
 from earful.disk.json_lines import parse_json
 from earful.errors import UserError
 from earful.prepare import lhotse_cuts
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.locator import AUDIO_SUFFIXES
+from earful.prepare.shards import pack_cuts
 from earful.prepare.shards.records import roles_of, utterance_of
+from earful.text.files import LONGEST_LINE, TextReader
 
 DAMAGED = "it is a damaged shard"
 _SIDECARS = (".json", ".txt")
 _BAD_SIDECAR = "it is a transcript that cannot be read"
-_LONGEST_SIDECAR = 2**24
+_LONGEST_HEADER = 2**16  # Bytes of a long name, or of a member's attributes.
+_EXTENDED = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
+_NO_SAMPLE = re.compile(r"\..*|__.*__\.json")  # Hidden files, such as a Mac's, and WebDataset's metadata.
+
+
+class CheckedHeader(tarfile.TarInfo):
+    """tarfile believes any size: it would go back in the file for ever, or read terabytes as a name."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if header.size < 0 or (header.type in _EXTENDED and header.size > _LONGEST_HEADER):
+            raise ValueError(f"a header states a size of {header.size:,} bytes")
+        return header
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            header = super().fromtarfile(tar)
+        except RecursionError:  # Each extended header reads the next.
+            raise ValueError("it has too many headers for one member") from None
+        except (IndexError, OverflowError):
+            raise ValueError("a header cannot be read") from None
+        if header.size < 0 or tar.offset < header.offset_data:
+            raise ValueError("a header states a negative size")
+        return header
 
 
 @contextmanager
@@ -41,26 +76,31 @@ def is_compressed(path: Path) -> bool:
     return head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) and b"ustar" not in head
 
 
-def list_webdataset(path: Path, split: str, found: Corpus) -> None:
-    for audio, sidecars in _members(path, _SIDECARS, found.rejected):
+def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -> pack_cuts.Described:
+    """Into `found`. The cuts that a pack describes are returned instead."""
+    described = []
+    for audio, sidecars in _members(path, (*_SIDECARS, pack_cuts.SUFFIX), found.rejected):
         clips, by_key, paired = Counter(map(_key, audio)), defaultdict(list), set()
         for name in sidecars:
             by_key[_key(name), name.rpartition(".")[2]].append(name)
         for name, address in audio.items():
-            stem, roles = name.rpartition(".")[0], dict[str, Any]()
+            stem, own = name.rpartition(".")[0], {}
             for suffix in _SIDECARS:
                 # A name may have dots of its own, so WebDataset's rule comes last.
                 others = by_key[_key(name), suffix[1:]] if clips[_key(name)] == 1 else []
                 choices = [name + suffix, stem + suffix, _key(name) + suffix, *others * (len(others) == 1)]
                 if sidecar := next(filter(sidecars.__contains__, choices), None):
-                    paired.add(sidecar)
-                    try:
-                        roles |= _roles_in(suffix, sidecars[sidecar].decode("utf-8-sig"))
-                    except (ValueError, UserError) as error:
-                        found.rejected[f"{path}, {sidecar}"] = f"{_BAD_SIDECAR} ({error})"
-            found.utterances.append(utterance_of(roles, stem.rpartition("/")[2], address, split))
+                    own[sidecar] = sidecars[sidecar]
+            paired.update([*own, stem + pack_cuts.SUFFIX])
+            if description := sidecars.get(stem + pack_cuts.SUFFIX):
+                with noting_damage(path, found.rejected), reading(str(description)) as lines:
+                    described += pack_cuts.parse_description(lines, address)
+            else:
+                roles = _roles_in(own, reader, found.rejected) | {"member": name}
+                found.utterances.append(utterance_of(roles, stem.rpartition("/")[2], address, split))
         for name in sidecars.keys() - paired if audio else ():
             found.rejected[f"{path}, {name}"] = NO_AUDIO
+    return described
 
 
 def _key(name: str) -> str:
@@ -92,28 +132,50 @@ def list_shar(path: Path, cuts: Path, split: str, found: Corpus) -> None:
         found.rejected[str(cuts)] = f"{DAMAGED} ({str(error).partition('. ')[0]})"
 
 
-def _roles_in(suffix: str, text: str) -> dict[str, Any]:
-    if suffix == ".txt":
-        return {"text": text}
-    return roles_of(fields) if isinstance(fields := parse_json(text), dict) else {}
+def _roles_in(sidecars: dict[str, Stretch], reader: TextReader, rejected: dict[str, str]) -> dict[str, Any]:
+    roles: dict[str, Any] = {}
+    for name, member in sidecars.items():
+        text = _text_of(member, f"{member.file}, {name}", reader)
+        try:
+            if name.endswith(".txt"):
+                roles["text"] = text
+            elif isinstance(fields := parse_json(text), dict):
+                roles |= roles_of(fields)
+        except (ValueError, UserError) as error:
+            rejected[f"{member.file}, {name}"] = f"{_BAD_SIDECAR} ({error})"
+    return roles
+
+
+def _text_of(member: Stretch, name: str, reader: TextReader) -> str:
+    text = io.StringIO()
+    with reading(str(member)) as file:
+        for _, line in reader.lines_of(file, name):
+            if text.tell() + len(line) > LONGEST_LINE:
+                raise UserError(f"{name} has more than {LONGEST_LINE:,} characters. Split its recording.")
+            print(line, file=text)
+    return text.getvalue()
 
 
 def _members(
     path: Path, wanted: tuple[str, ...], rejected: dict[str, str]
-) -> list[tuple[dict[str, str], dict[str, bytes]]]:
-    """By name, the addresses of its audio and the content of the members with the `wanted` suffixes.
+) -> list[tuple[dict[str, str], dict[str, Stretch]]]:
+    """By name, the addresses of its audio and the places of the members with the `wanted` suffixes.
 
     Where a name comes again, as in shards that were merged, a new part begins.
     """
-    parts = [(audio := dict[str, str](), contents := dict[str, bytes]())]
-    with noting_damage(path, rejected), path.open("rb") as file, tarfile.open(None, "r:", file) as tar:
+    parts = [(audio := dict[str, str](), contents := dict[str, Stretch]())]
+    with (
+        noting_damage(path, rejected),
+        path.open("rb") as file,
+        tarfile.open(None, "r:", file, tarinfo=CheckedHeader) as tar,
+    ):
         size = path.stat().st_size
         for member in tar:
             stem, dot, suffix = member.name.rpartition(".")
             name = stem + dot + suffix.lower()
             if member.offset_data + member.size > size:
                 raise EOFError("it was cut off")
-            if member.isdir() or name.rpartition("/")[2].startswith((".", "__")):
+            if member.isdir() or _NO_SAMPLE.fullmatch(name.rpartition("/")[2]):
                 continue
             if name in audio or name in contents:
                 parts.append((audio := {}, contents := {}))
@@ -121,9 +183,8 @@ def _members(
                 rejected[f"{path}, {member.name}"] = "it is a link or a sparse file in its shard"
             elif name.endswith(AUDIO_SUFFIXES):
                 audio[name] = str(Stretch(str(path), member.offset_data, member.size))
-            elif name.endswith(wanted) and member.isreg() and member.size <= _LONGEST_SIDECAR:
-                file.seek(member.offset_data)
-                contents[name] = file.read(member.size)
+            elif name.endswith(wanted) and member.isreg():
+                contents[name] = Stretch(str(path), member.offset_data, member.size)
         # tarfile takes any header that it cannot read for the end.
         file.seek(tar.offset)
         if size < tar.offset + tarfile.BLOCKSIZE:
