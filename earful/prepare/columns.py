@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 
 from earful.errors import UserError
@@ -11,22 +11,34 @@ from earful.errors import UserError
 NAMES = {
     "path": "audio_filepath file_name path audio audio_path audio_file file_path file wav "
     "wav_filename wav_path wav_file audio_filename",
-    "text": "text sentence transcription transcript normalized_text raw_transcription wrd words",
+    "text": "text sentence transcription transcript normalized_text raw_transcription wrd words "
+    "text_normalized normalized_transcription normalized_transcript text_original original_text raw_text "
+    "annotation",
     "speaker": "speaker speaker_id client_id spk_id spk speaker_name",
     "id": "id utt_id utterance_id segment_id",
     "language": "language locale lang",
-    "split": "split",
-    "start": "offset start start_time begin begin_time",
-    "end": "end end_time stop stop_time",
+    "split": "split data_split split_name",
+    "subset": "subset set partition",  # These may hold splits, or something else.
+    "channel": "channel channel_id channel_selector",
+    "start": "offset start start_time begin begin_time tmin",
+    "end": "end end_time stop stop_time tmax",
     "duration": "duration dur",
 }
 TIMES = ("start", "end", "duration")
-_UNITS = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 1e-3, "milliseconds": 1e-3}
+_UNITS = {
+    **dict.fromkeys(["", "s", "sec", "secs", "seconds"], 1.0),
+    **dict.fromkeys(["ms", "milliseconds"], 1e-3),
+}
+_ELAN_UNITS = {"ssmsec": 1.0, "hhmmssms": 1.0, "msec": 1e-3}  # An export may have each time in all of them.
 _KNOWN = {
     name.replace("_", "") + unit: (role, rank, seconds)
     for role, names in NAMES.items()
     for rank, name in enumerate(names.split())
     for unit, seconds in (_UNITS.items() if role in TIMES else [("", 1.0)])
+} | {
+    name + unit: (role, len(NAMES[role].split()) + rank, seconds)
+    for role, name in zip(TIMES, ["begintime", "endtime", "duration"], strict=True)
+    for rank, (unit, seconds) in enumerate(_ELAN_UNITS.items())
 }
 
 
@@ -37,6 +49,11 @@ def _meaning(name: str) -> tuple[str, int, float] | None:
 
 def roles_among(names: Iterable[str]) -> set[str]:
     return {meaning[0] for name in names if (meaning := _meaning(name))}
+
+
+def names_audio(roles: Collection[str]) -> bool:
+    """Without a column of paths, the ids are the files' names."""
+    return "path" in roles or ("id" in roles and ("text" in roles or "split" in roles))
 
 
 def unit_of(name: str) -> float:

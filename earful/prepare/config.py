@@ -7,6 +7,7 @@ from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.prepare.copies import PACKS
 from earful.prepare.download import DEFAULT_MIRROR
+from earful.prepare.splits import ANSWERS, parse_answers
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,12 @@ class PrepareConfig(Settings):
     manifest_dir: Path = setting(Path("data/manifests"), "where the manifests go")
     audio_root: Path | None = setting(None, "where a list's relative paths start; none: found near the list")
     encoding: str = setting("utf-8", "of all text files without a byte order mark, as in cp1250")
+    split: tuple[str, ...] = setting(
+        (),
+        f"NAME={'|'.join(ANSWERS)}: the split of a folder, list, shard or value in a column of splits",
+        parse=lambda text: [text],  # A name may hold a comma.
+        repeatable=True,
+    )
     allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
     min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
     pack: bool | None = setting(
@@ -33,5 +40,6 @@ class PrepareConfig(Settings):
     )
 
     def check(self) -> None:
+        parse_answers(self.split)
         if self.audio_root and not self.audio_root.is_dir():
             raise UserError(f"--audio-root {self.audio_root} is not a folder. Check the path.")

@@ -4,19 +4,16 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from earful.audio.reading import ALL_CHANNELS
+from earful.prepare.splits import SplitRule
+from earful.text.files import TextReader
 
 NO_AUDIO = "it is a transcript without audio"
-_SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["dev", "val", "valid", "validation", "development"], "dev"),
-    **dict.fromkeys(["test", "testing", "eval"], "test"),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +29,23 @@ class Utterance:
     stated_seconds: float | None = None  # The length of the whole file, by the list.
     in_samples: bool = False  # The span counts samples, at the file's own rate.
     language: str | None = None
+    member: str = ""  # Its name in its shard.
+    stated_split: str = ""  # What its shard's column of splits holds.
 
 
 class Shard(NamedTuple):
     path: Path  # Of Shar's files, the tar of recordings.
     split: str  # Empty if its name does not tell.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the flags say about reading sources."""
+
+    text: TextReader = field(default_factory=TextReader)
+    audio_root: Path | None = None
+    splits: SplitRule = field(default_factory=SplitRule)
+    said: set[object] = field(default_factory=set)  # What need not be said again of a further list.
 
 
 @dataclass
@@ -46,6 +55,27 @@ class Corpus:
     rejected: dict[str, str] = field(default_factory=dict)  # path -> reason
     has_lists: bool = False  # Whose relative paths had to be located.
     shards: list[Shard] = field(default_factory=list)  # Their utterances are still to be listed.
+    languages: dict[str, str] = field(default_factory=dict)  # Of shards, by their paths.
+    members: list[Utterance] = field(default_factory=list)  # What lists say of the clips in the shards.
+    only_members: bool = False  # The source is such a list, and not the shards.
+    unlisted: list[Utterance] = field(default_factory=list)  # Audio that its list or segments leave out.
+    rule: SplitRule | None = None  # For the splits of those clips.
+
+
+def join(name: str, parts: Iterable[Corpus]) -> Corpus:
+    corpus, parts = Corpus(name or "audio"), list(parts)
+    sharded = [part for part in parts if part.shards]
+    corpus.only_members = bool(sharded) and all(part.only_members for part in sharded)
+    for part in parts:
+        corpus.utterances += part.utterances
+        corpus.shards += part.shards
+        corpus.members += part.members
+        corpus.unlisted += part.unlisted
+        corpus.languages |= part.languages
+        corpus.rejected |= part.rejected
+        corpus.has_lists |= part.has_lists
+        corpus.rule = corpus.rule or part.rule
+    return corpus
 
 
 def tidy(text: str | None) -> str | None:
@@ -60,31 +90,6 @@ def transcript(text: str | None) -> str | None:
 
 def slug(name: str) -> str:
     return re.sub(r"[\W_]+", "-", unicodedata.normalize("NFC", name)).strip("-")[:60]
-
-
-def split_named(name: str) -> str | None:
-    """`valid_clean` and `clean-dev` both give `dev-clean`. A name with spaces, as of a person, gives none."""
-    words = [word for word in re.findall(r"\d+|[^\W\d_]+", name.lower()) if word != "cuts"]
-    splits = [word for word in words if word in _SPLIT_WORDS]
-    if not splits or " " in name:
-        return None
-    words.remove(splits[0])
-    return "-".join([_SPLIT_WORDS[splits[0]], *words])
-
-
-def is_plain_split(name: str) -> bool:
-    return name.lower() in _SPLIT_WORDS
-
-
-def name_and_split(source: Path) -> tuple[str, str]:
-    """A source named after a split belongs to the corpus of its folder."""
-    own = source.name if source.is_dir() else Path(source.name.removesuffix(".gz")).stem
-    corpus, _, part = own.partition("_cuts_")
-    if part:
-        return slug(corpus) or "audio", split_named(part) or "train"
-    if split := split_named(own):
-        return slug(source.parent.name) or "audio", split
-    return slug(own) or "audio", "train"
 
 
 def ids_of_files(paths: Collection[str], root: Path) -> dict[str, str]:

@@ -1,142 +1,266 @@
-"""A folder of audio at any depth, with transcripts beside the files or in metadata lists."""
+"""A folder, with all that lies in it at any depth: audio, transcripts, lists, Kaldi folders and shards."""
 
 import logging
-import os
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from earful.audio.members import file_of
+from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.errors import UserError, some_of
-from earful.prepare.corpus import (
-    NO_AUDIO,
-    Corpus,
-    Utterance,
-    ids_of_files,
-    is_plain_split,
-    name_and_split,
-    slug,
-    split_named,
-    transcript,
-)
-from earful.prepare.lists import read_list
-from earful.prepare.locator import AUDIO_SUFFIXES
-from earful.prepare.shards.names import SHAR_SUFFIXES, SHARD_SUFFIXES, as_shard, folder_of_shards
-from earful.text.files import TextReader
+from earful.prepare import discovery
+from earful.prepare.corpus import NO_AUDIO, Corpus, Reading, Utterance, ids_of_files, join, slug
+from earful.prepare.file_index import FileIndex
+from earful.prepare.layout import folder_of, places_of, speakers_of, splits_of_listed
+from earful.prepare.lhotse_cuts import kind_of_manifest
+from earful.prepare.librispeech import find_splits, read_librispeech
+from earful.prepare.locator import files_in
+from earful.prepare.parts import Part, merged, name_for_split, read_parts, with_splits
+from earful.prepare.shards.names import as_shard, corpus_name, is_archive, read_shards
+from earful.prepare.split_names import split_named
+from earful.prepare.splits import SKIP, STRAY, is_for_pretraining, is_split, kind_of, strongest
+from earful.prepare.transcripts import Said, pair, read_keyed_text, read_transcript
+from earful.prepare.walking import find_files
 
 logger = logging.getLogger(__name__)
 
 _MOST_NOTES = 3  # So many .txt files without audio may be a README and licences.
-_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 
 
-def find_files(root: Path, suffixes: tuple[str, ...], unlisted: dict[str, str]) -> list[Path]:
-    """Follows links, visits each folder once, and passes over hidden names.
-
-    `unlisted` receives the folders that cannot be read, with the reason.
-    """
-
-    def note(error: OSError) -> None:
-        unlisted[error.filename] = str(error.strerror).lower()
-
-    found, visited = [], set()
-    for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
-        # A link to a folder above would bring in everything beside the corpus.
-        if (real := os.path.realpath(folder)) in visited or Path(real) in root.parents:
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        found += [Path(folder, name) for name in names if name.lower().endswith(suffixes) and name[0] != "."]
-    return sorted(found)
+def read_folder(root: Path, reading: Reading, is_ours: Callable[[str], bool]) -> Corpus:
+    """`is_ours` tells the copies that Earful made. The name of `root` does not count for the splits."""
+    return _Folder(root, reading, is_ours).read()
 
 
-def read_folder(
-    root: Path, reader: TextReader, audio_root: Path | None, is_ours: Callable[[str], bool]
-) -> Corpus:
-    """`is_ours` tells the copies that Earful made, as the manifests may be inside the folder."""
-    name, own_split = (
-        name_and_split(root) if is_plain_split(root.name) else (slug(root.name) or "audio", None)
-    )
-    corpus, listed = Corpus(name), dict[str, list[Utterance]]()
-    suffixes = (*AUDIO_SUFFIXES, ".txt", *_METADATA, *SHARD_SUFFIXES, *SHAR_SUFFIXES)
-    files = [path for path in find_files(root, suffixes, corpus.rejected) if not is_ours(str(path))]
-    for path in files:
-        if path.name.lower() in _METADATA:
-            part = read_list(path, reader, audio_root)
-            corpus.rejected, corpus.has_lists = corpus.rejected | part.rejected, True
-            for utterance in part.utterances:
-                listed.setdefault(utterance.path, []).append(utterance)
-    audio = [str(path) for path in files if path.name.lower().endswith(AUDIO_SUFFIXES)]
-    shards = [*dict.fromkeys(filter(None, map(as_shard, files)))]
-    if shards and not audio and not listed:
-        return replace(folder_of_shards(root, shards), rejected=corpus.rejected)
-    if unread := [path.name for path in shards if path.suffix.lower() in (".tar", ".parquet")]:
-        logger.warning(
-            f"{root} has audio files, so its shards are not read: {some_of(unread)}. To read them, name "
-            "them by a pattern."
-        )
-    ids = ids_of_files(dict.fromkeys([*audio, *listed]), root)
-    texts = _transcripts(
-        [path for path in files if path.suffix.lower() == ".txt"], ids, reader, corpus.rejected
-    )
-    places = _splits_and_speakers(root, audio)
-    for file, id in ids.items():
-        split, speaker = places.get(file, (None, None))
-        for row in listed.get(file, [Utterance(id, file)]):
-            corpus.utterances.append(
-                replace(
-                    row,
-                    id=id if row.id == row.recording else row.id,
-                    recording=id,
-                    split=split or own_split or row.split,
-                    speaker=row.speaker or speaker,
-                    text=row.text or (row.text if row.span else texts.get(file, row.text)),
-                )
-            )
-    return corpus
+class _Folder:
+    def __init__(self, root: Path, reading: Reading, is_ours: Callable[[str], bool]) -> None:
+        self.root, self.reading, self.rejected = root, reading, dict[str, str]()
+        files = [path for path in find_files(root, self.rejected) if not is_ours(str(path))]
+        files = discovery.without_our_files(files)
+        self.audio = [str(path) for path in files if path.name.lower().endswith(AUDIO_SUFFIXES)]
+        self.index = FileIndex(self.audio)
+        others = {path: as_shard(path) for path in files if not path.name.lower().endswith(AUDIO_SUFFIXES)}
+        self.shards = [path for path in dict.fromkeys(others.values()) if path]
+        self.unread = {path for path, shard in others.items() if not shard}
+        if self.audio:
+            archives = {path for path in self.shards if is_archive(path, self.index)}
+            self.shards = [path for path in self.shards if path not in archives]
+            self.unread |= archives
+        self.kaldi, self.librispeech = discovery.kaldi_folders(files), find_splits(root, files)
+        self.unread -= {path for path in self.unread if path.parent in self.kaldi and not path.suffix}
+        self.unread -= {folder / "wav.scp" for folder in self.kaldi}
+        # For audio that no list names, this says where it belongs.
+        self.folders = {file: folder_of(file, root) for file in self.audio}
+        self.places = places_of(root, set(self.folders.values()), reading.splits)
 
+    def read(self) -> Corpus:
+        sidecars, texts = pair([path for path in self.unread if path.suffix.lower() == ".txt"], self.audio)
+        self.unread = {path for path in self.unread if path.suffix.lower() != ".txt"}.union(texts)
+        parts = self._placed([*self._read_lists(), *self._read_librispeech(), *self._read_texts()])
+        corpus = join(self._name(), [read_shards(self.root, self.shards, self.reading.splits)])
+        rest = join("", (part.corpus for part in parts))
+        corpus.unlisted, corpus.has_lists = rest.unlisted, rest.has_lists
+        rows = merged(parts)
+        if self.shards:
+            corpus.members = [row for row in rows if not self._exists(row.path)]
+            rows = [row for row in rows if self._exists(row.path)]
+        loose = self._loose_audio(parts, rest.utterances + rest.unlisted, corpus)
+        corpus.utterances = self._completed(rows + loose, parts, sidecars)
+        corpus.unlisted = self._completed(corpus.unlisted, parts, {})
+        self._account_for_unread(corpus.utterances, bool(sidecars), parts)
+        corpus.rejected = self.rejected | rest.rejected
+        return corpus
 
-def _splits_and_speakers(root: Path, audio: list[str]) -> dict[str, tuple[str | None, str | None]]:
-    """The top folders may be splits. The speakers are the first level below at which folders differ."""
-    folders = {file: file.removeprefix(f"{root}/").split("/")[:-1] for file in audio}
-    splits = {parts[0]: split_named(parts[0]) for parts in folders.values() if parts}
-    if not any(is_plain_split(top) or (split or "").startswith("train") for top, split in splits.items()):
-        splits = {}
-    split_of = {file: splits.get(parts[0]) if parts else None for file, parts in folders.items()}
-    below = {file: parts[bool(split_of[file]) :] for file, parts in folders.items()}
-    depth = len(os.path.commonprefix(list(below.values())))  # noqa: RUF071  These are lists of names.
-    return {file: (split_of[file], next(iter(parts[depth:]), None)) for file, parts in below.items()}
+    def _name(self) -> str:
+        homes = (self.root.parent, self.root, self.root / "LibriSpeech")
+        if any(split.parent in homes for split in self.librispeech):
+            return "librispeech"
+        return corpus_name(self.root) if self.shards and not self.audio else slug(self.root.name)
 
+    def _exists(self, path: str) -> bool:
+        return path in self.folders or path.endswith("|") or Path(file_of(path)).is_file()
 
-def _transcripts(
-    files: list[Path], audio: Collection[str], reader: TextReader, rejected: dict[str, str]
-) -> dict[str, str | None]:
-    """A transcript lies beside its audio, or anywhere if nothing else has its name."""
-    unpaired = {_without_suffix(path): path for path in files}
-    names = {file: _without_suffix(Path(file)) for file in audio}
-    pairs = {file: unpaired[name] for file, name in names.items() if name in unpaired}
-    stems = Counter(name.rpartition("/")[2] for name in [*unpaired, *names.values()])
-    by_stem = {stem: path for name, path in unpaired.items() if stems[stem := name.rpartition("/")[2]] == 2}
-    pairs |= {
-        file: by_stem[stem] for file, name in names.items() if (stem := name.rpartition("/")[2]) in by_stem
-    }
-    orphans = sorted(set(files).difference(pairs.values()))
-    if pairs or len(orphans) > _MOST_NOTES:
-        rejected |= dict.fromkeys(map(str, orphans), NO_AUDIO)
-    texts = {}
-    for file, path in pairs.items():
+    def _candidates(self, fits: Callable[[Path], bool]) -> list[Path]:
+        return sorted(filter(fits, self.unread))
+
+    def _read_lists(self) -> list[Part]:
+        tables = self._candidates(discovery.has_list_suffix)
+        lists = [path for path in tables if discovery.is_list(path, self.index, self.reading.text)]
+        self.unread -= {*lists, *(path.with_suffix(end) for path in lists for end in (".wrd", ".ltr"))}
+        kinds = {path: ".json" in path.name.lower() and kind_of_manifest(path) for path in lists}
+        with_recordings = {path.parent for path in lists if kinds[path] == "recordings"}
+        parts: dict[Path, Part] = {}
+        # Supervisions are read with their recordings, and so are the cuts that were made of those.
+        for path in [*self.kaldi, *sorted(lists, key=lambda path: kinds[path] == "cuts")]:
+            if kinds.get(path) != "supervisions" or path.parent not in with_recordings:
+                for part in self._unless_skipped(path, read_parts):
+                    parts.setdefault(part.path, self._found(part))
+        return list(parts.values())
+
+    def _unless_skipped(self, path: Path, read: Callable[[Path, Reading], list[Part]]) -> list[Part]:
+        """A list that is skipped is read if it can be, as its audio is left out with it."""
         try:
-            texts[file] = transcript(" ".join(line for _, line in reader.lines(path)))
-        except (UserError, OSError) as error:
-            rejected[str(path)] = f"it is a transcript that cannot be read ({error})"
-    return texts
+            return read(path, self.reading)
+        except UserError as error:
+            if self.reading.splits.answered("", name_for_split(path), path) == SKIP:
+                return []
+            raise UserError(f"{error} To do without it, give --split {path.name}=skip.") from None
+
+    def _found(self, part: Part) -> Part:
+        """A list need not say in which of the folders its files lie."""
+
+        def found(row: Utterance) -> Utterance:
+            file = None if self._exists(row.path) else self.index.find(row.path)
+            in_corpus = file and (self.reading.audio_root is None) and not self.shards
+            return replace(row, path=file) if file and in_corpus and file not in named else row
+
+        named = {row.path for row in part.corpus.utterances}
+        return part._replace(corpus=replace(part.corpus, utterances=list(map(found, part.corpus.utterances))))
+
+    def _read_librispeech(self) -> list[Part]:
+        self.unread -= {
+            path for path in self.unread if path.name.endswith(".trans.txt") and self._in_librispeech(path)
+        }
+        parts = []
+        for folder in self.librispeech:
+            corpus = read_librispeech("", [folder], self.reading.text)
+            corpus.utterances = [replace(row, split="") for row in corpus.utterances]
+            parts.append(Part(folder, folder.name, corpus))
+        return parts
+
+    def _in_librispeech(self, path: Path) -> bool:
+        return len(path.parents) > 2 and path.parents[2] in self.librispeech
+
+    def _read_texts(self) -> list[Part]:
+        def read(path: Path, reading: Reading) -> list[Part]:
+            return [Part(path, name_for_split(path), read_keyed_text(path, self.index, reading.text))]
+
+        texts = self._candidates(lambda path: path.suffix.lower() == ".txt" or path.name == "text")
+        texts = [path for path in texts if discovery.is_keyed_text(path, self.index, self.reading.text)]
+        self.unread -= set(texts)
+        return [part for path in texts for part in self._unless_skipped(path, read)]
+
+    def _placed(self, parts: list[Part]) -> list[Part]:
+        """With the splits that their names, their folders and the folders of their audio give."""
+        rule, beside = self.reading.splits, defaultdict(set)
+        inner = [part for part in parts if part.path != self.root]
+        for part in inner:
+            beside[part.path.parent].add(part.name)
+        names = {folder: rule.among(names, folder, of_files=True) for folder, names in beside.items()}
+        homes = {part.path: folder_of(str(part.path), self.root) for part in inner}
+        places = places_of(self.root, {*homes.values(), *self.folders.values()}, rule)
+        trained = {
+            folder for folder, own in names.items() if any(s.startswith("train") for s in own.values())
+        }
+        by_folder = {file: self.places[folder].split for file, folder in self.folders.items()}
+        placed = []
+        for part in parts:
+            if part.path != self.root:
+                own, above = names[part.path.parent][part.name], places[homes[part.path]].split
+                if part.path in self.librispeech and is_split(own) and part.name.startswith(kind_of(own)):
+                    own = part.name
+                is_below = not trained.isdisjoint(part.path.parents[1:])
+                if is_below and not (own or above or is_for_pretraining(part.name)):
+                    own = STRAY + part.name
+                own = rule.answered(own, part.name, part.path)
+                part = part._replace(split=strongest(own, "" if kind_of(above) == STRAY else above))
+            outside = {row.path for row in part.corpus.utterances} - by_folder.keys()
+            outside = set(filter(self._exists, outside))
+            placed.append(with_splits(part, ChainMap(by_folder, splits_of_listed(outside, self.root, rule))))
+        return placed
+
+    def _loose_audio(self, parts: list[Part], listed: Iterable[Utterance], corpus: Corpus) -> list[Utterance]:
+        """What no list names. Where a list says what to train on, that is unlisted or in doubt."""
+        named = {file for path in {row.path for row in listed} for file in files_in(path)}
+        choosing = [part for part in parts if self._is_of_a_split(part) and part.split.startswith("train")]
+        scopes = {self.root if part.path in self.librispeech else part.path.parent for part in choosing}
+        paths = {row.path for part in choosing for row in part.corpus.utterances}
+        chosen = {self.folders.get(file) for path in paths for file in files_in(path)}
+        loose = []
+        for file, folder in self.folders.items():
+            if file in named:
+                continue
+            split = self.places[folder].split
+            if folder in chosen and split != SKIP:
+                corpus.unlisted.append(Utterance("", file, split, recording=""))
+                continue
+            if (
+                not split
+                and scopes
+                and not is_for_pretraining("/".join(folder))
+                and not scopes.isdisjoint(Path(file).parents)
+            ):
+                split = self.reading.splits.answered(f"{STRAY}unlisted", "unlisted")
+            loose.append(Utterance("", file, split, recording=""))
+        return loose
+
+    def _is_of_a_split(self, part: Part) -> bool:
+        return bool(split_named(part.name, expected=True))
+
+    def _completed(
+        self, rows: list[Utterance], parts: list[Part], sidecars: dict[str, Path]
+    ) -> list[Utterance]:
+        """With what the folders and the transcripts beside the audio add."""
+        # A list of a split, a Kaldi folder and a manifest have ids and speakers of their own.
+        whole = [part for part in parts if part.path.is_dir() or self._is_of_a_split(part) or part.is_lhotse]
+        own = {
+            (row.id, row.path)
+            for part in whole
+            for row in part.corpus.utterances + part.corpus.unlisted
+            if row.id
+        }
+        ids = ids_of_files(dict.fromkeys([*self.audio, *(row.path for row in rows)]), self.root)
+        speakers = speakers_of(self.places, {self.folders[r.path] for r in rows if r.path in self.folders})
+        order = {file: number for number, file in enumerate(ids)}
+        completed = []
+        for row in sorted(rows, key=lambda row: -1 if (row.id, row.path) in own else order[row.path]):
+            if (folder := self.folders.get(row.path)) is not None:
+                row = replace(row, language=row.language or self.places[folder].language)
+            if (row.id, row.path) not in own:
+                by_folder = self.places[folder].split if folder is not None else ""
+                row = replace(
+                    row,
+                    id=ids[row.path] if row.id == row.recording else row.id,
+                    recording=ids[row.path],
+                    split=by_folder
+                    if is_split(by_folder) and row.split.startswith(kind_of(by_folder))
+                    else row.split,
+                    speaker=row.speaker or (None if folder is None else speakers[folder]),
+                )
+            for text, span in self._said(row, sidecars.get(row.path)):
+                id = row.id + (f"-{round(1000 * span[0]):08}" if span else "")
+                completed.append(replace(row, id=id, text=text, span=span or row.span))
+        return completed
+
+    def _said(self, row: Utterance, sidecar: Path | None) -> list[Said]:
+        if sidecar and not row.text and not row.span and row.split != SKIP:
+            try:
+                return read_transcript(sidecar, row.path, self.reading.text)
+            except OSError as error:
+                self.rejected[str(sidecar)] = f"it is a transcript that cannot be read ({error})"
+        return [Said(row.text)]
+
+    def _account_for_unread(self, rows: list[Utterance], has_sidecars: bool, parts: list[Part]) -> None:
+        transcribed = {row.path for row in rows if row.text is not None}
+        texts = self._candidates(lambda path: path.suffix.lower() == ".txt")
+        for path in [*self._candidates(discovery.has_list_suffix), *texts]:
+            if discovery.seems_needed(path, self.index, transcribed, self.reading.text):
+                self._unless_skipped(path, _refuse)
+        if has_sidecars or (len(texts) > _MOST_NOTES and not parts):
+            self.rejected |= dict.fromkeys(map(str, texts), NO_AUDIO)
+            self.unread -= set(texts)
+        if parts:
+            names = [str(part.path.relative_to(self.root)) for part in parts]
+            logger.info("%s is read through %s.", self.root, some_of(names, 10))
+        if self.unread:
+            counts = Counter(path.suffix.lower() or path.name for path in sorted(self.unread))
+            kinds = [f"{count:,} {suffix}" for suffix, count in counts.most_common()]
+            logger.info("Files in %s that are not read: %s.", self.root, some_of(kinds, 20))
 
 
-def _without_suffix(path: Path) -> str:
-    """a.wav goes with a.txt or with a.wav.txt."""
-    bare = path.with_suffix("")
-    if path.suffix.lower() == ".txt" and bare.suffix.lower() in AUDIO_SUFFIXES:
-        bare = bare.with_suffix("")
-    return unicodedata.normalize("NFC", str(bare))
+def _refuse(path: Path, reading: Reading) -> list[Part]:
+    raise UserError(
+        f"{path} seems to hold transcripts or splits, but no header names its column of audio files. Save it "
+        "as a .csv or .tsv that begins with one, such as path,text,split."
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from earful.audio.reading import ALL_CHANNELS
 from earful.errors import UserError
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, name_and_split, tidy, transcript
+from earful.prepare.corpus import NO_AUDIO, Corpus, Reading, Utterance, tidy, transcript
 from earful.prepare.lists import at_line
 from earful.prepare.locator import Locator
 from earful.prepare.times import TimeParser
@@ -25,13 +25,12 @@ def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
     return entries
 
 
-def read_kaldi(folder: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
-    name, split = name_and_split(folder)
-    corpus = Corpus(name, has_lists=True)
+def read_kaldi(folder: Path, reading: Reading) -> Corpus:
+    corpus = Corpus("", has_lists=True)
     audio, segments, texts, speakers = (
-        read_keyed(folder / file, reader) for file in ("wav.scp", "segments", "text", "utt2spk")
+        read_keyed(folder / file, reading.text) for file in ("wav.scp", "segments", "text", "utt2spk")
     )
-    locator = Locator(folder / "wav.scp", [entry for _, entry in audio.values()], audio_root)
+    locator = Locator(folder / "wav.scp", [entry for _, entry in audio.values()], reading.audio_root)
     files = {
         id: locator.locate(entry if entry.endswith("|") else entry.strip('"'))
         for id, (_, entry) in audio.items()
@@ -48,11 +47,9 @@ def read_kaldi(folder: Path, reader: TextReader, audio_root: Path | None) -> Cor
             continue
         unused.pop(recording, None)
         speaker, text = tidy(speakers.get(id, (0, None))[1]), transcript(texts.get(id, (0, None))[1])
-        corpus.utterances.append(
-            Utterance(id, files[recording], split, speaker, text, span, channel, recording)
-        )
-    # A recording without segments has no transcript, and still serves for pretraining.
-    corpus.utterances += [Utterance(id, file, split) for id, file in unused.items()]
+        corpus.utterances.append(Utterance(id, files[recording], "", speaker, text, span, channel, recording))
+    # Splits often share one wav.scp, so a recording without segments may be another's.
+    corpus.unlisted = [Utterance(id, file, "") for id, file in unused.items()]
     for id, (number, _) in texts.items():
         if id not in (segments or audio):
             corpus.rejected[f"{folder / 'text'}, line {number}"] = f"{NO_AUDIO} ({id})"

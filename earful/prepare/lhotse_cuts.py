@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -13,9 +13,10 @@ from earful.data.manifest import Cut, Transcribed, parse_cut, parse_cuts, read_m
 from earful.data.supervisions import Fields, cuts_of_supervisions, supervisions_of
 from earful.errors import UserError, some_of
 from earful.prepare.columns import roles_among
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, name_and_split, tidy, transcript
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, tidy, transcript
 from earful.prepare.locator import Locator
 from earful.prepare.pieces import LONGEST_UNCUT
+from earful.prepare.split_names import split_named
 
 logger = logging.getLogger(__name__)
 
@@ -35,46 +36,69 @@ def kind_of_manifest(path: Path) -> str | None:
     return None
 
 
-def read_lhotse(path: Path, kind: str, audio_root: Path | None) -> Corpus:
+def read_lhotse(path: Path, kind: str, audio_root: Path | None) -> dict[str, Corpus]:
+    """By the name of the cut manifest that each would be. Several supervisions may share their recordings."""
     if kind == "cuts":
         if next(read_manifest(path, lambda fields: "kmeans" in (fields.get("custom") or {})), False):
             logger.warning(
                 "The labels in %s are not carried over. To use them, name it with --train-cuts.", path
             )
-        return _to_corpus(path, path, chain.from_iterable(read_manifest(path, parts_of)), audio_root)
-    partner = _partner(path, "supervisions" if kind == "recordings" else "recordings")
-    recordings, supervisions = (path, partner) if kind == "recordings" else (partner, path)
-    if recordings is None:
-        raise UserError(
-            f"{path} holds lhotse supervisions, which name no audio. Put their recordings beside it."
-        )
+        return {path.name: _to_corpus(path, chain.from_iterable(read_manifest(path, parts_of)), audio_root)}
+    kinds = {other: kind_of_manifest(other) for other in sorted(path.parent.glob("[!.]*.json*"))} | {
+        path: kind
+    }
+    all_recordings = [other for other, its in kinds.items() if its == "recordings"]
+    pairs: Sequence[tuple[Path, Path | None]]
+    if kind == "supervisions":
+        if not (recordings := _recordings_of(path, all_recordings)):
+            raise UserError(
+                f"{path} holds lhotse supervisions, which name no audio. Put their recordings beside it."
+            )
+        pairs = [(recordings, path)]
+    else:
+        supervisions = [other for other, its in kinds.items() if its == "supervisions"]
+        own = [other for other in supervisions if _bare(other) == _bare(path)][:1]
+        own = own or [other for other in supervisions if _recordings_of(other, all_recordings) == path]
+        pairs = [(path, other) for other in own] or [(path, None)]
+    return dict(_read_pair(recordings, supervisions, audio_root) for recordings, supervisions in pairs)
+
+
+def _read_pair(recordings: Path, supervisions: Path | None, audio_root: Path | None) -> tuple[str, Corpus]:
     by_recording: dict[str, list[Fields]] = defaultdict(list)
     if supervisions:
         logger.info("%s is read with %s.", recordings, supervisions.name)
         for id, part in read_manifest(supervisions, lambda fields: (fields["recording_id"], fields)):
             by_recording[id].append(part)
+    supervised = set(by_recording)
     parts = read_manifest(
         recordings, lambda fields: list(_of_recording(fields, by_recording.pop(fields["id"], [])))
     )
-    named = recordings.with_name(_PARTS.sub("cuts", recordings.name))
-    corpus = _to_corpus(recordings, named, chain.from_iterable(parts), audio_root)
+    corpus, named = _to_corpus(recordings, chain.from_iterable(parts), audio_root), recordings
     for part in chain(*by_recording.values()):
         corpus.rejected[f"{supervisions}, {part.get('id')}"] = f"{NO_AUDIO} ({part['recording_id']})"
-    return corpus
+    if supervisions and split_named(_bare(supervisions), True) not in (
+        "",
+        split_named(_bare(recordings), True),
+    ):
+        named = supervisions  # The recordings are those of several splits.
+        corpus.unlisted = [each for each in corpus.utterances if each.recording not in supervised]
+        corpus.utterances = [each for each in corpus.utterances if each.recording in supervised]
+    return _PARTS.sub("cuts", named.name), corpus
 
 
-def _partner(path: Path, kind: str) -> Path | None:
-    """The manifest beside it whose name differs only in that word, or else the only one of that kind."""
-    beside = [other for other in sorted(path.parent.glob("[!.]*.json*")) if kind_of_manifest(other) == kind]
-    stem = _PARTS.sub("", path.name.partition(".json")[0])
-    alike = [other for other in beside if _PARTS.sub("", other.name.partition(".json")[0]) == stem]
-    found = alike or [
-        other for other in beside if not (_PARTS.search(other.name) and _PARTS.search(path.name))
-    ]
-    if len(found) > 1 and not alike:
-        raise UserError(
-            f"{path} may go with any of {some_of([other.name for other in found])}. Give the pair a folder."
-        )
+def _bare(path: Path) -> str:
+    return _PARTS.sub("", path.name.partition(".json")[0])
+
+
+def _recordings_of(supervisions: Path, beside: list[Path]) -> Path | None:
+    """The manifest whose name differs only in that word, or else the only one that is of no other split."""
+    if alike := [path for path in beside if _bare(path) == _bare(supervisions)]:
+        return alike[0]
+    split = split_named(_bare(supervisions), expected=True)
+    found = [path for path in beside if not split or split_named(_bare(path), expected=True) in ("", split)]
+    if len(found) > 1:
+        names = some_of([path.name for path in found])
+        raise UserError(f"{supervisions} may go with any of {names}. Give the pair a folder.")
     return found[0] if found else None
 
 
@@ -104,16 +128,16 @@ def parts_of(fields: Fields) -> list[Cut]:
     return parse_cuts(fields)
 
 
-def _to_corpus(path: Path, named: Path, found: Iterable[Cut], audio_root: Path | None) -> Corpus:
-    (name, split), cuts = name_and_split(named), list(found)
+def _to_corpus(path: Path, found: Iterable[Cut], audio_root: Path | None) -> Corpus:
+    cuts = list(found)
     locator = Locator(path, [cut.path for cut in cuts], audio_root)
     if through := [cut.id for cut in cuts if cut.transcript == Transcribed.CUT_THROUGH]:
         logger.warning(
             f"{len(through):,} cuts of {path} hold only a part of a supervision, so they have no transcript: "
             f"{some_of(through)}."
         )
-    utterances = [utterance_of(cut, locator.locate(cut.path), split) for cut in cuts]
-    return Corpus(name, utterances, has_lists=True)
+    utterances = [utterance_of(cut, locator.locate(cut.path), "") for cut in cuts]
+    return Corpus("", utterances, has_lists=True)
 
 
 def utterance_of(cut: Cut, path: str, split: str) -> Utterance:

@@ -1,29 +1,26 @@
 """LibriSpeech's layout: SPLIT/SPEAKER/CHAPTER/, with the audio and one transcript file per chapter."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, transcript
-from earful.prepare.folder import find_files
 from earful.prepare.kaldi import read_keyed
-from earful.prepare.locator import AUDIO_SUFFIXES
+from earful.prepare.walking import find_files
 from earful.text.files import TextReader
 
-_SPLIT_PREFIXES = ("train", "dev", "test")
 
-
-def find_splits(root: Path) -> list[Path]:
-    """The split folders, if `root` is a LibriSpeech tree, the folder that holds one, or a single split."""
-    for candidates in (sorted(root.iterdir()), sorted(root.glob("LibriSpeech/*")), [root]):
-        splits = [path for path in candidates if path.name.startswith(_SPLIT_PREFIXES) and path.is_dir()]
-        if any(any(split.glob("*/*/*.trans.txt")) for split in splits):
-            return splits
-    return []
+def find_splits(root: Path, files: Iterable[Path]) -> list[Path]:
+    """The folders, at any depth, that have LibriSpeech's transcripts among these `files`."""
+    chapters = (path.parent for path in files if path.name.endswith(".trans.txt"))
+    return sorted({each.parents[1] for each in chapters if len(each.parts) >= len(root.parts) + 2})
 
 
 def read_librispeech(name: str, splits: list[Path], reader: TextReader) -> Corpus:
     corpus = Corpus(name)
     for split in splits:
-        files = find_files(split, (*AUDIO_SUFFIXES, ".trans.txt"), corpus.rejected)
+        files = find_files(split, corpus.rejected)
+        files = [path for path in files if path.name.lower().endswith((*AUDIO_SUFFIXES, ".trans.txt"))]
         audio = [path for path in files if path.suffix.lower() != ".txt"]
         texts = {
             id: (path.parent / f"{id}.flac", transcript(text))

@@ -3,26 +3,25 @@
 import logging
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from earful.audio.reading import ALL_CHANNELS
 from earful.errors import UserError, some_of
-from earful.prepare.columns import NAMES, TIMES, assign_roles, unit_of
-from earful.prepare.corpus import (
-    Corpus,
-    Utterance,
-    ids_of_files,
-    name_and_split,
-    split_named,
-    tidy,
-    transcript,
-)
+from earful.prepare.channels import channels_of
+from earful.prepare.columns import NAMES, TIMES, assign_roles, names_audio, roles_among, unit_of
+from earful.prepare.corpus import Corpus, Reading, Utterance, ids_of_files, tidy, transcript
 from earful.prepare.fairseq import fairseq_rows
 from earful.prepare.locator import Locator
+from earful.prepare.shards.parquet import parquet_rows
 from earful.prepare.speechbrain import counts_samples, speechbrain_rows, without_root
+from earful.prepare.split_names import DOUBTFUL, is_certain, split_named
+from earful.prepare.splits import SplitRule, divides, is_held_out, strongest
 from earful.prepare.tables import Row, read_rows
 from earful.prepare.times import TimeParser
 from earful.text.files import TextReader
@@ -32,6 +31,16 @@ logger = logging.getLogger(__name__)
 _OTHER_BOUNDS = re.compile(
     r"onset.*|from|to|(start|end|begin|stop|offset)\W*_?(sample|frame|idx|index)s?\W?", re.I
 )
+_OTHER_TIMES = re.compile(r"(start|begin)\W*_?time.+", re.I)
+_SHORT_NAME = re.compile(r" *[^\W\d][\w -]{2,24}")
+_FLAG = re.compile(r"(?:is|in|for)[ _-]?(.+)", re.I)
+
+
+class _Entry(NamedTuple):
+    line: int
+    values: dict[str, str]  # By role.
+    columns: dict[str, str]  # By role.
+    marks: dict[str, str]  # By column, the other cells that name a split.
 
 
 @contextmanager
@@ -42,65 +51,56 @@ def at_line(path: Path, number: int) -> Iterator[None]:
         raise UserError(f"{path}, line {number}: {error}") from None
 
 
-def read_list(path: Path, reader: TextReader, audio_root: Path | None) -> Corpus:
-    if fairseq := fairseq_rows(path, reader, audio_root):
-        return _to_corpus(path, fairseq, None)
-    return _to_corpus(path, speechbrain_rows(path, reader) or read_rows(path, reader.lines(path)), audio_root)
+def rows_of(path: Path, reader: TextReader) -> Iterable[Row]:
+    if path.suffix.lower() == ".parquet":
+        return parquet_rows(path)
+    return speechbrain_rows(path, reader) or read_rows(path, reader.lines(path))
 
 
-def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corpus:
-    name, split = name_and_split(path)
-    is_json = ".json" in path.name.lower()
-    corpus, entries, ignored = Corpus(name, has_lists=True), [], set[str]()
-    for number, row in rows:
-        with at_line(path, number):
-            # A column named words may also count them, or list them with their times.
-            roles = assign_roles(tuple(name for name in row if name != "words" or _is_prose(row[name])))
-            if "path" not in roles:
-                raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
-            ignored |= row.keys() - roles.values()
-            values = {role: _as_text(row[name], name) for role, name in roles.items()}
-            values["path"] = without_root(values["path"])
-            if row.get(roles.get("text", "")) is None or not (values["text"] or is_json):
-                values.pop("text", None)  # An empty cell cannot say that nothing is said.
-        if values.get("path"):
-            entries.append((number, values, roles))
-        else:
-            corpus.rejected[f"{path}, line {number}"] = "it names no audio file"
-    _announce_unread(path, sorted(filter(None, ignored)), any("text" in roles for *_, roles in entries))
+def read_list(path: Path, reading: Reading) -> Corpus:
+    """The splits are those of its columns alone, and may be empty."""
+    corpus = Corpus("", has_lists=True)
+    fairseq = fairseq_rows(path, reading.text, reading.audio_root)
+    entries, unread = _entries(path, fairseq or rows_of(path, reading.text), corpus.rejected)
+    paths = [entry.values["path"] for entry in entries]
+    locator = Locator(path, paths, None if fairseq else reading.audio_root)
+    located = {name: locator.locate(name) for name in set(paths)}
+    files = [located[name] for name in paths]
+    channels = channels_of(path, [entry.values.get("channel", "") for entry in entries], files)
+    splits, split_columns = _splits(entries, reading.splits)
+    _announce_unread(path, sorted(unread - split_columns), entries, reading.said)
 
-    locator = Locator(path, [values["path"] for _, values, _ in entries], audio_root)
-    files = {entry: locator.locate(entry) for entry in {values["path"] for _, values, _ in entries}}
-    recordings = ids_of_files(set(files.values()), path.parent)
-    parse = TimeParser(values[role] for _, values, _ in entries for role in TIMES if role in values)
-    segmented = any(values.get("start") or values.get("end") for _, values, _ in entries)
-    if in_samples := counts_samples([entry[1:] for entry in entries]):
+    recordings = ids_of_files(set(files), path.parent)
+    sides = Counter(file for file, _ in set(zip(files, channels, strict=True)))
+    parse = TimeParser(entry.values[role] for entry in entries for role in TIMES if role in entry.values)
+    segmented = any(entry.values.get("start") or entry.values.get("end") for entry in entries)
+    if in_samples := counts_samples([(entry.values, entry.columns) for entry in entries]):
         logger.info("As in SpeechBrain, start and stop in %s are taken to count samples.", path)
     seen: dict[object, tuple[int, Utterance]] = {}
-    for number, values, roles in entries:
-        file = files[values["path"]]
+    for (number, values, columns, _), file, channel, split in zip(
+        entries, files, channels, splits, strict=True
+    ):
         with at_line(path, number):
-            span, seconds = _times(values, roles, parse, segmented)
+            span, seconds = _times(values, columns, parse, segmented)
             if in_samples and span and span[0] == span[1]:
                 span = span[0], math.inf
-            id = recordings[file] + (f"-{round(1000 * span[0]):08}" if span else "")
-            own_split = split_named(values["split"]) if values.get("split") else split
-            if own_split is None:
-                raise UserError(f"the split {values['split']} is not train, dev or test. Write one of those.")
-            speaker, text = tidy(values.get("speaker")), transcript(values.get("text"))
+            id = recordings[file]
+            id += f"-{channel}" if sides[file] > 1 and channel != ALL_CHANNELS else ""
+            id += f"-{round(1000 * span[0]):08}" if span else ""
             utterance = Utterance(
                 values.get("id") or id,
                 file,
-                own_split,
-                speaker,
-                text,
+                split,
+                tidy(values.get("speaker")),
+                transcript(values.get("text")),
                 span,
+                channel,
                 recording=recordings[file],
                 stated_seconds=seconds,
                 in_samples=in_samples,
                 language=tidy(values.get("language")),
             )
-            line, first = seen.setdefault((file, span), (number, utterance))
+            line, first = seen.setdefault((file, span, channel), (number, utterance))
             if replace(first, id=utterance.id) != utterance:
                 raise UserError(
                     f"line {line} describes the same audio otherwise. Keep one of them, or add the columns "
@@ -110,17 +110,78 @@ def _to_corpus(path: Path, rows: Iterable[Row], audio_root: Path | None) -> Corp
     return corpus
 
 
-def _announce_unread(path: Path, names: list[str], has_text: bool) -> None:
-    if bounds := [name for name in names if _OTHER_BOUNDS.fullmatch(name)]:
+def _entries(path: Path, rows: Iterable[Row], rejected: dict[str, str]) -> tuple[list[_Entry], set[str]]:
+    """Also returns the columns that have no role."""
+    is_typed = ".json" in path.name.lower() or path.suffix.lower() == ".parquet"
+    entries, unread = [], set[str]()
+    for number, row in rows:
+        with at_line(path, number):
+            # A column named words may also count them, or list them with their times.
+            columns = assign_roles(tuple(name for name in row if name != "words" or _is_prose(row[name])))
+            if not names_audio(columns):
+                raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
+            columns = {role: name for role, name in columns.items() if role != "subset"}
+            values = {
+                role: _as_text(row[name], name) for role, name in columns.items() if row[name] is not None
+            }
+        others = row.keys() - columns.values()
+        unread |= others
+        values["path"] = without_root(values.get("path" if "path" in columns else "id", ""))
+        if not (values.get("text") or is_typed):
+            values.pop("text", None)  # An empty cell cannot say that nothing is said.
+        if values["path"]:
+            marks = {name: row[name].strip() for name in others if _may_be_split(row[name])}
+            entries.append(_Entry(number, values, columns, marks))
+        else:
+            rejected[f"{path}, line {number}"] = "it names no audio file"
+    return entries, unread - {""}
+
+
+def _may_be_split(value: Any) -> bool:
+    return isinstance(value, str) and bool(_SHORT_NAME.fullmatch(value)) and bool(split_named(value, True))
+
+
+def _splits(entries: list[_Entry], rule: SplitRule) -> tuple[list[str], set[str]]:
+    """Each row's split, and the columns that hold splits under another name."""
+    marks = defaultdict(set)
+    for entry in entries:
+        for column, value in entry.marks.items():
+            marks[column].add(value)
+    columns = {
+        column
+        for column, values in marks.items()
+        if "subset" in roles_among([column]) or divides(map(split_named, filter(is_certain, values)))
+    }
+    of_cell, splits = cache(rule.of_cell), []
+    for entry in entries:
+        cells = [entry.values.get("split"), *(entry.marks.get(column) for column in sorted(columns))]
+        splits.append(strongest("", *(of_cell(cell) for cell in cells if cell)))
+    if divides(splits) and not all(splits):
+        blank = rule.answered(f"{DOUBTFUL}blank", "blank")
+        splits = [split or blank for split in splits]
+    return splits, columns
+
+
+def _announce_unread(path: Path, names: list[str], entries: list[_Entry], said: set[object]) -> None:
+    roles = {role for entry in entries for role in entry.columns}
+    bounds = [name for name in names if _OTHER_BOUNDS.fullmatch(name)]
+    bounds += [name for name in names if _OTHER_TIMES.fullmatch(name) and "start" not in roles]
+    if bounds:
         raise UserError(
             f"{path} seems to bound segments with {some_of(bounds)}. Give start and end, in seconds."
         )
-    if names:
-        doubtful = not has_text or any(name.lower() in ("channel", "subset", "set") for name in names)
+    flags = [name for name in names if (flag := _FLAG.fullmatch(name)) and is_held_out(split_named(flag[1]))]
+    if flags and "split" not in roles:
+        raise UserError(
+            f"{path} seems to mark held-out rows with {some_of(flags)}. Give it a column named split, with "
+            "train, dev or test."
+        )
+    if names and tuple(names) not in said:
+        said.add(tuple(names))
         logger.log(
-            logging.WARNING if doubtful else logging.INFO,
+            logging.INFO if "text" in roles else logging.WARNING,
             f"Columns of {path} that are not read: {some_of(names, 20)}."
-            + " None is named text, so there are no transcripts." * (not has_text),
+            + " If one holds the transcripts, name it text." * ("text" not in roles),
         )
 
 
@@ -129,7 +190,7 @@ def _is_prose(value: Any) -> bool:
 
 
 def _as_text(value: Any, name: str) -> str:
-    if isinstance(value, dict) and isinstance(value.get("path"), str):  # Hugging Face's audio feature.
+    if isinstance(value, dict) and "path" in value:  # Hugging Face's audio feature.
         value = value["path"]
     if isinstance(value, dict | list):
         raise UserError(f"{name} is neither text nor a number.")

@@ -1,19 +1,15 @@
 """Finding the audio that a list names."""
 
-import logging
 import os
 import shlex
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-logger = logging.getLogger(__name__)
+from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.errors import UserError
 
-# Those that cannot be read are listed too, so that they are reported and not passed over.
-AUDIO_SUFFIXES = (
-    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".m4a", ".oga", ".wave", ".aiff", ".aif", ".au"),
-    *(".caf", ".w64", ".rf64", ".nist", ".m4b", ".mp4", ".webm", ".mka", ".aac", ".wma", ".amr"),
-)
+_AUDIO_FOLDERS = ("clips", "wavs", "audio", "audios", "wav")
 _PROBES = 200
 
 
@@ -22,7 +18,7 @@ class Locator:
 
     def __init__(self, listing: Path, entries: Sequence[str], root: Path | None) -> None:
         home = listing.parent
-        nearby = [home, *(home / name for name in ("clips", "wavs", "audio")), *home.parents[:2], Path.cwd()]
+        nearby = [home, *(home / name for name in _AUDIO_FOLDERS), *home.parents[:2], Path.cwd()]
         words = [word for entry in entries[:: len(entries) // _PROBES + 1] for word in _paths_in(entry)]
         relative = [word for word in words if not word.startswith("/")]
         found = {
@@ -31,16 +27,25 @@ class Locator:
         }
         self._base = max(found, key=lambda base: len(found[base]))
         best = found[self._base]
-        if rivals := [base for base, paths in found.items() if len(paths) == len(best) and paths != best]:
-            logger.warning(
-                f"The paths in {listing} are taken to start from {self._base}, but they also exist in "
-                f"{rivals[0]}. --audio-root chooses."
+        rivals = [base for base, paths in found.items() if len(paths) == len(best) and paths != best]
+        if rivals and self._base != home:  # The list's own folder is where any program would look first.
+            raise UserError(
+                f"The paths in {listing} may start from {self._base} or from {rivals[0]}. Name the right "
+                "folder with --audio-root."
             )
 
     def locate(self, entry: str) -> str:
         if entry.endswith("|"):
             return f"cd {shlex.quote(str(self._base))} && {entry}"
         return _existing(self._base, entry) or _join(self._base, entry)
+
+
+def files_in(path: str) -> list[str]:
+    """A path that was located, or each word of a command as a file."""
+    if not path.endswith("|"):
+        return [path]
+    folder, _, command = path.partition(" && ")
+    return [_join(Path(shlex.split(folder)[1]), word) for word in _paths_in(command) if "\0" not in word]
 
 
 def _paths_in(entry: str) -> list[str]:
@@ -63,4 +68,5 @@ def _spellings(entry: str) -> Iterator[str]:
     yield (entry := entry.replace("\\", "/"))
     yield from (unicodedata.normalize(form, entry) for form in ("NFC", "NFD") if not entry.isascii())
     if not entry.lower().endswith(AUDIO_SUFFIXES):
-        yield from (entry + suffix for suffix in AUDIO_SUFFIXES[:7])
+        stem = entry.removesuffix(".eaf")  # ELAN names its own file.
+        yield from (stem + suffix for suffix in AUDIO_SUFFIXES[:7])

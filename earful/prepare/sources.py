@@ -1,75 +1,68 @@
-"""Telling what kind of corpus a path holds."""
+"""Telling what kind of corpus a path holds, and what its own name says about its split."""
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from earful.errors import UserError, some_of
-from earful.prepare.corpus import Corpus, is_plain_split, name_and_split, slug, split_named
+from earful.audio.members import file_of
+from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.errors import UserError
+from earful.prepare.corpus import Corpus, Reading, join, slug
 from earful.prepare.folder import read_folder
-from earful.prepare.kaldi import read_kaldi
-from earful.prepare.lhotse_cuts import kind_of_manifest, read_lhotse
-from earful.prepare.librispeech import find_splits, read_librispeech
-from earful.prepare.lists import read_list
-from earful.prepare.locator import AUDIO_SUFFIXES
-from earful.prepare.shards.names import as_shard, one_shard
-from earful.text.files import TextReader
-
-logger = logging.getLogger(__name__)
-
-_LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json")
+from earful.prepare.layout import split_above, splits_of_listed
+from earful.prepare.parts import corpus_name, read_parts, with_splits
+from earful.prepare.shards import names
+from earful.prepare.split_names import is_certain, is_plain_split
+from earful.prepare.splits import divides, is_held_out, is_split, kind_of, marked, strongest
 
 
-def read_source(
-    source: Path, reader: TextReader, audio_root: Path | None, is_ours: Callable[[str], bool]
-) -> Corpus:
-    if source.name == "wav.scp" or (source / "wav.scp").is_file():
-        return read_kaldi(source if source.is_dir() else source.parent, reader, audio_root)
-    if source.name.lower().endswith(AUDIO_SUFFIXES) and not source.is_dir():
+def read_source(source: Path, reading: Reading, is_ours: Callable[[str], bool], expected: bool) -> Corpus:
+    """A split is `expected` in its name if another source beside it is one."""
+    if source.name == "wav.scp":
+        return _read_listed(source.parent, reading)
+    if (source / "wav.scp").is_file() and not any(source.glob("[!.]*/wav.scp")):
+        return _read_listed(source, reading)
+    if source.is_dir():
+        return _named_by_folder(read_folder(source, reading, is_ours), source, reading, expected)
+    if source.name.lower().endswith(AUDIO_SUFFIXES):
         raise UserError(f"{source} is one audio file. Name its folder, or a list of files.")
-    if not source.is_dir():
-        if shard := as_shard(source):
-            return one_shard(shard)
-        if kind := kind_of_manifest(source):
-            return read_lhotse(source, kind, audio_root)
-        return read_list(source, reader, audio_root)
-    if splits := find_splits(source):
-        return read_librispeech("librispeech", splits, reader)
-    entries = sorted(path for path in source.iterdir() if not path.name.startswith("."))
-    lists = [path for path in entries if path.name.lower().removesuffix(".gz").endswith(_LIST_SUFFIXES)]
-    lists = [path for path in lists if not as_shard(path)]
-    folders = [path for path in entries if path.is_dir() and (path / "wav.scp").is_file()]
-    # Kaldi, Common Voice and fairseq lay out their splits like this.
-    parts = [path for path in folders if split_named(path.name)] or [
-        path for path in lists if is_plain_split(path.name.partition(".")[0])
-    ]
-    if not any(name_and_split(path)[1].startswith("train") for path in parts):
-        parts = []
-    if not parts and not any(path.is_dir() or path.name.lower().endswith(AUDIO_SUFFIXES) for path in entries):
-        parts = [path for path in lists if kind_of_manifest(path) == "recordings"]
-        lists = [path for path in lists if not parts or kind_of_manifest(path) != "supervisions"]
-    how = (
-        f"through {some_of([path.name for path in parts], 10)}" if parts else "as a folder of audio or shards"
-    )
-    unread = [
-        path.name
-        for path in folders + lists
-        if path not in parts and (parts or path.stem.lower() != "metadata")
-    ]
-    if unread:
-        logger.warning("%s is read %s. To read %s instead, name that.", source, how, some_of(unread))
-    elif parts:
-        logger.info("%s is read %s.", source, how)
-    if parts:
-        return join(slug(source.name), (read_source(path, reader, audio_root, is_ours) for path in parts))
-    return read_folder(source, reader, audio_root, is_ours)
+    if shard := names.as_shard(source):
+        return names.one_shard(shard, reading.splits)
+    return _read_listed(source, reading)
 
 
-def join(name: str, parts: Iterable[Corpus]) -> Corpus:
-    corpus = Corpus(name or "audio")
-    for part in parts:
-        corpus.utterances += part.utterances
-        corpus.shards += part.shards
-        corpus.rejected |= part.rejected
-        corpus.has_lists |= part.has_lists
+def _read_listed(source: Path, reading: Reading) -> Corpus:
+    rule, parts = reading.splits, []
+    for part in read_parts(source, reading):
+        split = strongest(rule.of(part.name, part.path, expected=True), split_above(source, rule))
+        by_folder = splits_of_listed({row.path for row in part.corpus.utterances}, source.parent, rule)
+        parts.append(with_splits(part._replace(split=split), by_folder))
+    corpus = join(corpus_name(parts[0].path), (part.corpus for part in parts))
+    if not any(row.path.endswith("|") or Path(file_of(row.path)).is_file() for row in corpus.utterances):
+        tars = sorted(filter(None, map(names.as_shard, source.parent.glob("[!.]*.tar*"))))
+        if tars and corpus.utterances:  # The list names their members.
+            sharded = names.read_shards(source.parent, tars, rule)
+            return replace(sharded, members=corpus.utterances, rejected=corpus.rejected, only_members=True)
+    return corpus
+
+
+def _named_by_folder(corpus: Corpus, folder: Path, reading: Reading, expected: bool) -> Corpus:
+    rule, name = reading.splits, folder.name
+    is_tree, is_sharded = corpus.name == "librispeech", bool(corpus.shards) and not corpus.utterances
+    inner = {each.split for each in (*corpus.utterances, *corpus.shards, *corpus.members)}
+    own = marked(name, expected or is_plain_split(name) or is_tree or is_sharded)
+    if is_tree and is_split(own) and name.startswith(kind_of(own)):
+        own = name
+    elif own.startswith("train") and not (is_plain_split(name) or is_tree or is_sharded):
+        own = ""  # The folder's name is that of its corpus.
+    if divides(inner) or (not is_certain(name) and any(map(is_split, inner))):
+        own = ""
+    if not (is_tree or is_sharded) and (is_plain_split(name) or is_held_out(own)):
+        corpus.name = slug(folder.parent.name) or "audio"
+    own = rule.answered(own, name, folder)
+    own = own or ("" if divides(inner) else split_above(folder, rule))
+    if own:
+        for rows in (corpus.utterances, corpus.unlisted):
+            rows[:] = [replace(row, split=strongest(row.split, own)) for row in rows]
+        corpus.shards = [shard._replace(split=strongest(shard.split, own)) for shard in corpus.shards]
     return corpus

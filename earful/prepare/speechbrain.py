@@ -20,12 +20,13 @@ def speechbrain_rows(path: Path, reader: TextReader) -> list[Row]:
     """Its JSON is one object, of utterances by id. Any other kind of file gives no rows."""
     if not path.name.lower().removesuffix(".gz").endswith(".json"):
         return []
-    lines = TextReader(reader.encoding, _LONGEST_LINE, reader.guessed).lines(path)
-    with suppress(ValueError):
+    lines = TextReader(reader.encoding, _LONGEST_LINE).lines(path)
+    with suppress(ValueError, RecursionError):
         table = parse_json("\n".join(line for _, line in lines))
         if isinstance(table, dict) and all(
             isinstance(row, dict) and "path" in roles_among(row) for row in table.values()
         ):
+            reader.files_read += 1
             return [
                 (number, {"ID": id} | dict(_flat(row))) for number, (id, row) in enumerate(table.items(), 1)
             ]

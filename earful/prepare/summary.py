@@ -73,10 +73,7 @@ def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
 
 def review_folder(folder: Path, corpora: Collection[str]) -> None:
     """Training reads all of a folder's manifests, whoever wrote them and when."""
-    train, held_out = (
-        find_manifests(folder, "train"),
-        find_manifests(folder, "dev") + find_manifests(folder, "test"),
-    )
+    train = find_manifests(folder, "train")
     if others := [path.name for path in train if path.name.partition("_cuts_")[0] not in corpora]:
         logger.info("Training will also read %s, which are in the same folder.", some_of(others))
     for name in others:
@@ -85,11 +82,6 @@ def review_folder(folder: Path, corpora: Collection[str]) -> None:
                 logger.warning(
                     "The audio of %s is gone, such as %s. Prepare it again, or delete it.", name, gone
                 )
-    if train and held_out:
-        with suppress(UserError):  # Whatever reads someone else's bad manifest will report it.
-            trained, tested = read_cuts(train), read_cuts(held_out)
-            if shared := tested.ids[np.isin(tested.numbers("id_key"), trained.numbers("id_key"))]:
-                logger.warning("These dev or test cuts are in the training data too: %s.", some_of(shared))
 
 
 def check_notes(path: Path) -> None:

@@ -9,9 +9,9 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.errors import UserError, some_of
-from earful.prepare.columns import NAMES, assign_roles, roles_among
-from earful.prepare.locator import AUDIO_SUFFIXES
+from earful.prepare.columns import NAMES, assign_roles, names_audio, roles_among
 from earful.text.files import LONGEST_LINE
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
         (len(roles), place, separator)
         for place, (_, line) in enumerate(head)
         for separator in _SEPARATORS
-        if "path" in (roles := roles_among(_cells(line, separator) or [])) and not _AUDIO_NAME.search(line)
+        if names_audio(roles := roles_among(_cells(line, separator) or [])) and not _AUDIO_NAME.search(line)
     ]
     suffixes = any(_AUDIO_NAME.search(line) for _, line in head)
     if candidates:

@@ -104,7 +104,8 @@ def test_kaldi(prepare, root):
         utt2spk="u1 ann\nu2 bo\n",
     )
     result = prepare(folder)
-    assert {id: cut.duration for id, cut in result.cuts.items()} == {"u1": 1, "u2": 1, "u7": 2, "r2": 3}
+    assert {id: cut.duration for id, cut in result.cuts.items()} == {"u1": 1, "u2": 1, "u7": 2}
+    assert "left out: b.wav" in result.err
     assert (result.cuts["u1"].start, result.texts["u2"], result.speakers["u1"]) == (0.5, "two", "ann")
     for reason in (
         "clamped",
@@ -115,6 +116,7 @@ def test_kaldi(prepare, root):
         "without audio",
     ):
         assert reason in result.out
+    assert prepare(folder, "--split", "unlisted=train").cuts["r2"].duration == 3
     for files, message in (
         ({"text": "u1 a\nu1 b"}, "text, line 2"),
         ({"text": "", "segments": "u1 r1 0"}, "segments, line 1"),
@@ -158,13 +160,6 @@ def test_joined_sources_have_distinct_ids(prepare, root, tmp_path, together, nam
 def test_a_list_joined_to_its_folder_keeps_its_transcripts(prepare, root, tmp_path):
     prepare(root, write(root, z_csv="path,text\na.wav,one") / "z.csv")
     assert list(read_cuts(find_manifests(tmp_path / "out")).texts) == ["one", ""]
-
-
-def test_test_data_does_not_reach_training_unnoticed(prepare, root, tmp_path):
-    assert list(prepare(shutil.copytree(root, tmp_path / "set/test")).splits) == ["set_cuts_test.jsonl.gz"]
-    write(root, all_csv="path\na.wav", test1_csv="path\na.wav", odd_csv="path,split\nb.wav,holdout")
-    assert "in the training data too" in prepare(root / "all.csv", root / "test1.csv").err
-    assert "line 2: the split holdout" in prepare(root / "odd.csv", fails=True).err
 
 
 def test_transcripts_in_a_folder_of_their_own(prepare, tmp_path):

@@ -1,16 +1,29 @@
 """Which files are shards, and of which corpus and split."""
 
 import glob
-import logging
 import os
 import re
-from collections.abc import Iterable
+import tarfile
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice, takewhile
+from lzma import LZMAError
 from pathlib import Path
+from tarfile import TarError
+from zlib import error as ZlibError
 
-from earful.errors import UserError, some_of
-from earful.prepare.corpus import Corpus, Shard, is_plain_split, slug, split_named
-
-logger = logging.getLogger(__name__)
+from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.disk.identity import stamp
+from earful.errors import UserError
+from earful.prepare.corpus import Corpus, Shard, slug
+from earful.prepare.file_index import FileIndex
+from earful.prepare.languages import languages_among
+from earful.prepare.layout import folder_of, places_of, split_above
+from earful.prepare.shards.parquet import is_list
+from earful.prepare.split_names import has_plain_word, is_plain_split, split_named
+from earful.prepare.splits import STRAY, SplitRule, is_for_pretraining, is_held_out, strongest
 
 SHARD_SUFFIXES = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHAR_SUFFIXES = (".jsonl.gz", ".jsonl")
@@ -18,6 +31,7 @@ _SHAR = re.compile(r"(\w+)(\.\d+)?\.(tar|jsonl|jsonl\.gz)")
 _NUMBER = re.compile(r"[\W_]*\d+([\W_]of[\W_]\d+(-[0-9a-f]+)?)?$|(?<!\d)0\d+")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_IN_A_RANGE = 1_000_000
+_MEMBERS_LOOKED_AT = 1000
 
 
 def expand(source: str) -> list[str]:
@@ -37,45 +51,91 @@ def shar_cuts(path: Path) -> Path | None:
     """The manifest of the Shar shard that this file belongs to. That may be missing."""
     if not (parts := _SHAR.fullmatch(path.name)):
         return None
-    plain, packed = (path.with_name(f"cuts{parts[2] or ''}.jsonl{end}") for end in ("", ".gz"))
+    number = parts[2] or ""
+    plain, packed = (path.with_name(f"cuts{number}.jsonl{end}") for end in ("", ".gz"))
     cuts = plain if plain.exists() else packed
     if parts[3] == "tar":
-        return cuts if cuts.exists() or (parts[1] == "recording" and parts[2]) else None
-    return cuts if next(path.parent.glob("recording.*tar"), None) else None
+        return cuts if cuts.exists() or (parts[1] == "recording" and number) else None
+    if path.with_name(f"recording{number}.tar").exists():
+        return cuts
+    return cuts if number and _has_recordings(path.parent, stamp(path.parent)) else None
+
+
+@lru_cache(maxsize=64)
+def _has_recordings(folder: Path, state: object) -> bool:
+    return any(folder.glob("recording.*tar"))
 
 
 def as_shard(path: Path) -> Path | None:
+    if not path.name.lower().endswith((*SHARD_SUFFIXES, *SHAR_SUFFIXES)):
+        return None
     if cuts := shar_cuts(path):
         return path.with_name(f"recording{cuts.name.removeprefix('cuts').partition('.jsonl')[0]}.tar")
-    return path if path.name.lower().endswith(SHARD_SUFFIXES) else None
+    return path if path.name.lower().endswith(SHARD_SUFFIXES) and not is_list(path) else None
 
 
-def one_shard(path: Path) -> Corpus:
-    above = path.parent.parent  # As in test/english/0000.tar.
-    split = _split_of(path, above if is_plain_split(above.name) else path.parent)
-    return Corpus(_corpus_name(path.parent), shards=[Shard(path, split)])
-
-
-def folder_of_shards(root: Path, paths: Iterable[Path]) -> Corpus:
-    splits = {path: _split_of(path, root) for path in paths}
-    unnamed = [str(path.relative_to(root)) for path, split in splits.items() if not split]
-    if unnamed and any(split.startswith("train") for split in splits.values()):
-        logger.warning(
-            f"These shards in {root} belong to no split, and are left out: {some_of(unnamed)}. To train on "
-            "them, name them as further sources."
-        )
-        splits = {path: split for path, split in splits.items() if split}
-    return Corpus(_corpus_name(root), shards=[Shard(path, split) for path, split in splits.items()])
-
-
-def _split_of(path: Path, root: Path) -> str:
-    """By its name without its number, or else by the nearest folder up to `root`. It may be empty."""
+def bare_name(path: Path) -> str:
+    """A shard's name without its number and its suffix."""
     suffix = next(suffix for suffix in SHARD_SUFFIXES if path.name.lower().endswith(suffix))
-    names = [_NUMBER.sub("", path.name[: -len(suffix)]), *path.relative_to(root.parent).parts[-2::-1]]
-    return next(filter(None, map(split_named, names)), "")
+    stem = path.name[: -len(suffix)]
+    return _NUMBER.sub("", stem) or stem
 
 
-def _corpus_name(folder: Path) -> str:
-    """As in german/data/train/0000.parquet."""
-    folder = folder.parent if split_named(folder.name) else folder
+def one_shard(path: Path, rule: SplitRule) -> Corpus:
+    """Of the folders above it, the nearest and those like split=dev count."""
+    keyed = list(takewhile(lambda folder: "=" in folder.name, path.parents))
+    home = path.parents[len(keyed)]
+    nearest = [home, home.parent] if is_plain_split(home.parent.name) else [home]  # As in test/english/0.tar.
+    own = [rule.of(each.name, each, expected=True) for each in keyed]
+    split = strongest(rule.of(bare_name(path), path, expected=True), *own, split_above(path, rule))
+    split = split or strongest(*(rule.of(each.name, each, expected=True) for each in nearest))
+    corpus = Corpus(corpus_name(home), shards=[Shard(path, split)])
+    for language in languages_among([folder.name for folder in keyed], hold_audio=False).values():
+        corpus.languages[str(path)] = language
+    return corpus
+
+
+def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
+    """Their splits go by their names and by the folders below `root`."""
+    folders = {path: folder_of(str(path), root) for path in paths}
+    places, beside = places_of(root, set(folders.values()), rule, of_shards=True), defaultdict(set)
+    for path in paths:
+        beside[path.parent].add(bare_name(path))
+    names = {folder: rule.among(names, folder, of_files=True) for folder, names in beside.items()}
+    splits = {
+        path: strongest(
+            rule.answered(names[path.parent][bare_name(path)], bare_name(path), path),
+            places[folders[path]].split,
+        )
+        for path in paths
+    }
+    if any(split.startswith("train") for split in splits.values()):
+        for path in (path for path in paths if not splits[path] and not rule.answer(bare_name(path), path)):
+            name = (*folders[path], bare_name(path))[0]
+            splits[path] = (
+                "" if is_for_pretraining(name + "_" + path.stem) else rule.answered(STRAY + name, name, path)
+            )
+    languages = {str(path): language for path in paths if (language := places[folders[path]].language)}
+    return Corpus(corpus_name(root), shards=[Shard(*each) for each in splits.items()], languages=languages)
+
+
+def corpus_name(folder: Path) -> str:
+    """Of a folder of shards, as in german/data/train/0000.parquet."""
+    is_split = has_plain_word(folder.name) or is_held_out(split_named(folder.name))
+    folder = folder.parent if is_split else folder
     return slug((folder.parent if folder.name in ("data", "shards") else folder).name) or "audio"
+
+
+def is_archive(path: Path, audio: FileIndex) -> bool:
+    """Whether a tar among this `audio` has been unpacked there, or holds no audio."""
+    if path.suffix.lower() == ".parquet" or shar_cuts(path):
+        return False
+    # One that cannot be read is a shard, so that it is rejected by name.
+    with suppress(OSError, EOFError, ValueError, MemoryError, RecursionError, TarError, ZlibError, LZMAError):
+        with tarfile.open(path) as tar:
+            for member in islice(tar, _MEMBERS_LOOKED_AT):
+                name = member.name.rpartition("/")[2]
+                if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("."):
+                    return any(Path(file).stat().st_size == member.size for file in audio.matches(name))
+        return True
+    return False

@@ -1,0 +1,111 @@
+"""The lists and Kaldi folders of a corpus: their splits, and what to keep where they overlap."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from earful.errors import UserError
+from earful.prepare.corpus import Corpus, Reading, Utterance, slug
+from earful.prepare.kaldi import read_kaldi
+from earful.prepare.lhotse_cuts import kind_of_manifest, read_lhotse
+from earful.prepare.lists import read_list
+from earful.prepare.split_names import DOUBTFUL, has_plain_word, split_named
+from earful.prepare.splits import SKIP, divides, is_held_out, is_split, kind_of, strongest, with_folder
+
+
+class Part(NamedTuple):
+    path: Path
+    name: str  # Which may be that of a split.
+    corpus: Corpus
+    split: str = ""  # By its name and its place.
+    is_lhotse: bool = False
+
+
+def read_parts(path: Path, reading: Reading) -> list[Part]:
+    """Of a Kaldi folder or a list. lhotse's recordings may have several supervisions."""
+    if path.is_dir():
+        return [Part(path, path.name, read_kaldi(path, reading))]
+    if path.suffix.lower() != ".parquet" and (kind := kind_of_manifest(path)):
+        found = read_lhotse(path, kind, reading.audio_root)
+        return [
+            Part(path.with_name(name), name_for_split(Path(name)), found[name], "", True) for name in found
+        ]
+    return [Part(path, name_for_split(path), read_list(path, reading))]
+
+
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+
+
+def name_for_split(path: Path) -> str:
+    """Of CORPUS_cuts_SPLIT.jsonl.gz, only the end."""
+    end = _stem(path).partition("_cuts_")[2]
+    return end if split_named(end, expected=True) else _stem(path)
+
+
+def corpus_name(path: Path) -> str:
+    """A list that is named after a split belongs to the corpus of its folder."""
+    own = _stem(path)
+    corpus, _, end = own.partition("_cuts_")
+    is_of_folder = has_plain_word(own) or is_held_out(split_named(own, expected=True))
+    return slug(corpus if end else path.parent.name if is_of_folder else own) or "audio"
+
+
+def with_splits(part: Part, of_files: Mapping[str, str]) -> Part:
+    """Each row gets the strongest of three splits: its column's, its list's, and its file's folder's."""
+    named = part.split
+    if kind_of(named) == DOUBTFUL and divides(each.split for each in part.corpus.utterances):
+        named = ""  # As train_test.csv, whose column tells them apart.
+
+    def placed(row: Utterance) -> Utterance:
+        split = with_folder(strongest(row.split, named), of_files.get(row.path, ""))
+        return row if split == row.split else replace(row, split=split)
+
+    rows, unlisted = list(map(placed, part.corpus.utterances)), list(map(placed, part.corpus.unlisted))
+    return part._replace(corpus=replace(part.corpus, utterances=rows, unlisted=unlisted))
+
+
+def merged(parts: Iterable[Part]) -> list[Utterance]:
+    """The rows of a folder's lists. A list such as validated.tsv adds only what no list of a split has."""
+    kept: list[tuple[Part, Utterance]] = []
+    places: dict[object, list[int]] = {}  # Into `kept`, by the audio.
+    in_splits: set[str] = set()
+    for part in sorted(
+        parts, key=lambda part: (not is_split(part.split), part.split == SKIP, len(part.name))
+    ):
+        is_kaldi = part.path.is_dir()
+        for row in part.corpus.utterances:
+            same = places.setdefault((row.path, row.span, row.channel), [])
+            others = [
+                n for n in same or places.get((row.path, None, row.channel), ()) if kept[n][0] is not part
+            ]
+            for n in others if same else ():
+                kept[n] = kept[n][0], _completed(*kept[n], part, row)
+            if is_split(part.split) or is_held_out(row.split):
+                split = row.split if is_held_out(row.split) else "train"
+                repeats = (
+                    bool(same) and not is_kaldi and any(kept[n][1].split.startswith(split) for n in others)
+                )
+            else:
+                covers = any(same or is_split(kept[n][0].split) for n in others)
+                repeats = covers or (row.span is None and row.path in in_splits)
+            if not repeats:
+                same.append(len(kept))
+                kept.append((part, row))
+        if is_split(part.split):
+            in_splits.update(row.path for row in part.corpus.utterances)
+    return [row for _, row in kept]
+
+
+def _completed(first: Part, kept: Utterance, second: Part, row: Utterance) -> Utterance:
+    if second.split == SKIP or row.text is None:
+        return kept
+    if kept.text is None:
+        return replace(kept, text=row.text)
+    if kept.text != row.text and not is_split(first.split):
+        raise UserError(
+            f"{first.path} and {second.path} have different transcripts for {row.path}. Leave one list out, "
+            f"as with --split {second.path.name}=skip."
+        )
+    return kept

@@ -1,0 +1,133 @@
+"""Transcripts in text files: one beside each recording, or a line for each in one file."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import soundfile
+
+from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.errors import UserError
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, transcript
+from earful.prepare.file_index import FileIndex
+from earful.text.files import LONGEST_LINE, TextReader
+
+_FORMS = (".normalized", "", ".original")  # LibriTTS has two. The earlier wins.
+_ANY_SUFFIX = "|".join(map(re.escape, AUDIO_SUFFIXES))
+_PATH_AND_TAB = re.compile(rf"[^\t]*({_ANY_SUFFIX})(\t|$)", re.I)  # As `earful transcribe` writes.
+_SAMPLE_NUMBERS = re.compile(r"\s*0 (\d{4,9}) ")  # As in TIMIT.
+_LABEL = re.compile(r"(\d{1,6}[.,]\d+)\t(\d{1,6}[.,]\d+)\t(.*)")  # As Audacity exports.
+_KEYED = re.compile(rf"\s*([^\t|]*?(?:{_ANY_SUFFIX})(?=[\s|,;:]|$)|[^\s|,;:]+)\s*[|,;:]?\s*(.*)", re.I)
+
+
+class Said(NamedTuple):
+    text: str | None
+    span: tuple[float, float] | None = None
+
+
+def pair(texts: list[Path], audio: Collection[str]) -> tuple[dict[str, Path], list[Path]]:
+    """The transcript of each audio file that has one, and the text files that are left.
+
+    It lies beside its audio, or anywhere if nothing else has its name.
+    """
+    names = {file: _without_suffix(Path(file))[0] for file in audio}
+    ranked = sorted(((_without_suffix(path), path) for path in texts), reverse=True)
+    by_name = {name: path for (name, _), path in ranked}
+    stems = Counter(name.rpartition("/")[2] for name in [*by_name, *names.values()])
+    by_stem = {stem: name for name in by_name if stems[stem := name.rpartition("/")[2]] == 2}
+    found = {
+        file: name if name in by_name else by_stem.get(name.rpartition("/")[2])
+        for file, name in names.items()
+    }
+    paired = set(found.values())
+    left = sorted(path for (name, _), path in ranked if name not in paired)
+    return {file: by_name[name] for file, name in found.items() if name}, left
+
+
+def _without_suffix(path: Path) -> tuple[str, int]:
+    """a.wav goes with a.txt, a.wav.txt or a.normalized.txt. The number ranks those."""
+    bare, rank = path.with_suffix(""), _FORMS.index("")
+    if path.suffix.lower() == ".txt" and bare.suffix and bare.suffix.lower() in (*AUDIO_SUFFIXES, *_FORMS):
+        bare, rank = bare.with_suffix(""), _FORMS.index(bare.suffix) if bare.suffix in _FORMS else rank
+    return unicodedata.normalize("NFC", str(bare)), rank
+
+
+def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Said]:
+    """The words alone: of the whole recording, or of each stretch that has times."""
+    lines, size = [], 0
+    for _, line in reader.lines(path):
+        if (size := size + len(line) + 1) > LONGEST_LINE + 1:
+            raise UserError(
+                f"{path} has more than {LONGEST_LINE:,} characters, the limit for a transcript. Check that "
+                "it is one."
+            )
+        if line.strip():
+            lines.append(line)
+    labels = [label for line in lines if (label := _LABEL.fullmatch(line))]
+    if labels and len(labels) == len(lines):
+        times = [[float(time.replace(",", ".")) for time in label.groups()[:2]] for label in labels]
+        return [
+            Said(transcript(label[3]), (start, end))
+            for label, (start, end) in zip(labels, times, strict=True)
+        ]
+    return [Said(transcript(" ".join(_words_alone(line, audio) for line in lines)))]
+
+
+def _words_alone(line: str, audio: str) -> str:
+    if path := _PATH_AND_TAB.match(line):
+        return line[path.end() :].removeprefix("'") if "\t" in path[0] or "/" in path[0] else line
+    if (numbers := _SAMPLE_NUMBERS.match(line)) and _has_samples(audio, int(numbers[1])):
+        return line[numbers.end() :]
+    stem = Path(audio).stem
+    is_id = re.search(r"\d", stem) and re.search(r"\D", stem)  # A file may also be named after its word.
+    if line.startswith(f"{stem}\t") or (is_id and line.startswith(f"{stem} ")):
+        return line.removeprefix(stem).strip() or line
+    return line
+
+
+def _has_samples(audio: str, count: int) -> bool:
+    """To within a second, at the file's rate or at TIMIT's."""
+    with suppress(soundfile.LibsndfileError):
+        info = soundfile.info(audio)
+        return any(abs(count / rate - info.duration) < 1 for rate in (info.samplerate, 16_000))
+    return True  # It may be shortened SPHERE.
+
+
+def key_and_rest(line: str) -> tuple[str, str]:
+    keyed = _KEYED.match(line)
+    return (keyed[1], keyed[2].strip()) if keyed else ("", "")
+
+
+def read_keyed_text(path: Path, index: FileIndex, reader: TextReader) -> Corpus:
+    """Each line names an audio file, and may go on with its words."""
+    corpus, seen = Corpus(""), dict[str, tuple[int, str]]()
+    for number, line in reader.lines(path):
+        key, text = key_and_rest(line)
+        if not key:
+            continue
+        if "|" in text or "\t" in text:
+            raise UserError(
+                f"{path}, line {number} has more than a file and its words. Save it as a .csv or .tsv, with "
+                "a header such as path|speaker|text."
+            )
+        found = index.matches(f"{path.parent}/{key}")
+        found = found if len(found) == 1 else index.matches(key)
+        if len(found) > 1:
+            raise UserError(
+                f"{path}, line {number}: {key} may be {found[0]} or {found[1]}. Write its folder too."
+            )
+        if not found:
+            corpus.rejected[f"{path}, line {number}"] = f"{NO_AUDIO} ({key})"
+            continue
+        first, earlier = seen.setdefault(found[0], (number, text))
+        if earlier != text:
+            raise UserError(f"{path}, line {number}: {key} has another entry on line {first}. Keep one.")
+    corpus.utterances = [
+        Utterance("", file, "", text=transcript(text or None), recording="")
+        for file, (_, text) in seen.items()
+    ]
+    return corpus
