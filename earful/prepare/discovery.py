@@ -36,10 +36,11 @@ def without_our_files(files: list[Path]) -> list[Path]:
 
     def is_ours(path: Path) -> bool:
         corpus, cuts, _ = path.name.partition("_cuts_")
-        is_manifest = cuts and path.with_name(f"{corpus}.prepared.json") in ledgers
-        return bool(is_manifest) or path in ledgers or path.name in _OUR_TABLES
+        if cuts:  # Earlier manifests lie further down.
+            return any(folder / f"{corpus}.prepared.json" in ledgers for folder in path.parents)
+        return path.name.endswith(".prepared.json") or (path.name in _OUR_TABLES and path.parent in folders)
 
-    return [path for path in files if not (path.parent in folders and is_ours(path))] if folders else files
+    return [path for path in files if not is_ours(path)] if ledgers else files
 
 
 def kaldi_folders(files: Iterable[Path]) -> list[Path]:

@@ -16,7 +16,7 @@ from earful.prepare.arguments import read_sources
 from earful.prepare.auditor import Auditor, Finding
 from earful.prepare.config import PrepareConfig
 from earful.prepare.copies import COPIES, PACKS, is_copy
-from earful.prepare.corpus import Corpus
+from earful.prepare.corpus import Corpus, join
 from earful.prepare.last_copies import (
     LastCopies,
     find_last_copies,
@@ -35,11 +35,11 @@ from earful.prepare.moves import (
 )
 from earful.prepare.naming import Piece, by_split, pieces_of, with_checksums
 from earful.prepare.originals import Originals, sweep
+from earful.prepare.shards.described import describe_members
 from earful.prepare.shards.listing import list_shards
 from earful.prepare.shards.names import expand
 from earful.prepare.shards.pack_cuts import once_each, packed_corpus
 from earful.prepare.shards.packing import pack
-from earful.prepare.sources import join
 from earful.prepare.summary import (
     describe_notes,
     describe_split,
@@ -113,6 +113,7 @@ class _Preparation:
         self.corpus = join(name, parts.values())
         journal = self.ledger.journal_of("shards")
         self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, crew)
+        describe_members(self.corpus, self.listing.unpacked)
         self.corpus.utterances += self.listing.restored
 
     def run(self, named: Collection[str]) -> None:

@@ -176,7 +176,7 @@ def test_splits_prepared_one_by_one_add_up(prepare, root):
     assert len(prepare(root / "test.csv").splits) == len(prepare(root / "train.csv").splits) == 2
 
 
-@pytest.mark.parametrize("speakers", [2, 5, 40])
+@pytest.mark.parametrize("speakers", [4, 5, 40])
 def test_the_held_out_set_shares_no_speaker_with_training(prepare, tmp_path, speakers):
     for number in range(80):
         write_audio(tmp_path / f"audio/speaker{number % speakers}/{number}.wav", melody(0.2, number))

@@ -6,24 +6,22 @@ import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from functools import lru_cache
-from itertools import islice, takewhile
-from lzma import LZMAError
+from itertools import islice, starmap, takewhile
 from pathlib import Path
-from tarfile import TarError
-from zlib import error as ZlibError
 
 from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.disk.identity import stamp
 from earful.errors import UserError
+from earful.prepare.copies import is_pack
 from earful.prepare.corpus import Corpus, Shard, slug
 from earful.prepare.file_index import FileIndex
 from earful.prepare.languages import languages_among
 from earful.prepare.layout import folder_of, places_of, split_above
 from earful.prepare.shards.parquet import is_list
+from earful.prepare.shards.tars import CheckedHeader, noting_damage
 from earful.prepare.split_names import has_plain_word, is_plain_split, split_named
-from earful.prepare.splits import STRAY, SplitRule, is_for_pretraining, is_held_out, strongest
+from earful.prepare.splits import STRAY, SplitRule, is_for_pretraining, is_held_out, is_split, strongest
 
 SHARD_SUFFIXES = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHAR_SUFFIXES = (".jsonl.gz", ".jsonl")
@@ -83,6 +81,8 @@ def bare_name(path: Path) -> str:
 
 def one_shard(path: Path, rule: SplitRule) -> Corpus:
     """Of the folders above it, the nearest and those like split=dev count."""
+    if _is_pack(path):
+        return Corpus(corpus_name(path.parent), shards=[_pack(path)])
     keyed = list(takewhile(lambda folder: "=" in folder.name, path.parents))
     home = path.parents[len(keyed)]
     nearest = [home, home.parent] if is_plain_split(home.parent.name) else [home]  # As in test/english/0.tar.
@@ -95,8 +95,19 @@ def one_shard(path: Path, rule: SplitRule) -> Corpus:
     return corpus
 
 
+def _is_pack(path: Path) -> bool:
+    return is_pack(str(path)) and is_split(path.name)
+
+
+def _pack(path: Path) -> Shard:
+    """Its split was settled when it was written."""
+    return Shard(path, path.name.rpartition("-")[0])
+
+
 def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
     """Their splits go by their names and by the folders below `root`."""
+    packs = [_pack(path) for path in paths if _is_pack(path)]
+    paths = [path for path in paths if not _is_pack(path)]
     folders = {path: folder_of(str(path), root) for path in paths}
     places, beside = places_of(root, set(folders.values()), rule, of_shards=True), defaultdict(set)
     for path in paths:
@@ -116,13 +127,13 @@ def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
                 "" if is_for_pretraining(name + "_" + path.stem) else rule.answered(STRAY + name, name, path)
             )
     languages = {str(path): language for path in paths if (language := places[folders[path]].language)}
-    return Corpus(corpus_name(root), shards=[Shard(*each) for each in splits.items()], languages=languages)
+    return Corpus(corpus_name(root), shards=[*starmap(Shard, splits.items()), *packs], languages=languages)
 
 
 def corpus_name(folder: Path) -> str:
     """Of a folder of shards, as in german/data/train/0000.parquet."""
-    is_split = has_plain_word(folder.name) or is_held_out(split_named(folder.name))
-    folder = folder.parent if is_split else folder
+    is_named = has_plain_word(folder.name) or is_held_out(split_named(folder.name))
+    folder = folder.parent if is_named else folder
     return slug((folder.parent if folder.name in ("data", "shards") else folder).name) or "audio"
 
 
@@ -130,12 +141,10 @@ def is_archive(path: Path, audio: FileIndex) -> bool:
     """Whether a tar among this `audio` has been unpacked there, or holds no audio."""
     if path.suffix.lower() == ".parquet" or shar_cuts(path):
         return False
-    # One that cannot be read is a shard, so that it is rejected by name.
-    with suppress(OSError, EOFError, ValueError, MemoryError, RecursionError, TarError, ZlibError, LZMAError):
-        with tarfile.open(path) as tar:
-            for member in islice(tar, _MEMBERS_LOOKED_AT):
-                name = member.name.rpartition("/")[2]
-                if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("."):
-                    return any(Path(file).stat().st_size == member.size for file in audio.matches(name))
+    with noting_damage(path, {}), tarfile.open(path, tarinfo=CheckedHeader) as tar:
+        for member in islice(tar, _MEMBERS_LOOKED_AT):
+            name = member.name.rpartition("/")[2]
+            if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("."):
+                return any(Path(file).stat().st_size == member.size for file in audio.matches(name))
         return True
-    return False
+    return False  # One that is damaged is rejected by name, as a shard.

@@ -25,7 +25,7 @@ def utterance_of(roles: Mapping[str, Any], usual_id: str, address: str, split: s
     return Utterance(
         tidy(roles.get("id")) or usual_id,
         address,
-        split or split_named(roles.get("split", ""), expected=True).strip("?") or "train",
+        split or "train",
         tidy(roles.get("speaker")),
         transcript(roles.get("text")),
         language=tidy(roles.get("language")),
