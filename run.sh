@@ -102,6 +102,16 @@ probe() {
   fi
 }
 
+# Tune on the manifest $1, and score the others. A small corpus may have no sentences or cuts to spare for that.
+decode_with_lm() {
+  local cuts
+  earful lm "$manifests"/*_cuts_train*.jsonl.gz --checkpoint "$finetuned/last.pt" --out "$finetuned/lm.arpa" || return
+  for cuts in "${@:2}"; do
+    earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} \
+      --lm "$finetuned/lm.arpa" --tune-on "$1" || return
+  done
+}
+
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   earful pretrain --objective hubert "${model[@]}" "${hardware[@]}" \
     --manifest-dir "$manifests" --label-dir "$labels" --exp-dir "$iteration1" \
@@ -160,14 +170,11 @@ if begin_stage 7 "decode"; then
     earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} "${extra[@]}"
   done
 
+  # Without a test split, each half of the dev speakers is scored with the weights of the other.
   dev=("$manifests"/*_cuts_dev*.jsonl.gz) tests=("$manifests"/*_cuts_test*.jsonl.gz)
   ((${#tests[@]})) || tests=("${dev[@]}")
   if ((${#dev[@]} && !${#extra[@]})) && can_use_lm "$finetuned"; then
-    earful lm "$manifests"/*_cuts_train*.jsonl.gz --checkpoint "$finetuned" --out "$finetuned/lm.arpa"
-    for cuts in "${tests[@]}"; do
-      earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} \
-        --lm "$finetuned/lm.arpa" --tune-on "${dev[0]}"
-    done
+    decode_with_lm "${dev[0]}" "${tests[@]}" || echo "The recipe goes on without a language model."
   fi
 fi
 

@@ -1,6 +1,7 @@
 """`earful decode`: transcribe a manifest, and score the result."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,19 +15,31 @@ from earful.build.model import ModelSettings
 from earful.config import Settings, setting, spell
 from earful.data.balance import Groups
 from earful.data.cuts import CutTable, read_cuts
+from earful.decoding.folds import Fold, choose_folds
 from earful.decoding.guide import Weights
 from earful.decoding.language_model import LanguageModel
-from earful.decoding.results import FILES, Input, usual_folder, writing_results
+from earful.decoding.references import References
+from earful.decoding.results import (
+    FILES,
+    Input,
+    describe_inputs,
+    describe_settings,
+    usual_folder,
+    writing_results,
+)
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.tuning import tune
 from earful.decoding.weights import WeightsConfig, read_weights
 from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
 from earful.experiment.folder import LAST
+from earful.experiment.scores import SCORES_VERSION, caveats
 from earful.inference import InferenceConfig
 from earful.interop.sources import home_of
 from earful.text.cells import tab_separated
+from earful.text.rule import AS_WRITTEN, TextRule
 from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors
+from earful.text.scoring_rule import ScoringRule
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +54,9 @@ class DecodeConfig(Settings):
 
     cuts: Path | None = setting(None, "the manifest to decode")
     tune_on: Path | None = setting(
-        None, "a dev manifest, on which to choose those weights of --lm that are not given"
+        None,
+        "a dev manifest, on which to choose those weights of --lm that are not given; if its cuts are also "
+        "scored, each half of the speakers gets the weights of the other",
     )
     out_dir: Path | None = setting(None, "none: in decode/ beside the checkpoint, named after the flags")
     encoder: str | None = setting(
@@ -57,54 +72,79 @@ def decode(
     if config.tune_on and (not search.lm or search.typed >= set(Weights._fields)):
         config.refuse(["tune_on"], "--lm, and one of its weights left out")
     cuts = read_cuts([config.cuts])
-    scored = cuts.transcribed(f"in {config.cuts}", "Use `earful transcribe` for such audio.")
-    dev = None
+    references = References.of(cuts, config.cuts, "Use `earful transcribe` for such audio.")
+    scored = references.cuts
+    rule = ScoringRule.for_references(scored.texts)
+    inputs = {"cuts": _input(config.cuts, scored, rule)}
+    folds = []
     if config.tune_on:
-        dev = read_cuts([config.tune_on]).transcribed(f"in {config.tune_on}", "Tune on other cuts.")
-        if np.isin(dev.numbers("id_key"), cuts.numbers("id_key")).any():
-            logger.warning("The weights are tuned on cuts that are also scored, which flatters the result.")
+        dev = References.of(read_cuts([config.tune_on]), config.tune_on, "Tune on other cuts.").cuts
+        inputs["tune_on"] = _input(config.tune_on, dev, rule)
+        folds = choose_folds(cuts, config.cuts, dev, config.tune_on)
     checkpoint, path = read_weights(weights)
     if config.encoder not in (None, encoder := ModelSettings.of(checkpoint).choices.encoder):
         raise UserError(
             f"{path} has a {encoder}, not a {config.encoder}. Use `earful decode`, which takes either."
         )
     transcriber = Transcriber(checkpoint, path, search, inference)
-
-    rule = transcriber.vocabulary.rule
-    inputs = {}
-    for name, manifest, table in (("cuts", config.cuts, scored), ("tune_on", config.tune_on, dev)):
-        if manifest and table:
-            if not any(map(rule, table.texts)):
-                raise UserError(f"The transcripts in {manifest} have no words. Check them.")
-            inputs[name] = Input(
-                manifest, digest_of(chain([table.identity(), table.audio_identity()], table.texts))
-            )
     if search.lm:
         inputs["lm"] = Input(search.lm, file_digest(search.lm))
-    method = _method(path, transcriber, weights, search, inference) + "-tuned" * bool(dev)
+
+    method = _method(path, transcriber, weights, search, inference) + "-tuned" * bool(folds)
     with writing_results(config.out_dir or usual_folder(home_of(path) / "decode", method, inputs)) as files:
-        if dev:
-            transcriber.weights = tune(transcriber, dev)
-        heard = _transcribe(cuts, transcriber)
+        settings = describe_settings(config, weights, search) | {"head": transcriber.head}
+        tuned = [tune(transcriber, fold.tuned_on, rule) for fold in folds]
+        heard = {} if folds else _transcribe(cuts, transcriber)
+        for fold, chosen in zip(folds, tuned, strict=True):
+            transcriber.weights = chosen
+            heard |= _transcribe(fold.scored, transcriber)
+        if folds:
+            settings |= tuned[0]._asdict() if len(set(tuned)) == 1 else dict.fromkeys(Weights._fields)
         pairs = {id: (rule(text), rule(heard[id])) for id, text in zip(scored.ids, scored.texts, strict=True)}
-        scores = _scores(list(pairs.values()), transcriber.lm)
-        if len(groups := Groups.of(scored, "language")) > 1:
-            scores["languages"] = {
-                name: _scores([pairs[id] for id in scored.ids[rows]], None)
-                for name, rows in zip(groups.names, groups.rows(), strict=True)
-                if any(pairs[id][0] for id in scored.ids[rows])
-            }
-        settings = (
-            config.to_values() | weights.to_values() | search.to_values() | transcriber.weights._asdict()
-        )
-        identities = {name: each.identity for name, each in inputs.items()}
-        scores |= {"settings": settings | {"head": transcriber.head}, "inputs": identities}
+        scores = {
+            "format_version": SCORES_VERSION,
+            "scoring_rule": rule.name,
+            "update": checkpoint.get("progress", {}).get("updates"),
+            **_scores_by_language(pairs, scored, transcriber.lm, cuts.texts),
+            "seconds": round(scored.seconds, 2),
+            "left_out": references.count_left_out(),
+            "under_text_rule": _under_text_rule(scored, heard, transcriber.vocabulary.rule),
+            "tuning": [_describe_fold(*both) for both in zip(folds, tuned, strict=True)],
+            "settings": settings,
+            **describe_inputs(inputs),
+        }
         errors = {id: aligned_errors(*pair) for id, pair in pairs.items()}
-        tables = ["".join(tab_separated(*row) + "\n" for row in rows.items()) for rows in (heard, errors)]
+        tables = [
+            "".join(tab_separated(*row) + "\n" for row in sorted(rows.items())) for rows in (heard, errors)
+        ]
         files.write(dict(zip(FILES, (*tables, scores), strict=True)))
+    _announce(scores, transcriber, files.folder)
+
+
+def _input(manifest: Path, cuts: CutTable, rule: ScoringRule) -> Input:
+    if not any(map(rule, cuts.texts)):
+        raise UserError(f"The transcripts in {manifest} have no words. Check them.")
+    return Input(manifest, digest_of(chain([cuts.identity(), cuts.audio_identity()], cuts.texts)))
+
+
+def _describe_fold(fold: Fold, weights: Weights) -> dict[str, float]:
+    return {"cuts_scored": len(fold.scored), "cuts_to_tune_on": len(fold.tuned_on), **weights._asdict()}
+
+
+def _announce(scores: dict[str, Any], transcriber: Transcriber, folder: Path) -> None:
+    if transcriber.lm:
+        units = "characters" if transcriber.lm.of_characters else "words"
+        logger.info(
+            f"{scores['unknown_share']:.1%} of the references' {units} are unknown to the language model."
+        )
+    rule, own = transcriber.vocabulary.rule, scores["under_text_rule"]
+    if rule.name == AS_WRITTEN or rule.keep:  # Its signs or its capitals may be letters.
+        logger.info(
+            f"With the model's own signs and case: {own['errors']:,} errors in {own['words']:,} words."
+        )
     for name, own in scores.get("languages", {}).items():
         logger.info("%s: %s.", name, _describe(own))
-    logger.info("%s. See %s.", _describe(scores), files.folder)
+    logger.info("%s. The scoring rule is %s. See %s.", _describe(scores), scores["scoring_rule"], folder)
 
 
 def _describe(scores: dict[str, Any]) -> str:
@@ -112,11 +152,31 @@ def _describe(scores: dict[str, Any]) -> str:
     return (
         f"WER {scores['wer']:.2%} ({scores['errors']:,} errors in {scores['words']:,} words{margin}), "
         f"CER {scores['cer']:.2%}, and {scores['cer_without_spaces']:.2%} without spaces"
-    )
+    ) + "".join(f"; {caveat}" for caveat in caveats(scores))
 
 
-def _scores(pairs: list[tuple[str, str]], lm: LanguageModel | None) -> dict[str, Any]:
-    each = [count_errors([pair]) for pair in pairs]
+def _scores_by_language(
+    pairs: dict[str, tuple[str, str]], cuts: CutTable, lm: LanguageModel | None, transcripts: Iterable[str]
+) -> dict[str, Any]:
+    """`transcripts` are all those of the manifest."""
+    counts = {id: count_errors([pair]) for id, pair in pairs.items()}
+    if lm:
+        # Where words are few, other sentences may happen to have all the n-grams of one that was left out.
+        in_doubt = not lm.was_built_without(transcripts)
+        for id, text in zip(cuts.ids, cuts.texts, strict=True):
+            counts[id]["references_seen_by_lm"] = int(in_doubt and lm.has_seen(text))
+    scores = _scores(counts, cuts, lm)
+    if len(groups := Groups.of(cuts, "language")) > 1:
+        scores["languages"] = {
+            name: _scores(counts, cuts.take(rows), lm)
+            for name, rows in zip(groups.names, groups.rows(), strict=True)
+            if any(counts[id]["words"] for id in cuts.ids[rows])
+        }
+    return scores
+
+
+def _scores(by_id: dict[str, dict[str, int]], cuts: CutTable, lm: LanguageModel | None) -> dict[str, Any]:
+    each = [by_id[id] for id in cuts.ids]
     counts = {name: sum(one[name] for one in each) for name in each[0]}
     scores = {
         "wer": counts["errors"] / counts["words"],
@@ -124,13 +184,17 @@ def _scores(pairs: list[tuple[str, str]], lm: LanguageModel | None) -> dict[str,
         "cer": counts["character_errors"] / counts["characters"],
         "cer_without_spaces": counts["letter_errors"] / counts["letters"],
         **counts,
-        "utterances": len(pairs),
+        "utterances": len(cuts),
     }
     if lm:
-        scores["unknown_share"] = share = lm.unknown_share(said for said, _ in pairs)
-        units = "characters" if lm.of_characters else "words"
-        logger.info(f"{share:.1%} of the references' {units} are unknown to the language model.")
+        scores["unknown_share"] = lm.unknown_share(cuts.texts)
     return scores
+
+
+def _under_text_rule(cuts: CutTable, heard: dict[str, str], rule: TextRule) -> dict[str, Any]:
+    """The counts as validation has them. They do not compare between models."""
+    pairs = ((rule(text), rule(heard[id])) for id, text in zip(cuts.ids, cuts.texts, strict=True))
+    return {"name": rule.name, **count_errors(pairs)}
 
 
 def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:
@@ -138,7 +202,7 @@ def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:
     texts = tqdm(
         transcriber.transcribe(map(cuts.clip, order)), "Decoding", len(cuts), disable=None, leave=False
     )
-    return dict(sorted(zip(cuts.ids[order], texts, strict=True)))
+    return dict(zip(cuts.ids[order], texts, strict=True))
 
 
 def _method(checkpoint: Path, transcriber: Transcriber, *asked: Settings) -> str:

@@ -2,15 +2,14 @@
 
 import logging
 import math
-import mmap
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
+from earful.decoding.arpa import left_out_comment, load_model
 from earful.decoding.spelling import SpellingModel
 from earful.errors import UserError, some_of
 from earful.text.ngrams import END, START, UNKNOWN
@@ -18,12 +17,13 @@ from earful.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-HIGHEST_ORDER = 6  # KenLM's.
 SPACE = "<space>"
 _SPACES = (SPACE, "<sp>", "<SPACE>", "|", "_", "\N{LOWER ONE EIGHTH BLOCK}")  # In a model of characters.
-_KENLM_MAGIC = b"mmap lm "
-_AS_RARE = 0.1  # In log10: words this close to the rarest have been seen as seldom.
-_MOST_UNKNOWN = 0.3
+_IMPOSSIBLE = -30.0  # Toolkits write -99 for a word of their vocabulary that the text lacked.
+_AS_RARE = 0.1  # In log10: words this close have been seen as seldom.
+_LEAST_UNKNOWN, _MOST_UNKNOWN = 1e-4, 0.3
+_ROUNDING = 1e-4  # Of a sum of KenLM's scores.
+_DISTINCTIVE = 3  # Times the order: so many units are known even in the midst of a longer line.
 _CACHED = 2**17
 
 Context = tuple[int, ...]
@@ -33,23 +33,15 @@ class LanguageModel:
     """Scores are log10 probabilities. A unit is a word or, in a model of characters, one of those."""
 
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
-        try:
-            from flashlight.lib.text.decoder.kenlm import KenLM
-            from flashlight.lib.text.dictionary import Dictionary
-        except ImportError as error:
-            raise UserError("--lm needs an optional package: pip install flashlight-text") from error
-        self.rule, (listed, self._order) = vocabulary.rule, _read_words(path)
-        words = list(dict.fromkeys([UNKNOWN, START, END, *filter(None, listed)]))
-        try:
-            self._kenlm = KenLM(str(path), Dictionary(words))
-        except RuntimeError as error:
-            cause = " ".join(str(error).split())[-200:]
-            raise UserError(f"KenLM cannot read --lm {path} ({cause}). Check the file.") from error
+        self.rule = vocabulary.rule
+        self._kenlm, words, self._order, self._comments = load_model(path)
         self.start: Context = (words.index(START),)
         self._end, self._score = words.index(END), lru_cache(_CACHED)(self._ask_kenlm)
         self._alone = [self._ask_kenlm((), id) for id in range(len(words))]
         spoken = {
-            id: word for id, word in enumerate(words) if word not in (UNKNOWN, START, END, *_SPACES[:3])
+            id: word
+            for id, word in enumerate(words)
+            if word not in (UNKNOWN, START, END, *_SPACES[:3]) and self._alone[id] > _IMPOSSIBLE
         }
         self.of_characters = all(len(word) == 1 or word.startswith("<") for word in spoken.values())
         # Of several spellings that the rule makes alike, the commonest stands for all.
@@ -61,8 +53,7 @@ class LanguageModel:
             self._ids[" "] = words.index(space)
 
         logs = np.array([self._alone[id] for id in self._ids.values()])
-        # After Good and Turing, unknown words are as likely as the rarest known ones are together.
-        self._any_unknown = math.log10(min(_MOST_UNKNOWN, (10 ** logs[logs < logs.min() + _AS_RARE]).sum()))
+        self._any_unknown = math.log10(_share_of_unknown(logs))
         self._spelling = SpellingModel([unit for unit in self._ids if unit != " "])
         self._beginnings: dict[str, float] = defaultdict(float)
         for unit, probability in zip(self._ids, (10**logs).tolist(), strict=True):
@@ -95,10 +86,40 @@ class LanguageModel:
         return math.log10(known) if known else None, self._any_unknown + self._spelling.beginning(beginning)
 
     def unknown_share(self, texts: Iterable[str]) -> float:
-        units = [
-            unit for text in texts for unit in ("".join(text.split()) if self.of_characters else text.split())
-        ]
+        units = [unit for text in texts for unit in self._units(text) if unit != " "]
         return sum(not self.knows(unit) for unit in units) / max(1, len(units))
+
+    def was_built_without(self, transcripts: Iterable[str]) -> bool:
+        return left_out_comment(transcripts) in self._comments
+
+    def has_seen(self, text: str) -> bool:
+        """Whether it lists every n-gram of this text, as it does for the sentences that it was built from."""
+        ids = [self._ids.get(unit, 0) for unit in self._units(text)]
+        if not ids or not all(ids):
+            return False
+        inside = len(ids) >= _DISTINCTIVE * self._order
+        contexts = {(), self.start} if inside else {self.start}
+        for id in ids:
+            # A recording may hold many sentences.
+            anew = {self.start for context in contexts if context and self._lists(context, self._end)}
+            contexts = {(*each, id)[1 - self._order :] for each in contexts | anew if self._lists(each, id)}
+            contexts |= anew if id == self._ids.get(" ") else set()
+        return any(inside or self._lists(context, self._end) for context in contexts)
+
+    def _units(self, text: str) -> list[str]:
+        text = self.rule(text)
+        if not self.of_characters:
+            return text.split()
+        return list(text if self.knows(" ") else text.replace(" ", ""))
+
+    def _lists(self, context: Context, id: int) -> bool:
+        """A word that is not listed after a context pays for backing off from it, as <s> always does."""
+        if not context:
+            return True
+        own, backoff = (
+            self._score(context, each) - self._score(context[1:], each) for each in (id, *self.start)
+        )
+        return abs(own - backoff) > _ROUNDING
 
     def _ask_kenlm(self, context: Context, id: int) -> float:
         opens = context[:1] == self.start
@@ -121,25 +142,14 @@ class LanguageModel:
             logger.warning("The recogniser cannot spell these words of %s: %s.", path, some_of(unspellable))
 
 
-def _read_words(path: Path) -> tuple[list[str], int]:
-    """And the order, or a bound on it."""
-    if not path.is_file():
-        raise UserError(f"--lm {path} does not exist. Check the path.")
-    with path.open("rb") as file:
-        if file.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC:  # Its words end the file, from <unk> on.
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                if (start := content.rfind(b"<unk>\0")) < 0:
-                    raise UserError(f"--lm {path} was built without its words. Give the ARPA file.")
-                return content[start:].decode(errors="replace").split("\0"), HIGHEST_ORDER
-        file.seek(0)
-        order = 0
-        for line in file:
-            order += line.startswith(b"ngram ")
-            if line.strip() == b"\\1-grams:":
-                entries = takewhile(lambda line: not line.startswith(b"\\"), file)
-                return [
-                    word.decode(errors="replace") for line in entries for word in line.split()[1:2]
-                ], order
-    raise UserError(
-        f"--lm {path} is neither an ARPA file nor a KenLM binary. If it is compressed, unpack it."
-    )
+def _share_of_unknown(logs: np.ndarray) -> float:
+    """After Good and Turing, unknown words are as likely as those seen once are together.
+
+    Those are the largest class of equally likely words, apart from any that were given a floor.
+    """
+    logs = np.sort(logs)
+    below = np.append(0, (10**logs).cumsum())
+    ends = logs.searchsorted(logs + _AS_RARE)
+    sizes, shares = ends - np.arange(len(logs)), below[ends] - below[:-1]
+    largest = np.argmax(sizes * (shares >= _LEAST_UNKNOWN))
+    return float(np.clip(shares[largest], _LEAST_UNKNOWN, _MOST_UNKNOWN))

@@ -1,19 +1,25 @@
 """`earful lm`: an ARPA language model of text files or manifests."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from earful.config import setting
 from earful.data.cuts import read_cuts
-from earful.decoding.language_model import HIGHEST_ORDER, SPACE
+from earful.data.leaks import held_out_manifests
+from earful.decoding.arpa import HIGHEST_ORDER, left_out_comment
+from earful.decoding.language_model import SPACE
+from earful.decoding.lm_text import kind_of, read_sentences
 from earful.disk.ownership import OwnFiles
-from earful.errors import UserError
+from earful.errors import UserError, some_of
 from earful.interop.sources import open_model
 from earful.text.files import TextReader
 from earful.text.ngrams import END, START, UNKNOWN, Ngrams
 from earful.text.rule import TextConfig, TextRule
+from earful.text.scoring_rule import is_ignored
 from earful.text.spacing import is_unspaced
 from earful.text.survey import survey
 from earful.text.vocabulary import Vocabulary
@@ -22,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 _MOST_CHARACTERS = 200_000_000  # About 35 million words, or 10 GB of memory.
 _PROBES = 1000
+_RUN_OF_WORDS, _RUN_OF_CHARACTERS = 8, 24  # So long a run is in two texts only if one quotes the other.
+_LEAST_SHARE_OF_RUN = 0.5  # A shorter sentence among others, such as "Yes.", tells nothing.
+_SENTENCE_END = re.compile(r"[.!?…؟।]\W*\s|[。！？]")  # noqa: RUF001
+_LETTERS_ONLY = TextRule(within="")
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,12 @@ class LmConfig(TextConfig):
         None, "none: characters if the text has no spaces between its words", choices=("words", "characters")
     )
     checkpoint: Path | None = setting(None, "the recogniser that it is for, whose text rule it then takes")
+    encoding: str | None = setting(None, "of text files without a byte order mark, as in cp1252; none: UTF-8")
+    manifest_dir: Path | None = setting(
+        None,
+        "a folder of dev and test manifests, whose sentences are left out, as are those of any beside a "
+        "manifest among the texts",
+    )
 
 
 def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
@@ -48,10 +64,23 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
                 f"{config.checkpoint} is no recogniser. Name a fine-tuned one, or leave the flag out."
             )
         inherited = Vocabulary.of_stored(stored).rule
-    texts = list(_texts(sources))
+    held_out = _held_out_manifests(sources, config.manifest_dir)
+    learnt = [source for source in sources if source.resolve() not in held_out]
+    if not learnt:
+        raise UserError(
+            f"{some_of(sources)} is for dev or test, so a model must not learn it. Name the training "
+            "manifests, or text files."
+        )
+    if all(map(_is_manifest, learnt)):
+        config.refuse(["encoding"], "a text file")
+    texts = list(_texts(learnt, TextReader(config.encoding or "utf-8")))
     (files := OwnFiles(config.out.parent, "--out")).check([config.out.name])
     rule = config.choose_rule(lambda: TextRule.for_texts(texts), inherited)
     survey(texts, rule)
+    transcripts = [list(read_cuts([manifest]).texts) for manifest in held_out]
+    if held_out:
+        names = some_of([manifest.name for manifest in held_out])
+        texts = _without_held_out(texts, chain(*transcripts), names, rule)
     if not (texts := [text for text in map(rule, texts) if text]):
         raise UserError(f"There are no words in {', '.join(map(str, sources))}. Name a file with text.")
     unspaced = is_unspaced(" ".join(texts[:: len(texts) // _PROBES + 1]))
@@ -65,6 +94,7 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
         files.replacing([config.out.name]) as scratch,
         scratch[config.out.name].open("w", encoding="utf-8") as file,
     ):
+        file.writelines(f"{left_out_comment(each)}\n" for each in transcripts)
         file.writelines(model.arpa())
     logger.info(
         f"Wrote {config.out}: order {len(model.levels)}, {len(model.words) - 3:,} distinct {units} from "
@@ -72,19 +102,52 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
     )
 
 
-def _texts(sources: Sequence[Path]) -> Iterator[str]:
-    reader, size = TextReader(), 0
-    for source in sources:
-        kind = Path(source.name.lower().removesuffix(".gz")).suffix
-        if kind in (".csv", ".tsv"):
-            raise UserError(
-                f"{source} is a table. Give plain text, or the manifest that `earful prepare` makes of it."
+def _is_manifest(source: Path) -> bool:
+    return kind_of(source) in (".jsonl", ".json")
+
+
+def _held_out_manifests(sources: Sequence[Path], folder: Path | None) -> list[Path]:
+    folders = {source.parent for source in sources if _is_manifest(source)}
+    if folder:
+        if not held_out_manifests(folder):
+            raise UserError(f"--manifest-dir {folder} has no dev or test manifest. Check the path.")
+        folders.add(folder)
+    return sorted({path.resolve() for each in folders for path in held_out_manifests(each)})
+
+
+def _without_held_out(texts: list[str], held_out: Iterable[str], names: str, rule: TextRule) -> list[str]:
+    """A line may also be a paragraph with such a sentence, or one sentence of a long transcript."""
+    runs = {run for text in held_out for run in _runs(text, rule)}
+    kept = [text for text in texts if runs.isdisjoint(_runs(text, rule))]
+    if len(kept) < len(texts) and not any(map(rule, kept)):
+        raise UserError(
+            f"Every line is also in {names}, on which the model would be scored. Give other text."
+        )
+    logger.info(f"Left out {len(texts) - len(kept):,} lines that are also in {names}.")
+    return kept
+
+
+def _runs(text: str, rule: TextRule) -> Iterator[str]:
+    """Its runs of words. A text that is shorter than a run is one, and so is such a sentence in it."""
+    sentences = _SENTENCE_END.split(text)
+    for place, part in enumerate([text, *sentences] if len(sentences) > 1 else sentences):
+        units, size = _LETTERS_ONLY.letters(rule(part)).split(), _RUN_OF_WORDS
+        if is_unspaced(" ".join(units)):
+            units, size = list("".join(units)), _RUN_OF_CHARACTERS
+        if units and (not place or len(units) >= _LEAST_SHARE_OF_RUN * size):
+            yield from (
+                "".join(units[start : start + size]) for start in range(max(1, len(units) - size + 1))
             )
-        is_manifest = kind in (".jsonl", ".json")
-        for text in read_cuts([source]).texts if is_manifest else (line for _, line in reader.lines(source)):
+
+
+def _texts(sources: Sequence[Path], reader: TextReader) -> Iterator[str]:
+    size = 0
+    for source in sources:
+        for text in read_cuts([source]).texts if _is_manifest(source) else read_sentences(source, reader):
             if (size := size + len(text)) > _MOST_CHARACTERS:
                 raise UserError(
                     f"With {source} the text has more than {_MOST_CHARACTERS:,} characters. Build so large a "
                     "model with KenLM's lmplz, which works on disk."
                 )
-            yield text
+            if not is_ignored(text):
+                yield text

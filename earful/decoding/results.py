@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from earful.config import Settings
 from earful.disk import locks
 from earful.disk.identity import digest_of
 from earful.disk.ownership import OwnFiles
@@ -16,6 +17,25 @@ FILES = ("hypotheses.txt", "errors.txt", SCORES)
 class Input(NamedTuple):
     path: Path
     identity: str | None
+
+
+def describe_inputs(inputs: dict[str, Input]) -> dict[str, Any]:
+    """For scores.json: a hash of what each holds, and one of where it lies."""
+    return {
+        "inputs": {name: each.identity for name, each in inputs.items()},
+        "places": {name: _place(each.path) for name, each in inputs.items()},
+    }
+
+
+def describe_settings(*parts: Settings) -> dict[str, Any]:
+    """People pass scores.json on, so of an absolute path it has only the name."""
+    values = {name: value for part in parts for name, value in part.to_values().items()}
+    paths = {name: getattr(part, name) for part in parts for name in part.rules() if part.kind(name) is Path}
+    return values | {name: path.name for name, path in paths.items() if path and path.is_absolute()}
+
+
+def _place(path: Path) -> str:
+    return digest_of([str(path.resolve())])
 
 
 def usual_folder(home: Path, method: str, inputs: dict[str, Input]) -> Path:
@@ -33,9 +53,9 @@ def _is_for(folder: Path, inputs: dict[str, Input]) -> bool:
         return True
     for name, (path, identity) in inputs.items():
         before = Path(scores["settings"].get(name) or "")
-        # Older files have no identities.
+        # Older files have no identities, and paths for places.
         moved = scores["inputs"].get(name) == identity if "inputs" in scores else before.name == path.name
-        if not moved and before.resolve() != path.resolve():
+        if not moved and scores.get("places", {}).get(name, _place(before)) != _place(path):
             return False
     return True
 

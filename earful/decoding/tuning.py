@@ -13,6 +13,7 @@ from earful.decoding.guide import Weights
 from earful.decoding.transcriber import Transcriber
 from earful.objectives.recognition.emission import tokens_of
 from earful.text.scoring import count_errors
+from earful.text.scoring_rule import ScoringRule
 from earful.text.spacing import is_unspaced
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _STEPS = {
 _REACH = 2  # Steps that are tried on either side, after a first round that tries all.
 
 
-def tune(transcriber: Transcriber, cuts: CutTable) -> Weights:
+def tune(transcriber: Transcriber, cuts: CutTable, rule: ScoringRule) -> Weights:
     """One weight at a time moves while that lowers the errors. One that was typed stays."""
     order = np.argsort(cuts.numbers("id_key"))
     order = order[: np.searchsorted(cuts.samples[order].cumsum(), _MOST_SECONDS * SAMPLE_RATE) + 1]
@@ -36,19 +37,16 @@ def tune(transcriber: Transcriber, cuts: CutTable) -> Weights:
         transcriber.vocabulary,
     )
     logger.info("Tuning the language model's weights on %s.", cuts.describe())
-    references = [vocabulary.rule(text) for text in cuts.texts]
+    references = [rule(text) for text in cuts.texts]
     utterances = list(transcriber.candidates(map(cuts.clip, range(len(cuts)))))
     by_letters = is_unspaced(" ".join(references))
 
     @cache
     def error_rate(weights: Weights) -> float:
         found = (tokens_of(transcriber.guided_search(frames, weights, _BEAM)) for frames in utterances)
-        counts = count_errors(
-            zip(references, map(vocabulary.rule, map(vocabulary.decode, found)), strict=True)
-        )
-        return (
-            counts["letter_errors"] / counts["letters"] if by_letters else counts["errors"] / counts["words"]
-        )
+        counts = count_errors(zip(references, map(rule, map(vocabulary.decode, found)), strict=True))
+        errors, total = ("letter_errors", "letters") if by_letters else ("errors", "words")
+        return counts[errors] / max(1, counts[total])
 
     best, before = transcriber.weights, None
     while best != before:

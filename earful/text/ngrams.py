@@ -9,7 +9,7 @@ import numpy as np
 
 UNKNOWN, START, END = "<unk>", "<s>", "</s>"
 _START_ID, _END_ID = 1, 2
-_NEVER = -99.0  # ARPA's log10 of 0.
+NEVER = -99.0  # ARPA's log10 of 0.
 _USUAL_DISCOUNTS = np.array(
     [0, 0.5, 1, 1.5]
 )  # For text that is too little, or too regular, to estimate them.
@@ -68,7 +68,7 @@ class Ngrams:
         for level, probability, backoff in zip(self.levels, self.probabilities, self.backoffs, strict=True):
             pairs = zip(level.context.tolist(), level.word.tolist(), strict=True)
             names = [f"{names[context]} {self.words[word]}".lstrip() for context, word in pairs]
-            logs = np.where(level.word == _START_ID, _NEVER, np.log10(probability))
+            logs = np.where(level.word == _START_ID, NEVER, np.log10(probability))
             yield zip(names, logs.tolist(), np.log10(backoff).tolist(), strict=True)
 
     def arpa(self) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """Word and character errors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from earful.text.edits import stretches
+
 _KINDS = {"errors": "total", "substitutions": "sub", "deletions": "del", "insertions": "ins"}
 _RESAMPLES, _COVERAGE = 1000, 0.95
+_LARGEST_TABLE, _PIECE = 10**6, 50  # For kaldialign, which fills one of said × heard cells.
 
 
 def count_errors(pairs: Iterable[tuple[str, str]]) -> dict[str, int]:
@@ -20,8 +23,10 @@ def count_errors(pairs: Iterable[tuple[str, str]]) -> dict[str, int]:
         letters = [list("".join(each)) for each in words]
         for unit, (said, heard) in (("word", words), ("character", characters), ("letter", letters)):
             totals[f"{unit}s"] += len(said)
-            if said != heard:
-                edits = kaldialign.edit_distance(said, heard)
+            for piece in _pieces(said, heard):
+                if piece[0] == piece[1]:
+                    continue
+                edits = kaldialign.edit_distance(*piece)
                 for ours, theirs in (_KINDS if unit == "word" else {f"{unit}_errors": "total"}).items():
                     totals[ours] += edits[theirs]
     return totals
@@ -43,5 +48,17 @@ def aligned_errors(reference: str, hypothesis: str) -> str:
     """The words, with each error as (REFERENCE->HYPOTHESIS) and * for none."""
     import kaldialign
 
-    pairs: Sequence[tuple[str, str]] = kaldialign.align(reference.split(), hypothesis.split(), "*")
+    pieces = _pieces(reference.split(), hypothesis.split())
+    pairs = (pair for piece in pieces for pair in kaldialign.align(*piece, "*"))
     return " ".join(said if said == heard else f"({said}->{heard})" for said, heard in pairs)
+
+
+def _pieces(said: list[str], heard: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Short ones, whose errors add up to those of the whole. An utterance stays whole, for Kaldi's counts."""
+    if len(said) * len(heard) <= _LARGEST_TABLE:
+        yield said, heard
+        return
+    for spoken, written, _ in stretches(said, heard):
+        for start in range(0, max(len(spoken), len(written)), _PIECE):
+            first, second = (places[start : start + _PIECE] for places in (spoken, written))
+            yield said[first.start : first.stop], heard[second.start : second.stop]

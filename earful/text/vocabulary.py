@@ -122,9 +122,12 @@ class Vocabulary:
         """With a token for each character of `texts` that it cannot spell. The old ones keep their ids."""
         words = {word for text in texts for word in re.findall(r"\S+| ", text)}
         space = [BOUNDARY] * (" " in words and BOUNDARY not in self.tokens and not self.bpe_model)
-        parts = {part for word in words - {" "} for part in self._split(word)}
-        new = [part for part in sorted(parts) if self.encode(part) is None]
-        return replace(self, tokens=[*self.tokens, *space, *new])
+        return replace(self, tokens=[*self.tokens, *space, *self.strangers(words - {" "})])
+
+    def strangers(self, words: Iterable[str]) -> list[str]:
+        """The characters of these words that it cannot spell."""
+        parts = {part for word in set(words) for part in self._split(word)}
+        return [part for part in sorted(parts) if self.encode(part) is None]
 
     def encode(self, text: str) -> list[int] | None:
         """`None` if the vocabulary cannot spell the text."""

@@ -24,7 +24,7 @@ def planted(cli, save, tmp_path, monkeypatch):
             passes.append(clip)
             yield [frames[Path(clip.path).stem]]
 
-    def plant(utterances, vocabulary=None, blank=0, name="test"):
+    def plant(utterances, vocabulary=None, blank=0, name="test", speakers=None):
         vocabulary = vocabulary or Vocabulary.of_characters(
             [heard.replace("/", "") for _, heard in utterances]
         )
@@ -39,8 +39,9 @@ def planted(cli, save, tmp_path, monkeypatch):
             paths = [[[t, t, blank, blank] for t in vocabulary.encode(text)] for text in heard.split("/")]
             hot = F.one_hot(torch.tensor(paths, dtype=torch.long).flatten(1), 32).float()
             frames[f"{name}{number}"] = (0.52 * hot[0] + 0.48 * hot[-1] + 1e-4).log()
-            path = write_audio(tmp_path / f"{name}{number}.wav", melody(1))
-            rows.append(json.dumps({"path": path.name, "text": said}))
+            path = write_audio(tmp_path / f"{name}{number}.wav", melody(1, len(frames)))
+            speaker = {"speaker": speakers[number]} if speakers else {}
+            rows.append(json.dumps({"path": path.name, "text": said, **speaker}))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
         cli("prepare", tmp_path / f"{name}.jsonl", "--manifest-dir", tmp_path / "manifests")
         (cuts,) = tmp_path.glob(f"manifests/*_cuts_{name}.*")

@@ -14,6 +14,8 @@ from earful.audio.reading import Clip
 from earful.cli.main import main
 from earful.decoding.weights import WeightsConfig, read_weights
 from earful.inference import Inference, InferenceConfig
+from earful.text.rule import AS_WRITTEN, UPPER_CASE, TextRule
+from earful.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +108,37 @@ def test_only_a_missing_reference_is_skipped_and_spaces_need_not_count(planted):
     assert (result.words, result.insertions, result.utterances) == (1, 2, 3) and "test2" in result.err
     result = planted([("明早，坐船", "明早坐船"), ("明早 坐 船", "明早坐船")]).decode()  # noqa: RUF001
     assert result.cer > 0 == result.cer_without_spaces and "95% interval" in result.out
+
+
+def test_what_is_left_out_is_counted(planted):
+    result = planted([("ja", "ja"), (None, "ja"), ("IGNORE_TIME_SEGMENT_IN_SCORING", "ja")]).decode()
+    assert (result.words, result.errors, result.seconds, result.update) == (1, 0, 1, 1)
+    one = {"cuts": 1, "seconds": 1}
+    reasons = {"no transcript": one, "ignore_time_segment_in_scoring": one}
+    assert result.left_out == {"cuts": 2, "seconds": 2, "reasons": reasons}
+    assert "2 cuts of 2 s in all are left out" in result.out
+
+
+@pytest.mark.parametrize(
+    ("rule", "heard", "errors_under_it"),
+    [
+        (TextRule(), "a well-known fall of 3 5", 0),
+        (TextRule(UPPER_CASE), "A WELL KNOWN FALL OF 3 5", 0),
+        (TextRule(AS_WRITTEN), "a well-known fall, of 3 5", 4),
+    ],
+)
+def test_one_rule_scores_every_model(planted, tmp_path, rule, heard, errors_under_it):
+    result = planted(
+        [("A well-known fall of -3.5%.", heard)], Vocabulary.of_characters([heard], rule)
+    ).decode()
+    assert (result.scoring_rule, result.words, result.errors) == ("earful-1", 6, 2)
+    assert (
+        "a well known fall of (" in (errors := (tmp_path / "out/errors.txt").read_text())
+        and "(-3.5%->" in errors
+    )
+    assert result.under_text_rule["errors"] == errors_under_it
+    assert ("own signs and case" in result.out) == (rule.name == AS_WRITTEN)
+    assert str(tmp_path) not in (tmp_path / "out/scores.json").read_text()
 
 
 def test_an_average_is_a_checkpoint_for_every_command(cli, finetune, run, cuts, corpus, tmp_path):

@@ -3,6 +3,10 @@
 import pytest
 from kit import write_arpa
 
+from earful.decoding import decode
+from earful.decoding.guide import Weights
+from earful.decoding.language_model import LanguageModel
+from earful.errors import UserError
 from earful.text.vocabulary import Vocabulary
 
 
@@ -73,7 +77,7 @@ def test_a_blank_under_another_name_counts_as_the_blank(planted, lm):
     assert test.decode("--lm", lm(["DOO RE"])).heard == ["DOO RE"]
 
 
-def test_weights_are_tuned_from_one_pass(planted, lm):
+def test_weights_are_tuned_from_one_pass(cli, planted, lm):
     """The model's text is misleading, so the best weight is none."""
     vocabulary = Vocabulary.of_characters(["DO RE MI"])
     dev = planted([("DO MI", "DO MI/DO RE")] * 2, vocabulary, name="dev")
@@ -83,17 +87,164 @@ def test_weights_are_tuned_from_one_pass(planted, lm):
     result = test.decode("--lm", arpa, "--tune-on", dev.cuts)
     assert (result.errors, result.settings["lm_weight"], len(test.passes)) == (0, 0, 3) and not result.err
     assert test.decode("--lm", arpa, "--tune-on", dev.cuts, "--lm-weight", 0.7).settings["lm_weight"] == 0.7
-    assert "flatters" in test.decode("--lm", arpa, "--tune-on", test.cuts).err
+    on_itself = ["--checkpoint", test.model, "--cuts", test.cuts, "--lm", arpa, "--tune-on", test.cuts]
+    assert "too few" in cli("decode", *on_itself, fails=True).err
+
+
+@pytest.mark.parametrize("speakers", ["aabb", "aaaa"])
+def test_no_cut_is_scored_with_weights_that_were_tuned_on_it(planted, lm, monkeypatch, speakers):
+    dev, weights = planted([("DO MI", "DO MI/DO RE")] * 4, name="dev", speakers=speakers), {}
+
+    def tune(transcriber, cuts, rule):
+        weights[chosen := Weights(len(weights), 0, 0)] = set(cuts.ids)
+        return chosen
+
+    def transcribe(cuts, transcriber):
+        assert len(cuts) == 2 and weights[transcriber.weights].isdisjoint(cuts.ids)
+        assert len(set(cuts.speakers)) == 1
+        return original(cuts, transcriber)
+
+    original = decode._transcribe
+    monkeypatch.setattr(decode, "tune", tune)
+    monkeypatch.setattr(decode, "_transcribe", transcribe)
+    result = dev.decode("--lm", lm(["DO RE"] * 9 + ["MI"]), "--tune-on", dev.cuts)
+    assert (result.words, result.errors, result.settings["lm_weight"]) == (8, 2, None)
+    assert [(fold["cuts_to_tune_on"], fold["lm_weight"]) for fold in result.tuning] == [(2, 0), (2, 1)]
+
+
+TEN = "do re mi fa sol la ti do mi sol"
+
+
+@pytest.mark.parametrize("flags", [[], ["--order", 5], ["--units", "characters"]])
+def test_references_that_the_model_has_seen_are_counted(planted, lm, flags):
+    said = ["Fa, mi!", "fa mi re ti", f"{TEN} {TEN}", "mi fa", "fa", "la re"]
+    text = ["fa mi", "re ti", f"ti ti {TEN} {TEN} ti ti"]
+    result = planted([(each, TEN) for each in said]).decode("--lm", lm(text, *flags))
+    assert result.references_seen_by_lm == 3 and "has seen 3 of the 6 references" in result.out
+
+
+def test_held_out_sentences_are_not_learnt(cli, planted, lm, tmp_path):
+    learnt = ["mi fa", "fa mi do", "Ti. Fa mi."]
+    clean = lm(learnt).read_text()
+    text = [*learnt, "Fa-mi!", f"ti {TEN} ti", "Ti. La la re do! Mi.", "so so do re"]
+    test = planted([("fa mi", "do"), (TEN, "do"), ("la la re do", "do"), ("Re. So so do re.", "do")])
+    train = planted([(each, "do") for each in [*text, "ignore_time_segment_in_scoring"]], name="train")
+    comment, _, model = lm(text, "--manifest-dir", test.cuts.parent).read_text().partition("\n")
+    assert model == clean
+    for sources in ([train.cuts], [tmp_path / "text.txt", test.cuts]):
+        assert "Left out 4 lines" in cli("lm", *sources, "--out", tmp_path / "lm.arpa").out
+        assert (tmp_path / "lm.arpa").read_text() == f"{comment}\n{clean}"
+    assert "must not learn it" in cli("lm", test.cuts, "--out", tmp_path / "lm.arpa", fails=True).err
+
+
+def test_a_sentence_that_was_left_out_is_not_taken_for_seen(planted, lm):
+    test, text = planted([("do re mi fa", "do re mi fa")]), ["do re mi do", "re re mi fa"]
+    assert test.decode("--lm", lm(text)).references_seen_by_lm == 1
+    assert test.decode("--lm", lm(text, "--manifest-dir", test.cuts.parent)).references_seen_by_lm == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding"),
+    [
+        ("a.txt", "\r\ndé ré, mi \r\n\r\nfa mi\t\r\n", "utf-16"),
+        ("a.txt", "dé ré, mi\rfa mi", "cp1252"),
+        ("text", "ab-001 dé ré, mi\nab-002 fa mi\nab-003\n", "utf-8"),
+        ("text", "ann-a dé ré, mi\nann-b fa mi\n", "utf-8"),
+        ("a.txt", "id|text\nab|dé ré, mi\nid|text\nac|fa mi\n", "utf-8"),
+        ("a.csv", 'Sentences,\nid, text\n1, "dé ré, mi"\n2, fa mi\n', "utf-8"),
+        ("a.trn", "dé ré, mi (ab_a)\nfa mi (ab_b)\n", "utf-8"),
+        ("a.txt", "Speaker\tSentence\nann\tdé ré, mi\nann\tfa mi\n", "utf-8"),
+        ("a.csv", '"dé ré, mi",\n,\nfa mi,\n', "utf-8-sig"),
+        ("a.csv", 'Text\n"dé ré, mi"\nfa mi\n', "utf-8"),
+        ("a.csv", "Text\ndé ré, mi\nfa mi\n", "utf-8"),
+        ("a.CSV", 'My corpus;\nid;text\n1;dé ré, mi\n;\n2;"fa\nmi"\n', "utf-8"),
+    ],
+)
+def test_text_as_people_save_it(cli, lm, tmp_path, name, content, encoding):
+    expected = lm(["dé ré, mi", "fa mi"], "--text-rule", "as-written").read_text()
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    command = ["lm", tmp_path / name, "--out", tmp_path / "b.arpa", "--text-rule", "as-written"]
+    if encoding == "cp1252":
+        assert (
+            "line 1 is not utf-8 text" in (error := cli(*command, fails=True).err) and "--encoding" in error
+        )
+        command += ["--encoding", encoding]
+    cli(*command)
+    assert (tmp_path / "b.arpa").read_text() == expected
+
+
+def with_words(arpa, logs):
+    added = "".join(f"{log}\t{'DO' * (n + 3)}\t0\n" for n, log in enumerate(logs))
+    return arpa.replace("1=6", f"1={6 + len(logs)}").replace("\\1-grams:\n", f"\\1-grams:\n{added}")
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda arpa: f"A model of two sentences.\n\n{arpa}".encode(),
+        lambda arpa: arpa.replace("\t", "  ").replace("=", " = ").encode(),
+        lambda arpa: arpa.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda arpa: arpa.replace("\n", "\r\n").encode(),
+        lambda arpa: arpa.encode("utf-16"),
+        lambda arpa: (
+            arpa.replace("\n\n\\1", "\nngram 3=0\n\n\\1").replace("\\end", "\\3-grams:\n\\end").encode()
+        ),
+        lambda arpa: with_words(arpa, [-99] * 9).encode(),
+        lambda arpa: with_words(arpa, ["-inf"]).encode(),
+    ],
+)
+def test_arpa_files_of_other_tools_score_alike(tmp_path, rewrite):
+    def scores(path):
+        model = LanguageModel(path, Vocabulary.of_characters(["DO RE MI"]))
+        return [model.score(model.start, word)[1] for word in ("DO", "MI", "DOMI")]
+
+    usual = write_arpa(tmp_path / "usual.arpa", ["DO RE", "DO MI"])
+    (tmp_path / "other.arpa").write_bytes(rewrite(usual.read_text()))
+    assert scores(tmp_path / "other.arpa") == pytest.approx(scores(usual))
+
+
+@pytest.mark.parametrize("floor", [[-3], [-9] * 50])
+def test_words_at_a_floor_leave_unknown_words_their_share(tmp_path, floor):
+    usual = write_arpa(tmp_path / "usual.arpa", ["DO RE", "DO MI"])
+    (tmp_path / "other.arpa").write_text(with_words(usual.read_text(), floor))
+    models = (LanguageModel(path, Vocabulary.of_characters(["DO RE MI"])) for path in tmp_path.glob("*.arpa"))
+    assert len({round(model.foresee("")[1], 4) for model in models}) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("1=6", "1=-5", "line 2 has no possible count"),
+        ("2=5", "2=99999999999", "line 3 has no possible count"),
+        ("2=5", "2=4", "announces 4 2-grams, and has 5"),
+        ("2=5", "2=0", "has order 1"),
+        ("2=5", "2=5\n" + "\n".join(f"ngram {n}=1" for n in range(3, 8)), "has order 7, and the order must"),
+        ("\tDO RE", "\tDO", "is not a 2-gram"),
+        ("\t<unk>\t", "x\t<unk>\t", "line 6 is not a 1-gram"),
+        ("</s>", "END", "lacks </s>"),
+    ],
+)
+def test_a_bad_arpa_file_is_named(tmp_path, old, new, message):
+    path = write_arpa(tmp_path / "lm.arpa", ["DO RE", "DO MI"])
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(UserError, match=message):
+        LanguageModel(path, Vocabulary.of_characters(["DO RE MI"]))
 
 
 def test_a_manifest_gives_the_model_of_its_text_and_mistakes_are_named(cli, planted, lm, tmp_path):
     expected = lm(["Do re", "mi"]).read_text()
-    cli("lm", planted([("Do re", "do"), ("mi", "do")]).cuts, "--out", tmp_path / "lm.arpa")
+    cli("lm", planted([("Do re", "do"), ("mi", "do")], name="train").cuts, "--out", tmp_path / "lm.arpa")
     assert (tmp_path / "lm.arpa").read_text() == expected
     (tmp_path / "empty.txt").write_text("...")
+    (tmp_path / "list.csv").write_text("a.wav,do re")
+    (tmp_path / "commas.csv").write_text("id,text\n1,do, re")
+    (tmp_path / "bars.txt").write_text("a1|do re|do re\na2|mi fa|mi fa")
     for text, out, message in (
+        ("commas.csv", "a.arpa", "has 2 columns, but 3"),
+        ("bars.txt", "a.arpa", "is a table"),
         ("empty.txt", "a.arpa", "no words"),
         ("list.csv", "a.arpa", "is a table"),
+        ("talk.srt", "a.arpa", "has times"),
         ("text.txt", "text.txt", "not written by Earful"),
     ):
         assert message in cli("lm", tmp_path / text, "--out", tmp_path / out, fails=True).err

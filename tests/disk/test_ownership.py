@@ -18,7 +18,7 @@ def test_files_beside_the_copies_are_the_users(cli, tree):
     tree("prepare")
     (tree / "talks/talk0.sph").unlink()
     tree("prepare")
-    assert before.items() <= contents(mine.parent).items() and len(contents(mine.parent)) == 3
+    assert before.items() <= contents(mine.parent).items() and len(contents(mine.parent)) == 4
     mine.rename(mine.with_name("mine.flac"))
     assert "6 cuts" in cli("prepare", tree.root, "--manifest-dir", tree / "manifests").out
 
@@ -143,9 +143,10 @@ def test_decodings_of_other_inputs_get_folders_of_their_own(tree):
         tree("decode", cuts=cuts, out_dir=None)
     found = {path.parent.name: json.loads(path.read_text()) for path in tree.root.rglob("scores.json")}
     assert found.keys() == {"test-ctc-greedy_search", "b-test-ctc-greedy_search"}
-    assert found["test-ctc-greedy_search"]["settings"]["cuts"] == str(manifests[0])
+    assert found["test-ctc-greedy_search"]["settings"]["cuts"] == manifests[0].name
     for folder, text in (("again", "DO RE"), ("more", "FA SOL")):
         tree("decode", cuts=manifests[0], out_dir=None, lm=write_arpa(tree / folder / "lm.arpa", [text]))
+    tree("decode", cuts=manifests[0], out_dir=None, lm=write_arpa(tree / "more/lm.arpa", ["LA TI"]))
     assert len(list(tree.root.rglob("scores.json"))) == 4
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from earful.text.rule import AS_WRITTEN, UPPER_CASE, TextRule
+from earful.text.scoring_rule import ScoringRule
 from earful.text.survey import survey
 
 PERSIAN, GEORGIAN = "می\u200cروم", "გამარჯობა"
@@ -55,6 +56,22 @@ def test_the_default_rule(text, expected):
 )
 def test_other_rules(rule, text, expected):
     assert rule(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Well-known, isn\u2019t it? [door 3] <breath>", "well known isn't it"),
+        ("IŞIK ışık İki Buße", "ışık ışık iki buße"),
+        ("It fell -3.5% from 1,000.", "it fell -3.5% from 1,000"),
+        ("(\u22123,5 %) +2 .5 1\u202f000 €, $4.20", "-3,5% +2 .5 1000€ $4.20"),
+        ("At 12:30, 3/4 of 3-5 B-52s, in 1990. 7 more", "at 12:30 3/4 of 3 5 b 52s in 1990 7 more"),
+        ("涨了3.5%的", "涨了3.5%的"),
+    ],
+)
+def test_the_scoring_rule(text, expected):
+    rule = ScoringRule.for_references([text])
+    assert rule(text) == rule(expected) == expected
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)

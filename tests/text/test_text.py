@@ -1,9 +1,11 @@
 """Vocabularies and scoring."""
 
+import kaldialign
 import numpy as np
 import pytest
 import sentencepiece
 
+from earful.text import edits, scoring
 from earful.text.rule import TextRule
 from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors
 from earful.text.vocabulary import Vocabulary
@@ -82,3 +84,26 @@ def test_errors_are_counted_and_aligned():
         1,
     ]
     assert aligned_errors("A B C D", "A X C") == "A (B->X) C (D->*)"
+
+
+@pytest.mark.parametrize("window", [10**5, 200])
+@pytest.mark.parametrize("missing", [slice(0), slice(100, 140), slice(-30, None)])
+def test_a_long_transcript_has_its_exact_errors_without_a_large_table(monkeypatch, window, missing):
+    rng, align = np.random.default_rng(0), kaldialign.edit_distance
+    said = [f"{n}" for n in rng.integers(50, size=600)]
+    heard = [
+        word
+        for right in said
+        for word in rng.choice([right, "x", "", f"{right} y"], p=[0.7, 0.1, 0.1, 0.1]).split()
+    ]
+    del heard[missing]
+    cells = []
+    monkeypatch.setattr(
+        kaldialign, "edit_distance", lambda a, b: cells.append(len(a) * len(b)) or align(a, b)
+    )
+    monkeypatch.setattr(scoring, "_LARGEST_TABLE", 10**4)
+    monkeypatch.setattr(edits, "_WINDOW", 4 * window)
+    pair = " ".join(said), " ".join(heard)
+    counts = count_errors([pair])
+    assert counts["errors"] == align(said, heard)["total"] == aligned_errors(*pair).count("->")
+    assert counts["character_errors"] == align(*pair)["total"] and max(cells) < 10**4

@@ -1,0 +1,45 @@
+"""Which of a manifest's cuts can be scored, and a count of the others."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from earful.data.cuts import CutTable
+from earful.data.manifest import Transcribed
+from earful.errors import UserError, some_of
+from earful.text.scoring_rule import is_ignored
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class References:
+    cuts: CutTable
+    left_out: dict[str, CutTable]  # By the reason.
+
+    @classmethod
+    def of(cls, cuts: CutTable, manifest: Path, remedy: str) -> Self:
+        """An empty transcript is one too: words that are heard there are insertions."""
+        kinds = cuts.numbers("transcript")
+        reasons = {
+            "no transcript": kinds == Transcribed.NO,
+            "only a part of a supervision": kinds == Transcribed.CUT_THROUGH,
+            "ignore_time_segment_in_scoring": np.array([is_ignored(text) for text in cuts.texts]),
+        }
+        kept = ~np.any(list(reasons.values()), axis=0)
+        if not kept.any():
+            raise UserError(f"There are no transcripts in {manifest}. {remedy}")
+        left_out = {reason: cuts.take(found) for reason, found in reasons.items() if found.any()}
+        for reason, lost in left_out.items():
+            logger.warning(f"These cuts in {manifest} have {reason}, and are left out: {some_of(lost.ids)}.")
+        return cls(cuts.take(kept), left_out)
+
+    def count_left_out(self) -> dict[str, Any]:
+        def size(*tables: CutTable) -> dict[str, float]:
+            return {"cuts": sum(map(len, tables)), "seconds": round(sum(each.seconds for each in tables), 2)}
+
+        reasons = {reason: size(cuts) for reason, cuts in self.left_out.items()}
+        return size(*self.left_out.values()) | {"reasons": reasons}
