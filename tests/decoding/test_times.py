@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from kit import write_arpa
 
+from earful.decoding import forced_alignment
 from earful.decoding.subtitles import as_srt, as_vtt
 from earful.decoding.words import Word, as_ctm, as_text, words_of
 from earful.objectives.recognition.emission import Emission
@@ -17,8 +19,7 @@ from earful.text.vocabulary import Vocabulary
 def test_each_search_gives_the_times_and_confidences(cli, planted, tmp_path, search):
     test, flags = planted([("DO RE", "DO RE/DO RO")]), ["--decoding-method", search]
     if search == "lm":
-        cli("lm", test.cuts, "--out", tmp_path / "lm.arpa")
-        flags = ["--lm", tmp_path / "lm.arpa"]
+        flags = ["--lm", write_arpa(tmp_path / "lm.arpa", ["DO RE"])]
     found = json.loads(cli("transcribe", test.model, tmp_path / "test0.wav", "--format", "json", *flags).out)
     assert found["text"] == "DO RE"
     times = [[word[name] for name in ("start", "end", "confidence")] for word in found["words"]]
@@ -101,7 +102,7 @@ def test_align_times_the_given_words_and_ranks_wrong_transcripts_last(cli, plant
     said = ["Do ré mi!", "mi do", "do re do", "do " * 50, None]
     test = planted(list(zip(said, ["do r mi", "do re", "do mi do/do re do", "do", "do"], strict=True)))
     result = cli("align", test.model, "--cuts", test.cuts, "--out-dir", tmp_path)
-    assert "passed over: é" in result.err and "are too long: test3" in result.err
+    assert "passed over: é" in result.err and "have no times: test3" in result.err
     ranking = [line.split("\t") for line in (tmp_path / "fit.tsv").read_text().splitlines()[1:]]
     assert [row[0] for row in ranking] == ["test0", "test2", "test1", "test3"] and ranking[2][2:] == [
         "mi do",
@@ -112,3 +113,34 @@ def test_align_times_the_given_words_and_ranks_wrong_transcripts_last(cli, plant
         "test0 1 0.24 0.04 ré 0.999",
         "test0 1 0.40 0.12 mi 0.999",
     ]
+
+
+def aligned(text, heard):
+    vocabulary = Vocabulary.of_characters([heard], TextRule())
+    path = torch.tensor([[token, token, 0, 0] for token in vocabulary.encode(heard)]).flatten()
+    scores = (12.0 * torch.eye(len(vocabulary.tokens))[path]).log_softmax(1)
+    return forced_alignment.align_text(scores, text, vocabulary)
+
+
+@pytest.mark.parametrize(
+    ("text", "heard", "times", "fits"),
+    [
+        ("do 21 re", "do twenty one re", {"do": (0, 0.12), "21": (0.24, 1), "re": (1.12, 1.24)}, True),
+        ("2nd -3.5%", "second minus", {"2nd": (0, 0.44), "-3.5%": (0.56, 0.92)}, True),
+        ("有14个", "有十四个", {"有": (0, 0.04), "14": (0.08, 0.2), "个": (0.24, 0.28)}, True),
+        ("do да", "do remi", {"do": (0, 0.12), "да": (0.24, 0.52)}, False),
+        ("5", "do re mi fa sol la ti " * 2, {"5": (0, 3.4)}, False),
+    ],
+)
+def test_a_word_that_cannot_be_spelt_has_a_time_and_a_numeral_fits(text, heard, times, fits):
+    found = aligned(text, heard)
+    assert {word.text: (word.start, word.end) for word in found.words} == times
+    assert found.misfit < 0.01 if fits else found.misfit > 1
+
+
+def test_a_long_text_is_aligned_in_parts(monkeypatch):
+    text, heard = "do re mi fa 5 sol la ti " * 20, "do re mi fa five sol lo ti " * 20
+    whole = aligned(text, heard)
+    monkeypatch.setattr(forced_alignment, "_TOKENS_AT_ONCE", 50)
+    monkeypatch.setattr(forced_alignment, "_LARGEST_TRELLIS", 100 * 400)
+    assert aligned(text, heard) == whole and len(whole.words) == 160
