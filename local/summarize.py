@@ -5,6 +5,7 @@ from pathlib import Path
 
 from earful.errors import without_tracebacks
 from earful.experiment.quality import MEASURES, with_margin
+from earful.experiment.scores import describe_rule
 from earful.report.page import write_report
 from earful.report.run import Run, find_runs
 from earful.runtime.console import log_to_console
@@ -35,9 +36,10 @@ def decoding_rows(runs: list[Run]) -> list[list[str]]:
     return [
         [
             run.name,
-            f"{scores['wer']:.1%}",
+            f"{scores['wer']:.1%}" + " *" * bool(run.caveats(name)),
             f"{scores['cer']:.1%}",
             str(scores["words"]),
+            describe_rule(scores),
             f"{run.folder}/decode/{name}",
         ]
         for run in runs
@@ -58,10 +60,14 @@ def summarize(corpus: str, exp_dir: Path) -> None:
         header = ["pretraining", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]
         print_table(header, pretraining_rows(runs))
         print_table(["frozen encoder", "best layer", "measure", "there", "filter banks"], probe_rows(runs))
-        print_table(["recogniser", "WER", "CER", "words", "hypotheses and errors"], decoding_rows(runs))
+        header = ["recogniser", "WER", "CER", "words", "scoring rule", "hypotheses and errors"]
+        print_table(header, decoding_rows(runs))
         print()
         for run in runs:
-            for warning in run.shortfalls.values() if run.status == "finished" else ():
+            for name in filter(run.caveats, run.scores):
+                print(f"* About the WER of {run.name}, {name}: {'; '.join(run.caveats(name))}.")
+        for run in runs:
+            for warning in run.shortfalls.values() if run.has_ended else ():
                 print(f"Warning about {run.name}: {warning}")
         write_report([exp_dir])
 

@@ -1,6 +1,7 @@
 """`earful report`: the page."""
 
 import logging
+import re
 import time
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -10,6 +11,7 @@ from earful.disk import atomic
 from earful.disk.ownership import begins_with, refuse_foreign
 from earful.experiment.metrics import by_group
 from earful.experiment.quality import MEASURES, with_margin
+from earful.experiment.scores import describe_rule
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
 from earful.report.verdicts import Verdict, judge
@@ -19,6 +21,8 @@ logger = logging.getLogger(__name__)
 _COLOURS = 8  # In page.css
 _SIGNS = {"good": "✓ good", "watch": "! watch", "bad": "✗ bad"}
 _OPENING = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Earful report</title>'
+# The folders of an absolute path, in a message. Their names may have spaces.
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=:])/+(?:(?:(?![,:.] )[^/\n]){0,254}[^/\s'"`(]/+)+""")
 # title -> (figures, options of the chart)
 _CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
     "Loss, in nats per target": (["loss"], {}),
@@ -69,6 +73,11 @@ def _name(number: int, run: Run) -> str:
     return f'<span class="name colour{number % _COLOURS}">{escape(run.name)}</span>'
 
 
+def _message(text: str) -> str:
+    """People pass the page on, so it has only the name of a file."""
+    return escape(_FOLDERS.sub("", text))
+
+
 def _sign(grade: str) -> str:
     return f'<span class="sign {grade}">{_SIGNS[grade]}</span>'
 
@@ -79,7 +88,7 @@ def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
         worst = max((verdict.grade for verdict in verdicts[number]), key=list(_SIGNS).index)
         best = run.best_checkpoint()
         choice = (
-            f"<code>{escape(str(best[0]))}</code> <span class=note>{best[1]}</span>" if best else "none yet"
+            f"<code>{escape(best[0].name)}</code> <span class=note>{best[1]}</span>" if best else "none yet"
         )
         health = f'<a href="#health{number}">{_sign(worst)}</a>'
         rows.append([_name(number, run), escape(run.status), f"{run.updates:,}", health, choice])
@@ -98,18 +107,18 @@ def _recognition(runs: list[Run]) -> str:
         [
             _name(number, run),
             escape(name),
-            f"{scores['wer']:.2%}",
+            f"{scores['update']:,}" if isinstance(scores.get("update"), int) else "unknown",
+            f"{scores['wer']:.2%}" + " *" * bool(run.caveats(name)),
             f"{scores['cer']:.2%}",
             f"{scores['errors']:,} in {scores['words']:,}",
+            escape(describe_rule(scores)),
+            f"<span class=text>{escape('; '.join(run.caveats(name)))}</span>",
         ]
         for number, run in enumerate(runs)
         for name, scores in run.scores.items()
     ]
-    return (
-        "<h2>Recognition</h2>" + _table(["Run", "Decoding", "WER", "CER", "Word errors"], rows)
-        if rows
-        else ""
-    )
+    header = ["Run", "Decoding", "Update", "WER", "CER", "Word errors", "Scoring rule", "* Caveats"]
+    return "<h2>Recognition</h2>" + _table(header, rows) if rows else ""
 
 
 def _groups(runs: list[Run]) -> str:
@@ -209,7 +218,7 @@ def _curves(runs: list[Run]) -> str:
 
 def _health(number: int, run: Run, verdicts: list[Verdict]) -> str:
     rows = (
-        [verdict.check, _sign(verdict.grade), f"<span class=text>{escape(verdict.text)}</span>"]
+        [verdict.check, _sign(verdict.grade), f"<span class=text>{_message(verdict.text)}</span>"]
         for verdict in verdicts
     )
     return f'<section id="health{number}"><h3>{_name(number, run)}</h3>{_table([], rows)}</section>'

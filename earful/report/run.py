@@ -1,6 +1,7 @@
 """What an experiment folder says about its run, be that finished, failed or still going."""
 
 import logging
+import os
 import re
 import time
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from typing import Any
 from earful.disk import locks
 from earful.disk.json_lines import Line
 from earful.errors import UserError
-from earful.experiment.folder import BEST, LAST, LOCK, METRICS
+from earful.experiment.folder import BEST, BEST_PROBE, LAST, LOCK, METRICS
 from earful.experiment.metrics import read_metrics
 from earful.experiment.quality import PROBE, Figures, choose_layer, read_probe
-from earful.experiment.scores import SCORES, read_scores
+from earful.experiment.scores import SCORES, caveats, read_scores
 from earful.experiment.shortfalls import shortfalls
 from earful.report.events import read_events
 
@@ -86,8 +87,29 @@ class Run:
     def updates(self) -> int:
         return max((line["update"] for line in self.lines), default=0)
 
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("finished", "unusable")
+
+    @cached_property
+    def has_teacher(self) -> bool:
+        """Its targets then move with the model, and its loss is lowest when they collapse."""
+        return any("teacher_decay" in line for line in self.lines)
+
+    def caveats(self, decoding: str) -> list[str]:
+        """What must be said beside that WER."""
+        update = self.scores[decoding].get("update")
+        if not isinstance(update, int):
+            return ["its update was not recorded", *caveats(self.scores[decoding])]
+        stale = f"it is of update {update:,}, and the run is at {self.updates:,}"
+        return [stale] * (update != self.updates) + caveats(self.scores[decoding])
+
     def best_checkpoint(self) -> tuple[Path, str] | None:
         """A recogniser's loss rises again while its WER still falls, so it is judged by that."""
+        if self.has_teacher:
+            reasons = {BEST_PROBE: "by its probe", LAST: "the latest: with a teacher, the loss does not tell"}
+            found = ((self.folder / name, reason) for name, reason in reasons.items())
+            return next(((path, reason) for path, reason in found if path.exists()), None)
         figure = "wer" if self.series("valid", "wer") else "loss"
         valid = [line for line in self.lines if line["split"] == "valid" and line.get(figure) is not None]
         lowest = min(self.series("valid", "loss"), key=lambda point: point[1], default=(None,))[0]
@@ -98,7 +120,7 @@ class Run:
                 BEST: update == lowest,
                 f"checkpoint-{update}.pt": True,
                 f"epoch-{line['epoch']}.pt": update == epoch_ends[line["epoch"]],
-                LAST: update == self.updates and self.status == "finished",
+                LAST: update == self.updates and self.has_ended,
             }
             paths = (self.folder / name for name, may_hold in holders.items() if may_hold)
             if path := next(filter(Path.exists, paths), None):
@@ -116,8 +138,9 @@ def find_runs(folders: list[Path]) -> list[Run]:
             raise UserError(f"{folder} holds no run: there is no metrics.jsonl in it. Check the path.")
         found += [run for run in runs if run.resolve() not in map(Path.resolve, found)]
     names = [folder.resolve().name for folder in found]
+    root = os.path.commonpath([folder.resolve() for folder in found])
     return [
-        _read(name if names.count(name) == 1 else str(folder), folder)
+        _read(name if names.count(name) == 1 else os.path.relpath(folder.resolve(), root), folder)
         for name, folder in zip(names, found, strict=True)
     ]
 

@@ -34,6 +34,8 @@ def _recent(run: Run, figure: str) -> float | None:
 def _state(run: Run) -> Findings:
     if run.failure:
         yield "bad", f"It failed after update {run.updates:,}. {run.failure}"
+    elif run.status == "unusable":
+        yield "bad", f"It ended at update {run.updates:,}, and must not be built on."
     elif run.status in ("finished", "running", "stopped"):
         yield "good", f"It is {run.status}, at update {run.updates:,}."
     else:
@@ -45,7 +47,7 @@ def _state(run: Run) -> Findings:
 
 def _learning(run: Run) -> Findings:
     accuracy, trivial, wer = (run.latest(figure) for figure in ("accuracy", "trivial_accuracy", "wer"))
-    if run.status == "finished" and (amiss := run.shortfalls.get("trivial") or run.shortfalls.get("blanks")):
+    if run.has_ended and (amiss := run.shortfalls.get("trivial") or run.shortfalls.get("blanks")):
         yield "bad", amiss
     elif wer is not None and wer >= 0.95:
         yield "watch", f"The WER is {wer:.0%}. That is normal only early on, or in the frozen phase."
@@ -65,7 +67,7 @@ def _learning(run: Run) -> Findings:
 
 def _validation(run: Run) -> Findings:
     figure, name = ("wer", "WER") if run.series("valid", "wer") else ("loss", "loss")
-    if len(points := run.series("valid", figure)) > 1:
+    if len(points := run.series("valid", figure)) > 1 and not run.has_teacher:
         update, best = min(points, key=lambda point: point[1])
         if points[-1][1] > 1.1 * best:
             yield "watch", f"Its {name} is over 10% above that of update {update:,}. It may be overfitting."

@@ -1,3 +1,4 @@
+import html
 import json
 import shutil
 import sys
@@ -10,6 +11,7 @@ from earful.disk.json_lines import append_line
 from earful.report.chart import Curve, chart
 from earful.report.run import find_runs
 from earful.report.verdicts import judge
+from local.summarize import summarize
 
 
 def grades(folder):
@@ -74,6 +76,7 @@ def test_real_runs_with_their_best_checkpoints(cli, train, finetune, corpus, tmp
     cli("report", tmp_path, "--out", tmp_path / "all.html")
     page = (tmp_path / "all.html").read_text()
     assert all(part in page for part in ("train-ctc-greedy_search", "were non-finite", "Word error rate"))
+    assert str(tmp_path) not in page and "earful-1" in page and "it is of update" not in page
     assert grades(tmp_path / "failed")["State"] == grades(tmp_path / "failed")["Numerics"] == "bad"
     for name, figure in (("pre", "loss"), ("fine", "wer")):
         path, _ = find_runs([tmp_path / name])[0].best_checkpoint()
@@ -101,6 +104,41 @@ def test_a_run_from_before_the_events_keeps_its_past_when_it_is_resumed(tmp_path
     folder = shutil.copytree(ROOT / "tests/stored/v1/run-without-events", tmp_path / "run")
     write_run(folder, "finished", [{"event": "started", "log": "log-train-later", "manifests": []}])
     assert {check for check, grade in grades(folder).items() if grade != "good"} == {"Data"}
+
+
+@pytest.mark.parametrize(
+    ("version", "caveats"),
+    [
+        ("v1", ["its update was not recorded", "tuned on the same cuts"]),
+        ("v2", ["of update 4, and the run is at 40", "1 cuts of", "the language model has seen"]),
+    ],
+)
+def test_a_wer_has_its_caveats_wherever_it_is_shown(tmp_path, capsys, version, caveats):
+    (folder := write_run(tmp_path / "run") / "decode/dev").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/stored" / version / "scores.json", folder)
+    summarize("corpus", tmp_path)
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert "% *" in text and all(caveat in text for caveat in caveats)
+
+
+def test_the_page_has_no_absolute_path(cli, tmp_path):
+    message = f"Cannot read '{tmp_path}/My Secret/a.wav' or /home/secret/b.wav, at 3 MB/s. See docs/gpu.md."
+    runs = [tmp_path / name / "run" for name in "ab"]
+    for run in runs:
+        run.parent.mkdir()
+        write_run(run, "failed", [{"event": "failed", "message": message}]).joinpath("last.pt").touch()
+    cli("report", *runs)
+    page = html.unescape((runs[0] / "report.html").read_text())
+    assert "Cannot read 'a.wav' or b.wav, at 3 MB/s. See docs/gpu.md." in page
+    assert ">b/run<" in page and tmp_path.name not in page
+
+
+def test_with_a_teacher_the_lowest_loss_is_not_called_the_best(tmp_path):
+    write_run(tmp_path, teacher_decay=0.99, loss=4)
+    for name in ("best-valid-loss.pt", "checkpoint-30.pt", "last.pt"):
+        (tmp_path / name).touch()
+    assert find_runs([tmp_path])[0].best_checkpoint()[0].name == "last.pt"
+    assert "Validation" not in grades(tmp_path)
 
 
 def test_a_killed_run_is_told_from_a_live_one(tmp_path):
