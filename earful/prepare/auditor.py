@@ -98,10 +98,10 @@ class Auditor:
 
 def _audit(copies: Path, job: tuple[str, list[Utterance]]) -> Audited:
     key, utterances = job
-    former, hidden = copies / f"{key}.flac", copies / f".{key}.flac"  # Commit e242c7c named a copy so.
+    hidden = copies / f".{key}.flac"
     result = audit(utterances, hidden)
     if result.facts and result.facts.path == str(hidden):
-        return replace(result, facts=replace(result.facts, path=str(settle(hidden, former))))
+        return replace(result, facts=replace(result.facts, path=str(settle(hidden))))
     return result
 
 

@@ -38,10 +38,10 @@ def own_copy(address: str, root: Path) -> str | None:
     return here if names_a_copy(address) and Path(file_of(here)).exists() else None
 
 
-def settle(written: Path, former: Path) -> Path:
-    """Give a new copy its name. If it has a `former` one, manifests may have that, so it stays."""
+def settle(written: Path) -> Path:
+    """Name a new copy by its content. One that is there already stays untouched, as a run may read it."""
     digest = file_digest(written)
-    path = former if former.exists() else written.with_name(f"{digest}.flac")
+    path = written.with_name(f"{digest}.flac")
     if file_digest(path) == digest:
         written.unlink()
     else:

@@ -94,7 +94,7 @@ def keep_namesakes_ids(pieces: list[Piece], before: Mapping[str, list[Cut]], las
     return list(map(named, pieces))
 
 
-def set_aside(folder: Path, changed: Collection[str]) -> None:
+def set_aside(folder: Path, reason: str) -> None:
     """Keep the manifests as they are, for the runs that began with them. The copies that they name stay."""
     manifests = find_manifests(folder)
     earlier = folder / EARLIER / digest_of(map(file_digest, manifests))
@@ -102,9 +102,8 @@ def set_aside(folder: Path, changed: Collection[str]) -> None:
     for manifest in manifests:
         atomic.link(manifest, earlier / manifest.name)
     logger.warning(
-        f"The audio of {some_of(sorted(changed))} has changed. The former manifests are kept, with their "
-        f"copies: a run that began with them resumes with --manifest-dir {earlier}. To give that audio up, "
-        "delete that folder and prepare again."
+        f"{reason} The former manifests are kept, with their copies: a run that began with them resumes "
+        f"with --manifest-dir {earlier}. To give them up, delete that folder and prepare again."
     )
 
 

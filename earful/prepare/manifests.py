@@ -15,7 +15,7 @@ from lhotse.augmentation import Resample
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
 from earful.data.index import encoded
-from earful.data.manifest import CHECKSUM_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
+from earful.data.manifest import CHECKSUM_KEY, SKETCH_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
 from earful.disk import atomic
 from earful.disk.identity import file_digest
 from earful.errors import UserError
@@ -99,5 +99,5 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
         channel,
         [words],
         recording=recording,
-        custom={CHECKSUM_KEY: facts.checksum},
+        custom={CHECKSUM_KEY: facts.checksum, SKETCH_KEY: facts.sketch},
     )

@@ -6,13 +6,16 @@ import re
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 from earful.audio.members import file_of
-from earful.data.manifest import READERS_LOCK, Cut
+from earful.data.leaks import held_out_manifests
+from earful.data.manifest import READERS_LOCK, Cut, corpus_of
 from earful.disk import locks
 from earful.disk.identity import digest_of
-from earful.errors import PASSING_ERRORS, UserError
+from earful.errors import PASSING_ERRORS, UserError, some_of
 from earful.prepare.arguments import read_sources
+from earful.prepare.audit import is_trained_on
 from earful.prepare.auditor import Auditor, Finding
 from earful.prepare.config import PrepareConfig
 from earful.prepare.copies import COPIES, PACKS, is_copy
@@ -24,6 +27,7 @@ from earful.prepare.last_copies import (
     name_missing_sources,
     set_aside,
 )
+from earful.prepare.leaks import LeakFilter, leaks_in, refuse_leaks
 from earful.prepare.ledger import SEPARATOR, Ledger
 from earful.prepare.manifests import cuts_in, finetuning_subsets, manifest_name, write_manifests
 from earful.prepare.moves import (
@@ -80,9 +84,19 @@ def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> No
 def _prepare(sources: Sequence[str], config: PrepareConfig, crew: Crew) -> None:
     by_name = _read(sources, config)  # All before any audio, so that a mistake costs no hours.
     with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
-        for name, parts in by_name.items():
-            _Preparation(name, parts, config, crew).run(by_name)
+        for name in sorted(by_name, key=lambda name: _may_train(by_name[name].values())):
+            _Preparation(name, by_name[name], config, crew).run(by_name)
+        leaks = leaks_in(config.manifest_dir)
+        for name in sorted({corpus_of(Path(leak.manifest)) for leak in leaks}.intersection(by_name)):
+            logger.info("%s has audio that another corpus holds out, and is written again without it.", name)
+            _Preparation(name, by_name[name], config, crew).run(by_name, force=True)
+        refuse_leaks(leaks and leaks_in(config.manifest_dir), config.manifest_dir)
     review_folder(config.manifest_dir, by_name)
+
+
+def _may_train(parts: Collection[Corpus]) -> bool:
+    """Corpora that only hold audio out go first, so that the others are written once."""
+    return any(part.shards or any(map(is_trained_on, part.utterances)) for part in parts)
 
 
 def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
@@ -116,11 +130,11 @@ class _Preparation:
         describe_members(self.corpus, self.listing.unpacked)
         self.corpus.utterances += self.listing.restored
 
-    def run(self, named: Collection[str]) -> None:
+    def run(self, named: Collection[str], force: bool = False) -> None:
         """`named` are all the corpora of this command."""
         auditor = Auditor(self.corpus.utterances, self.ledger.journal, self.copies)
         inputs = digest_of(chain([self.origin, self.corpus.rejected, bool(self.packs)], auditor.jobs.items()))
-        if self.ledger.is_current(inputs):
+        if self.ledger.is_current(inputs) and not force:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
             sweep(self.ledger, [self.name])
         else:
@@ -145,9 +159,14 @@ class _Preparation:
         kept = self._audit_last_copies(last)
         self._judge(findings, kept, last)
 
-        others = cuts_in(self.folder, without={*replaced, *(former.manifests if former else ())})
+        outdated = {*replaced, *(former.manifests if former else ())}
         pieces = keep_namesakes_ids(pieces, before, last) + pieces_of(kept)
-        splits = by_split(pieces, before, {cut.id: cut for cut in others})
+        splits = by_split(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, outdated)})
+        leaks = LeakFilter(
+            splits, [each for each in held_out_manifests(self.folder) if each.name not in outdated]
+        )
+        splits = leaks.apply(splits)
+        ledger.rejected = [*ledger.rejected, *leaks.notes]
         if self.config.moved:
             require_same(before, splits | finetuning_subsets(splits), self.origin, self.folder)
         if self.packs:
@@ -155,11 +174,17 @@ class _Preparation:
         splits |= finetuning_subsets(splits)
 
         if last.changed:
-            set_aside(self.folder, last.changed)
+            set_aside(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
+        if leaked := leaks.leaked(before, splits):
+            set_aside(
+                self.folder,
+                f"Until now, {len(leaked):,} training cuts had audio that is held out for dev or test: "
+                f"{some_of(leaked)}. Publish no WER of a model that was trained on them.",
+            )
         originals.update(
             chain(*before.values()), last.originals, chain(*splits.values()), self.listing.unpacked
         )
-        self._write(splits, replaced, inputs)
+        self._write(splits, replaced, None if leaks.depends_on_others else inputs)
         if former:
             logger.info("%s is now %s, so its manifests are replaced.", former.source, self.origin)
             former.retire()
@@ -196,7 +221,8 @@ class _Preparation:
         self.ledger.repaired = [*repairs(findings), *last.notes()]
         require_enough(findings, self.ledger, self.origin, self.config.min_usable)
 
-    def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str) -> None:
+    def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str | None) -> None:
+        """Without `inputs`, the next run looks at the corpus again."""
         manifests = {manifest_name(self.name, split): pieces for split, pieces in splits.items()}
         self.ledger.claim(self.origin, self._origins(splits), replaced)
         changed = write_manifests(self.folder, manifests)

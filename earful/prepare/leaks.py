@@ -1,0 +1,78 @@
+"""Keeping the audio of a folder's dev and test manifests out of its training manifests."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from earful.data.leaks import HeldOut, Leak, describe_leaks, find_leaks, held_out_manifests
+from earful.data.manifest import Cut, find_manifests, read_manifest_cuts
+from earful.errors import UserError, some_of
+from earful.prepare.ledger import Ledger
+from earful.prepare.manifests import as_cut
+from earful.prepare.naming import Piece
+
+REPEATS_HELD_OUT = "its audio is held out for dev or test, so it is not trained on"
+
+
+class LeakFilter:
+    """For one corpus. `others` are the held-out manifests of the other corpora in its folder."""
+
+    def __init__(self, splits: Mapping[str, list[Piece]], others: Iterable[Path]) -> None:
+        own = [as_cut(piece) for split in splits if not _is_train(split) for piece in splits[split]]
+        cuts = list(own)
+        for manifest in others:
+            with suppress(UserError):  # Training will report a damaged manifest.
+                cuts += read_manifest_cuts(manifest)
+        self._own, self._held_out = set(own), HeldOut(cuts) if cuts else None
+        self.notes: list[tuple[str, str]] = []
+        self.depends_on_others = False
+
+    def apply(self, splits: Mapping[str, list[Piece]]) -> dict[str, list[Piece]]:
+        kept = {
+            split: [piece for piece in pieces if not (_is_train(split) and self._leaks(piece))]
+            for split, pieces in splits.items()
+        }
+        return {split: pieces for split, pieces in kept.items() if pieces}
+
+    def _leaks(self, piece: Piece) -> bool:
+        held = self._held_out and self._held_out.repeated_by(as_cut(piece))
+        if held:
+            self.notes.append((piece.utterance.path, f"{REPEATS_HELD_OUT} ({piece.id} repeats {held.id})"))
+            self.depends_on_others |= held not in self._own
+        return bool(held)
+
+    def leaked(self, before: Mapping[str, list[Cut]], now: Mapping[str, list[Piece]]) -> list[str]:
+        """The ids of the training cuts `before` that have gone because their audio is held out."""
+        staying = {piece.id for split in now if _is_train(split) for piece in now[split]}
+        cuts = chain.from_iterable(before[split] for split in before if _is_train(split))
+        gone = (cut for cut in cuts if cut.id not in staying)
+        return [cut.id for cut in gone if self._held_out and self._held_out.repeated_by(cut)]
+
+
+def _is_train(split: str) -> bool:
+    return split.startswith("train")
+
+
+def leaks_in(folder: Path) -> list[Leak]:
+    train, held_out = find_manifests(folder, "train"), held_out_manifests(folder)
+    names = {path.name for path in (*train, *held_out)}
+    # Manifests that were written together have been through the filter.
+    if not any(names.issubset(ledger.manifests) for ledger in Ledger.all_in(folder)):
+        with suppress(UserError):  # Training will report a damaged manifest.
+            return find_leaks(train, held_out)
+    return []
+
+
+def refuse_leaks(leaks: list[Leak], folder: Path) -> None:
+    """For manifests that this command did not write."""
+    if not leaks:
+        return
+    manifests = {leak.manifest for leak in leaks}
+    origins = {name: own for ledger in Ledger.all_in(folder) for name, own in ledger.origins.items()}
+    sources = [source for name in sorted(manifests) for source in origins.get(name, ())]
+    again = f" or prepare {some_of(list(dict.fromkeys(sources)))} again, which leaves those cuts out"
+    raise UserError(
+        f"The new manifests are written, but {folder} cannot be trained on yet. {describe_leaks(leaks)} "
+        f"Delete {some_of(sorted(manifests))}{again if sources else ''}."
+    )
