@@ -17,7 +17,7 @@
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
 #                       or a folder or list of your own (docs/own-audio.md); repeat it to join several
-#   --allow-commands 1, --audio-root PATH, --encoding NAME, --min-usable X, --pack 1
+#   --allow-commands 1, --audio-root PATH, --encoding NAME, --min-usable X, --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or
 #                       more on a GPU, otherwise small
@@ -164,9 +164,9 @@ fi
 
 if begin_stage 7 "decode"; then
   shopt -s nullglob
-  splits=("$manifests"/*_cuts_{dev,test}*.jsonl.gz)
-  ((${#splits[@]})) || echo "There is no dev or test split. $finetuned/log has the WER on the held-out cuts."
-  for cuts in "${splits[@]}"; do
+  held_out=("$manifests"/*_cuts_{dev,test}*.jsonl.gz)
+  ((${#held_out[@]})) || echo "There is no dev or test split. $finetuned/log has the WER on the held-out cuts."
+  for cuts in "${held_out[@]}"; do
     earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} "${extra[@]}"
   done
 

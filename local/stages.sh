@@ -7,7 +7,7 @@ cd "$(dirname "$0")" || exit
 source local/environment.sh
 shopt -s extglob
 
-stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() extra=() skipped=() needs_labels=true
+stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() split="" splits=() extra=() skipped=() needs_labels=true
 # What make_plan sets.
 has_transcripts=false mfcc_flags=() iteration1_flags=() label_free_flags=() zipformer_flags=() relabel_flags=()
 iteration2_flags=() finetune_flags=() probe_flags=()
@@ -23,9 +23,9 @@ print_help() {
 }
 
 # Set the common options, and those that $1 names, from --name VALUE or --name=VALUE. Other words go to $extra.
-# Each --corpus is added to $corpora.
+# Each --corpus is added to $corpora, and each --split to $splits.
 parse_options() {
-  local name options="corpus stage stop_stage data_dir exp_dir $reading_options $1"
+  local name options="corpus split stage stop_stage data_dir exp_dir $reading_options $1"
   shift
   while (($#)); do
     if [[ "$1" == -h || "$1" == --help ]]; then
@@ -45,6 +45,7 @@ parse_options() {
       shift
     fi
     if [[ -n "${corpus:-}" ]]; then corpora+=("$corpus") corpus=""; fi
+    if [[ -n "${split:-}" ]]; then splits+=("$split") split=""; fi
     shift
   done
 }
@@ -197,7 +198,7 @@ choose_folders() {
   done
   if [[ "$subfolder" == +sample && "${corpora[0]}" == sample ]]; then subfolder=""; else subfolder="/${subfolder#+}"; fi
   if [[ -n "${audio_root:-}" ]]; then audio_root=$(from_caller "$audio_root"); fi
-  reading=()
+  reading=("${splits[@]/#/--split=}")
   for name in $reading_options; do
     if [[ -n "${!name:-}" ]]; then reading+=("--${name//_/-}" "${!name}"); fi
   done

@@ -50,6 +50,21 @@ def test_a_stage_that_would_do_nothing_is_refused(tmp_path, stage, encoder):
     assert "does not train" in run(ROOT / "run.sh", *options, cwd=tmp_path, status=1)
 
 
+def test_the_reading_options_reach_prepare(tmp_path):
+    (shim := tmp_path / "python").write_text("#!/usr/bin/env bash\n")
+    shim.chmod(0o755)
+    options = [
+        "--split",
+        "a b=test",
+        "--split=c=dev",
+        "--encoding=cp1250",
+        "--data-dir=data",
+        "--stop-stage=0",
+    ]
+    place = {"cwd": tmp_path, "PATH": f"{tmp_path}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
+    assert "--split=a\\ b=test --split=c=dev --encoding cp1250" in run(ROOT / "run.sh", *options, **place)
+
+
 def test_help_lists_the_stages(tmp_path):
     assert "1  pretrain HuBERT" in run(ROOT / "run.sh", "--help", cwd=tmp_path)
     assert "1  cluster MFCC" in run(ROOT / "prepare.sh", "--help", cwd=tmp_path)
