@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import zlib
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +15,12 @@ import numpy as np
 from earful.audio.members import file_of
 from earful.audio.reading import Clip, read_audio
 from earful.batch import SAMPLE_RATE
-from earful.data.columns import Columns, Fill, open_columns
+from earful.data.columns import Columns, Fill, Writer, open_columns
 from earful.data.index import open_index
 from earful.data.manifest import Transcribed
 from earful.disk.identity import digest_of
 from earful.errors import UserError, some_of
+from earful.text.scoring_rule import is_ignored
 
 logger = logging.getLogger(__name__)
 
@@ -126,10 +128,15 @@ class CutTable:
         keys = self.numbers("audio_key").astype("<i8")
         return hashlib.sha256(keys.data).hexdigest()[:16] if keys.all() else None
 
-    def transcribed(self, where: str, remedy: str, with_text: bool = False) -> Self:
-        """The cuts that have a transcript, which may be empty unless `with_text`. The others are named."""
-        kinds = self.numbers("transcript")
-        bare = self.texts.empty if with_text else kinds != Transcribed.YES
+    def transcribed(self, where: str, remedy: str, heed_ignored: bool = True) -> Self:
+        """The cuts that have a transcript, and not a mark that says to ignore them. The others are named."""
+
+        def fill(writer: Writer) -> None:
+            writer.add("ignored", array("b", map(is_ignored, self.texts)))
+
+        kinds, bare = self.numbers("transcript"), self.texts.empty
+        if heed_ignored:
+            bare = bare | self.derived("the cuts to ignore", None, fill).numbers("ignored", np.bool_)
         if through := self.ids[kinds == Transcribed.CUT_THROUGH]:
             logger.warning(f"{len(through):,} cuts {where} hold only a part of a supervision.")
         if bare.all():

@@ -104,14 +104,15 @@ def read_splits(
     if not config.train_cuts and not any(map(is_sample, train_manifests)):
         for path in filter(is_sample, find_manifests(config.manifest_dir, "train")):
             logger.info("The synthetic sample is left out. To train on it too, add %s to --train-cuts.", path)
-    everything = _candidates(train_manifests, "training", transcribed)
+    everything = _candidates(train_manifests, "training", transcribed, selection)
     train = _within_limits(everything, config, "training")
     if selection > 1 and "min_keep_size" not in config.typed:
         _refuse_mostly_short(everything, config)
     _check_held_out(train_manifests, valid_manifests, config, selection)
     dev = None
     if valid_manifests:
-        dev = _within_limits(_candidates(valid_manifests, "validation", transcribed), config, "validation")
+        dev = _candidates(valid_manifests, "validation", transcribed, selection)
+        dev = _within_limits(dev, config, "validation")
     if dev and (config.valid_cuts or selection == 1):
         return train, dev
 
@@ -161,11 +162,11 @@ def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, s
         )
 
 
-def _candidates(manifests: Sequence[Path], role: str, transcribed: bool) -> CutTable:
+def _candidates(manifests: Sequence[Path], role: str, transcribed: bool, selection: int) -> CutTable:
     cuts = read_cuts(manifests)
     if not transcribed:
         return cuts
-    kept = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", with_text=True)
+    kept = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", selection > 1)
     if len(kept) < len(cuts):
         logger.info("Transcripts cover %.1f%% of the audio for %s.", 100 * kept.seconds / cuts.seconds, role)
     return kept

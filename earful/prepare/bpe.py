@@ -16,6 +16,7 @@ from earful.disk.identity import digest_of, file_digest
 from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError
 from earful.text.rule import TextConfig, TextRule
+from earful.text.scoring_rule import is_ignored
 from earful.text.vocabulary import Vocabulary, earlier_bpe_model, with_rule
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def train_bpe(config: BpeConfig) -> None:
     manifests = find_manifests(config.manifest_dir, "train")
     written = read_cuts(manifests).texts if manifests else list[str]()
     rule = config.choose_rule(lambda: TextRule.for_texts(written))
-    texts = [rule(text) for text in written]
+    texts = [rule(text) for text in written if not is_ignored(text)]
     if not any(texts):
         raise UserError(f"{config.manifest_dir} has no training transcripts. Prepare a corpus that has some.")
     if (needed := len(set("".join(texts)) | {" "}) + 1) > config.vocab_size:

@@ -19,6 +19,7 @@ from earful.probing.abx import AbxTask
 from earful.probing.geometry import CLUSTERS
 from earful.probing.phones import Alignments, phones_of_frames, read_alignments
 from earful.text.rule import TextRule
+from earful.text.scoring_rule import is_ignored
 
 LONGEST_CUT = 60  # Seconds. CTC's cost grows with the square.
 _LEAST_AUDIO, _LEAST_HELD_OUT = 20, 5  # Seconds
@@ -72,7 +73,8 @@ class Sample:
         self.speaker_split = self._split_within_speakers()
 
         room = np.where(self.samples == self.cuts.samples, self.frames, 0)
-        texts = map(TextRule.for_texts(self.cuts.texts), self.cuts.texts)
+        rule = TextRule.for_texts(self.cuts.texts)
+        texts = ("" if is_ignored(text) else rule(text) for text in self.cuts.texts)
         self.texts = [
             text if frames_needed([*map(ord, text + " ")]) <= frames else ""
             for text, frames in zip(texts, room, strict=True)

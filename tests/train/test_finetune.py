@@ -64,6 +64,7 @@ def test_fine_tuning_resumes_exactly(finetune, exp, tmp_path, heads):
         ({"clip21": "DÖ"}, "outside the vocabulary, in validation: Ö, which count as errors"),
         ({"clip01": "..."}, "have no words: clip01"),
         ({"clip02": None}, "no transcript, and are left out: clip02"),
+        ({"clip03": "ignore_time_segment_in_scoring"}, "no transcript, and are left out: clip03"),
     ],
 )
 def test_bad_transcripts_are_named_before_training(finetune, retold, texts, message):
