@@ -1,7 +1,7 @@
 """From the arguments of `earful prepare` to corpora, before any audio is read."""
 
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from earful.errors import UserError, some_of
@@ -13,8 +13,7 @@ from earful.prepare.librispeech import read_librispeech
 from earful.prepare.moves import NAMED, origin_of
 from earful.prepare.sample import unpack_sample
 from earful.prepare.settling import ask_about, doubts_among, settle, take_unlisted
-from earful.prepare.sources import read_source
-from earful.prepare.split_names import is_certain
+from earful.prepare.sources import read_source, splits_of_sources
 from earful.prepare.splits import SplitRule
 from earful.prepare.summary import by_reason
 from earful.text.files import TextReader
@@ -30,8 +29,14 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
         config.refuse(["download_dir"], "a corpus to download")
     reading = Reading(TextReader(config.encoding), config.audio_root, SplitRule(config.split))
     rule, by_name = reading.splits, dict[str, dict[str, Corpus]]()
-    with_splits = {Path(source).resolve().parent for source in sources if is_certain(Path(source).name)}
-    read = {source: _read(source, config, reading, with_splits) for source in dict.fromkeys(sources)}
+    paths = {source: _path_of(source) for source in sources if source not in NAMED}
+    splits = splits_of_sources(paths.values(), rule)
+    read = {
+        source: _read_path(source, paths[source], splits[paths[source]], config, reading)
+        if source in paths
+        else _read_named(source, config, reading)
+        for source in dict.fromkeys(sources)
+    }
     corpora = list(read.values())
     take_unlisted(corpora, rule)
     _refuse_doubts(read)
@@ -61,27 +66,29 @@ def _refuse_doubts(read: dict[str, Corpus]) -> None:
     ask_about(set().union(*doubts.values()), some_of([source for source in read if doubts[source]]))
 
 
-def _read(source: str, config: PrepareConfig, reading: Reading, with_splits: Container[Path]) -> Corpus:
-    """The folders `with_splits` hold a source that is named after a split."""
+def _read_named(source: str, config: PrepareConfig, reading: Reading) -> Corpus:
     store = (config.download_dir or config.manifest_dir / "download").resolve()
     if source == "sample":
         logger.info("The sample is synthetic speech: it shows that the recipe runs, not what it is worth.")
         return read_librispeech("sample", unpack_sample(store), reading.text)
-    if source in DOWNLOADS:
-        splits = download_corpus(source, store, config.mirror or DEFAULT_MIRROR)
-        return read_librispeech("librispeech", splits, reading.text)
+    splits = download_corpus(source, store, config.mirror or DEFAULT_MIRROR)
+    return read_librispeech("librispeech", splits, reading.text)
+
+
+def _path_of(source: str) -> Path:
     path = Path(source)
     if not (path.is_dir() or path.is_file()):
         raise UserError(
             f"{source} does not exist. Give a folder, a list, shards, or one of: {', '.join(NAMED)}."
         )
     # A list that is a link, as in the hub's cache, still names audio beside the link.
-    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _read_path(source: str, path: Path, beside: str, config: PrepareConfig, reading: Reading) -> Corpus:
     root = config.manifest_dir.resolve()
     holds_root = root.is_relative_to(path)
-    corpus = read_source(
-        path, reading, lambda file: holds_root and is_copy(file, root), path.parent in with_splits
-    )
+    corpus = read_source(path, reading, lambda file: holds_root and is_copy(file, root), beside)
     if path.is_dir():  # The manifests may be inside it.
         corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
     if not corpus.utterances and not corpus.shards:

@@ -1,10 +1,11 @@
 """Which of a folder's files say something about its audio. Each is judged by its first lines."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.errors import UserError
@@ -14,18 +15,24 @@ from earful.prepare.file_index import FileIndex
 from earful.prepare.lhotse_cuts import kind_of_manifest
 from earful.prepare.lists import rows_of
 from earful.prepare.parts import name_for_split
-from earful.prepare.split_names import split_named
+from earful.prepare.split_names import is_plain_split, split_named
+from earful.prepare.splits import divides, is_held_out, is_split, kind_of
 from earful.prepare.transcripts import key_and_rest
 from earful.text.files import TextReader
 
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
 _OUR_TABLES = ("rejected.tsv", "repaired.tsv")
-_LINES = 50
+_ID_SUFFIXES = ("", ".lst", ".list", ".scp", ".ids", ".uttids", ".fileids")
+_LINES, _CHARACTERS = 50, 2**16
+_WORD = re.compile(r"[^][\s,;|:\"'{}()]+")
 _SEPARATORS = re.compile(r"\s*[\t,;|]\s*")
 _NAMES_TEXT = re.compile("trans|text|prompt|sentence|metadata", re.I)
+_NAMES_LABELS = re.compile("label|speaker|spk|gender|emotion|lang", re.I)
+_NAMES_SPLITS = re.compile("(split|subset|partition)s?", re.I)
+_NAMES_NOTES = re.compile("readme|licen[cs]e|change|citation", re.I)
 
 
-def has_list_suffix(path: Path) -> bool:
+def _has_list_suffix(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(_LIST_SUFFIXES)
 
 
@@ -51,6 +58,9 @@ def kaldi_folders(files: Iterable[Path]) -> list[Path]:
 
 def is_list(path: Path, index: FileIndex, reader: TextReader) -> bool:
     """Whether it can be read as a list, and has transcripts or splits."""
+    is_text = path.suffix.lower() == ".txt"  # As ELAN and Excel name tab-separated tables.
+    if not (is_text or _has_list_suffix(path)):
+        return False
     if path.stem.lower() == "metadata" and path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
         return True
     if ".json" in path.name.lower() and kind_of_manifest(path):
@@ -64,47 +74,99 @@ def is_list(path: Path, index: FileIndex, reader: TextReader) -> bool:
             cells = [cell for row in rows for cell in row.values() if isinstance(cell, str)]
             if not names_audio(roles) or not ("path" in roles or any(map(index.matches, cells))):
                 return False
-            has_splits = any(split_named(cell) for cell in cells if len(cell) < 20 and "." not in cell)
+            if is_text and len(roles) < 2:
+                return False
+            words = [*cells, *(rows[0] if "path" in roles else ())]
+            has_splits = any(split_named(word) for word in words if len(word) < 20 and "." not in word)
             return has_splits or _names_a_split(path) or not roles.isdisjoint(("text", "split", "subset"))
     return False
 
 
 def is_keyed_text(path: Path, index: FileIndex, reader: TextReader) -> bool:
     """Whether its lines begin with names of audio files, and it is of a split or of transcripts."""
-    lines = [key_and_rest(line) for line in _head(path, reader)]
-    keyed = [(key, rest) for key, rest in lines if key and index.matches(key)]
-    if not keyed:  # The audio may be only a part of the corpus.
-        is_named = _NAMES_TEXT.search(path.stem) and len(lines) == _LINES
-        return bool(is_named) and any(
-            index.matches(key_and_rest(line)[0]) for line in _head(path, reader, None)
-        )
+    is_text = path.suffix.lower() == ".txt" or path.name == "text"
+    if not (is_text or (path.suffix.lower() in _ID_SUFFIXES and _names_a_split(path))):
+        return False
+    keyed = _keyed_head(path, index, reader)
+    if any(rest and _has_further_columns(key, rest, index) for key, rest in keyed):
+        return False
     if _names_a_split(path):
-        return True
+        return bool(keyed)
     has_paths = all(key.lower().endswith(AUDIO_SUFFIXES) for key, _ in keyed)
     return any(_is_prose(rest) for _, rest in keyed) if has_paths else bool(_NAMES_TEXT.search(path.stem))
 
 
-def seems_needed(path: Path, index: FileIndex, transcribed: Container[str], reader: TextReader) -> bool:
-    """Whether a file that cannot be read as a list seems to hold splits, or transcripts that are missing."""
-    is_table = path.suffix.lower() != ".txt"
+def _has_further_columns(key: str, rest: str, index: FileIndex) -> bool:
+    """As in `id path duration words`, or `path path`. A key runs to the first audio suffix."""
+    return (" " in key and bool(index.matches(key.split()[0]))) or _names_a_file(rest)
+
+
+def has_words(path: Path, index: FileIndex, reader: TextReader) -> bool:
+    """Whether the lines of a keyed text go on with transcripts, and not with numbers or labels."""
+    rests = [rest for _, rest in _keyed_head(path, index, reader)]
+    if _NAMES_LABELS.search(path.stem):
+        return False
+    is_word = (word.isalpha() for rest in rests for word in rest.split())
+    return bool(_NAMES_TEXT.search(path.stem)) or any(map(_is_prose, rests)) or any(is_word)
+
+
+def _keyed_head(path: Path, index: FileIndex, reader: TextReader) -> list[tuple[str, str]]:
+    """The audio may be only a part of the corpus, so a file that says what it is gets a longer look."""
+    lines = _lines(path, reader)
+    if not (_NAMES_TEXT.search(path.stem) or _names_a_split(path)):
+        lines = islice(lines, _LINES)
+    keyed = ((key, rest) for key, rest in map(key_and_rest, lines) if key and index.matches(key))
+    return list(islice(keyed, _LINES))
+
+
+class Known(NamedTuple):
+    """What has been read of a folder."""
+
+    splits: Mapping[str, str]  # By file.
+    kinds: Container[str]  # Of those splits.
+    transcribed: Container[str]
+    folders: Container[str]  # The names of those above the audio that are no splits.
+
+
+def seems_needed(path: Path, index: FileIndex, known: Known, reader: TextReader) -> bool:
+    """Whether a file that is not read seems to hold splits or transcripts that are missing."""
+    own, is_of_splits = kind_of(split_named(name_for_split(path), True)), _NAMES_SPLITS.search(path.stem)
+    is_table = _has_list_suffix(path)
+    if _NAMES_NOTES.match(path.name) or not (
+        own or is_of_splits or is_table or path.suffix.lower() == ".txt"
+    ):
+        return False
+    lines = _beginning(path, reader)
+    words = {word for line in lines for word in _WORD.findall(line)}
+    files = [file for word in words if not word.isdecimal() for file in index.matches(word)[:1]]
+    if is_held_out(own) and any(not is_held_out(known.splits.get(file, own)) for file in files):
+        return True
     rows = [
         [cell.strip('"') for cell in _SEPARATORS.split(line.strip())] if is_table else key_and_rest(line)
-        for line in _head(path, reader)
+        for line in lines[:_LINES]
     ]
-    if is_table and rows and len(rows[0]) > 1 and "split" in roles_among(rows[0]):
-        return True
+    if files or any(word in known.folders for word in words):
+        stated = {kind_of(split_named(cell)) for cells in rows for cell in cells if is_plain_split(cell)}
+        if any(kind not in known.kinds for kind in filter(is_split, {own, *stated})):
+            return True
+        has_column = is_table and any(_NAMES_SPLITS.fullmatch(word) for word in words)
+        is_divided = "dev" in known.kinds or "test" in known.kinds
+        if (own or is_of_splits or has_column or divides(map(split_named, words))) and not is_divided:
+            return True
     for cells in rows:
-        if files := [file for cell in cells if not cell.isdecimal() for file in index.matches(cell)[:1]]:
-            if _names_a_split(path) or any(split_named(cell) for cell in cells if cell.isalpha()):
-                return True
-            has_words = any(map(_is_prose, cells)) or "text" in roles_among(rows[0])
-            if has_words and files[0] not in transcribed:
-                return True
+        files = [file for cell in cells if not cell.isdecimal() for file in index.matches(cell)[:1]]
+        has_text = files and (any(map(_is_prose, cells)) or "text" in roles_among(rows[0]))
+        if has_text and files[0] not in known.transcribed:
+            return True
     return False
 
 
 def _names_a_split(path: Path) -> bool:
     return bool(split_named(name_for_split(path), expected=True))
+
+
+def _names_a_file(text: str) -> bool:
+    return any(word.lower().endswith(AUDIO_SUFFIXES) for word in text.split())
 
 
 def _is_prose(text: str) -> bool:
@@ -117,8 +179,21 @@ def _lenient(reader: TextReader) -> list[TextReader]:
     return [TextReader(reader.encoding), TextReader("latin-1")]
 
 
-def _head(path: Path, reader: TextReader, count: int | None = _LINES) -> list[str]:
+def _lines(path: Path, reader: TextReader) -> Iterator[str]:
+    """As many as can be read."""
+    done = 0
     for lenient in _lenient(reader):
         with suppress(UserError, OSError):
-            return [line for _, line in islice(lenient.lines(path), count) if line.strip()]
+            for _, line in islice(lenient.lines(path), done, None):
+                done += 1
+                yield from [line] * bool(line.strip())
+            return
+
+
+def _beginning(path: Path, reader: TextReader) -> list[str]:
+    """JSON may be one line of any length."""
+    if lines := list(islice(_lines(path, reader), _LINES)):
+        return lines
+    with suppress(OSError), path.open(encoding="ascii", errors="ignore") as file:
+        return [file.read(_CHARACTERS)] * (path.suffix.lower() == ".json")
     return []

@@ -1,9 +1,11 @@
 """A folder, with all that lies in it at any depth: audio, transcripts, lists, Kaldi folders and shards."""
 
 import logging
+import os
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from earful.audio.members import file_of
@@ -85,8 +87,7 @@ class _Folder:
         return sorted(filter(fits, self.unread))
 
     def _read_lists(self) -> list[Part]:
-        tables = self._candidates(discovery.has_list_suffix)
-        lists = [path for path in tables if discovery.is_list(path, self.index, self.reading.text)]
+        lists = self._candidates(lambda path: discovery.is_list(path, self.index, self.reading.text))
         self.unread -= {*lists, *(path.with_suffix(end) for path in lists for end in (".wrd", ".ltr"))}
         kinds = {path: ".json" in path.name.lower() and kind_of_manifest(path) for path in lists}
         with_recordings = {path.parent for path in lists if kinds[path] == "recordings"}
@@ -134,10 +135,11 @@ class _Folder:
 
     def _read_texts(self) -> list[Part]:
         def read(path: Path, reading: Reading) -> list[Part]:
-            return [Part(path, name_for_split(path), read_keyed_text(path, self.index, reading.text))]
+            has_words = discovery.has_words(path, self.index, reading.text)
+            corpus = read_keyed_text(path, self.index, reading.text, has_words)
+            return [Part(path, name_for_split(path), corpus)]
 
-        texts = self._candidates(lambda path: path.suffix.lower() == ".txt" or path.name == "text")
-        texts = [path for path in texts if discovery.is_keyed_text(path, self.index, self.reading.text)]
+        texts = self._candidates(lambda path: discovery.is_keyed_text(path, self.index, self.reading.text))
         self.unread -= set(texts)
         return [part for path in texts for part in self._unless_skipped(path, read)]
 
@@ -172,14 +174,21 @@ class _Folder:
 
     def _loose_audio(self, parts: list[Part], listed: Iterable[Utterance], corpus: Corpus) -> list[Utterance]:
         """What no list names. Where a list says what to train on, that is unlisted or in doubt."""
-        named = {file for path in {row.path for row in listed} for file in files_in(path)}
+        real_folder = cache(os.path.realpath)
+
+        def real(file: str) -> tuple[str, str]:
+            """The lists of several splits may reach one folder, each through a link of its own."""
+            folder, _, name = file.rpartition("/")
+            return real_folder(folder), name
+
+        named = {real(file) for path in {row.path for row in listed} for file in files_in(path)}
         choosing = [part for part in parts if self._is_of_a_split(part) and part.split.startswith("train")]
         scopes = {self.root if part.path in self.librispeech else part.path.parent for part in choosing}
         paths = {row.path for part in choosing for row in part.corpus.utterances}
         chosen = {self.folders.get(file) for path in paths for file in files_in(path)}
         loose = []
         for file, folder in self.folders.items():
-            if file in named:
+            if real(file) in named:
                 continue
             split = self.places[folder].split
             if folder in chosen and split != SKIP:
@@ -242,11 +251,16 @@ class _Folder:
         return [Said(row.text)]
 
     def _account_for_unread(self, rows: list[Utterance], has_sidecars: bool, parts: list[Part]) -> None:
-        transcribed = {row.path for row in rows if row.text is not None}
-        texts = self._candidates(lambda path: path.suffix.lower() == ".txt")
-        for path in [*self._candidates(discovery.has_list_suffix), *texts]:
-            if discovery.seems_needed(path, self.index, transcribed, self.reading.text):
+        known = discovery.Known(
+            {row.path: row.split for row in rows},
+            {kind_of(row.split) for row in rows},
+            {row.path for row in rows if row.text is not None},
+            {name for place in self.places.values() for name in place.others},
+        )
+        for path in sorted(self.unread):
+            if discovery.seems_needed(path, self.index, known, self.reading.text):
                 self._unless_skipped(path, _refuse)
+        texts = self._candidates(lambda path: path.suffix.lower() == ".txt")
         if has_sidecars or (len(texts) > _MOST_NOTES and not parts):
             self.rejected |= dict.fromkeys(map(str, texts), NO_AUDIO)
             self.unread -= set(texts)
@@ -261,6 +275,6 @@ class _Folder:
 
 def _refuse(path: Path, reading: Reading) -> list[Part]:
     raise UserError(
-        f"{path} seems to hold transcripts or splits, but no header names its column of audio files. Save it "
-        "as a .csv or .tsv that begins with one, such as path,text,split."
+        f"{path} seems to hold transcripts or splits, in a form that Earful does not read. Save them as a "
+        ".csv or .tsv with a header such as path,text,split."
     )

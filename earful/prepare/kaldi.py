@@ -1,5 +1,6 @@
 """A Kaldi data directory: wav.scp, and optionally segments, text and utt2spk."""
 
+import filecmp
 import math
 from pathlib import Path
 
@@ -37,7 +38,10 @@ def read_kaldi(folder: Path, reading: Reading) -> Corpus:
     }
     parse = TimeParser(word for _, entry in segments.values() for word in entry.split()[1:])
     unused = dict(files)
-    for id, (number, entry) in (segments or audio).items():
+    # Without segments, utt2spk names the utterances. So does text, where the splits share one wav.scp.
+    chooses = not segments and (speakers or (texts and _is_shared(folder / "wav.scp")))
+    entries = {id: audio[id] for id in audio if id in speakers or id in texts} if chooses else {}
+    for id, (number, entry) in (segments or entries or audio).items():
         with at_line(folder / "segments", number):
             recording, span, channel = _segment(entry, parse) if segments else (id, None, ALL_CHANNELS)
         if recording not in files:
@@ -48,12 +52,17 @@ def read_kaldi(folder: Path, reading: Reading) -> Corpus:
         unused.pop(recording, None)
         speaker, text = tidy(speakers.get(id, (0, None))[1]), transcript(texts.get(id, (0, None))[1])
         corpus.utterances.append(Utterance(id, files[recording], "", speaker, text, span, channel, recording))
-    # Splits often share one wav.scp, so a recording without segments may be another's.
+    # Splits often share one wav.scp, so a recording without utterances may be another's.
     corpus.unlisted = [Utterance(id, file, "") for id, file in unused.items()]
     for id, (number, _) in texts.items():
         if id not in (segments or audio):
             corpus.rejected[f"{folder / 'text'}, line {number}"] = f"{NO_AUDIO} ({id})"
     return corpus
+
+
+def _is_shared(scp: Path) -> bool:
+    others = (other for other in scp.parent.parent.glob("*/wav.scp") if other != scp and other.is_file())
+    return any(filecmp.cmp(scp, other) for other in others)
 
 
 def _segment(entry: str, parse: TimeParser) -> tuple[str, tuple[float, float], int]:

@@ -15,6 +15,9 @@ Folder = tuple[str, ...]  # The names on the way to it.
 
 _DIALECT_REGION = re.compile("DR[1-8]", re.I)  # TIMIT's speakers lie below these.
 _LEVELS_ABOVE = 2
+_NAMELESS = re.compile(
+    "metadata|manifest|cuts|recordings|supervisions|wavs?|audios?|clips|flac|sph|mp3", re.I
+)
 
 
 class Place(NamedTuple):
@@ -99,10 +102,21 @@ def splits_of_listed(files: Iterable[str], home: Path | None, rule: SplitRule) -
 
 
 def split_above(source: Path, rule: SplitRule) -> str:
-    """As in data/test/wavs. A folder above a source counts only if a training folder lies beside it."""
-    for folder in source.parents[:_LEVELS_ABOVE]:
+    """As in data/test/wavs. A folder above a source counts only if a training folder lies beside it.
+
+    One that is far above, as ~/dev may be, must also share with that the next folder on the way. A source
+    without a name of its own, such as metadata.csv, goes by its folder in any case.
+    """
+    for level, (folder, inner) in enumerate(zip(source.parents, (source, *source.parents), strict=False)):
         if is_certain(folder.name) and is_held_out(split := split_named(folder.name)):
-            beside = (path.name for path in folder.parent.glob("*[tT][rR][aA][iI][nN]*/"))
-            if any(is_certain(name) and split_named(name).startswith("train") for name in beside):
-                return rule.answered(split, folder.name, folder)
+            for beside in folder.parent.glob("*[tT][rR][aA][iI][nN]*/"):
+                is_train = is_certain(beside.name) and split_named(beside.name).startswith("train")
+                if is_train and (level < _LEVELS_ABOVE or (beside / inner.name).exists()):
+                    return rule.answered(split, folder.name, folder)
+    folder = source.parent
+    if is_certain(folder.name) and is_held_out(split := split_named(folder.name)):
+        if source.is_file() and _NAMELESS.fullmatch(source.name.partition(".")[0]):
+            return rule.answered(split, folder.name, folder)
+        if _NAMELESS.fullmatch(source.name):
+            return rule.answered(DOUBTFUL + folder.name, folder.name, folder)
     return ""

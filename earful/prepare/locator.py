@@ -69,4 +69,4 @@ def _spellings(entry: str) -> Iterator[str]:
     yield from (unicodedata.normalize(form, entry) for form in ("NFC", "NFD") if not entry.isascii())
     if not entry.lower().endswith(AUDIO_SUFFIXES):
         stem = entry.removesuffix(".eaf")  # ELAN names its own file.
-        yield from (stem + suffix for suffix in AUDIO_SUFFIXES[:7])
+        yield from (stem + suffix for suffix in AUDIO_SUFFIXES)

@@ -1,6 +1,7 @@
 """Telling what kind of corpus a path holds, and what its own name says about its split."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,14 +11,36 @@ from earful.errors import UserError
 from earful.prepare.corpus import Corpus, Reading, join, slug
 from earful.prepare.folder import read_folder
 from earful.prepare.layout import split_above, splits_of_listed
-from earful.prepare.parts import corpus_name, read_parts, with_splits
+from earful.prepare.parts import corpus_name, name_for_split, read_parts, with_splits
 from earful.prepare.shards import names
 from earful.prepare.split_names import is_certain, is_plain_split
-from earful.prepare.splits import divides, is_held_out, is_split, kind_of, marked, strongest
+from earful.prepare.splits import STRAY, SplitRule, divides, is_held_out, is_split, kind_of, marked, strongest
 
 
-def read_source(source: Path, reading: Reading, is_ours: Callable[[str], bool], expected: bool) -> Corpus:
-    """A split is `expected` in its name if another source beside it is one."""
+def splits_of_sources(sources: Collection[Path], rule: SplitRule) -> dict[Path, str]:
+    """What each name means beside those of the other sources from its folder."""
+    own, beside = {source: _name_of(source) for source in sources}, defaultdict(set)
+    for source, name in own.items():
+        beside[source.parent].add(name)
+    splits = {folder: rule.among(group, folder) for folder, group in beside.items()}
+    return {source: splits[source.parent][name] for source, name in own.items()}
+
+
+def _name_of(source: Path) -> str:
+    if source.is_dir():
+        return source.name
+    return names.bare_name(shard) if (shard := names.as_shard(source)) else name_for_split(source)
+
+
+def read_source(source: Path, reading: Reading, is_ours: Callable[[str], bool], beside: str) -> Corpus:
+    """`beside` is its split by `splits_of_sources`."""
+    corpus = _read_kind(source, reading, is_ours, expected=is_split(beside))
+    if kind_of(beside) == STRAY and not any(each.split for each in (*corpus.utterances, *corpus.shards)):
+        _add_split(corpus, reading.splits.answered(beside, _name_of(source), source))
+    return corpus
+
+
+def _read_kind(source: Path, reading: Reading, is_ours: Callable[[str], bool], expected: bool) -> Corpus:
     if source.name == "wav.scp":
         return _read_listed(source.parent, reading)
     if (source / "wav.scp").is_file() and not any(source.glob("[!.]*/wav.scp")):
@@ -60,9 +83,12 @@ def _named_by_folder(corpus: Corpus, folder: Path, reading: Reading, expected: b
     if not (is_tree or is_sharded) and (is_plain_split(name) or is_held_out(own)):
         corpus.name = slug(folder.parent.name) or "audio"
     own = rule.answered(own, name, folder)
-    own = own or ("" if divides(inner) else split_above(folder, rule))
-    if own:
-        for rows in (corpus.utterances, corpus.unlisted):
-            rows[:] = [replace(row, split=strongest(row.split, own)) for row in rows]
-        corpus.shards = [shard._replace(split=strongest(shard.split, own)) for shard in corpus.shards]
+    _add_split(corpus, own or ("" if divides(inner) else split_above(folder, rule)))
     return corpus
+
+
+def _add_split(corpus: Corpus, split: str) -> None:
+    if split:
+        for rows in (corpus.utterances, corpus.unlisted):
+            rows[:] = [replace(row, split=strongest(row.split, split)) for row in rows]
+        corpus.shards = [shard._replace(split=strongest(shard.split, split)) for shard in corpus.shards]

@@ -31,6 +31,7 @@ _NEGATIONS = ("no", "not", "without", "minus", "except", "excluding")
 # Spellings of several words, in WSJ among others.
 _PHRASES = {
     r"(held|hold)[\W_]out": "heldout",
+    r"train_cv(?=\d|$)": "train_dev",  # Kaldi's part for cross-validation.
     r"(?<![a-z])si_tr(?![a-z])": "train_si",
     r"(?<![a-z])si_dt(?![a-z])": "dev_si",
     r"(?<![a-z])si_et(?![a-z])": "test_si",

@@ -25,6 +25,8 @@ _DECODER = json.JSONDecoder()
 _OPENING = re.compile(r"[^][, \t]")
 _STRING_OR_BRACE = re.compile(r'"(?:[^"\\]+|\\.)*+"?|[{}]')
 _AUDIO_NAME = re.compile(rf"\S({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([\"{_SEPARATORS}]|$)", re.I)
+_FLEURS_ROW = re.compile(r"\d+\t\S+\.wav(\t[^\t]*){3}\t\d+\t[A-Z]+")
+_FLEURS_HEADER = "sentence_number\tpath\traw_transcription\ttext\tletters\tsamples\tgender"
 
 
 def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
@@ -48,6 +50,8 @@ def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
         return _table_rows(path, head[place], chain(head[place + 1 :], filled), separator, suffixes)
     if path.name == "metadata.csv" and all(line.count("|") == 2 for _, line in head):  # LJ Speech
         return _table_rows(path, (0, "path|raw_transcription|text"), chain(head, filled), "|", suffixes)
+    if all(_FLEURS_ROW.fullmatch(line.strip()) for _, line in head):
+        return _table_rows(path, (0, _FLEURS_HEADER), chain(head, filled), "\t", suffixes)
     if all(line.strip().strip('"').lower().endswith(AUDIO_SUFFIXES) for _, line in head):
         return ((number, {"path": line.strip().strip('"')}) for number, line in chain(head, filled))
     raise UserError(

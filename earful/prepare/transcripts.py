@@ -21,6 +21,7 @@ _ANY_SUFFIX = "|".join(map(re.escape, AUDIO_SUFFIXES))
 _PATH_AND_TAB = re.compile(rf"[^\t]*({_ANY_SUFFIX})(\t|$)", re.I)  # As `earful transcribe` writes.
 _SAMPLE_NUMBERS = re.compile(r"\s*0 (\d{4,9}) ")  # As in TIMIT.
 _LABEL = re.compile(r"(\d{1,6}[.,]\d+)\t(\d{1,6}[.,]\d+)\t(.*)")  # As Audacity exports.
+_TWO_TIMES = re.compile(r"\d[.,:]\d+(\t| --> )\d+[.,:]\d")  # As in ELAN's tables, and in subtitles.
 _KEYED = re.compile(rf"\s*([^\t|]*?(?:{_ANY_SUFFIX})(?=[\s|,;:]|$)|[^\s|,;:]+)\s*[|,;:]?\s*(.*)", re.I)
 
 
@@ -74,6 +75,11 @@ def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Said]:
             Said(transcript(label[3]), (start, end))
             for label, (start, end) in zip(labels, times, strict=True)
         ]
+    if any(map(_TWO_TIMES.search, lines)):
+        raise UserError(
+            f"{path} has times among its words. Write each line as start, end and words, with tabs between "
+            "them, or save it as a .tsv with a header such as path, start, end and text."
+        )
     return [Said(transcript(" ".join(_words_alone(line, audio) for line in lines)))]
 
 
@@ -102,13 +108,14 @@ def key_and_rest(line: str) -> tuple[str, str]:
     return (keyed[1], keyed[2].strip()) if keyed else ("", "")
 
 
-def read_keyed_text(path: Path, index: FileIndex, reader: TextReader) -> Corpus:
+def read_keyed_text(path: Path, index: FileIndex, reader: TextReader, has_words: bool) -> Corpus:
     """Each line names an audio file, and may go on with its words."""
     corpus, seen = Corpus(""), dict[str, tuple[int, str]]()
     for number, line in reader.lines(path):
         key, text = key_and_rest(line)
         if not key:
             continue
+        text = text if has_words else ""
         if "|" in text or "\t" in text:
             raise UserError(
                 f"{path}, line {number} has more than a file and its words. Save it as a .csv or .tsv, with "

@@ -171,7 +171,7 @@ def test_packs_give_the_cuts_of_their_source(cuts, calls, tmp_path, monkeypatch,
     with monkeypatch.context() as patch:
         if not described:
             patch.setattr(pack_cuts, "describe", lambda pieces: "")
-        before = cuts(*calls, "--pack")
+        before = cuts(*calls, "--pack", "--split", "calls.csv=train")
     assert [cut.channel for cut, _ in before if cut.speaker] == [0, 1, 1] and len(before) == 5
     shutil.rmtree(tmp_path / "calls")
     packs = tmp_path / "out/packed/calls"

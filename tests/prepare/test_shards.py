@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import shutil
 import tarfile
 from functools import partial
@@ -21,6 +22,8 @@ from earful.audio import members
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.prepare import auditor
+from earful.prepare.arguments import read_sources
+from earful.prepare.config import PrepareConfig
 from earful.prepare.shards import listing
 
 WRITERS = {
@@ -344,6 +347,67 @@ def test_a_bad_header_does_not_pass_for_the_end_of_a_tar(read, tmp_path):
     path = write_tar(tmp_path / "talks/0.tar", {f"clip{n}.flac": encoded(n) for n in range(3)})
     path.write_bytes(path.read_bytes().replace(b"clip1.flac", b"clap1.flac"))
     assert read(path).keys() == {"clip0"} and "beyond byte" in notes(tmp_path / "manifests")["0.tar"]
+
+
+def table_in(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, compression="none")
+    return path
+
+
+def test_a_column_of_splits_holds_clips_out_of_a_training_shard(read, cli, tmp_path):
+    splits = {"a": "train", "b": "Validation", "c": "test", "d": "fold9"}
+    rows = [
+        {"audio": {"bytes": encoded(n), "path": id}, "text_normalized": id, "split": splits[id]}
+        for n, id in enumerate(splits)
+    ]
+    hub = table_in(tmp_path / "hub/train-00000-of-00001.parquet", rows).parent
+    assert "--split fold9=" in cli("prepare", hub, "--manifest-dir", tmp_path / "m", fails=True).err
+    assert {cut[1]: cut[0] for cut in read(hub, "--split", "fold9=skip").values()} == {
+        id: f"hub_cuts_{split}.jsonl.gz" for id, split in zip("abc", ["train", "dev", "test"], strict=True)
+    }
+
+
+def test_partitions_give_splits_and_languages(read, tmp_path):
+    for seed, folder in enumerate(["split=train/language=cs", "split=dev/language=cy"]):
+        table_in(tmp_path / f"hub/{folder}/part-0.parquet", [{"audio_bytes": encoded(seed), "text": "so"}])
+    expected = {("hub_cuts_train.jsonl.gz", "cs"), ("hub_cuts_dev.jsonl.gz", "cy")}
+    for into, source in enumerate(["hub", "hub/*/*/*.parquet"]):
+        assert {(cut[0], cut[3]) for cut in read(tmp_path / source, into=str(into)).values()} == expected
+
+
+def test_parquet_may_name_files(read, tmp_path):
+    write_audio(tmp_path / "hub/audio/a.flac", melody(2.5))
+    named = {"audio": {"bytes": None, "path": "audio/a.flac"}, "text": "A"}
+    held = {"audio": {"bytes": encoded(1), "path": "b.flac"}, "text": "B"}
+    for into, rows in enumerate([[named], [named, held]]):
+        found = read(table_in(tmp_path / "hub/train.parquet", rows), into=str(into))
+        assert [cut[1] for cut in found.values()] == [row["text"] for row in rows]
+
+
+@pytest.mark.parametrize("source", ["", "manifest.json"])
+def test_a_list_beside_tars_describes_their_members(read, tmp_path, source):
+    tar = write_tar(tmp_path / "talks/audio_0.tar", {"_x_a.flac": encoded(0), "_x_b.flac": encoded(1)})
+    rows = [
+        {"audio_filepath": f"_x_{id}.flac", "text": id, "split": split}
+        for id, split in [("a", "train"), ("b", "test")]
+    ]
+    tar.with_name("manifest.json").write_text("\n".join(map(json.dumps, rows)))
+    found = {cut[1]: cut[0] for cut in read(tar.parent / source).values()}
+    assert found == {"a": "talks_cuts_train.jsonl.gz", "b": "talks_cuts_test.jsonl.gz"}
+
+
+def test_shar_shards_are_recognised_without_a_listing_for_each(tmp_path, monkeypatch):
+    (tmp_path / "shar").mkdir()
+    for number in range(50):
+        for name in ("cuts.{}.jsonl.gz", "recording.{}.tar", "words.{}.jsonl.gz"):
+            (tmp_path / "shar" / name.format(f"{number:06}")).touch()
+    listings = []
+    for name in ("scandir", "listdir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, real=real: listings.append(path) or real(path))
+    (parts,) = read_sources([str(tmp_path / "shar")], PrepareConfig()).values()
+    assert [len(part.shards) for part in parts.values()] == [50] and len(listings) < 10
 
 
 def test_members_may_begin_with_underscores(read, tmp_path):

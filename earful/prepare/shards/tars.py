@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from earful.audio.members import Stretch, reading
+from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.data.manifest import Cut, read_manifest
 from earful.disk.json_lines import parse_json
 from earful.errors import UserError
 from earful.prepare import lhotse_cuts
 from earful.prepare.corpus import NO_AUDIO, Corpus
-from earful.prepare.locator import AUDIO_SUFFIXES
 from earful.prepare.shards import pack_cuts
 from earful.prepare.shards.records import roles_of, utterance_of
 from earful.text.files import LONGEST_LINE, TextReader
