@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _SAMPLE, _TITLE_LINES = 1000, 20
 _NEARLY_ALL = 0.9
 _TEXT_COLUMNS = {"text", "sentence", "sentences", "transcript", "transcription"}
+_SEPARATORS = "\t|,;"
 _TIMED = (".srt", ".vtt", ".ctm", ".stm", ".textgrid", ".eaf")
 _QUOTED = r'"(?:[^"]|"")*"'
 _COLUMNS = re.compile(r"\t|\S\|\S")
@@ -42,12 +43,11 @@ def read_sentences(path: Path, reader: TextReader) -> Iterator[str]:
     lines: Iterator[str] = (line for _, line in reader.lines(path) if line.strip())
     sample = list(islice(lines, _SAMPLE))
     lines = chain(sample, lines)
-    separators = "\t|,;" if kind_of(path) == ".csv" else "\t|"
     try:
-        if header := _find_header(sample, separators, alone=kind_of(path) in (".csv", ".tsv")):
+        if header := _find_header(sample, is_table=kind_of(path) in (".csv", ".tsv")):
             yield from _column(path, islice(lines, header.row + 1, None), header)
         elif kind_of(path) == ".csv":
-            yield from (_only_cell(path, line, separators) for line in lines)
+            yield from (_only_cell(path, line) for line in lines)
         else:
             yield from _without_ids(path, [line.strip() for line in sample], map(str.strip, lines))
     except csv.Error as error:
@@ -61,14 +61,15 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     return csv.reader(ended, delimiter=separator, quoting=quoting, skipinitialspace=True)
 
 
-def _find_header(sample: list[str], separators: str, alone: bool) -> _Header | None:
-    """In plain text, a name `alone` is a sentence. A title may be such a name too, but has fewer cells."""
-    candidates = [
-        _Header(row, separator, [name.strip(' "').lower() for name in next(_rows([line], separator))])
-        for row, line in enumerate(sample[:_TITLE_LINES])
-        for separator in [each for each in separators if each in line] or "\t"
-    ]
-    found = [each for each in candidates if _TEXT_COLUMNS & {*each.names} and (alone or len(each.names) > 1)]
+def _find_header(sample: list[str], is_table: bool) -> _Header | None:
+    """A title may be a column's name too, but has fewer cells than the header."""
+    found = []
+    for row, line in enumerate(sample[:_TITLE_LINES]):
+        for separator in [each for each in _SEPARATORS if each in line] or "\t":
+            names = [name.strip(' "').lower() for name in next(_rows([line], separator))]
+            is_prose = len(names) == 1 or (separator in ",;" and f"{separator} " in line)
+            if _TEXT_COLUMNS.intersection(names) and (is_table or not is_prose):
+                found.append(_Header(row, separator, names))
     return max(found, key=lambda header: sum(map(bool, header.names)), default=None)
 
 
@@ -88,9 +89,9 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(_QUOTED, cell) else cell
 
 
-def _only_cell(path: Path, line: str, separators: str) -> str:
-    cell = line.strip(separators)
-    if not re.fullmatch(_QUOTED, cell) and any(separator in cell for separator in separators):
+def _only_cell(path: Path, line: str) -> str:
+    cell = line.strip(_SEPARATORS)
+    if not re.fullmatch(_QUOTED, cell) and any(separator in cell for separator in _SEPARATORS):
         raise _table(path)
     return _unquoted(cell)
 

@@ -143,6 +143,7 @@ def _runs(text: str, rule: TextRule) -> Iterator[str]:
 def _texts(sources: Sequence[Path], reader: TextReader) -> Iterator[str]:
     size = 0
     for source in sources:
+        before = size
         for text in read_cuts([source]).texts if _is_manifest(source) else read_sentences(source, reader):
             if (size := size + len(text)) > _MOST_CHARACTERS:
                 raise UserError(
@@ -151,3 +152,5 @@ def _texts(sources: Sequence[Path], reader: TextReader) -> Iterator[str]:
                 )
             if not is_ignored(text):
                 yield text
+        if size == before and not _is_manifest(source):  # A corpus may be there for pretraining alone.
+            raise UserError(f"There are no words in {source}. Name a file with text.")

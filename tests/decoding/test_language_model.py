@@ -152,6 +152,8 @@ def test_a_sentence_that_was_left_out_is_not_taken_for_seen(planted, lm):
         ("text", "ann-a dé ré, mi\nann-b fa mi\n", "utf-8"),
         ("a.txt", "id|text\nab|dé ré, mi\nid|text\nac|fa mi\n", "utf-8"),
         ("a.csv", 'Sentences,\nid, text\n1, "dé ré, mi"\n2, fa mi\n', "utf-8"),
+        ("a.tsv", "id;text\nab;dé ré, mi\nac;fa mi\n", "utf-8"),
+        ("a.txt", 'id,text\nab,"dé ré, mi"\nac,fa mi\n', "utf-8"),
         ("a.trn", "dé ré, mi (ab_a)\nfa mi (ab_b)\n", "utf-8"),
         ("a.txt", "Speaker\tSentence\nann\tdé ré, mi\nann\tfa mi\n", "utf-8"),
         ("a.csv", '"dé ré, mi",\n,\nfa mi,\n', "utf-8-sig"),
@@ -235,6 +237,10 @@ def test_a_manifest_gives_the_model_of_its_text_and_mistakes_are_named(cli, plan
     expected = lm(["Do re", "mi"]).read_text()
     cli("lm", planted([("Do re", "do"), ("mi", "do")], name="train").cuts, "--out", tmp_path / "lm.arpa")
     assert (tmp_path / "lm.arpa").read_text() == expected
+    assert "\ttext\t" in lm(["Text, images", "Text"]).read_text()
+    (tmp_path / "empty.txt").touch()
+    both = [tmp_path / "text.txt", tmp_path / "empty.txt"]
+    assert f"no words in {both[1]}" in cli("lm", *both, "--out", tmp_path / "a.arpa", fails=True).err
     (tmp_path / "empty.txt").write_text("...")
     (tmp_path / "list.csv").write_text("a.wav,do re")
     (tmp_path / "commas.csv").write_text("id,text\n1,do, re")
