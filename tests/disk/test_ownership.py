@@ -8,6 +8,7 @@ import pytest
 from kit import assert_same_weights, contents, holding, melody, write_arpa, write_audio, write_talks
 from processes import start
 
+from earful.data.manifest import read_manifest_cuts
 from earful.disk.ownership import OwnFiles
 
 
@@ -113,11 +114,14 @@ def test_copies_keep_their_names_when_only_permissions_change(tree):
 @pytest.mark.slow
 def test_copies_stay_while_a_run_is_alive(tree):
     tree("prepare", "label")
+    cuts = read_manifest_cuts(tree / "manifests/talks_cuts_train.jsonl.gz")
+    copy_of_talk0 = next(cut.path for cut in cuts if cut.id == "talk0")
     run = start(tree.command("pretrain", max_updates=10**6))
     try:
         while not (tree / "pretrain/status").exists():
             assert run.poll() is None
         (tree / "talks/talk0.sph").unlink()
+        shutil.copy(copy_of_talk0, tree / "talks/talk0.flac")  # The same audio, which needs no copy.
         tree("prepare")
         assert len(contents(tree / "manifests/converted")) == 2
     finally:
