@@ -18,7 +18,7 @@ from earful.prepare.parts import name_for_split
 from earful.prepare.split_names import is_plain_split, split_named
 from earful.prepare.splits import divides, is_held_out, is_split, kind_of
 from earful.prepare.transcripts import key_and_rest
-from earful.text.files import TextReader
+from earful.text.files import WORKBOOKS, TextReader
 
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
 _OUR_TABLES = ("rejected.tsv", "repaired.tsv")
@@ -127,6 +127,10 @@ class Known(NamedTuple):
     transcribed: Container[str]
     folders: Container[str]  # The names of those above the audio that are no splits.
 
+    @property
+    def is_divided(self) -> bool:
+        return "dev" in self.kinds or "test" in self.kinds
+
 
 def seems_needed(path: Path, index: FileIndex, known: Known, reader: TextReader) -> bool:
     """Whether a file that is not read seems to hold splits or transcripts that are missing."""
@@ -136,22 +140,25 @@ def seems_needed(path: Path, index: FileIndex, known: Known, reader: TextReader)
         own or is_of_splits or is_table or path.suffix.lower() == ".txt"
     ):
         return False
+    if path.suffix.lower() in WORKBOOKS:
+        return not known.is_divided
     lines = _beginning(path, reader)
+    if not lines:  # As a failed export leaves it.
+        return is_held_out(own) and not known.is_divided and (is_table or path.suffix.lower() == ".txt")
     words = {word for line in lines for word in _WORD.findall(line)}
     files = [file for word in words if not word.isdecimal() for file in index.matches(word)[:1]]
     if is_held_out(own) and any(not is_held_out(known.splits.get(file, own)) for file in files):
         return True
     rows = [
         [cell.strip('"') for cell in _SEPARATORS.split(line.strip())] if is_table else key_and_rest(line)
-        for line in lines[:_LINES]
+        for line in lines
     ]
     if files or any(word in known.folders for word in words):
         stated = {kind_of(split_named(cell)) for cells in rows for cell in cells if is_plain_split(cell)}
         if any(kind not in known.kinds for kind in filter(is_split, {own, *stated})):
             return True
         has_column = is_table and any(_NAMES_SPLITS.fullmatch(word) for word in words)
-        is_divided = "dev" in known.kinds or "test" in known.kinds
-        if (own or is_of_splits or has_column or divides(map(split_named, words))) and not is_divided:
+        if (own or is_of_splits or has_column or divides(map(split_named, words))) and not known.is_divided:
             return True
     for cells in rows:
         files = [file for cell in cells if not cell.isdecimal() for file in index.matches(cell)[:1]]
@@ -191,9 +198,9 @@ def _lines(path: Path, reader: TextReader) -> Iterator[str]:
 
 
 def _beginning(path: Path, reader: TextReader) -> list[str]:
-    """JSON may be one line of any length."""
-    if lines := list(islice(_lines(path, reader), _LINES)):
-        return lines
-    with suppress(OSError), path.open(encoding="ascii", errors="ignore") as file:
-        return [file.read(_CHARACTERS)] * (path.suffix.lower() == ".json")
+    """Also of what is no proper text, or is one line of any length."""
+    with suppress(UserError, OSError):
+        return [line for _, line in islice(_lenient(reader)[0].lines(path), _LINES) if line.strip()]
+    with suppress(OSError), path.open(encoding="utf-8", errors="ignore") as file:
+        return file.read(_CHARACTERS).replace("\0", "").strip().splitlines()[:_LINES]
     return []

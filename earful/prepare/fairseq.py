@@ -1,5 +1,6 @@
 """fairseq's .tsv, as the rows of a list."""
 
+import re
 from itertools import islice
 from pathlib import Path
 
@@ -10,34 +11,42 @@ from earful.text.fairseq_tsv import TsvLine, read_tsv
 from earful.text.files import TextReader
 
 
+# The number is measured anyway, so it may be as a spreadsheet writes it.
+_FILE_AND_COUNT = re.compile(r'"?([^\t]+?\.3?[a-z]\w*)"?(?:[\t,;][\d\s.,;eE+"]*)?', re.I)
+
+
 def is_fairseq(path: Path, reader: TextReader) -> bool:
     """Whether it begins with a folder, and goes on with an audio file."""
     if path.suffix.lower() != ".tsv":
         return False
-    (_, root, others), lines = read_tsv(path, reader)
-    name = root[:99].replace("\\", "/")
-    is_folder = (
-        "/" in root.replace("\\", "/") or root in (".", "..") or (path.parent / (name or "_")).is_dir()
-    )
-    if others or not is_folder or root.lower().endswith(AUDIO_SUFFIXES):
+    first, lines = read_tsv(path, reader)
+    root = _root_in(first)
+    is_folder = "/" in root or root in (".", "..") or (path.parent / (root[:99] or "_")).is_dir()
+    if first.others or not is_folder or root.lower().endswith(AUDIO_SUFFIXES):
         return False
-    return any(map(_is_file_and_count, islice(lines, 1)))
+    return any(map(_file_in, islice(lines, 1)))
 
 
-def _is_file_and_count(line: TsvLine) -> bool:
-    return line.path.lower().endswith(AUDIO_SUFFIXES) and all(n.strip().isdigit() for n in line.others)
+def _root_in(line: TsvLine) -> str:
+    return line.path.rstrip(",;").strip('"').replace("\\", "/")
+
+
+def _file_in(line: TsvLine) -> str | None:
+    found = _FILE_AND_COUNT.fullmatch("\t".join([line.path, *line.others]))
+    return found[1] if found and found[1].lower().endswith(AUDIO_SUFFIXES) else None
 
 
 def fairseq_rows(path: Path, reader: TextReader, audio_root: Path | None) -> list[Row]:
     """NAME.wrd or .ltr has the words. Any other kind of file gives no rows."""
     if not is_fairseq(path, reader):
         return []
-    (_, root, _), lines = read_tsv(path, reader)
+    first, lines = read_tsv(path, reader)
+    root = audio_root.absolute() if audio_root else _root_in(first)
     rows: list[Row] = []
     for line in lines:
-        if not _is_file_and_count(line):
+        if not (file := _file_in(line)):
             raise UserError(f"{path}, line {line.number} is not an audio file and its number of samples.")
-        rows.append((line.number, {"path": f"{audio_root.absolute() if audio_root else root}/{line.path}"}))
+        rows.append((line.number, {"path": f"{root}/{file}"}))
     if words := next(filter(Path.is_file, map(path.with_suffix, (".wrd", ".ltr"))), None):
         texts = [line for _, line in reader.lines(words)]
         if words.suffix == ".ltr":

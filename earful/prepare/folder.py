@@ -6,6 +6,7 @@ from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from earful.audio.members import file_of
@@ -17,6 +18,7 @@ from earful.prepare.file_index import FileIndex
 from earful.prepare.layout import folder_of, places_of, speakers_of, splits_of_listed
 from earful.prepare.lhotse_cuts import kind_of_manifest
 from earful.prepare.librispeech import find_splits, read_librispeech
+from earful.prepare.lists import rows_of
 from earful.prepare.locator import files_in
 from earful.prepare.parts import Part, merged, name_for_split, read_parts, with_splits
 from earful.prepare.shards.names import as_shard, corpus_name, is_archive, read_shards
@@ -274,6 +276,11 @@ class _Folder:
 
 
 def _refuse(path: Path, reading: Reading) -> list[Part]:
+    """For the cause that the reader of its kind gives, if there is one."""
+    if path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+        list(rows_of(path, reading.text))
+    elif path.suffix.lower() != ".json":
+        list(islice(reading.text.lines(path), 100))
     raise UserError(
         f"{path} seems to hold transcripts or splits, in a form that Earful does not read. Save them as a "
         ".csv or .tsv with a header such as path,text,split."

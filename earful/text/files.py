@@ -19,7 +19,7 @@ _MARKS = {  # UTF-32's begins with UTF-16's.
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 # No text has a NUL. It stands in for what cannot be decoded, so that the refusal can name the line.
 codecs.register_error("nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
@@ -38,7 +38,7 @@ class TextReader:
 
     def lines(self, path: Path) -> Iterator[tuple[int, str]]:
         """Numbered from 1, without their ends, blank ones included."""
-        if path.suffix.lower() in _WORKBOOKS:
+        if path.suffix.lower() in WORKBOOKS:
             raise UserError(f"{path} is a workbook, not text. Save it as CSV, in UTF-8.")
         try:
             with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:

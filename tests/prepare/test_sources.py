@@ -78,7 +78,7 @@ def test_nemo_segments_from_another_working_directory(prepare, root, monkeypatch
     assert cuts["a-00000000"].duration == 1
 
 
-@pytest.mark.parametrize("count", ["", "\t48000"])
+@pytest.mark.parametrize("count", ["", "\t48000", ";48000", '\t"48,000.0"'])
 def test_fairseq(prepare, root, count):
     write(root, valid_tsv=f"{root}/clips\na.wav{count}\nb.wav{count}\n", valid_wrd="Café, one\ntwo\n")
     result = prepare(root / "valid.tsv")

@@ -337,6 +337,10 @@ UNREADABLE = {
     "splits.yaml": "train:\n- s1/a.wav\ntest:\n- s2/t.wav\n",
     "test.csv": "id\nt\n",
     "test.stm": "t 1 s2 0.0 1.0 so it is\n",
+    "damaged.csv": "path,split\ns1/a.wav\0,train\ns2/t.wav,test\n",
+    "ragged.csv": "path,split\ns1/a.wav,train,x\ns2/t.wav,test\n",
+    "test.tsv": "",
+    "test.xlsx": "PK",
     "folds.csv": "path,is_test\ns1/a.wav,0\ns2/t.wav,1\n",
 }
 
