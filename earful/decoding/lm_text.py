@@ -56,9 +56,12 @@ def read_sentences(path: Path, reader: TextReader) -> Iterator[str]:
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     # Common Voice leaves quotation marks open in its tab-separated lists.
-    quoting = csv.QUOTE_MINIMAL if separator in ",;" else csv.QUOTE_NONE
-    ended = (f"{line}\n" for line in lines)
-    return csv.reader(ended, delimiter=separator, quoting=quoting, skipinitialspace=True)
+    return csv.reader(
+        (f"{line}\n" for line in lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if separator in ",;" else csv.QUOTE_NONE,
+        skipinitialspace=True,
+    )
 
 
 def _find_header(sample: list[str], is_table: bool) -> _Header | None:

@@ -27,11 +27,10 @@ def stretches(said: Sequence[Hashable], heard: Sequence[Hashable]) -> Iterator[S
         share = min(1, _WINDOW / longer)
         windows = [each[at : at + round(share * (len(each) - at))] for each, at in ((first, i), (second, j))]
         room = longer * 2 if share == 1 else _WINDOW // 2  # In steps of the alignment.
-        for kind, said_start, said_end, heard_start, heard_end in Levenshtein.opcodes(
-            *windows, score_hint=64
-        ):
-            spoken, written = min(said_end - said_start, room), min(heard_end - heard_start, room)
-            yield Stretch(range(i, i + spoken), range(j, j + written), kind == "equal")
+        for edit in Levenshtein.opcodes(*windows, score_hint=64):
+            spoken = min(edit.src_end - edit.src_start, room)
+            written = min(edit.dest_end - edit.dest_start, room)
+            yield Stretch(range(i, i + spoken), range(j, j + written), edit.tag == "equal")
             i, j, room = i + spoken, j + written, room - max(spoken, written)
             if not room:
                 break
