@@ -137,6 +137,7 @@ if [[ "${encoder:-zipformer}" == zipformer ]] && begin_stage 3 "pretrain HuBERT 
 fi
 
 if begin_stage 4 "relabel"; then
+  check_run "$iteration1" "$new_labels/info.json" --checkpoint
   earful label --checkpoint "$iteration1/last.pt" "${hardware[@]}" \
     --manifest-dir "$manifests" --label-dir "$new_labels" \
     "${relabel_flags[@]}" "${extra[@]}"
@@ -156,6 +157,7 @@ if ((stop_stage >= 6)) && ! $has_transcripts; then
 fi
 
 if begin_stage 6 "fine-tune"; then
+  check_run "$pretrained" "$finetuned/last.pt" --pretrained-dir
   earful finetune --pretrained-dir "$pretrained/last.pt" --encoder "${encoder:-transformer}" "${hardware[@]}" \
     --manifest-dir "$manifests" --exp-dir "$finetuned" \
     "${finetune_flags[@]}" "${extra[@]}"

@@ -16,6 +16,10 @@ from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+# Bounds on the size of a typed number. Within them, no product or quotient of two settings overflows.
+SMALLEST, LARGEST = 1e-30, 1e12
+_LARGEST_DIMENSION = 10**6  # Of a model.
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -39,6 +43,19 @@ class Rules:
         for item in value if isinstance(value, tuple) else [value]:
             if item is not None and (demand := _unmet_demand(item, self)):
                 raise UserError(f"{flag(name)} must be {demand}, not {spell(value)}.")
+
+    def check_size(self, name: str, value: object) -> None:
+        """For typed values only, so that whatever a file holds still opens."""
+        largest = _LARGEST_DIMENSION if self.architecture else LARGEST
+        bounded = self.at_most is not None or self.below is not None
+        if isinstance(value, tuple):
+            for item in value:
+                self.check_size(name, item)
+        elif isinstance(value, int | float) and value:
+            if abs(value) > largest and not (bounded and value > 0):
+                raise UserError(f"{flag(name)} must not exceed {largest:g} in size, as {value} does.")
+            if abs(value) < SMALLEST:
+                raise UserError(f"{flag(name)} must not be nearer to 0 than {SMALLEST:g}, as {value} is.")
 
 
 # Settings by name, as flags are parsed and as files store them. Everything else takes the dataclasses.
@@ -77,6 +94,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name, rules in self.rules().items():
             rules.check(name, getattr(self, name))
+            if name in self.typed:
+                rules.check_size(name, getattr(self, name))
         self.check()
 
     def check(self) -> None:

@@ -28,6 +28,7 @@ class Objective(nn.Module, ABC):
 
     needs: ClassVar[Needs] = Needs()
     defaults: ClassVar[Sequence[Default]] = ()  # Laid over the preset.
+    loss_shows_quality: ClassVar[bool] = True  # Whether the lowest validation loss marks the best checkpoint.
 
     @abstractmethod
     def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from earful.batch import SAMPLE_RATE
 from earful.build.checks import check_defaults
 from earful.build.components import Choices, objective_class
 from earful.build.recipe import FIRST_ITERATION, STAGES
@@ -16,12 +17,14 @@ from earful.build.situation import Situation
 from earful.config import flag, spell
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
+from earful.data.splits import is_sample, without_sample
 from earful.defaults import matching
 from earful.errors import UserError, without_tracebacks
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.labeling.label import LabelConfig
-from earful.probing.sample import LEAST_TRANSCRIBED
+from earful.probing.sample import LEAST_TRANSCRIBED, LONGEST_CUT
 from earful.runtime.device import DeviceConfig
+from earful.train.inheritance import same_name
 
 HOURS_FOR_BASE = 50
 _LABELLING = ("mfcc", "relabel")
@@ -62,16 +65,19 @@ def _as_it_began(begun: Run, usual: dict[str, object], wanted: dict[str, object]
         Run.by_default(Situation.of(begun.model.choices.to_values())).to_values(),
     )
     had = {name: value for name, value in usual.items() if spell(stored.get(name)) == spell(value)}
+    if "init_from" in usual and same_name(stored["init_from"] or "", str(usual["init_from"])):
+        had["init_from"] = usual["init_from"]
     return had | {n: v for n, v in wanted.items() if n != "init_from" and stored.get(n) != preset.get(n)}
 
 
 def probe_flags(manifest_dir: Path, preset: str) -> list[str]:
     """The dev split if it is enough for a CER, and otherwise the training cuts. Never the test split."""
-    manifests = find_manifests(manifest_dir, "dev")
+    train = without_sample(find_manifests(manifest_dir, "train"))
+    manifests = [p for p in find_manifests(manifest_dir, "dev") if any(map(is_sample, train)) == is_sample(p)]
     dev = read_cuts(manifests) if manifests else None
-    dev = dev and dev.take(~dev.texts.empty)
+    dev = dev and dev.take(~dev.texts.empty & (dev.samples <= LONGEST_CUT * SAMPLE_RATE))
     if not dev or dev.seconds < LEAST_TRANSCRIBED or len(set(dev.numbers("group_key"))) < 2:
-        manifests = find_manifests(manifest_dir, "train")
+        manifests = train
     shorter = ["--probe-duration", "600"] * (preset == "tiny")
     return [*(word for path in manifests for word in ("--cuts", str(path))), *shorter]
 
@@ -83,7 +89,11 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
         raise UserError(f"--objective {choices.objective} is not pretraining. Stage 6 fine-tunes.")
     if not options.manifest_dir:
         return {"needs_labels": str(objective_class(choices.objective).needs.labels).lower()}
-    manifests = find_manifests(options.manifest_dir, "train")
+    manifests, data = find_manifests(options.manifest_dir, "train"), list[str]()
+    if "sample" not in (options.corpus or "").split():
+        manifests = without_sample(manifests)
+    elif manifests != without_sample(manifests):  # Training takes the sample along only if it is named.
+        data = [word for path in manifests for word in ("--train-cuts", str(path))]
     cuts = read_cuts(manifests) if manifests else None
     preset = options.preset or choose_preset(options.corpus, cuts.seconds / 3600 if cuts else 0, device)
     choices, folders = replace(choices, preset=preset), {stage: Path(path) for stage, path in options.stage}
@@ -91,7 +101,11 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
         "preset": preset,
         "has_transcripts": "true" if cuts and not cuts.texts.empty.all() else "false",
         "probe_flags": probe_flags(options.manifest_dir, preset),
-        **{f"{stage}_flags": stage_flags(stage, choices, folders, options.extra) for stage in folders},
+        **{
+            f"{stage}_flags": stage_flags(stage, choices, folders, options.extra)
+            + data * (stage not in _LABELLING)
+            for stage in folders
+        },
     }
 
 

@@ -72,6 +72,7 @@ is_skipped() {
 # Announce stage $1, if it is selected.
 begin_stage() {
   ((stage <= $1 && $1 <= stop_stage)) && ! is_skipped "$1" || return 1
+  current_stage=$1
   printf '\n== %s, stage %s: %s\n' "$(basename "$0")" "$1" "$2"
 }
 
@@ -123,12 +124,19 @@ has_run() {
   grep -qs . "$1"/*/status
 }
 
+# The run has reached its end, well or badly.
 is_finished() {
-  grep -qsx finished "$1/status"
+  grep -qsxE 'finished|unusable' "$1/status"
 }
 
 has_unfinished_run() {
-  grep -qsvx finished "$1"/*/status
+  grep -qsvxE 'finished|unusable' "$1"/*/status
+}
+
+# A stage is about to build on the run $1, unless it has already made $2, or the user's flag $3 names the model.
+check_run() {
+  [[ -e "$2" || " ${extra[*]}" == *" $3"[=\ ]* ]] || python -m local.check_run "$1" ||
+    fail "Stage ${current_stage} does not begin. To give it $3 yourself, add --stage $current_stage --stop-stage $current_stage."
 }
 
 # Refuse the whole 960 h recipe now, and not after days, if the disk is too small for it.

@@ -183,6 +183,18 @@ def write_talks(folder, first_seed=0, sphere=(0, 1)):
     return folder
 
 
+def write_cuts(folder, name, count, seconds=3, speakers=1, language=None, prefix=None):
+    """Cuts whose ids begin with `prefix`. Their audio is never read."""
+    prefix = prefix or f"{name}{language or ''}"
+    with (folder / f"{name.replace('/', '_cuts_')}.jsonl").open("a") as file:
+        for n in range(count):
+            id, span = f"{prefix}-1-{n}", {"start": 0, "duration": seconds}
+            said = span | {"text": "DO RE", "speaker": f"{prefix}{n % speakers}", "language": language}
+            recording = {"id": id, "sources": [{"type": "file", "channels": [0], "source": f"{id}.wav"}]}
+            cut = {"id": id, "type": "MonoCut", "channel": 0, "supervisions": [said], "recording": recording}
+            print(json.dumps(cut | span), file=file)
+
+
 def contents(folder):
     """Of the files that are not hidden, by relative path."""
     files = (path for path in folder.rglob("[!.]*") if path.is_file() and "/." not in str(path))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kit import ROOT, metrics, write_talks
+from kit import ROOT, metrics, write_cuts, write_talks
 
 from earful import UserError
 from earful.build.recipe import LIBRISPEECH_RUNS, STAGES
@@ -111,6 +111,19 @@ def test_every_stage_runs_from_another_folder_and_finished_work_is_skipped(place
 
 
 @pytest.mark.slow
+def test_the_recipe_builds_on_a_failed_run_only_if_a_flag_names_it(tree):
+    def stage_four(*flags, status):
+        options = ("--data-dir=.", "--exp-dir=.", "--stage=4", "--stop-stage=4", "--preset=tiny")
+        return run(ROOT / "run.sh", *options, *flags, cwd=tree.root, status=status)
+
+    tree("prepare", "label", "pretrain", exp_dir=tree / "hubert")
+    (tree / "hubert/status").write_text("failed\n")
+    assert "has the status failed" in stage_four(status=1) and not (tree / "labels-hubert").exists()
+    stage_four("--checkpoint", tree / "hubert/last.pt", "--num-clusters", 5, status=0)
+    assert (tree / "labels-hubert/info.json").exists()
+
+
+@pytest.mark.slow
 def test_a_signal_to_the_script_stops_the_trainer_and_the_data_stays(corpus, tmp_path):
     shutil.copytree(corpus / "audio", tmp_path / "audio")
     command = [ROOT / "run.sh", "--corpus=audio", "--data-dir=data", "--exp-dir=exp"]
@@ -199,12 +212,20 @@ def test_base_gets_the_published_length_and_clusters_unless_flags_choose_another
     assert "--encoder must be one of" in capsys.readouterr().err
 
 
+def test_the_sample_counts_beside_another_corpus_only_if_it_is_named(planned, corpus, tmp_path):
+    (folder := tmp_path / "both").mkdir()
+    write_cuts(folder, "own/train", 4, prefix="own"), write_cuts(folder, "sample/train", 4, prefix="awb")
+    for corpora, joins in (("own", False), ("own sample", True)):
+        told = planned("--manifest-dir", folder, "--corpus", corpora)
+        assert ("sample_cuts_train" in told["iteration1_flags"]) == joins
+
+
 def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_iteration(
     planned, train, corpus, tmp_path
 ):
     zipformer, warm = (
         ("--encoder=zipformer", "--frontend=fbank"),
-        f"--init-from {tmp_path}/iteration1/last.pt",
+        f"--init-from {tmp_path}/iteration1/last.pt --base-lr 0.045",
     )
     told = planned(*zipformer)
     assert (told["preset"], told["mfcc_flags"], told["iteration2_flags"]) == (
@@ -213,12 +234,15 @@ def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_i
         warm,
     )
     assert told["relabel_flags"] == "--num-clusters 100 --layer -1 --normalize-features 1"
-    assert planned(*zipformer, "--", "--num-heads", 1)["iteration2_flags"] == ""
+    assert planned(*zipformer, "--", "--num-heads", 1, "--lr", 1e-3)["iteration2_flags"] == ""
 
     # Work that has begun goes on as it began.
     shutil.copytree(corpus / "labels", tmp_path / "relabel")
     train(tmp_path / "iteration1", max_updates=1)
-    for source, flags in ((tmp_path / "iteration1/last.pt", warm), (None, "")):
+    for source, flags in (
+        (tmp_path / "iteration1/last.pt", warm.removesuffix(" --base-lr 0.045")),
+        (None, ""),
+    ):
         shutil.rmtree(tmp_path / "iteration2", ignore_errors=True)
         train(tmp_path / "iteration2", max_updates=1, init_from=source)
         told = planned(*zipformer, "--", "--max-updates", 3)

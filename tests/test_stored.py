@@ -56,9 +56,13 @@ def test_an_imported_checkpoint_gives_the_features_it_gave():
     assert_near(features, stored(STORED / "features.pt")["hubert"], relative=1e-3)
 
 
-@pytest.mark.parametrize(("command", "name"), [("pretrain", "hubert"), ("finetune", "recogniser")])
-def test_runs_resume(cli, tmp_path, monkeypatch, command, name):
+@pytest.mark.parametrize(
+    ("command", "name", "version"),
+    [("pretrain", "hubert", 1), ("finetune", "recogniser", 1), ("pretrain", "hubert", 2)],
+)
+def test_runs_resume(cli, tmp_path, monkeypatch, command, name, version):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    shutil.copy(STORED.with_name(f"v{version}") / f"{name}.pt", tmp_path)
     monkeypatch.chdir(tmp_path)
     for number, path in enumerate(read_cuts(find_manifests(Path("manifests"))).paths):
         write_audio(Path(path), melody(1, number))

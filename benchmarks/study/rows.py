@@ -23,6 +23,7 @@ _ARCHITECTURES: dict[str, Flags] = {
     "transformer": (),
     "zipformer": ("--encoder", "zipformer", "--frontend", "fbank"),
 }
+_FULL_RATES = {"transformer": ("--lr", 2e-3), "zipformer": ("--base-lr", 0.045)}  # As from scratch.
 _LENGTH_FLAGS = {"transformer": "--total-updates", "zipformer": "--max-updates"}
 
 
@@ -77,7 +78,7 @@ class Rows:
             first = self.pretrained(f"{kind}-hubert", seed)
             layer = self.frozen(f"{kind}-hubert", seed)["layer"]
             flags = ("--label-dir", self.labels(name, audio, "--checkpoint", first, "--layer", layer))
-            flags += ("--init-from", first)
+            flags += ("--init-from", first, *_FULL_RATES[kind])
         else:
             audio, labels = self.teacher_labels()
             flags, updates = ("--label-dir", labels), self.teacher_updates or updates

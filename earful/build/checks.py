@@ -5,7 +5,7 @@ from itertools import combinations
 
 from earful.build.components import COMPONENTS
 from earful.build.presets import PRESETS
-from earful.build.situation import FINETUNING_WORDS
+from earful.build.situation import OTHER_WORDS
 from earful.config import Settings, flag
 from earful.defaults import Default
 from earful.errors import UserError, suggestion
@@ -36,7 +36,7 @@ def check_names(common: Sequence[type[Settings]]) -> None:
 def check_defaults(table: Iterable[Default], common: Sequence[type[Settings]]) -> None:
     """Each entry must be able to take effect."""
     alternatives = [set(PRESETS), *map(set, COMPONENTS.values())]
-    known = {*FINETUNING_WORDS, *(word for words in alternatives for word in words)}
+    known = {*OTHER_WORDS, *(word for words in alternatives for word in words)}
     for entry in table:
         for word in sorted(frozenset().union(*entry.terms) - known):
             raise ValueError(f"{entry}: {word} is no preset or component.{suggestion(word, known)}")

@@ -8,6 +8,11 @@ from earful.defaults import when
 FORMER_DEFAULTS = (
     when("", compile=False, num_workers=2),
     when("base|large", keep_last_epochs=30, keep_last_k=5, keep_round_epochs=True),
+    when("large recognition 1h|10h", lr=5e-5, mask_prob=0.65),
+    when("large recognition 10h", mask_channel_prob=0.5, encoder_layerdrop=0.05),
+    when("base|large recognition 1h|10h", freeze_finetune_updates=10_000),
+    when("base|large recognition 1h", epoch_interval=100),
+    when("base|large recognition 10h", epoch_interval=20),
     when("large hubert", max_sample_size=320_000),
     when("large recognition 100h", max_duration=200.0, mask_prob=0.65, freeze_finetune_updates=0),
     when("small zipformer fbank hubert", max_duration=32.0, max_sample_size=64_080),

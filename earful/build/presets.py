@@ -8,6 +8,7 @@ from earful.models.conv_layout import standard_layout
 
 _WARMED_UP = "linear|cosine|inverse-sqrt"
 _EVERY_SIZE = (
+    when("", normalize_eps=1e-7),  # transformers has no other, and quiet audio shows the difference.
     # Its output is normalised, and needs no restraint.
     when("fbank", feature_penalty=0.0, feature_grad_mult=1.0),
     when("scaled-adam", clip_norm=0.0),  # It clips by itself.

@@ -32,6 +32,11 @@ STAGES: dict[str, tuple[Default, ...]] = {
         when("base|large", num_clusters=500),
         when("small zipformer fbank", layer=-1, normalize_features=True),  # See docs/results.md.
     ),
-    "iteration2": (_tiny_length(500), when("small zipformer fbank", init_from=FIRST_ITERATION)),
+    "iteration2": (
+        _tiny_length(500),
+        when("small zipformer fbank", init_from=FIRST_ITERATION),
+        # It has new labels to learn on the same audio, and so takes the rate of a run from scratch.
+        when("small zipformer fbank", base_lr=0.045).unless_typed(*_SCHEDULE, "lr"),
+    ),
     "finetune": (_tiny_length(2000),),
 }

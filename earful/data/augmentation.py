@@ -34,6 +34,8 @@ class AugmentationConfig(Settings):
     noise_snr: tuple[float, ...] = setting(
         (10.0, 20.0),
         "the range of its signal-to-noise ratio, in dB",
+        at_least=-100,
+        at_most=100,
         needs=("noises, and --noise-prob above 0", lambda s: _NOISES[1](s) and s.noise_prob),
     )
     rir_cuts: tuple[Path, ...] = setting((), "manifests of room impulse responses", repeatable=True)

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
-from earful.config import Settings, setting
+from earful.config import LARGEST, SMALLEST, Settings, setting
 from earful.data.cuts import CutTable
 from earful.errors import UserError, some_of, suggestion
 
@@ -49,6 +49,11 @@ class BalanceConfig(Settings):
                 weight = math.nan
             if not name or not 0 < weight < math.inf:
                 raise UserError(f"--corpus-weight takes NAME=W with W above 0, as in welsh=2.5, not {entry}.")
+            if not SMALLEST <= weight <= LARGEST:
+                raise UserError(
+                    f"--corpus-weight takes weights from {SMALLEST:g} to {LARGEST:g}, not {entry}. Only "
+                    "their ratios count."
+                )
             if found.setdefault(name.casefold(), weight) != weight:
                 raise UserError(f"--corpus-weight has two weights for {name}. Keep one.")
         return found

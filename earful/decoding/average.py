@@ -10,6 +10,7 @@ from earful.config import Settings, setting
 from earful.decoding.weights import WeightsConfig, mean_of, read_weights
 from earful.errors import UserError
 from earful.experiment.checkpoint import read_checkpoint, write_checkpoint
+from earful.experiment.portable import without_folders
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,11 @@ def average(source: Sequence[Path] | WeightsConfig, config: AverageConfig) -> No
     """`source` is the checkpoints, or the epochs of a run."""
     out = config.out
     if isinstance(source, WeightsConfig):
-        what = f"epochs {(source.epoch or 0) - source.avg + 1} to {source.epoch} of {source.exp_dir}"
+        first = (source.epoch or 0) - source.avg + 1
+        what = f"epochs {first} to {source.epoch} of {without_folders(source.exp_dir or '')}"
         out = out or Path(source.exp_dir or "", f"epoch-{source.epoch}-avg-{source.avg}.pt")
     else:
-        what = ", ".join(map(str, source))
+        what = ", ".join(map(without_folders, source))
     if out is None:
         raise UserError("Name the checkpoint to write with --out.")
     if out.exists() and not _is_an_average(out):

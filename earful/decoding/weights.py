@@ -12,6 +12,7 @@ from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import LAST
+from earful.experiment.status import refuse_bad_run
 from earful.interop.sources import locate, open_model
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class WeightsConfig(Settings):
 def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:
     """Return a checkpoint whose `model` holds the chosen weights, and the file that it is based on."""
     if config.exp_dir is None or config.epoch is None:
+        refuse_bad_run(config.checkpoint or Path(config.exp_dir or ""), strict=False)
         path = locate(config.checkpoint or Path(config.exp_dir or "", LAST))
         return open_model(path), path
     before, *averaged = (

@@ -15,8 +15,9 @@ import torch
 from earful.disk import atomic
 from earful.disk.identity import file_digest
 from earful.errors import UserError, explain
+from earful.experiment.portable import portable_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Checkpoint = dict[str, Any]
 Loaded = TypeVar("Loaded")
 _OLD_TORCH_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # From before zip files.
@@ -34,7 +35,7 @@ class ForeignCheckpoint(UserError):
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     with atomic.replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+        torch.save({"format_version": FORMAT_VERSION, **portable_checkpoint(checkpoint)}, file)
 
 
 def unless_damaged(path: Path, read: Callable[[], Loaded]) -> Loaded:

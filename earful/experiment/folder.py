@@ -1,7 +1,6 @@
 """An experiment folder: its lock, its checkpoints, its events, and where a run starts from."""
 
 import logging
-import re
 import shutil
 import tempfile
 import time
@@ -17,18 +16,18 @@ from earful.disk.ownership import refuse_foreign
 from earful.disk.space import shortage
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from earful.experiment.portable import RUN_CHECKPOINT
 from earful.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 LAST, BEST, BEST_PROBE = "last.pt", "best-valid-loss.pt", "best-probe.pt"
 _REPLACED = (LAST, BEST, BEST_PROBE)  # Names that pass from one state to another.
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+METRICS, EVENTS, STATUS = "metrics.jsonl", "events.jsonl", "status"
 EVENTS_VERSION = 1
 LOCK = ".lock"
-_OTHER_FILES = (METRICS, EVENTS, "status", "start.json", "bad-model.pt", "bad-batch.pt")
+_OTHER_FILES = (METRICS, EVENTS, STATUS, "start.json", "bad-model.pt", "bad-batch.pt")
 _MANY_EPOCHS = 400  # Of a run whose end is not known.
-_CHECKPOINT_NAME = re.compile(r"(last|best-valid-loss|best-probe|epoch-\d+|checkpoint-\d+)\.pt")
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Experiment:
         """Make the folder look as it did when `checkpoint` was written. Safe to interrupt and repeat."""
         for leftover in self.folder.glob(f".*{atomic.PARTIAL_SUFFIX}"):
             name = leftover.name[1:].removesuffix(atomic.PARTIAL_SUFFIX)
-            if name in ("saving", *_OTHER_FILES) or _CHECKPOINT_NAME.fullmatch(name):
+            if name in ("saving", *_OTHER_FILES) or RUN_CHECKPOINT.fullmatch(name):
                 leftover.unlink()
         if start.path is None or checkpoint is None:
             return
@@ -170,7 +169,7 @@ class Experiment:
 
     def end(self, status: str, progress: Progress, **facts: object) -> None:
         self._set_status(status)
-        self.record(status, progress, **facts)
+        self.record("finished" if status == "unusable" else status, progress, **facts)
 
     def record(self, event: str, progress: Progress, **facts: object) -> None:
         """For programs, as the log is for people. docs/formats.md lists the events."""
@@ -183,10 +182,10 @@ class Experiment:
 
     def _set_status(self, status: str) -> None:
         """For scripts, which cannot tell a finished run from a stopped one by its exit status."""
-        atomic.write(self.folder / "status", status + "\n")
+        atomic.write(self.folder / STATUS, status + "\n")
 
     def _checkpoints(self) -> list[Path]:
-        return [path for path in self.folder.glob("*.pt") if _CHECKPOINT_NAME.fullmatch(path.name)]
+        return [path for path in self.folder.glob("*.pt") if RUN_CHECKPOINT.fullmatch(path.name)]
 
     def _numbered(self, prefix: str) -> list[tuple[int, Path]]:
         paths = [path for path in self._checkpoints() if path.name.startswith(prefix)]

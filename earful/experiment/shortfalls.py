@@ -7,15 +7,25 @@ from earful.disk.json_lines import Line
 _CLEAR_LEAD = 0.2  # Of the trivial accuracy. A constant guess comes this close to it by chance.
 _ONLY_BLANKS = 0.99
 _FEWEST_CODES = 0.1
+UNUSABLE = ("trivial", "collapsed", "non-finite", "blanks")  # With one of these, that is the run's status.
 
 
 def shortfalls(metrics: Sequence[Line]) -> dict[str, str]:
     """A warning with a remedy, by what is amiss. It judges by validation, if there is any."""
-    lines = [line for line in metrics if line["split"] == "valid"] or [
-        line for line in metrics if line["split"] == "train"
-    ]
+    trained = [line for line in metrics if line["split"] == "train"]
+    lines = [line for line in metrics if line["split"] == "valid"] or trained
+    found = {}
+    if lines and lines[-1].get("loss", 0) is None:
+        found["non-finite"] = (
+            "The last loss is not finite. Do not build on it. Train again with a lower learning rate."
+        )
+    if trained and trained[-1].get("collapsed"):
+        found["collapsed"] = (
+            "The model ends collapsed: its outputs hardly depend on the audio. Do not build on it. If the "
+            "run was short, train for more updates; otherwise lower the learning rate."
+        )
     lines = [{name: value for name, value in line.items() if value is not None} for line in lines]
-    found, last = {}, lines[-1] if lines else {}
+    last = lines[-1] if lines else {}
     pairs = [
         (line["accuracy"], line["trivial_accuracy"])
         for line in lines

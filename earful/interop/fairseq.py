@@ -97,7 +97,8 @@ def read_fairseq(saved: dict[str, Any], path: Path, backbone_only: bool) -> Fore
     vocabulary, _ = Vocabulary.of_foreign(_symbols(saved, path), "<s>", "|")
     settings = model.settings | {"objective": RECOGNITION}
     names = [pair for pair in model.names if pair[1].startswith("backbone.")]
-    return ForeignModel(settings, model.weights, [*names, *_HEADS[RECOGNITION]], vocabulary, notes)
+    names += _HEADS[RECOGNITION]
+    return ForeignModel(settings, model.weights, names, vocabulary, notes, model.settings["objective"])
 
 
 def read_icefall(saved: dict[str, Any], backbone_only: bool) -> ForeignModel:

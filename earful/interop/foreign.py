@@ -34,6 +34,7 @@ class ForeignModel:
     names: Names
     vocabulary: Vocabulary | None = None
     notes: Sequence[str] = ()
+    pretrained_with: str | None = None  # A recogniser's objective before it was fine-tuned.
 
 
 def require(settings: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
@@ -121,7 +122,7 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
         "model": model,
         "settings": settings.to_values(),
         "data": {"vocabulary": vocabulary} if vocabulary else {},
-        "imported": {"source": source, "notes": notes},
+        "imported": {"source": source, "notes": notes, "pretrained_with": foreign.pretrained_with},
     }
 
 

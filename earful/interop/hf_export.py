@@ -178,7 +178,8 @@ def _model_card(
         lines.append("Padding changes this model's output in transformers, so run clips one at a time.")
     if common.do_normalize and common.normalize_eps != hf_names.NORMALISATION_EPS:
         lines.append(
-            "transformers normalises with a smaller epsilon than Earful, which shows on very quiet audio."
+            f"It was trained to normalise with an epsilon of {common.normalize_eps:g}, where transformers "
+            f"has {hf_names.NORMALISATION_EPS:g}. Bring quiet audio up to the usual level first."
         )
     if model.vocabulary and model.vocabulary.bpe_model:
         lines.append("The tokenizer decodes BPE pieces, but does not split text into them.")

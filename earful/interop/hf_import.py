@@ -92,7 +92,8 @@ def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
         settings["objective"] = RECOGNITION
         vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config, notes)
         weights |= {name: weight[order] for name, weight in weights.items() if name.startswith("lm_head.")}
-    return ForeignModel(settings, weights, [*hf_names.BACKBONE, *hf_names.HEADS], vocabulary, notes)
+    names = [*hf_names.BACKBONE, *hf_names.HEADS]
+    return ForeignModel(settings, weights, names, vocabulary, notes, family.objective)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

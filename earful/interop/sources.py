@@ -10,6 +10,7 @@ from earful.config import setting
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.folder import LAST
+from earful.experiment.status import refuse_bad_run
 from earful.interop.blank import correct_blank
 from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, to_checkpoint
@@ -42,6 +43,7 @@ def locate(source: Path) -> Path:
 
 def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -> Checkpoint:
     """`source` is our checkpoint or experiment folder, a hub name, or another toolkit's folder or file."""
+    refuse_bad_run(source, strict=False)
     source = locate(source)
     if source.suffix == ".safetensors":
         raise UserError(f"{source} holds only weights. Name its folder, which has the settings too.")
@@ -62,6 +64,14 @@ def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -
         raise UserError(f"Cannot import {source}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise UserError(f"Cannot import {source}: its settings are not as expected ({error!r}).") from error
+
+
+def pretrained_with(checkpoint: Checkpoint) -> str | None:
+    """The objective, which a recogniser may or may not remember."""
+    choices = ModelSettings.of(checkpoint).choices
+    if not choices.finetunes:
+        return choices.objective
+    return (checkpoint.get("imported") or checkpoint["data"].get("source") or {}).get("pretrained_with")
 
 
 def announce_exceptions(checkpoint: Checkpoint) -> None:

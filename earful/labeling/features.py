@@ -24,6 +24,7 @@ from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place
 
 _CHUNK_SECONDS = 40.0
+_MFCC_HOP, _MFCC_BLOCK = 160, 30_000  # In samples, and in frames.
 _LIFTER = 22  # Kaldi's.
 _NEIGHBOUR = 2  # In frames of 10 ms.
 
@@ -47,8 +48,14 @@ def mfcc_features(workers: int, normalize: bool = False) -> Features:
 
 def _cepstra(clip: Clip) -> Tensor:
     """(13, frames)"""
-    audio = np.pad(clip.read(), (0, max(0, FRAME_WINDOW - clip.samples)))
-    return kaldi.mfcc(torch.from_numpy(audio)[None], sample_frequency=SAMPLE_RATE, use_energy=False).T
+    audio = torch.from_numpy(np.pad(clip.read(), (0, max(0, FRAME_WINDOW - clip.samples))))
+    # An hour's spectra would take gigabytes. Each frame reads only its own window, so blocks give the same.
+    step = _MFCC_BLOCK * _MFCC_HOP
+    starts = range(0, len(audio) - FRAME_WINDOW + 1, step)
+    blocks = (audio[None, start : start + step + FRAME_WINDOW - _MFCC_HOP] for start in starts)
+    return torch.cat(
+        [kaldi.mfcc(block, sample_frequency=SAMPLE_RATE, use_energy=False) for block in blocks]
+    ).T
 
 
 def _mfcc(clip: Clip) -> Tensor:

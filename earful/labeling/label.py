@@ -23,8 +23,10 @@ from earful.data.label_folder import (
 )
 from earful.data.labels import MOST_CLUSTERS
 from earful.data.manifest import find_manifests
+from earful.data.splits import without_sample
 from earful.disk import atomic, locks
 from earful.errors import UserError
+from earful.experiment.status import refuse_bad_run
 from earful.inference import InferenceConfig
 from earful.labeling.best_layer import BEST, best_layer, parse_layer
 from earful.labeling.clustering import Clustering
@@ -65,12 +67,13 @@ class LabelConfig(Settings):
     fit_duration: float = setting(3600.0, "seconds of training audio to fit on", above=0, needs=_CLUSTERING)
     seed: int = setting(42, "for the sample and for k-means", at_least=0, below=2**32, needs=_CLUSTERING)
     world_size: int = setting(
-        1, "processes to share the labelling, one per GPU", at_least=1, needs=_CLUSTERING
+        1, "processes to share the labelling, one per GPU", at_least=1, at_most=4096, needs=_CLUSTERING
     )
     num_workers: int | None = setting(
         None,
         "threads that compute MFCC; none: the process's cores less one, from 2 to 8",
         at_least=0,
+        at_most=1024,
         needs=("MFCC", lambda s: not s.checkpoint and not s.from_fairseq),
     )
     from_fairseq: tuple[Path, ...] = setting((), "import NAME.tsv and the NAME.km beside it", repeatable=True)
@@ -94,7 +97,9 @@ class LabelConfig(Settings):
 def label(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfig) -> None:
     if config.from_fairseq:
         balance.refuse(balance.rules(), _CLUSTERING[0])
-    if not config.checkpoint:
+    if config.checkpoint:
+        refuse_bad_run(config.checkpoint)
+    else:
         refuse_model_flags(inference, "--checkpoint")
     info = stored_info(config.label_dir)
     there = info.get("source", {}).get("features")
@@ -114,7 +119,8 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, balance: BalanceC
         raise UserError(
             f"{config.manifest_dir} has no *_cuts_*.jsonl.gz manifest. Run `earful prepare` first."
         )
-    cuts, train = read_cuts(manifests), read_cuts(find_manifests(config.manifest_dir, "train") or manifests)
+    cuts = read_cuts(manifests)
+    train = read_cuts(without_sample(find_manifests(config.manifest_dir, "train") or manifests))
     alignments = read_alignments(config.phones, cuts) if config.phones else None
     # The others wait while one rank fits k-means.
     world = join(place, inference.device if config.checkpoint else "cpu").patient()
@@ -125,10 +131,8 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, balance: BalanceC
         store.check_usable(train, cuts)
     else:
         if config.checkpoint and config.layer == BEST:
-            data = read_cuts(
-                find_manifests(config.manifest_dir, "train") + find_manifests(config.manifest_dir, "dev")
-                or manifests
-            )
+            probed = find_manifests(config.manifest_dir, "train") + find_manifests(config.manifest_dir, "dev")
+            data = read_cuts(without_sample(probed or manifests))
             best = world.is_main and best_layer(
                 config.checkpoint, data, alignments or {}, config.label_dir, inference, world.device
             )

@@ -63,6 +63,7 @@ class Teacher(nn.Module):
 
 class SelfDistillation(Objective):
     copied: tuple[str, ...] = ()  # Parts of the encoder that the teacher takes over as they are.
+    loss_shows_quality = False  # The targets move, and are easiest to predict when they collapse.
 
     def __init__(self, config: TeacherConfig, backbone: Backbone) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from earful.errors import UserError
 class AdamWConfig(Settings):
     """AdamW"""
 
-    lr: float = setting(5e-4, "peak learning rate", above=0)
+    lr: float = setting(5e-4, "peak learning rate", above=0, at_most=1e30)
     adam_betas: tuple[float, ...] = setting((0.9, 0.98), "decay of the two moments", at_least=0, below=1)
     adam_eps: float = setting(1e-6, "added to the denominator", above=0)
     weight_decay: float = setting(0.01, "decoupled weight decay", at_least=0)

@@ -16,6 +16,7 @@ from earful.disk.ownership import OwnFiles
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, weights_identity
 from earful.experiment.folder import LAST
+from earful.experiment.portable import without_folders
 from earful.experiment.quality import (
     FORMAT_VERSION,
     MEASURES,
@@ -86,7 +87,12 @@ class Prober:
                 _print_row("fbank", {name: with_margin(baseline, name) for name in names})
             _print_row(figures["layer"], {name: with_margin(figures, name) for name in names})
             layers.append(figures)
-        result = {"format_version": FORMAT_VERSION, "model": str(model), **about, **choose_layer(layers)}
+        result = {
+            "format_version": FORMAT_VERSION,
+            "model": without_folders(model),
+            **about,
+            **choose_layer(layers),
+        }
         result |= {"layers": layers, "baseline": baseline, "notes": self.sample.notes}
         _conclude(result)
         return result
@@ -98,13 +104,13 @@ def probe(models: Sequence[Path], config: ProbeConfig, inference: InferenceConfi
     sample = Sample.read(config.cuts, config.phones, config.probe_duration)
     outs = [config.out or usual_file(model, config.untrained) for model in models]
     for model, out in zip(models, outs, strict=True):
-        open_model(model, verify=False)
+        open_model(locate(model), verify=False)  # Also of a bad run: this is how one finds what is wrong.
         OwnFiles(out.parent, "--out").check([out.name])
     for note in sample.notes:
         logger.warning("%s", note)
     prober, results = Prober(sample, inference, join(Place(), inference.device).device), []
     for model, out in zip(models, outs, strict=True):
-        checkpoint = open_model(model)
+        checkpoint = open_model(locate(model))
         backbone = untrained_like(checkpoint) if config.untrained else load_backbone(checkpoint)
         updates = 0 if config.untrained else checkpoint.get("progress", {}).get("updates")
         results.append(prober.report(model, backbone, out) | {"updates": updates})

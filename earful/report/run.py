@@ -18,6 +18,7 @@ from earful.experiment.metrics import read_metrics
 from earful.experiment.quality import PROBE, Figures, choose_layer, read_probe
 from earful.experiment.scores import SCORES, caveats, read_scores
 from earful.experiment.shortfalls import shortfalls
+from earful.experiment.status import read_status
 from earful.report.events import read_events
 
 logger = logging.getLogger(__name__)
@@ -151,12 +152,7 @@ def _is_run(folder: Path) -> bool:
 
 def _status(folder: Path) -> str:
     """A process that is killed, or hangs, leaves `running` in the file."""
-    status = (
-        (folder / "status").read_text(errors="replace").strip()
-        if (folder / "status").is_file()
-        else "unknown"
-    )
-    if status != "running":
+    if (status := read_status(folder)) != "running":
         return status
     if locks.is_free(folder / LOCK):
         return "probably killed"

@@ -25,7 +25,12 @@ _MOST_SURVEYED = 300_000
 
 def finetuning_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     assert run.finetuning
-    split_config = _with_subset(run.splits, run.finetuning.subset)
+    subset = run.finetuning.subset
+    split_config = with_subset(run.splits, subset)
+    if subset in ("1h", "10h") and not split_config.train_cuts and not run.splits.full_libri:
+        logger.info(
+            "%s has no %s subset, so all its training cuts are used.", run.splits.manifest_dir, subset
+        )
     selection = selection_of(began_with)
     splits = read_splits(split_config, True, run.balance, selection, longest_valid=run.plan.max_duration)
     begun = Vocabulary.of_stored(began_with["vocabulary"]) if "vocabulary" in began_with else None
@@ -67,18 +72,17 @@ def finetuning_task(run: Run, began_with: Mapping[str, Any]) -> Task:
     if objective.config.freeze_finetune_updates >= (
         run.loop.max_updates or run.model.build_schedule().length or math.inf
     ):
-        logger.warning("The run ends within --freeze-finetune-updates, so only the heads will train.")
+        logger.warning(
+            "The run ends within --freeze-finetune-updates, so only the heads will train. For a short run "
+            "that trains the encoder too, lower that flag, or give --total-updates in place of --max-updates."
+        )
     longest = max(cuts.samples.max() for cuts in splits) / SAMPLE_RATE
     manifests, _ = split_manifests(split_config, selection)
     return Task(run, objective, loaders[0], loaders[1], manifests, data, longest > run.plan.max_duration)
 
 
-def _with_subset(splits: SplitConfig, subset: str) -> SplitConfig:
+def with_subset(splits: SplitConfig, subset: str | None) -> SplitConfig:
     if splits.train_cuts or splits.full_libri:
         return splits
-    found = find_manifests(
-        splits.manifest_dir, "train-clean-100" if subset == "100h" else f"finetune-{subset}"
-    )
-    if not found and subset != "100h":
-        logger.warning("%s has no %s subset, so all its training cuts are used.", splits.manifest_dir, subset)
-    return replace(splits, train_cuts=tuple(found), full_libri=True)
+    name = "train-clean-100" if subset in (None, "100h") else f"finetune-{subset}"
+    return replace(splits, train_cuts=tuple(find_manifests(splits.manifest_dir, name)), full_libri=True)

@@ -26,7 +26,7 @@ def assign_groups(train: Loader, valid: Loader, config: BalanceConfig) -> dict[s
         return {}
     train.balance, by_name = Balance(groups, shares), dict(zip(groups.names, shares, strict=True))
     if unseen := [name for name in groups.names if name not in validated.names]:
-        logger.warning("There are no validation cuts for %s. Give each a dev split.", some_of(unseen, 10))
+        logger.info("Validation has no figures of their own for %s.", some_of(unseen, 10))
     if valid.groups and (weights := np.array([by_name.get(name, 0) for name in validated.names])).any():
         valid.balance = Balance(validated, weights / weights.sum())
     identity = hashlib.sha256(groups.of_cut.astype("<i4").data).hexdigest()[:16]

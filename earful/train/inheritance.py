@@ -1,18 +1,24 @@
 """What a run may take over from a checkpoint: everything on a resume, the weights with --init-from."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from earful.build.model import ModelSettings
 from earful.config import flag, spell
 from earful.data.balance import BalanceConfig
+from earful.disk.identity import digest_of
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, weights_identity
 from earful.experiment.folder import LAST
-from earful.interop.sources import announce_exceptions, locate, open_model
+from earful.experiment.portable import RUN_CHECKPOINT, portable
+from earful.interop.sources import announce_exceptions, locate, open_model, pretrained_with
 from earful.objectives.recognition.recogniser import Recogniser
+from earful.progress import Progress
 from earful.train.task import Task
+from earful.training.length import Length
+from earful.training.probing import ProbingConfig
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +32,12 @@ _DATA_NAMES = {
     "groups": "balanced groups",
 }
 _SHAPE_THE_PLAN = {"max_duration", "max_sample_size", "seed", "speed_factors", *BalanceConfig.rules()}
+# Where the inputs lie and what they run on may change after the end, and a probe is still taken then.
+_FREE_AFTER_THE_END = {
+    *("manifest_dir", "train_cuts", "valid_cuts", "label_dir", "bpe_model", "init_from", "pretrained_dir"),
+    *("device", "world_size", "master_port", "num_workers"),
+    *ProbingConfig.rules(),
+}
 
 
 def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
@@ -36,10 +48,11 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
             f"{path.parent} holds a run that began with --pretrained-dir {stored['pretrained_dir']}. Give "
             "that flag to resume it, or another --exp-dir to train from scratch."
         )
+    were, are = portable(stored), portable(values)
     changed = {
         name: f"{flag(name)} was {spell(stored[name])} and is now {spell(value)}"
         for name, value in values.items()
-        if name in stored and stored[name] != value and name not in _NOT_WORTH_A_NOTE
+        if name in stored and were[name] != are[name] and name not in _NOT_WORTH_A_NOTE
     }
     refused = [changed[name] for name in run.architecture() if name in changed]
     for key, name in _DATA_NAMES.items():
@@ -53,6 +66,7 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
             f"Cannot resume from {path}: {'; '.join(refused)}. Undo that, or begin a new run in another "
             "--exp-dir, where --init-from can take over the weights."
         )
+    _refuse_flags_after_the_end(path, Progress(**checkpoint["progress"]), task, changed.keys())
     if gone := task.train.cuts.missing_audio():
         raise UserError(
             f"Cannot resume from {path}: most of its audio is gone, such as {gone}. If the audio moved, "
@@ -64,6 +78,21 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         logger.warning("That reorders the current epoch, so it will repeat some cuts and miss others.")
 
 
+def _refuse_flags_after_the_end(path: Path, progress: Progress, task: Task, changed: Collection[str]) -> None:
+    run = task.run
+    limit = Length(run.loop.max_updates, run.loop.num_epochs, run.model.build_schedule()).reached(progress)
+    if limit is None or run.health.print_diagnostics:
+        return
+    typed = {name for part in run.parts() for name in part.typed} - _FREE_AFTER_THE_END
+    # The limit itself has its effect, which is to stop.
+    idle = [flag(name) for name in changed if name in typed and flag(name) != limit.split()[0]]
+    if idle:
+        raise UserError(
+            f"The run in {path.parent} is over, as {limit} is reached, so {' and '.join(idle)} would have no "
+            "effect. Raise that limit to train on, or give another --exp-dir to begin a new run."
+        )
+
+
 def _check_source(path: Path, checkpoint: Checkpoint, task: Task) -> None:
     """A run needs its source only once, but a flag that names another one must not pass unnoticed."""
     if taken := checkpoint["data"].get("source"):
@@ -72,40 +101,39 @@ def _check_source(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         return
     name = "init_from" if task.run.checkpoints.init_from else "pretrained_dir"
     before, here = checkpoint["settings"].get(name), locate(source)
-    if before == str(source):
-        # Checkpoints of commit e242c7c do not say which weights they took.
-        if here.exists() and (
-            _entry_of(here) != taken if taken else here.stat().st_mtime > path.stat().st_mtime
-        ):
-            logger.warning(
-                "%s has changed since this run took its weights. To use the new ones, change --exp-dir.",
-                source,
-            )
-        return
-    if before and here.exists():
-        there = locate(Path(before))
-        expected = taken or (there.exists() and _entry_of(there))
-        if _entry_of(here) == expected if expected else _place(Path(before)) == _place(source):
-            return
-    resume = f"{flag(name)} {before}" if before else f"no {flag(name)}"
-    raise UserError(
-        f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give another "
-        f"--exp-dir or, to resume it, {resume}."
-    )
+    place = digest_of([str(source)])  # The settings do not hold the whole path.
+    same_place = before == str(source) or bool(taken and taken.get("place") == place)
+    if not before:
+        same = False
+    elif not here.exists():
+        same = same_place or (not taken and same_name(before, source))
+    elif taken:
+        same = weights_identity(open_model(here, verify=False)["model"].values()) == taken["identity"]
+    else:  # Checkpoints of commit e242c7c do not say which weights they took.
+        same = here.stat().st_mtime <= path.stat().st_mtime if same_place else same_name(before, source)
+    if not same and not same_place:
+        resume = f"the {flag(name)} that it began with ({before})" if before else f"no {flag(name)}"
+        raise UserError(
+            f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give another "
+            f"--exp-dir or, to resume it, {resume}."
+        )
+    if taken:
+        taken["place"] = place
+    if not same:
+        logger.warning(
+            "%s has changed since this run took its weights. To use the new ones, change --exp-dir.", source
+        )
 
 
-def _entry_of(source: Path) -> dict[str, str]:
-    return _source_entry(open_model(source, verify=False))
+def same_name(first: Path | str, second: Path | str) -> bool:
+    """Whether two sources are alike in what a move leaves of a path, and in what a checkpoint stores."""
 
+    def name(source: Path) -> tuple[str, ...]:
+        if source.name == LAST:
+            return (source.parent.name,)
+        return source.parts[-2:] if RUN_CHECKPOINT.fullmatch(source.name) else source.parts[-1:]
 
-def _source_entry(source: Checkpoint) -> dict[str, str]:
-    return {"identity": weights_identity(source["model"].values()), "description": "the first weights"}
-
-
-def _place(source: Path) -> tuple[str, ...]:
-    """What a move leaves of a path. It stands in where the weights cannot be compared."""
-    parts = source.parts[:-1] if source.name == LAST else source.parts
-    return parts[-1 if source.name == LAST or not source.suffix else -2 :]
+    return name(Path(first)) == name(Path(second))
 
 
 def _describe(data: dict[str, Any]) -> str:
@@ -119,7 +147,12 @@ def initialise_from(task: Task) -> None:
     path, objective = locate(task.run.source), task.objective
     checkpoint = open_model(path)
     announce_exceptions(checkpoint)
-    task.data["source"] = _source_entry(checkpoint)
+    task.data["source"] = {
+        "identity": weights_identity(checkpoint["model"].values()),
+        "description": "the first weights",
+        "place": digest_of([str(task.run.source)]),
+        "pretrained_with": pretrained_with(checkpoint),
+    }
     weights, own = checkpoint["model"], objective.state_dict()
     misfit, head = _misfit(checkpoint, task), {}
     if not misfit and isinstance(objective, Recogniser):

@@ -15,7 +15,7 @@ from earful.disk import locks
 from earful.errors import explain
 from earful.experiment.folder import BEST, BEST_PROBE, Experiment, Start
 from earful.experiment.metrics import read_metrics
-from earful.experiment.shortfalls import shortfalls
+from earful.experiment.shortfalls import UNUSABLE, shortfalls
 from earful.runtime.console import log_to_file
 from earful.runtime.device import deterministic_algorithms
 from earful.runtime.launch import launch
@@ -68,29 +68,23 @@ def _run_rank(job: Job, place: Place) -> None:
         if run.health.sanity_check:
             try_largest_batches(state, train)
         saver, schedule = Saver(experiment, state), run.model.build_schedule()
-        health = Health(run.health, state, saver, len(train.cuts))
+        health = Health(run.health, state, saver, train.cuts)
         probes = probing(run, sample, state, stop_request) if sample else None
         trainer = Trainer(run.loop, state, schedule, train, task.valid, saver, health, stop_request, probes)
         if world.is_main and not trainer.ending():
             experiment.check_space(state.checkpoint_bytes(), trainer.last_epoch())
         if wants_graphs(run, world) and not trainer.ending():
             compile_for(state, train, experiment.folder / "compile-cache", stop_request)
+        began_at = state.progress
         finished = trainer.run()
-        warnings = (
-            list(shortfalls(read_metrics(experiment.metrics)).values()) if world.is_main and finished else []
-        )
-        if world.is_main:
-            experiment.end(
-                "finished" if finished else "stopped",
-                state.progress,
-                **({"warnings": warnings} if warnings else {}),
-            )
-        if finished:
-            logger.info("Finished at update %d, as %s is reached.", state.progress.updates, trainer.ending())
-        else:
+        if not finished:
             logger.info("Stopped on request at update %d. The same command resumes.", state.progress.updates)
-        for warning in warnings:
-            logger.warning("%s", warning)
+        elif state.progress == began_at:
+            logger.info("Finished at update %d before this start, so nothing is trained.", began_at.updates)
+        else:
+            logger.info("Finished at update %d, as %s is reached.", state.progress.updates, trainer.ending())
+        if world.is_main:
+            _record_end(experiment, state, finished)
         leave(world)
 
 
@@ -109,6 +103,14 @@ def _begin(experiment: Experiment, start: Start, task: Task, state: RunState) ->
         state.best_valid_loss = None
     if not world.gather((experiment.folder / BEST_PROBE).exists())[0]:
         state.probed.pop("best", None)
+
+
+def _record_end(experiment: Experiment, state: RunState, finished: bool) -> None:
+    found = shortfalls(read_metrics(experiment.metrics)) if finished else {}
+    status = "stopped" if not finished else "unusable" if found.keys() & UNUSABLE else "finished"
+    experiment.end(status, state.progress, **({"warnings": list(found.values())} if found else {}))
+    for warning in found.values():
+        logger.warning("%s", warning)
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from earful.build.components import COMPONENTS, RECOGNITION, Choices
+from earful.build.components import COMPONENTS, RECOGNITION, Choices, objective_class
+from earful.build.continuing import CONTINUED
 from earful.build.former_defaults import FORMER_DEFAULTS
 from earful.build.model import ModelSettings
 from earful.build.presets import FULL_SIZE
@@ -14,9 +15,12 @@ from earful.config import Rules, Values, flag, refuse_idle, spell
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
-from earful.interop.sources import locate, open_model
+from earful.experiment.status import refuse_bad_run
+from earful.interop.sources import locate, open_model, pretrained_with
 from earful.runtime.gpus import uses_gpu
 from earful.runtime.launch import outer_world_size
+from earful.train.derivation import shortened, words_of_begun_run, words_of_new_run
+from earful.train.inheritance import same_name
 from earful.train.job import Job
 
 # Free to change, but their preset values would not suit another checkpoint's model.
@@ -29,14 +33,26 @@ _LIGHT_MASKS = 0.1  # Where --enable-spec-aug 1 meets a preset without masks.
 def resolve(given: Values, resumes: bool = True) -> Job:
     """Refuses impossible values, and flags that would have no effect."""
     _refuse_contradictions(given)
+    if resumes and given.get("init_from") and "objective" not in given:
+        given = given | {"objective": _objective_to_continue(given)}
     fixed, suggested, source = _from_the_source(given)
     checkpoint = Experiment(_folder(fixed | given), CheckpointConfig()).peek() if resumes else None
     begun = Run.of(checkpoint) if checkpoint else None
+    if source and not begun:
+        refuse_bad_run(Path(given.get("init_from") or given["pretrained_dir"]))
+    heads = {}
     if source and source.choices.finetunes and given.get("objective") == RECOGNITION:
-        suggested |= _heads(begun.model if begun else source, given)
+        suggested |= (heads := _heads(begun.model if begun else source, given))
     known = suggested | fixed | given
-    situation = Situation.of(known, _choices_to_keep(known, begun))
+    if checkpoint:
+        derived = words_of_begun_run(checkpoint)
+    else:
+        keeps_head = "use_ctc" in heads and not given.get("bpe_model")
+        derived = words_of_new_run(known, keeps_head) if resumes else set()
+    situation = Situation.of(known, _choices_to_keep(known, begun), derived)
     defaults = _defaults(situation, checkpoint)
+    if source and not begun and (CONTINUED in derived or situation.choices.finetunes):
+        defaults = shortened(defaults, given)
 
     values = defaults.to_values() | suggested
     if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
@@ -54,6 +70,24 @@ def resolve(given: Values, resumes: bool = True) -> Job:
     if begun and run.model.choices.preset in FULL_SIZE and "max_duration" not in given:
         seconds = _shared_out(run, begun, seconds) if open_size else begun.plan.max_duration
     return job if sizes_itself else job.with_max_duration(seconds)
+
+
+def _objective_to_continue(given: Values) -> str:
+    """The one that --init-from was pretrained with, unless this command has begun a run or has labels."""
+    source = Path(given["init_from"])
+    for objective in (name for name in COMPONENTS["objective"] if name != RECOGNITION):
+        # Without --exp-dir, each objective has its own folder.
+        begun = Experiment(_folder(given | {"objective": objective}), CheckpointConfig()).peek()
+        stored = begun["settings"] if begun else {}
+        is_this_run = "exp_dir" in given or same_name(stored.get("init_from") or "", source)
+        if stored.get("objective") == objective and is_this_run:
+            return objective
+    objective = pretrained_with(open_model(locate(source), verify=False))
+    if given.get("label_dir") and not (objective and objective_class(objective).needs.labels):
+        return Choices().objective
+    if objective:
+        return objective
+    raise UserError(f"{source} is a recogniser, and does not say how it was pretrained. Give --objective.")
 
 
 def _masks(values: Values, given: Values) -> Values:
@@ -86,6 +120,8 @@ def _defaults(situation: Situation, checkpoint: Checkpoint | None) -> Run:
     else:
         same = set(checkpoint["defaults"]["situation"]) == situation.words
         kept = checkpoint["defaults"]["settings"] if same else {}
+    # The weights depend on it, whatever the situation.
+    kept = kept | {"normalize_eps": Run.of(checkpoint).model.backbone.common.normalize_eps}
     return Run.from_values(current.to_values() | kept)
 
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import torch
 
 from earful.batch import Batch
 from earful.config import Settings, setting
+from earful.data.cuts import CutTable, among
+from earful.data.index import key_of
 from earful.disk import atomic
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import write_checkpoint
@@ -47,11 +50,12 @@ class HealthConfig(Settings):
 
 
 class Health:
-    def __init__(self, config: HealthConfig, state: RunState, saver: Saver, cuts: int) -> None:
+    def __init__(self, config: HealthConfig, state: RunState, saver: Saver, cuts: CutTable) -> None:
         self.config, self.state, self.saver, self.experiment = config, state, saver, saver.experiment
         self.stepper, self.world = state.stepper, state.stepper.world
         self._unreadable: set[str] = set()
-        self._unreadable_budget = min(config.max_unreadable, cuts // 2)
+        self._cuts = cuts
+        self._unreadable_budget = min(config.max_unreadable, len(cuts) // 2)
         self._faults: list[int] = []  # The attempts that failed.
         self._updates_made = 0
         self._warned_of_collapse = False
@@ -93,16 +97,22 @@ class Health:
 
     def check_unreadable(self, mine: dict[str, str]) -> None:
         """`mine` maps cut ids to what is wrong. Every rank must call it."""
+        known = len(self._unreadable)
         for failures in self.world.gather(mine):
             for cut_id in sorted(failures.keys() - self._unreadable):
                 self._unreadable.add(cut_id)
                 logger.warning("Skipping cut %s, as %s.", cut_id, failures[cut_id])
                 self._record("unreadable", cut=cut_id, reason=failures[cut_id])
-        if len(self._unreadable) > self._unreadable_budget:
+        if len(self._unreadable) == known:
+            return
+        cuts, keys = self._cuts, np.array([key_of(cut_id) for cut_id in self._unreadable])
+        share = cuts.take(among(cuts.numbers("id_key"), keys)).seconds / cuts.seconds
+        if len(self._unreadable) > self._unreadable_budget or share > 0.5:
             raise UserError(
-                f"{len(self._unreadable)} cuts cannot be read: {some_of(sorted(self._unreadable))}. The "
-                f"limit is --max-unreadable {self.config.max_unreadable}, or half of the corpus. Restore "
-                "the audio files that the log names, or raise the limit."
+                f"{len(self._unreadable)} cuts cannot be read: {some_of(sorted(self._unreadable))}. They "
+                f"hold {share:.1%} of the training audio. The limit is --max-unreadable "
+                f"{self.config.max_unreadable}, or half of the cuts or of their audio. Restore the audio "
+                "files that the log names, or raise the limit."
             )
 
     def check_collapse(self, figures: dict[str, float]) -> None:

@@ -34,7 +34,9 @@ class LoopConfig(Settings):
     """The run"""
 
     exp_dir: Path = setting(Path("exp/hubert"), "folder for checkpoints, logs and metrics")
-    world_size: int = setting(1, "processes to start, one per GPU; torchrun and srun set it", at_least=1)
+    world_size: int = setting(
+        1, "processes to start, one per GPU; torchrun and srun set it", at_least=1, at_most=4096
+    )
     master_port: int | None = setting(
         None,
         "port on which the processes meet; none: no fixed port",
@@ -43,9 +45,9 @@ class LoopConfig(Settings):
         at_most=65_535,
         needs=("--world-size above 1", lambda settings: settings.world_size > 1),
     )
-    accum_grad: int = setting(1, "micro-batches per process and update", at_least=1)
+    accum_grad: int = setting(1, "micro-batches per process and update", at_least=1, at_most=10**7)
     update_duration: float | None = setting(
-        None, "seconds of audio per update, from which --accum-grad follows", above=0
+        None, "seconds of audio per update, from which --accum-grad follows", above=0, at_most=10**6
     )
     num_epochs: int | None = setting(None, "stop after this epoch", at_least=1)
     max_updates: int | None = setting(
@@ -53,7 +55,10 @@ class LoopConfig(Settings):
     )
     seed: int = setting(42, "for the weights, the order, crops, masks and dropout", at_least=0, below=2**63)
     num_workers: int | None = setting(
-        None, "threads per process that read audio; none: its cores less one, from 2 to 8", at_least=0
+        None,
+        "threads per process that read audio; none: its cores less one, from 2 to 8",
+        at_least=0,
+        at_most=1024,
     )
     log_interval: int = setting(50, "updates between log lines", at_least=1)
     valid_interval: int = setting(
@@ -217,7 +222,8 @@ class Trainer:
             raise
         if loss is not None:
             self.state.awaiting_validation, best = None, self.state.best_valid_loss
-            if math.isfinite(loss) and (best is None or loss < best):
+            is_lowest = math.isfinite(loss) and (best is None or loss < best)
+            if is_lowest and self.stepper.objective.loss_shows_quality:
                 self.state.best_valid_loss, names = loss, [*names, BEST]
         if names or self.ending():
             self._save(names)

@@ -89,7 +89,10 @@ def test_the_flat_form_stays_where_flags_are_parsed_or_files_stored():
         for path in ROOT.glob("earful/**/*.py")
         if flat.search(path.read_text())
     }
-    parsing = "config.py cli/flags.py cli/training.py build/situation.py train/resolution.py"
+    parsing = (
+        "config.py cli/flags.py cli/training.py build/situation.py train/resolution.py train/derivation.py"
+    )
     storage = "build/model.py build/run.py train/inheritance.py train/job.py decoding/results.py"
+    storage += " experiment/portable.py"
     foreign = "interop/foreign.py interop/fairseq.py interop/fairseq_data2vec.py interop/hf_import.py"
     assert users <= {*parsing.split(), *storage.split(), *foreign.split()}

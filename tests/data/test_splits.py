@@ -1,25 +1,11 @@
 """Which cuts a run trains and validates on, and what it may leave out."""
 
-import json
-
 import pytest
-from kit import stored
+from kit import stored, write_cuts
 
 from earful import UserError
 from earful.data.splits import SplitConfig, read_splits
 from earful.experiment.checkpoint import write_checkpoint
-
-
-def write_cuts(folder, name, count, seconds=3, speakers=1, language=None, prefix=None):
-    """Cuts whose ids begin with `prefix`. Their audio is never read."""
-    prefix = prefix or f"{name}{language or ''}"
-    with (folder / f"{name.replace('/', '_cuts_')}.jsonl").open("a") as file:
-        for n in range(count):
-            id, span = f"{prefix}-1-{n}", {"start": 0, "duration": seconds}
-            said = span | {"text": "DO RE", "speaker": f"{prefix}{n % speakers}", "language": language}
-            recording = {"id": id, "sources": [{"type": "file", "channels": [0], "source": f"{id}.wav"}]}
-            cut = {"id": id, "type": "MonoCut", "channel": 0, "supervisions": [said], "recording": recording}
-            print(json.dumps(cut | span), file=file)
 
 
 def origins(cuts):

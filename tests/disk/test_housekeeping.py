@@ -33,7 +33,7 @@ class Housekeeper:
         tree = self.tree
         own = {
             "label": {"seed": 42},
-            "finetune": {"bpe_model": tree / "bpe.model", "pretrained_dir": tree / "source"},
+            "finetune": {"bpe_model": tree / "bpe.model", "pretrained_dir": tree / "source/last.pt"},
         }
         if name in self.updates:
             changes = {"max_updates": self.updates[name], "save_every_n": 1} | changes

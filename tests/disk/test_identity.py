@@ -171,12 +171,12 @@ def test_ids_of_e242c7c_that_came_from_absolute_paths_stay(cli, tree, former_id)
 
 def test_a_source_model_is_known_by_its_weights(tree):
     tree("prepare", "label", "pretrain", "pretrain", exp_dir=tree / "other", seed=1)
-    tree("finetune", pretrained_dir=tree / "pretrain")
+    tree("finetune", pretrained_dir=tree / "pretrain/last.pt")
     tree.move()
     (tree / "pretrain").rename(tree / "renamed")
     assert "Resuming" in tree("prepare", "finetune", pretrained_dir=tree / "renamed", max_updates=2).out
     message = tree("finetune", pretrained_dir=tree / "other", max_updates=3, fails=True).err
-    assert f"to resume it, --pretrained-dir {tree / 'renamed'}" in message
+    assert "to resume it, the --pretrained-dir that it began with (renamed)" in message
     os.utime(tree / "renamed/last.pt", (2e9, 2e9))
     assert (
         "has changed since this" not in tree("finetune", pretrained_dir=tree / "renamed", max_updates=3).err

@@ -5,9 +5,11 @@ import json
 import pytest
 import soundfile
 import torch
-from kit import assert_near, stored
+from kit import ROOT, assert_near, stored
 
 import earful
+from earful.build.run import Run
+from earful.build.situation import Situation
 from earful.interop import hf_export
 from earful.interop.sources import open_model
 from earful.models.conv_layout import standard_layout
@@ -75,6 +77,8 @@ def test_what_transformers_lacks_is_named(cli, save, tmp_path):
 def test_onnx_has_the_position_biases(cli, save, tmp_path, objective):
     model = save(objective=objective, encoder_layers=1, conv_feature_layers=((8, 10, 5), (8, 79, 64)))
     assert "it is off by" in cli("export", model, tmp_path / "model.onnx").out
+    content = (tmp_path / "model.onnx").read_bytes()
+    assert not [path for path in (bytes(ROOT), bytes(tmp_path), b"/torch/") if path in content]
 
 
 @pytest.mark.parametrize("bpe", [False, True])
@@ -165,3 +169,19 @@ def test_odd_vocabularies_import(cli, save, tmp_path, change):
         imported["model"]["ctc.output.bias"].argmax() == 0
         and imported["data"]["vocabulary"]["rule"]["keep"] == "$"
     )
+
+
+def test_an_export_gives_the_same_on_quiet_audio_or_is_refused(cli, save, tmp_path):
+    from transformers import AutoFeatureExtractor, AutoModel
+
+    usual = Run.by_default(Situation.of({"preset": "tiny"})).model.backbone.common.normalize_eps
+    cli("export", source := save(do_normalize=True, normalize_eps=usual, **PRE_NORM), tmp_path / "hf")
+    quiet = 3e-3 * AUDIO[:1]
+    inputs = AutoFeatureExtractor.from_pretrained(tmp_path / "hf")(
+        quiet[0].numpy(), sampling_rate=16_000, return_tensors="pt"
+    )
+    theirs = AutoModel.from_pretrained(tmp_path / "hf")(**inputs).last_hidden_state
+    assert_near(theirs, earful.load(source)(quiet)[0])
+    command = ("export", save(do_normalize=True, normalize_eps=1e-5, **PRE_NORM), tmp_path / "other")
+    assert "--normalize-eps 1e-05" in cli(*command, fails=True).err and not (tmp_path / "other").exists()
+    cli(*command, "--check-quiet-audio", 0)

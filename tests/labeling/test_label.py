@@ -1,14 +1,22 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from kit import CLUSTERS, as_flags, write_audio
+from kit import CLUSTERS, as_flags, assert_near, melody, write_audio
 from processes import finish, start
 
 from earful.data.label_folder import read_labels, write_labels
-from earful.labeling import clustering
+from earful.labeling import clustering, features
 from earful.probing.phones import phone_scores
+
+
+def test_a_long_recording_has_the_same_cepstra_in_blocks(monkeypatch):
+    clip = SimpleNamespace(read=lambda: melody(1.234).astype(np.float32), samples=19_744)
+    whole = features._cepstra(clip)
+    monkeypatch.setattr(features, "_MFCC_BLOCK", 25)
+    assert_near(features._cepstra(clip), whole)
 
 
 def test_labels_are_repeatable_and_skipped_until_an_input_changes(cli, corpus, tmp_path):

@@ -128,6 +128,6 @@ def test_a_later_objective_trains_resumes_exactly_and_fine_tunes(train, finetune
     for updates in (2, 4):
         train(max_updates=updates, **flags)
     assert_same_weights(exp / "last.pt", tmp_path / "whole/last.pt")
-    finetune(tmp_path / "tuned", pretrained_dir=exp, max_updates=1, max_keep_size=48_000, lr=1e-9)
+    finetune(tmp_path / "tuned", pretrained_dir=exp / "last.pt", max_updates=1, max_keep_size=48_000, lr=1e-9)
     audio = torch.randn(1, 8000)
     assert_near(*(earful.load(folder)(audio)[0] for folder in (tmp_path / "tuned", exp)))

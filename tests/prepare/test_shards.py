@@ -121,7 +121,11 @@ def test_each_kind_goes_from_prepare_to_the_same_wer(cli, stores, tmp_path):
         cli("prepare", stores / kind / "talks", *folder)
         cli("label", *folder, "--label-dir", root / "labels", "--num-clusters", 5)
         cli(*pretrain_flags(root, root / "hubert", max_updates=1))
-        tuning = {"pretrained_dir": root / "hubert", "manifest_dir": root / "manifests", "max_updates": 1}
+        tuning = {
+            "pretrained_dir": root / "hubert/last.pt",
+            "manifest_dir": root / "manifests",
+            "max_updates": 1,
+        }
         cli(*finetune_flags(root, root / "ctc", **tuning))
         cuts = root / "manifests/talks_cuts_test.jsonl.gz"
         out = cli("decode", "--exp-dir", root / "ctc", "--cuts", cuts, "--out-dir", root / "out").out

@@ -18,8 +18,8 @@ def test_a_model_is_probed_once_and_labels_take_its_best_layer(
     cli, train, exp, tunes, corpus, tmp_path, monkeypatch
 ):
     train(max_updates=1)
-    label = ["label", "--checkpoint", exp, "--layer", "best", "--manifest-dir", corpus / "manifests"]
-    label += ["--label-dir", tmp_path / "labels", "--num-clusters", 5]
+    label = ["label", "--checkpoint", exp / "last.pt", "--layer", "best", "--num-clusters", 5]
+    label += ["--manifest-dir", corpus / "manifests", "--label-dir", tmp_path / "labels"]
     assert "needs transcripts or phone alignments" in cli(*label, fails=True).err
 
     command = ["probe", exp, "--cuts", tunes.manifest, "--phones", tunes.phones]

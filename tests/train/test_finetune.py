@@ -33,7 +33,7 @@ def test_the_architecture_comes_from_the_checkpoint_and_the_freezing_does_not(
             name.split(".")[1] for name in before if name in after and not after[name].equal(before[name])
         }
 
-    flags = {"pretrained_dir": tmp_path / "pre", "freeze_finetune_updates": 21}
+    flags = {"pretrained_dir": tmp_path / "pre/last.pt", "freeze_finetune_updates": 21}
     result = finetune(max_updates=21, **flags)
     assert not changed() and "no gradient" not in result.err
     assert "Give that flag" in finetune(encoder=encoder, fails=True).err
@@ -92,7 +92,7 @@ def test_a_recogniser_keeps_its_heads_and_gains_rows(cli, finetune, retold, corp
         bpe_model=tmp_path / "bpe.model" if tokens == "pieces" else None,
         **own,
     )
-    flags = {"pretrained_dir": tmp_path / "old", "manifest_dir": retold(clip00="dö-re"), "lr": 1e-9}
+    flags = {"pretrained_dir": tmp_path / "old/last.pt", "manifest_dir": retold(clip00="dö-re"), "lr": 1e-9}
     assert "New ones: - Ö" in finetune(max_updates=1, **flags).out
     finetune(max_updates=2, **flags)
     old, new = (stored(run / "last.pt")["model"] for run in (tmp_path / "old", exp))
@@ -121,7 +121,7 @@ def test_the_rule_stays_with_the_run_and_its_model(finetune, retold, exp, tmp_pa
     assert "said: Sayf sayf $ams" in finetune(manifest_dir=folder, max_updates=2).out
     assert (
         "said: Sayf sayf $ams"
-        in finetune(tmp_path / "next", manifest_dir=folder, max_updates=1, pretrained_dir=exp).out
+        in finetune(tmp_path / "next", manifest_dir=folder, max_updates=1, pretrained_dir=exp / "last.pt").out
     )
     assert "transcripts differ" in finetune(manifest_dir=folder, text_rule="default", fails=True).err
 
@@ -151,7 +151,12 @@ def test_other_mistakes(finetune, corpus, retold):
 )
 def test_published_settings(train, exp, subset, expected):
     train(max_updates=1)
-    given = {"objective": "recognition", "preset": "base", "subset": subset, "pretrained_dir": exp}
+    given = {
+        "objective": "recognition",
+        "preset": "base",
+        "subset": subset,
+        "pretrained_dir": exp / "last.pt",
+    }
     run, with_eden = resolve(given).run, resolve(given | {"base_lr": 1e-3}).run
     names = ("total_updates", "lr", "freeze_finetune_updates", "mask_channel_prob", "encoder_layerdrop")
     assert tuple(map(run.to_values().get, names)) == expected
@@ -168,14 +173,15 @@ def test_librispeech_subsets_serve_fine_tuning_and_pretraining_reads_them_once(
     cli, train, finetune, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        "earful.prepare.manifests._SUBSET_HOURS", {"finetune-1h": 2.5 / 3600, "finetune-10h": 4.5 / 3600}
+        "earful.prepare.manifests.SUBSET_HOURS", {"finetune-1h": 2.5 / 3600, "finetune-10h": 4.5 / 3600}
     )
     for speaker, (split, count) in enumerate(
         {"train-clean-100": 6, "train-other-500": 3, "dev-clean": 1}.items()
     ):
         for number in range(count):
             chapter = write_audio(
-                tmp_path / f"corpus/{split}/{speaker}/1/{speaker}-1-{number}.flac", melody(1)
+                tmp_path / f"corpus/{split}/{speaker}/1/{speaker}-1-{number}.flac",
+                melody(1, 10 * speaker + number),
             ).parent
         (chapter / "a.trans.txt").write_text("".join(f"{speaker}-1-{number} DO\n" for number in range(count)))
     cli("prepare", tmp_path / "corpus", "--manifest-dir", tmp_path)

@@ -74,4 +74,4 @@ def test_unreadable_files_are_skipped_up_to_the_budget(train, cli, corpus, tmp_p
     assert "--max-unreadable 1" in train(num_epochs=3, max_unreadable=1, fails=True, **flags).err
     shutil.rmtree(tmp_path / "audio")
     assert "If the audio moved" in train(dry_run=True, fails=True, **flags).err
-    assert "half of the corpus" in train(tmp_path / "new", max_updates=999, fails=True, **flags).err
+    assert "half of the cuts" in train(tmp_path / "new", max_updates=999, fails=True, **flags).err

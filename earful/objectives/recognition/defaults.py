@@ -1,6 +1,7 @@
 """What a fine-tuning run starts from, and the defaults that suit that.
 
-Conditions here may also name the subset, `pretrained` or `scratch`, and `ctc` or `transducer`.
+Conditions here may also name the amount of transcribed audio, `pretrained` or `scratch`, `ctc` or
+`transducer`, and `recogniser` if the source's head is kept.
 """
 
 from dataclasses import dataclass
@@ -34,9 +35,10 @@ class FinetuningConfig(TextConfig):
     enable_spec_aug: bool | None = setting(
         None, "as in icefall: 0 turns the time and channel masks off, and 1 on; none: the preset's"
     )
-    subset: str = setting(
-        "100h",
-        "the published settings for this much transcribed audio, and that part of LibriSpeech if it is there",
+    subset: str | None = setting(
+        None,
+        "the published settings for this much transcribed audio, and that part of LibriSpeech if it is "
+        "there; none: the settings that suit the transcribed hours",
         choices=("1h", "10h", "100h"),
         needs=(
             "the base or large preset, or neither --train-cuts nor --full-libri 1",
@@ -52,19 +54,26 @@ DEFAULTS = (
     when("", clip_norm=0.0, adam_eps=1e-8, weight_decay=0.0),
     when("", min_keep_size=1600, full_libri=False, collapse_patience=0),
     when("transducer", use_transducer=True, use_ctc=False),
-    # wav2vec 2.0's published settings for Base. Large borrows them, except for 100 h.
+    # wav2vec 2.0's published settings for Base, and then where Large's differ.
     when("base|large", max_duration=200.0, update_duration=1600.0, base_lr=0.001),
     when("base|large", mask_prob=0.65, mask_channel_prob=0.5, mask_channel_length=64),
     when("base|large", encoder_layerdrop=0.1, feature_grad_mult=0.0, num_epochs=None),
-    when("base|large 1h", total_updates=13_000, max_updates=13_000, mask_channel_prob=0.25),
+    when("base|large 10min|1h", total_updates=13_000, max_updates=13_000, mask_channel_prob=0.25),
     when("base|large 10h", total_updates=20_000, max_updates=20_000, encoder_layerdrop=0.05),
-    when("base|large 1h|10h", lr=5e-5, freeze_finetune_updates=10_000),
-    when("base|large 100h", total_updates=80_000, max_updates=80_000, lr=3e-5),
-    when("large 100h", max_duration=80.0, mask_prob=0.5, freeze_finetune_updates=10_000),
+    when("base|large 10min|1h|10h", lr=5e-5),
+    when("base|large 100h|1000h", total_updates=80_000, max_updates=80_000, lr=3e-5),
+    when("large 10min|10h", lr=1e-4),
+    when("large 1h", lr=3e-4),
+    when("large 1h|10h", mask_prob=0.75, mask_channel_prob=0.25, encoder_layerdrop=0.1),
+    when("large 100h|1000h", max_duration=80.0, mask_prob=0.5, freeze_finetune_updates=10_000),
+    # So many epochs of so little audio may well be fewer updates than that.
+    when("base|large 10min|1h|10h", freeze_finetune_updates=10_000).unless_typed("num_epochs"),
+    # As Omnilingual ASR goes on from its CTC models. A head that is trained needs no time alone.
+    when("base|large recogniser", lr=1e-5, total_updates=5000, max_updates=5000, freeze_finetune_updates=0),
     when("base|large", keep_last_epochs=16),  # Enough for icefall's --avg 15.
     # An epoch of the smaller subsets is only a few updates.
-    when("base|large 1h", epoch_interval=100),
-    when("base|large 10h", epoch_interval=20),
+    when("base|large 10min|1h", epoch_interval=100).unless_typed("num_epochs"),
+    when("base|large 10h", epoch_interval=20).unless_typed("num_epochs"),
     when("base|large eden pretrained", lr_batches=100_000.0, lr_epochs=100.0, warmup_batches=0.0),
     when("base|large scratch", feature_grad_mult=1.0, freeze_finetune_updates=0, lr=3e-4, base_lr=0.045),
     when(
