@@ -23,7 +23,7 @@ from earful.text.files import WORKBOOKS, TextReader
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
 _OUR_TABLES = ("rejected.tsv", "repaired.tsv")
 _ID_SUFFIXES = ("", ".lst", ".list", ".scp", ".ids", ".uttids", ".fileids")
-_LINES, _CHARACTERS = 50, 2**16
+_LINES, _MOST_LINES, _CHARACTERS = 50, 1_000_000, 2**16
 _WORD = re.compile(r"[^][\s,;|:\"'{}()]+")
 _SEPARATORS = re.compile(r"\s*[\t,;|]\s*")
 _NAMES_TEXT = re.compile("trans|text|prompt|sentence|metadata", re.I)
@@ -112,9 +112,8 @@ def has_words(path: Path, index: FileIndex, reader: TextReader) -> bool:
 
 def _keyed_head(path: Path, index: FileIndex, reader: TextReader) -> list[tuple[str, str]]:
     """The audio may be only a part of the corpus, so a file that says what it is gets a longer look."""
-    lines = _lines(path, reader)
-    if not (_NAMES_TEXT.search(path.stem) or _names_a_split(path)):
-        lines = islice(lines, _LINES)
+    is_named = _NAMES_TEXT.search(path.stem) or _names_a_split(path)
+    lines = islice(_lines(path, reader), _MOST_LINES if is_named else _LINES)
     keyed = ((key, rest) for key, rest in map(key_and_rest, lines) if key and index.matches(key))
     return list(islice(keyed, _LINES))
 
@@ -153,11 +152,11 @@ def seems_needed(path: Path, index: FileIndex, known: Known, reader: TextReader)
         [cell.strip('"') for cell in _SEPARATORS.split(line.strip())] if is_table else key_and_rest(line)
         for line in lines
     ]
-    if files or any(word in known.folders for word in words):
+    has_column = is_table and any(_NAMES_SPLITS.fullmatch(word) for word in words)
+    if files or any(word in known.folders for word in words) or (has_column and index.matches(path.stem)):
         stated = {kind_of(split_named(cell)) for cells in rows for cell in cells if is_plain_split(cell)}
         if any(kind not in known.kinds for kind in filter(is_split, {own, *stated})):
             return True
-        has_column = is_table and any(_NAMES_SPLITS.fullmatch(word) for word in words)
         if (own or is_of_splits or has_column or divides(map(split_named, words))) and not known.is_divided:
             return True
     for cells in rows:

@@ -10,7 +10,6 @@ from earful.prepare.tables import Row
 from earful.text.fairseq_tsv import TsvLine, read_tsv
 from earful.text.files import TextReader
 
-
 # The number is measured anyway, so it may be as a spreadsheet writes it.
 _FILE_AND_COUNT = re.compile(r'"?([^\t]+?\.3?[a-z]\w*)"?(?:[\t,;][\d\s.,;eE+"]*)?', re.I)
 

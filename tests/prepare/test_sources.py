@@ -44,9 +44,10 @@ def test_transcripts_beside_the_audio(prepare, root):
         {"metadata_jsonl": '{"file_name": "clips/a.wav", "text": "Café, one"}\n{"file_name": "gone.wav"}'},
     ],
 )
-def test_a_metadata_list_in_each_split(prepare, root, tmp_path, files):
-    for split in ("train", "validation"):
-        shutil.copytree(write(root, **files), tmp_path / "set" / split)
+def test_a_metadata_list_in_each_split(prepare, tmp_path, files):
+    for seconds, split in enumerate(["train", "validation"], 1):
+        for seed, name in enumerate("ab", 2 * seconds):
+            write_audio(write(tmp_path / "set" / split, **files) / f"clips/{name}.wav", melody(seconds, seed))
     result = prepare(tmp_path / "set")
     assert result.splits.keys() == {"set_cuts_train.jsonl.gz", "set_cuts_dev.jsonl.gz"}
     assert result.texts["train/clips/a.wav"] == TEXTS["a"] and result.texts["validation/clips/b.wav"] is None

@@ -340,6 +340,7 @@ UNREADABLE = {
     "damaged.csv": "path,split\ns1/a.wav\0,train\ns2/t.wav,test\n",
     "ragged.csv": "path,split\ns1/a.wav,train,x\ns2/t.wav,test\n",
     "test.tsv": "",
+    "t.json": '{"split": "test"}',
     "test.xlsx": "PK",
     "folds.csv": "path,is_test\ns1/a.wav,0\ns2/t.wav,1\n",
 }
