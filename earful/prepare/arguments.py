@@ -59,10 +59,7 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
 
 def _refuse_doubts(read: dict[str, Corpus]) -> None:
     """Of all sources in one message."""
-    doubts = {
-        source: doubts_among(each.split for each in (*corpus.utterances, *corpus.shards))
-        for source, corpus in read.items()
-    }
+    doubts = {source: doubts_among(corpus.splits) for source, corpus in read.items()}
     ask_about(set().union(*doubts.values()), some_of([source for source in read if doubts[source]]))
 
 

@@ -61,6 +61,10 @@ class Corpus:
     unlisted: list[Utterance] = field(default_factory=list)  # Audio that its list or segments leave out.
     rule: SplitRule | None = None  # For the splits of those clips.
 
+    @property
+    def splits(self) -> set[str]:
+        return {row.split for row in self.utterances} | {shard.split for shard in self.shards}
+
 
 def join(name: str, parts: Iterable[Corpus]) -> Corpus:
     corpus, parts = Corpus(name or "audio"), list(parts)

@@ -78,7 +78,7 @@ def merged(parts: Iterable[Part]) -> list[Utterance]:
         for row in part.corpus.utterances:
             same = places.setdefault((row.path, row.span, row.channel), [])
             others = [
-                n for n in same or places.get((row.path, None, row.channel), ()) if kept[n][0] is not part
+                n for n in same or places.get((row.path, None, row.channel), []) if kept[n][0] is not part
             ]
             for n in others if same else ():
                 kept[n] = kept[n][0], _completed(*kept[n], part, row)

@@ -45,15 +45,11 @@ def take_unlisted(corpora: Collection[Corpus], rule: SplitRule) -> None:
 
 def settle(corpus: Corpus, where: str) -> None:
     """Afterwards each utterance is in a split. A shard's may be empty, as its clips can have their own."""
-    splits = {each.split for each in corpus.utterances} | {shard.split for shard in corpus.shards}
-    ask_about(doubts_among(splits), where)
-    if all(map(is_split, splits)):
+    ask_about(doubts_among(corpus.splits), where)
+    if all(map(is_split, corpus.splits)):
         return
-    left_out = [
-        (each.split, str(each.path))
-        for each in (*corpus.utterances, *corpus.shards)
-        if not _stays(each.split)
-    ]
+    left_out = [(row.split, row.path) for row in corpus.utterances if not _stays(row.split)]
+    left_out += [(shard.split, str(shard.path)) for shard in corpus.shards if not _stays(shard.split)]
     corpus.shards = [shard for shard in corpus.shards if _stays(shard.split)]
     corpus.utterances = [
         row if row.split else replace(row, split="train") for row in corpus.utterances if _stays(row.split)

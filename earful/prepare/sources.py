@@ -35,7 +35,7 @@ def _name_of(source: Path) -> str:
 def read_source(source: Path, reading: Reading, is_ours: Callable[[str], bool], beside: str) -> Corpus:
     """`beside` is its split by `splits_of_sources`."""
     corpus = _read_kind(source, reading, is_ours, expected=is_split(beside))
-    if kind_of(beside) == STRAY and not any(each.split for each in (*corpus.utterances, *corpus.shards)):
+    if kind_of(beside) == STRAY and not any(corpus.splits):
         _add_split(corpus, reading.splits.answered(beside, _name_of(source), source))
     return corpus
 
@@ -72,7 +72,7 @@ def _read_listed(source: Path, reading: Reading) -> Corpus:
 def _named_by_folder(corpus: Corpus, folder: Path, reading: Reading, expected: bool) -> Corpus:
     rule, name = reading.splits, folder.name
     is_tree, is_sharded = corpus.name == "librispeech", bool(corpus.shards) and not corpus.utterances
-    inner = {each.split for each in (*corpus.utterances, *corpus.shards, *corpus.members)}
+    inner = corpus.splits | {row.split for row in corpus.members}
     own = marked(name, expected or is_plain_split(name) or is_tree or is_sharded)
     if is_tree and is_split(own) and name.startswith(kind_of(own)):
         own = name
