@@ -90,7 +90,7 @@ def splits_of_listed(files: Iterable[str], home: Path | None, rule: SplitRule) -
     distinct = set(folders.values())
     inside = {folder for folder in distinct if home and folder.startswith(f"{home}/")}
     outside = distinct - inside
-    splits = {}
+    splits: dict[str, str] = {}
     for root, group in (
         (home or Path(), inside),
         (Path(os.path.commonpath(list(outside) or ["/"])), outside),

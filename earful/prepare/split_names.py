@@ -92,7 +92,7 @@ def _words(name: str) -> list[str]:
     text = unicodedata.normalize("NFKC", name).lower().removeprefix("split=")
     for phrase, word in _PHRASES.items():
         text = re.sub(phrase, word, text)
-    words = []
+    words: list[str] = []
     for word in re.findall(r"(?<![^\W_])(?:tr|dt|et)05(?!\d)|\d+|[^\W\d_]+", text):
         compound = None if word in _WORDS else _COMPOUND.fullmatch(word)
         words += filter(None, compound.groups()) if compound else [word]
