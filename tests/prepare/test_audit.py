@@ -151,8 +151,9 @@ def test_a_folder_with_every_fault_is_prepared_labelled_and_trained_on(prepare, 
 def test_m4a_gets_a_copy_that_lhotse_reads(prepare, cli, save, mess, tmp_path):
     for name in ("phone.m4a", "u8.wav"):
         shutil.copy(mess / name, tmp_path)
-    assert prepare(tmp_path).cuts.keys() == {"phone", "u8"}
-    assert "up to date" in prepare(tmp_path).out
+    answer = "--split", f"{tmp_path.name}=none"  # It begins with test_.
+    assert prepare(tmp_path, *answer).cuts.keys() == {"phone", "u8"}
+    assert "up to date" in prepare(tmp_path, *answer).out
     assert prepare(*tmp_path.glob("out/*_cuts_*")).cuts["phone"].load_audio().any()
     cli("extract", tmp_path / "phone.m4a", "--checkpoint", save(), "--out-dir", tmp_path)
     assert len(np.load(tmp_path / "phone.npy")) == pytest.approx(150, abs=2)
