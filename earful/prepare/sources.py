@@ -8,6 +8,7 @@ from pathlib import Path
 from earful.audio.members import file_of
 from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.errors import UserError
+from earful.prepare.copies import is_copy
 from earful.prepare.corpus import Corpus, Reading, join, slug
 from earful.prepare.folder import read_folder
 from earful.prepare.layout import split_above, splits_of_listed
@@ -58,7 +59,9 @@ def _read_listed(source: Path, reading: Reading) -> Corpus:
     rule, parts = reading.splits, []
     for part in read_parts(source, reading):
         split = strongest(rule.of(part.name, part.path, expected=True), split_above(source, rule))
-        by_folder = splits_of_listed({row.path for row in part.corpus.utterances}, source.parent, rule)
+        # The folder of our copies is named after their corpus, and says nothing of their splits.
+        files = {row.path for row in part.corpus.utterances if not is_copy(row.path, source.parent)}
+        by_folder = splits_of_listed(files, source.parent, rule)
         parts.append(with_splits(part._replace(split=split), by_folder))
     corpus = join(corpus_name(parts[0].path), (part.corpus for part in parts))
     if not any(row.path.endswith("|") or Path(file_of(row.path)).is_file() for row in corpus.utterances):
