@@ -21,7 +21,7 @@ _MARKS = {  # UTF-32's begins with UTF-16's.
 }
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 # No text has a NUL. It stands in for what cannot be decoded, so that the refusal can name the line.
-codecs.register_error("nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("nul", lambda error: ("\0", error.end))
 
 
 @dataclass
