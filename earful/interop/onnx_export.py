@@ -32,9 +32,8 @@ def write_onnx(model: Exportable, path: Path) -> Runner:
             verbose=False,
         )
     assert program is not None
-    for graph in (program.model.graph, *program.model.functions.values()):
-        for node in graph.all_nodes():
-            node.metadata_props.clear()  # The stack traces there name this machine's source files.
+    for node in program.model.graph.all_nodes():  # The exporter has inlined all functions.
+        node.metadata_props.clear()  # The stack traces there name this machine's source files.
     if model.vocabulary:
         program.model.metadata_props["tokens"] = json.dumps(list(model.vocabulary.tokens), ensure_ascii=False)
     program.save(path)

@@ -82,11 +82,11 @@ def _objective_to_continue(given: Values) -> str:
         is_this_run = "exp_dir" in given or same_name(stored.get("init_from") or "", source)
         if stored.get("objective") == objective and is_this_run:
             return objective
-    objective = pretrained_with(open_model(locate(source), verify=False))
-    if given.get("label_dir") and not (objective and objective_class(objective).needs.labels):
+    own = pretrained_with(open_model(locate(source), verify=False))
+    if given.get("label_dir") and not (own and objective_class(own).needs.labels):
         return Choices().objective
-    if objective:
-        return objective
+    if own:
+        return own
     raise UserError(f"{source} is a recogniser, and does not say how it was pretrained. Give --objective.")
 
 

@@ -87,7 +87,7 @@ class Transcripts:
         usable = cuts.take(kept)
         loses_most = len(usable) < len(counted) / 2 or usable.seconds < counted.seconds / 2
         if not usable or (loses_most and not begun):
-            notes.append("That is most of them. Check the transcripts.")
+            notes.append("That is too much to lose." + " Check the transcripts." * any(~kept & ~too_long))
             if too_long.any():
                 notes.append(
                     f"For the long ones, raise --max-duration to {cuts.samples.max() // SAMPLE_RATE + 1}, "
