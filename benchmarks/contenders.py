@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
-from earful.build.model import ModelSettings
-from earful.build.situation import Situation
+from earful.config.model import ModelSettings
+from earful.config.situation import Situation
 from earful.models.transformer.linear import Linear
 from earful.objectives.masking import span_mask
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
 from earful.runtime.device import choose_dtype, tune_for_training
 from earful.runtime.world import World
 from earful.training.step import Outcome, StepConfig, Stepper
@@ -102,7 +102,7 @@ def useful_operations(load: Workload, flags: Flags) -> float:
     objective = _settings(load, flags)[0].build().to("meta").eval()
     batch = synthetic_batch(objective, load.rows, load.samples, _CLASSES).map(lambda part: part.to("meta"))
     with FlopCounterMode(display=False) as counter:
-        objective(batch, Occasion(Progress()))
+        objective(batch, ForwardContext(Progress()))
     return 3 * counter.get_total_flops()
 
 

@@ -17,9 +17,9 @@ from benchmarks.race import DEVICE, describe_hardware, race
 from earful.audio.inspection import clips_of
 from earful.audio.reading import read_audio
 from earful.batch import SAMPLE_RATE
-from earful.build.run import Run
-from earful.build.situation import Situation
 from earful.cli.main import main as earful
+from earful.config.run import Run
+from earful.config.situation import Situation
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.loader import CroppingLoader
 from earful.data.manifest import find_manifests

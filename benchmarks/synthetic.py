@@ -12,7 +12,7 @@ from earful.cli.main import main as earful
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import write_labels
 from earful.data.manifest import find_manifests
-from earful.disk import atomic
+from earful.io import atomic
 
 _WORDS = ["THE", "QUICK", "BROWN", "FOX", "JUMPS", "OVER", "A", "LAZY", "DOG"]
 _CLUSTERS = 504

@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.build.model import BackboneSettings, load_backbone
-from earful.config import Settings
+from earful.config.model import BackboneSettings, load_backbone
 from earful.errors import UserError
 from earful.interop.sources import announce_exceptions, open_model
 from earful.layers.padding import padding_mask, zero_padding
 from earful.models.backbone import Embedded
 from earful.models.conv_frontend import ConvFrontendConfig
 from earful.models.transformer.encoder import TransformerConfig
-from earful.models.zipformer.timetable import TimetableConfig
+from earful.models.zipformer.schedules import RegulariserConfig
 from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.progress import AFTER_TRAINING
+from earful.settings import Settings
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -113,7 +113,7 @@ def _without_training_tricks(part: Settings, layerdrop: float) -> Settings:
         return replace(part, conv_grad_scale=1.0, conv_abs_limit=0.0)
     if isinstance(part, TransformerConfig):
         return replace(part, encoder_layerdrop=layerdrop)
-    return replace(part, regularisers=False) if isinstance(part, TimetableConfig) else part
+    return replace(part, regularisers=False) if isinstance(part, RegulariserConfig) else part
 
 
 class WeightedSum(nn.Module):

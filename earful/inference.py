@@ -12,7 +12,6 @@ from torch import Tensor
 
 from earful.audio.reading import Clip
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
-from earful.config import setting
 from earful.data.plan import padded_lengths
 from earful.layers.alignment import has_tensor_cores
 from earful.layers.transfer import send
@@ -20,6 +19,7 @@ from earful.models.backbone import Backbone
 from earful.runtime.device import DeviceConfig, choose_dtype, tune
 from earful.runtime.prefetch import prefetch, read_ahead
 from earful.runtime.world import Place
+from earful.settings import setting
 
 EVERY_LAYER = 0  # Their outputs then stand side by side.
 _CPU_BATCH = 20  # Seconds. A CPU gains nothing from more, and computes the padding.

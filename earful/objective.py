@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, TargetDrawer, Targets
-from earful.config import Settings, setting
 from earful.defaults import Default
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import Settings, setting
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Objective(nn.Module, ABC):
         """Masks, negatives and the like. Data workers call it ahead of time, so it must read no weight."""
 
     @abstractmethod
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         """Return the loss summed over the batch's targets."""
 
     def target_drawer(self) -> TargetDrawer:
@@ -50,7 +50,7 @@ class Objective(nn.Module, ABC):
     def adopt_backbone(self) -> None:
         """Called when the backbone has been given another model's weights, and the rest has not."""
 
-    def retired(self, progress: Progress) -> list[Tensor]:
+    def frozen_parameters(self, progress: Progress) -> list[Tensor]:
         """Parameters that have stopped training. Neither momentum nor weight decay moves them."""
         return []
 
@@ -62,10 +62,10 @@ class Objective(nn.Module, ABC):
         """Lines for the log, gathered in validation."""
         return []
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
         """Turn the means of the statistics into what is logged, which must include `accuracy`."""
         return {name: float(mean) for name, mean in means.items() if mean.ndim == 0}
 
-    def collapse(self, figures: dict[str, float]) -> str | None:
+    def collapse(self, metrics: dict[str, float]) -> str | None:
         """If these figures look like a collapse, say how and give the likely cause."""
         return None

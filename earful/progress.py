@@ -24,7 +24,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ForwardContext:
     """What a model may know about a pass besides its input. Every pass is handed its own."""
 
     progress: Progress
@@ -35,4 +35,6 @@ class Occasion:
     costliest: bool | None = None
 
 
-AFTER_TRAINING = Occasion(Progress(audio_seconds=math.inf))  # Whatever is scheduled has its final value.
+AFTER_TRAINING = ForwardContext(
+    Progress(audio_seconds=math.inf)
+)  # Whatever is scheduled has its final value.

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from earful.build.recipe import LIBRISPEECH_DATA, LIBRISPEECH_RUNS
-from earful.disk.space import shortage
+from earful.config.recipe import LIBRISPEECH_DATA, LIBRISPEECH_RUNS
 from earful.errors import UserError, without_tracebacks
+from earful.io.space import shortage
 
 
 def check_space(preset: str, data_dir: Path, exp_dir: Path) -> None:

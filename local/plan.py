@@ -9,22 +9,22 @@ from pathlib import Path
 import torch
 
 from earful.batch import SAMPLE_RATE
-from earful.build.checks import check_defaults
-from earful.build.components import Choices, objective_class
-from earful.build.recipe import FIRST_ITERATION, STAGES
-from earful.build.run import ALL_SECTIONS, Run
-from earful.build.situation import Situation
-from earful.config import flag, spell
+from earful.config.checks import check_defaults
+from earful.config.components import Choices, objective_class
+from earful.config.recipe import FIRST_ITERATION, STAGES
+from earful.config.run import ALL_SECTIONS, Run
+from earful.config.situation import Situation
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.data.splits import is_sample, without_sample
 from earful.defaults import matching
 from earful.errors import UserError, without_tracebacks
+from earful.evaluation.sample import LEAST_TRANSCRIBED, LONGEST_CUT
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.labeling.label import LabelConfig
-from earful.probing.sample import LEAST_TRANSCRIBED, LONGEST_CUT
 from earful.runtime.device import DeviceConfig
-from earful.train.inheritance import same_name
+from earful.settings import flag, spell
+from earful.tasks.inheritance import same_name
 
 HOURS_FOR_BASE = 50
 _LABELLING = ("mfcc", "relabel")

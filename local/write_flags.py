@@ -1,9 +1,8 @@
 """Print docs/flags.md. Usage: python -m local.write_flags > docs/flags.md"""
 
-from earful.build.components import COMPONENTS, RECOGNITION
-from earful.build.run import Run, sections
-from earful.build.situation import Situation
-from earful.config import Settings, flag, spell
+from earful.config.components import COMPONENTS, RECOGNITION
+from earful.config.run import Run, sections
+from earful.config.situation import Situation
 from earful.decoding.align import AlignConfig
 from earful.decoding.average import AverageConfig
 from earful.decoding.decode import DecodeConfig
@@ -11,6 +10,7 @@ from earful.decoding.lm_training import LmConfig
 from earful.decoding.transcribe import TranscribeConfig
 from earful.decoding.transcriber import SearchConfig
 from earful.decoding.weights import WeightsConfig
+from earful.evaluation.probe import ProbeConfig
 from earful.inference import InferenceConfig
 from earful.interop.export import ExportConfig
 from earful.interop.sources import ImportConfig
@@ -18,8 +18,8 @@ from earful.labeling.extract import ExtractConfig
 from earful.labeling.label import LabelConfig
 from earful.prepare.bpe import BpeConfig
 from earful.prepare.config import PrepareConfig
-from earful.probing.probe import ProbeConfig
-from earful.train.bench import BenchConfig
+from earful.settings import Settings, flag, spell
+from earful.tasks.bench import BenchConfig
 
 _OPENING = """# Flags
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from kit import CLUSTERS, as_flags, finetune_flags, melody, pretrain_flags, settings, write_audio, write_talks
 
-from earful.build.model import ModelSettings
 from earful.cli.main import main
+from earful.config.model import ModelSettings
 from earful.experiment.checkpoint import write_checkpoint
 
 

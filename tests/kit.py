@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from earful.batch import Batch, Targets
-from earful.build.model import ModelSettings
-from earful.build.situation import Situation
-from earful.config import flag, spell
+from earful.config.model import ModelSettings
+from earful.config.situation import Situation
 from earful.models.conv_layout import standard_layout
 from earful.objectives.masking import positions
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
 from earful.runtime.world import World
+from earful.settings import flag, spell
 from earful.training.step import StepConfig, Stepper
 
 ROOT = Path(__file__).parents[1]
@@ -60,7 +60,7 @@ NO_DROPOUT = dict.fromkeys(
 
 
 START = Progress()
-FIRST_PASS = Occasion(START)
+FIRST_PASS = ForwardContext(START)
 
 
 def choose(changes):

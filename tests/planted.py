@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 
 from earful.cli.main import main
-from earful.disk import atomic
+from earful.io import atomic
 from earful.models.transformer.encoder import TransformerLayer
 from earful.objectives.quantiser import GumbelQuantiser
-from earful.train import probes, ranks
+from earful.tasks import probes, ranks
 from earful.training.compiling import graphs
 from earful.training.step import Stepper
 

@@ -13,9 +13,9 @@ import torch
 from kit import ROOT, metrics, write_cuts, write_talks
 
 from earful import UserError
-from earful.build.recipe import LIBRISPEECH_RUNS, STAGES
-from earful.build.run import Run
-from earful.build.situation import Situation
+from earful.config.recipe import LIBRISPEECH_RUNS, STAGES
+from earful.config.run import Run
+from earful.config.situation import Situation
 from earful.experiment.quality import read_probe
 from local import plan
 from local.check_space import check_space

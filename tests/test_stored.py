@@ -17,7 +17,7 @@ from kit import (
 )
 
 import earful
-from earful.build.model import load_recogniser
+from earful.config.model import load_recogniser
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests

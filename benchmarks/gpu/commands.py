@@ -9,10 +9,10 @@ from benchmarks.gpu.lanes import Alone
 from benchmarks.pipeline import time_checkpoints
 from benchmarks.synthetic import write_corpus
 from earful.cli.main import main as earful
-from earful.config import flag, spell
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.progress import Progress
+from earful.settings import flag, spell
 from earful.training.reporter import Reporter
 from earful.training.trainer import Trainer
 

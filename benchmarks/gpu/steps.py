@@ -15,7 +15,7 @@ from benchmarks import contenders
 from benchmarks.contenders import Flags, Update, Workload
 from benchmarks.gpu.lanes import Alone
 from earful.models.zipformer.attention import position_table
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
 from earful.runtime.world import Place, connect, leave
 from earful.training.compiling.graphs import Graphs
 from earful.training.compiling.switch import switch_to_graphs
@@ -106,7 +106,7 @@ def fill_cache(flags: Flags, index: int, load: Workload, alone: Alone) -> None:
                     None,
                     table,
                     torch.ones(load.rows, 1, 2, device=device),
-                    Occasion(Progress(), costliest=costliest),
+                    ForwardContext(Progress(), costliest=costliest),
                 )
             output.sum().backward()
 

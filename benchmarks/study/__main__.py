@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.study.corpus import MINUTES, split_labelled
 from benchmarks.study.rows import Rows, side_by_side
 from benchmarks.study.steps import Result, Steps
-from earful.config import flag
-from earful.disk import atomic
+from earful.io import atomic
+from earful.settings import flag
 
 _OWN = ("transformer-hubert", "transformer-wav2vec2", "zipformer-hubert", "zipformer-iteration2")
 _WITH_TEACHER = "zipformer-teacher"  # Marked in the table: that teacher has seen transcripts.

@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import Semaphore
 from typing import Any
 
-from earful.disk import atomic
+from earful.io import atomic
 
 Result = dict[str, Any]
 

@@ -15,8 +15,8 @@ from earful.audio.reading import ALL_CHANNELS, Clip, UnreadableAudio, mono
 from earful.audio.sketch import sketch_of
 from earful.audio.writing import writing_audio
 from earful.batch import FRAME_RATE, SAMPLE_RATE
-from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
+from earful.io.identity import digest_of, file_digest
 
 logger = logging.getLogger(__name__)
 

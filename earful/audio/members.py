@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from earful.disk.identity import stamp
 from earful.errors import optional_package
+from earful.io.identity import stamp
 
 _ADDRESS = re.compile(r"(.*\.(?i:tar|parquet))#(?:bytes=(\d+)\+(\d+)|row=(\d+)\.(\d+),(.+))", re.S)
 _MOST_COPIED = 2**23  # Bytes. Of a longer recording, a crop is too small a part.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from earful.disk import atomic
+from earful.io import atomic
 
 _FLAC_CHANNELS = 8
 

@@ -4,8 +4,8 @@ from earful.data.balance import BalanceConfig
 from earful.data.label_source import LabelSource
 from earful.data.splits import SplitConfig
 from earful.experiment.folder import CheckpointConfig
-from earful.train.bench import BenchConfig, bench
-from earful.train.resolution import resolve
+from earful.tasks.bench import BenchConfig, bench
+from earful.tasks.resolution import resolve
 from earful.training.health import HealthConfig
 from earful.training.probing import ProbingConfig
 from earful.training.trainer import LoopConfig

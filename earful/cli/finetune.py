@@ -1,7 +1,7 @@
-from earful.build.components import RECOGNITION
 from earful.cli.training import parse_training_flags
-from earful.train.ranks import train
-from earful.train.resolution import resolve
+from earful.config.components import RECOGNITION
+from earful.tasks.ranks import train
+from earful.tasks.resolution import resolve
 
 
 def run(arguments: list[str]) -> None:

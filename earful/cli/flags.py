@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from earful.config import Rules, Settings, Values, flag, spell
 from earful.errors import UserError, suggestion
+from earful.settings import Rules, Settings, Values, flag, spell
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _EXPECTED = {bool: "0, 1, true or false", int: "a whole number", float: "a number"}

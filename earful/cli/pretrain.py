@@ -1,6 +1,6 @@
 from earful.cli.training import parse_training_flags
-from earful.train.ranks import train
-from earful.train.resolution import resolve
+from earful.tasks.ranks import train
+from earful.tasks.resolution import resolve
 
 
 def run(arguments: list[str]) -> None:

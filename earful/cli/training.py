@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from earful.build.components import RECOGNITION, Choices
-from earful.build.run import ALL_SECTIONS, Run, sections
-from earful.build.situation import Situation
 from earful.cli.flags import Parser
-from earful.config import Settings, Values
+from earful.config.components import RECOGNITION, Choices
+from earful.config.run import ALL_SECTIONS, Run, sections
+from earful.config.situation import Situation
 from earful.errors import UserError
 from earful.objectives.recognition.defaults import FinetuningConfig
 from earful.runtime.launch import silence_other_ranks
+from earful.settings import Settings, Values
 
 
 def parse_training_flags(

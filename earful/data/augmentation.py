@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from earful.audio.reading import ALL_CHANNELS, UnreadableAudio, read_audio
-from earful.config import Settings, setting
 from earful.data.cuts import CutTable, read_cuts
 from earful.errors import UserError
+from earful.settings import Settings, setting
 
 _SPEECH_SNR, _NOISE_SNR = (-5, 5), (-5, 20)  # dB, of WavLM's overlays
 _MUSAN = "musan_cuts.jsonl.gz"  # icefall's name

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
-from earful.config import LARGEST, SMALLEST, Settings, setting
 from earful.data.cuts import CutTable
 from earful.errors import UserError, some_of, suggestion
+from earful.settings import LARGEST, SMALLEST, Settings, setting
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from earful.disk import atomic
-from earful.disk.identity import digest_of, stamp
+from earful.io import atomic
+from earful.io.identity import digest_of, stamp
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from earful.batch import SAMPLE_RATE
 from earful.data.columns import Columns, Fill, Writer, open_columns
 from earful.data.index import open_index
 from earful.data.manifest import Transcribed
-from earful.disk.identity import digest_of
 from earful.errors import UserError, some_of
+from earful.io.identity import digest_of
 from earful.text.scoring_rule import is_ignored
 
 logger = logging.getLogger(__name__)

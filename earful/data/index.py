@@ -12,8 +12,8 @@ from typing import Any
 
 from earful.data.columns import Columns, Fill, Writer, open_columns
 from earful.data.manifest import Cut, corpus_of, parse_cuts, read_manifest
-from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
+from earful.io.identity import digest_of, file_digest
 
 _VERSION = 4
 _STRINGS = ("id", "speaker", "text", "path")

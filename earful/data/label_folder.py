@@ -15,11 +15,11 @@ import numpy as np
 from earful.data.columns import Writer, open_columns
 from earful.data.index import encoded
 from earful.data.labels import DTYPE, LabelStore, write_table
-from earful.disk import atomic
-from earful.disk.identity import digest_of, stamp
-from earful.disk.json_lines import fits, parse_json
-from earful.disk.ownership import EARLIER, OwnFiles
 from earful.errors import UserError
+from earful.io import atomic
+from earful.io.identity import digest_of, stamp
+from earful.io.json_lines import fits, parse_json
+from earful.io.ownership import EARLIER, OwnFiles
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from earful.batch import FRAME_RATE
-from earful.config import Settings, setting
 from earful.data.columns import Writer
 from earful.data.index import columns_of_manifests
 from earful.data.label_folder import earlier_labels, read_labels
@@ -18,6 +17,7 @@ from earful.data.labels import DTYPE, LabelStore, parse_labels, write_table
 from earful.data.manifest import read_manifest
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
 from earful.data.supervisions import channels_of, cuts_of_supervisions, has_sides, own_supervisions
-from earful.disk import atomic
-from earful.disk.json_lines import parse_json
 from earful.errors import UserError
+from earful.io import atomic
+from earful.io.json_lines import parse_json
 
 Parsed = TypeVar("Parsed")
 CHECKSUM_KEY, SKETCH_KEY = "audio_checksum", "audio_sketch"

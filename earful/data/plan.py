@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
-from earful.config import Settings, setting
 from earful.data.balance import Groups
 from earful.data.splits import SHORTEST_CLIP
+from earful.settings import Settings, setting
 
 _GRID_STEPS_PER_OCTAVE = 8
 _NOTABLE_SHARE = 0.1

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from earful.batch import FRAME_WINDOW, SAMPLE_RATE
-from earful.config import Settings, setting
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable, among, read_cuts
 from earful.data.holdout import hold_out, unvalidated
 from earful.data.leaks import describe_leaks, find_leaks, held_out_manifests
 from earful.data.manifest import corpus_of, find_manifests, read_manifest_cuts
 from earful.errors import UserError, some_of
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

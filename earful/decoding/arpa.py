@@ -10,9 +10,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from earful.disk import atomic
-from earful.disk.identity import digest_of
 from earful.errors import UserError
+from earful.io import atomic
+from earful.io.identity import digest_of
 from earful.text.files import TextReader
 from earful.text.ngrams import END, NEVER, START, UNKNOWN
 

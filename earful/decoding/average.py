@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful.config import Settings, setting
 from earful.decoding.weights import WeightsConfig, mean_of, read_weights
 from earful.errors import UserError
 from earful.experiment.checkpoint import read_checkpoint, write_checkpoint
 from earful.experiment.portable import without_folders
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

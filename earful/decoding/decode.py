@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from earful.build.components import COMPONENTS
-from earful.build.model import ModelSettings
-from earful.config import Settings, setting, spell
+from earful.config.components import COMPONENTS
+from earful.config.model import ModelSettings
 from earful.data.balance import Groups
 from earful.data.cuts import CutTable, read_cuts
 from earful.decoding.folds import Fold, choose_folds
-from earful.decoding.guide import Weights
 from earful.decoding.language_model import LanguageModel
+from earful.decoding.lm_scorer import Weights
 from earful.decoding.references import References
 from earful.decoding.results import (
     FILES,
@@ -30,12 +29,13 @@ from earful.decoding.results import (
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.tuning import tune
 from earful.decoding.weights import WeightsConfig, read_weights
-from earful.disk.identity import digest_of, file_digest
 from earful.errors import UserError
 from earful.experiment.folder import LAST
 from earful.experiment.scores import SCORES_VERSION, caveats
 from earful.inference import InferenceConfig
 from earful.interop.sources import home_of
+from earful.io.identity import digest_of, file_digest
+from earful.settings import Settings, setting, spell
 from earful.text.cells import tab_separated
 from earful.text.rule import AS_WRITTEN, TextRule
 from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from earful.config import setting
 from earful.data.cuts import read_cuts
 from earful.data.leaks import held_out_manifests
 from earful.decoding.arpa import HIGHEST_ORDER, left_out_comment
 from earful.decoding.language_model import SPACE
 from earful.decoding.lm_text import kind_of, read_sentences
-from earful.disk.ownership import OwnFiles
 from earful.errors import UserError, some_of
 from earful.interop.sources import open_model
+from earful.io.ownership import OwnFiles
+from earful.settings import setting
 from earful.text.files import TextReader
 from earful.text.ngrams import END, START, UNKNOWN, Ngrams
 from earful.text.rule import TextConfig, TextRule

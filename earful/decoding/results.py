@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from earful.config import Settings
-from earful.disk import locks
-from earful.disk.identity import digest_of
-from earful.disk.ownership import OwnFiles
 from earful.experiment.scores import SCORES, read_scores
+from earful.io import locks
+from earful.io.identity import digest_of
+from earful.io.ownership import OwnFiles
+from earful.settings import Settings
 
 FILES = ("hypotheses.txt", "errors.txt", SCORES)
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from earful.audio.inspection import clips_of
 from earful.audio.names import file_name, ids_of_paths
-from earful.config import Settings, setting
 from earful.decoding.subtitles import as_srt, as_vtt
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.words import Word, as_ctm, as_text, words_of
-from earful.disk.ownership import OwnFiles
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
+from earful.io.ownership import OwnFiles
+from earful.settings import Settings, setting
 from earful.text.cells import tab_separated
 
 logger = logging.getLogger(__name__)

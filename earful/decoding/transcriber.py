@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from earful.audio.reading import Clip
-from earful.build.model import load_recogniser
-from earful.config import Settings, setting
-from earful.decoding.guide import LmGuide, Weights
+from earful.config.model import load_recogniser
 from earful.decoding.language_model import LanguageModel
+from earful.decoding.lm_scorer import LmScorer, Weights
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.inference import Inference, InferenceConfig
 from earful.objectives.recognition.ctc_search import Candidates, candidates, prefix_search
 from earful.objectives.recognition.emission import Emission, tokens_of
 from earful.runtime.world import Place, join
+from earful.settings import Settings, setting
 from earful.text.spacing import is_unspaced
 from earful.text.vocabulary import BLANK
 
@@ -87,7 +87,7 @@ class Transcriber:
         self.vocabulary = recogniser.vocabulary
         self.lm = LanguageModel(search.lm, self.vocabulary) if search.lm else None
         self.weights = Weights(search.lm_weight, search.word_score, search.unknown_score)
-        self._guide = lru_cache(2)(partial(LmGuide, self.lm, self.vocabulary)) if self.lm else None
+        self._scorer = lru_cache(2)(partial(LmScorer, self.lm, self.vocabulary)) if self.lm else None
         longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         self._inference = Inference(recogniser.backbone, inference, device, chunk)
@@ -97,7 +97,7 @@ class Transcriber:
 
     def emissions(self, clips: Iterable[Clip]) -> Iterator[list[Emission]]:
         if self.lm:
-            yield from (self.guided_search(frames, self.weights) for frames in self.candidates(clips))
+            yield from (self.lm_search(frames, self.weights) for frames in self.candidates(clips))
             return
         head = self._recogniser.heads[self.head]
         for rows in self._inference.features_by_batch(clips):
@@ -122,16 +122,16 @@ class Transcriber:
                 yield scores
 
     def candidates(self, clips: Iterable[Clip]) -> Iterator[list[Candidates]]:
-        """All that `guided_search` needs of each clip."""
+        """All that `lm_search` needs of each clip."""
         return (list(candidates(scores.numpy(), self._lm_beam)) for scores in self.log_probabilities(clips))
 
-    def guided_search(
+    def lm_search(
         self, frames: list[Candidates], weights: Weights, widest: float = math.inf
     ) -> list[Emission]:
-        assert self._guide
+        assert self._scorer
         greedy = self.vocabulary.decode(token for token, _ in groupby(next(iter(frame)) for frame in frames))
         return prefix_search(
-            frames, int(min(self._lm_beam, widest)), self._guide(weights, is_unspaced(greedy))
+            frames, int(min(self._lm_beam, widest)), self._scorer(weights, is_unspaced(greedy))
         )
 
     @property

@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
-from earful.config import flag
 from earful.data.cuts import CutTable
-from earful.decoding.guide import Weights
+from earful.decoding.lm_scorer import Weights
 from earful.decoding.transcriber import Transcriber
 from earful.objectives.recognition.emission import tokens_of
+from earful.settings import flag
 from earful.text.scoring import count_errors
 from earful.text.scoring_rule import ScoringRule
 from earful.text.spacing import is_unspaced
@@ -43,7 +43,7 @@ def tune(transcriber: Transcriber, cuts: CutTable, rule: ScoringRule) -> Weights
 
     @cache
     def error_rate(weights: Weights) -> float:
-        found = (tokens_of(transcriber.guided_search(frames, weights, _BEAM)) for frames in utterances)
+        found = (tokens_of(transcriber.lm_search(frames, weights, _BEAM)) for frames in utterances)
         counts = count_errors(zip(references, map(rule, map(vocabulary.decode, found)), strict=True))
         errors, total = ("letter_errors", "letters") if by_letters else ("errors", "words")
         return counts[errors] / max(1, counts[total])

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from earful.build.model import ModelSettings
-from earful.config import Settings, setting
+from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import LAST
 from earful.experiment.status import refuse_bad_run
 from earful.interop.sources import locate, open_model
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from earful.disk import atomic
-from earful.disk.identity import file_digest
 from earful.errors import UserError, explain
 from earful.experiment.portable import portable_checkpoint
+from earful.io import atomic
+from earful.io.identity import file_digest
 
 FORMAT_VERSION = 2
 Checkpoint = dict[str, Any]

@@ -9,15 +9,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful.config import Settings, setting
-from earful.disk import atomic, locks
-from earful.disk.json_lines import append_line, parse_json
-from earful.disk.ownership import refuse_foreign
-from earful.disk.space import shortage
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.portable import RUN_CHECKPOINT
+from earful.io import atomic, locks
+from earful.io.json_lines import append_line, parse_json
+from earful.io.ownership import refuse_foreign
+from earful.io.space import shortage
 from earful.progress import Progress
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

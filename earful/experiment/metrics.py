@@ -4,9 +4,9 @@ import json
 import math
 from pathlib import Path
 
-from earful.disk import atomic
-from earful.disk.json_lines import Line, append_line, fits, read_lines
 from earful.experiment.board import Board
+from earful.io import atomic
+from earful.io.json_lines import Line, append_line, fits, read_lines
 from earful.progress import Progress
 
 _GROUP = "group/"
@@ -22,9 +22,9 @@ def read_metrics(path: Path) -> list[Line]:
     ]
 
 
-def of_group(group: str, figures: dict[str, float]) -> dict[str, float]:
+def of_group(group: str, metrics: dict[str, float]) -> dict[str, float]:
     """A corpus's or a language's figures, under the names that they have in a line."""
-    return {f"{_GROUP}{group}/{name}": value for name, value in figures.items()}
+    return {f"{_GROUP}{group}/{name}": value for name, value in metrics.items()}
 
 
 def by_group(line: Line) -> dict[str, Line]:
@@ -44,13 +44,13 @@ class MetricsLog:
         self._latest = {line["split"]: line["update"] for line in kept}
         self._board = Board(path.with_name("tensorboard"), start.updates + 1) if tensorboard else None
 
-    def write(self, split: str, progress: Progress, figures: dict[str, float]) -> None:
+    def write(self, split: str, progress: Progress, metrics: dict[str, float]) -> None:
         if self._latest.get(split, 0) >= progress.updates:
             return
         self._latest[split] = progress.updates
-        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         append_line(
             self._path, {"split": split, "update": progress.updates, "epoch": progress.epoch, **finite}
         )
         if self._board:
-            self._board.add(progress.updates, {f"{split}/{name}": value for name, value in figures.items()})
+            self._board.add(progress.updates, {f"{split}/{name}": value for name, value in metrics.items()})

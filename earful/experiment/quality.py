@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from earful.disk.json_lines import fits, parse_json
+from earful.io.json_lines import fits, parse_json
 
 PROBE = "probe.json"
 FORMAT_VERSION = 1
-Figures = dict[str, Any]  # Of one layer: measures by name, and MEASURE_interval.
+Metrics = dict[str, Any]  # Of one layer: measures by name, and MEASURE_interval.
 
 
 class Measure(NamedTuple):
@@ -35,23 +35,23 @@ MEASURES = {
 CHOOSING = ("cer", "phone_accuracy", "pnmi")  # What may choose a layer, the most telling first.
 
 
-def merit(figures: Mapping[str, Any], measure: str) -> float:
+def merit(metrics: Mapping[str, Any], measure: str) -> float:
     """Higher is better."""
-    return -figures[measure] if MEASURES[measure].lower_is_better else figures[measure]
+    return -metrics[measure] if MEASURES[measure].lower_is_better else metrics[measure]
 
 
-def choose_layer(layers: Sequence[Figures]) -> dict[str, Any]:
+def choose_layer(layers: Sequence[Metrics]) -> dict[str, Any]:
     measure = next((name for name in CHOOSING if all(name in layer for layer in layers)), None)
     best = max(layers, key=lambda layer: merit(layer, measure))["layer"] if measure else None
     return {"best_layer": best, "chosen_by": measure}
 
 
-def with_margin(figures: Figures, measure: str) -> str:
+def with_margin(metrics: Metrics, measure: str) -> str:
     """The value, and half the width of its interval if it has one."""
-    if figures.get(measure) is None:
+    if metrics.get(measure) is None:
         return ""
-    bounds = figures.get(f"{measure}_interval")
-    return MEASURES[measure].show(figures[measure]) + (
+    bounds = metrics.get(f"{measure}_interval")
+    return MEASURES[measure].show(metrics[measure]) + (
         f" ±{50 * (bounds[1] - bounds[0]):.1f}" if bounds else ""
     )
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from earful.disk.json_lines import fits, parse_json
+from earful.io.json_lines import fits, parse_json
 
 SCORES = "scores.json"
 SCORES_VERSION = 2  # 1 has no such key, and names neither its rule nor its update.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from earful.disk.json_lines import Line
+from earful.io.json_lines import Line
 
 _CLEAR_LEAD = 0.2  # Of the trivial accuracy. A constant guess comes this close to it by chance.
 _ONLY_BLANKS = 0.99

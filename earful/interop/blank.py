@@ -3,7 +3,7 @@
 import torch
 
 from earful.batch import SAMPLE_RATE
-from earful.build.model import load_recogniser
+from earful.config.model import load_recogniser
 from earful.experiment.checkpoint import Checkpoint
 from earful.text.vocabulary import BLANK
 

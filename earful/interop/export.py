@@ -10,17 +10,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from earful.build.model import ModelSettings
-from earful.config import Settings, setting
-from earful.disk import atomic
-from earful.disk.ownership import refuse_foreign
+from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.interop.exportable import Exportable, Runner
 from earful.interop.hf_export import write_transformers
 from earful.interop.hf_names import NORMALISATION_EPS
 from earful.interop.onnx_export import write_onnx
 from earful.interop.sources import open_model
+from earful.io import atomic
+from earful.io.ownership import refuse_foreign
 from earful.objectives.recognition.recogniser import RecogniserConfig
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from earful.build.model import ModelSettings, load_backbone, load_recogniser
+from earful.config.model import ModelSettings, load_backbone, load_recogniser
 from earful.experiment.checkpoint import Checkpoint
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (frames, outputs).

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from earful.batch import SAMPLE_RATE
-from earful.build.components import RECOGNITION
-from earful.config import Values
+from earful.config.components import RECOGNITION
 from earful.errors import UserError
 from earful.interop import fairseq_data2vec
 from earful.interop.foreign import MASK_VECTOR, ForeignModel, Names, Weights, require
 from earful.interop.pickles import plain
 from earful.models.conv_layout import parse_layout
 from earful.models.zipformer.config import ZipformerConfig
+from earful.settings import Values
 from earful.text.files import TextReader
 from earful.text.vocabulary import Vocabulary
 

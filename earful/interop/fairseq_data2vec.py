@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from earful.batch import SAMPLE_RATE
-from earful.config import Values
 from earful.interop.foreign import ForeignModel, Names, Weights, require
 from earful.models.conv_layout import parse_layout
+from earful.settings import Values
 
 NAME = "data2vec_multi"
 TEACHER = "_ema"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from earful.build.model import ModelSettings
-from earful.build.situation import Situation
-from earful.config import Values
+from earful.config.model import ModelSettings
+from earful.config.situation import Situation
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint
+from earful.settings import Values
 from earful.text.rule import writes_both_cases
 from earful.text.vocabulary import Vocabulary
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from earful.batch import SAMPLE_RATE
-from earful.build.model import ModelSettings
+from earful.config.model import ModelSettings
 from earful.errors import UserError, optional_package
 from earful.interop import hf_names
 from earful.interop.exportable import Exportable, Runner

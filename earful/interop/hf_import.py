@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from earful.batch import SAMPLE_RATE
-from earful.build.components import RECOGNITION
-from earful.config import Values
-from earful.disk.json_lines import parse_json
+from earful.config.components import RECOGNITION
 from earful.errors import UserError, optional_package, some_of
 from earful.interop import hf_names
 from earful.interop.foreign import ForeignModel, Weights, require
 from earful.interop.pickles import read_pickle
+from earful.io.json_lines import parse_json
 from earful.models.conv_layout import standard_layout
+from earful.settings import Values
 from earful.text.vocabulary import Vocabulary
 
 _SUPPORTED = {

@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from earful.build.model import ModelSettings
-from earful.config import setting
+from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.folder import LAST
@@ -16,6 +15,7 @@ from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
 from earful.interop.pickles import read_pickle
+from earful.settings import setting
 from earful.text.rule import TextConfig
 from earful.text.vocabulary import Vocabulary
 

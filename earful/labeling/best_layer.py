@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from earful.build.model import load_backbone
+from earful.config.model import load_backbone
 from earful.data.cuts import CutTable
-from earful.disk.ownership import OwnFiles
 from earful.errors import UserError
+from earful.evaluation.phones import Alignments
+from earful.evaluation.probe import Prober, usual_file
+from earful.evaluation.sample import Sample
 from earful.experiment.checkpoint import weights_identity
 from earful.experiment.quality import PROBE, read_probe
 from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
-from earful.probing.phones import Alignments
-from earful.probing.probe import Prober, usual_file
-from earful.probing.sample import Sample
+from earful.io.ownership import OwnFiles
 from earful.training.probing import SAMPLE_SECONDS
 
 logger = logging.getLogger(__name__)

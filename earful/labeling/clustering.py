@@ -21,8 +21,8 @@ from earful.batch import SAMPLE_RATE
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable
 from earful.data.label_folder import UNFINISHED, write_labels
-from earful.disk import atomic
 from earful.errors import UserError
+from earful.io import atomic
 from earful.labeling.features import Features
 from earful.runtime.world import World
 

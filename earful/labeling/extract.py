@@ -10,15 +10,15 @@ from tqdm import tqdm
 from earful.audio.inspection import clips_of
 from earful.audio.names import file_name, ids_of_paths
 from earful.audio.reading import Clip
-from earful.config import Settings, setting
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_centroids, read_info
-from earful.disk.ownership import OwnFiles
 from earful.errors import UserError
 from earful.inference import InferenceConfig
+from earful.io.ownership import OwnFiles
 from earful.labeling.clustering import nearest
 from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
 from earful.runtime.world import Place, join
+from earful.settings import Settings, setting
 from earful.text.cells import tab_separated
 
 logger = logging.getLogger(__name__)

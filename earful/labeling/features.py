@@ -14,7 +14,7 @@ from torchaudio.functional import compute_deltas
 
 from earful.audio.reading import Clip
 from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
-from earful.build.model import load_backbone
+from earful.config.model import load_backbone
 from earful.errors import UserError
 from earful.experiment.checkpoint import weights_identity
 from earful.inference import Inference, InferenceConfig

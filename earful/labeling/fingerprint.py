@@ -8,8 +8,8 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.data.cuts import CutTable
-from earful.disk import atomic
-from earful.disk.identity import digest_of, file_digest, stamp
+from earful.io import atomic
+from earful.io.identity import digest_of, file_digest, stamp
 from earful.runtime.prefetch import prefetch
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from earful.config import Settings, setting
 from earful.data.balance import BalanceConfig
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.label_folder import (
@@ -24,18 +23,19 @@ from earful.data.label_folder import (
 from earful.data.labels import MOST_CLUSTERS
 from earful.data.manifest import find_manifests
 from earful.data.splits import without_sample
-from earful.disk import atomic, locks
 from earful.errors import UserError
+from earful.evaluation.phones import Alignments, phone_scores, read_alignments
 from earful.experiment.status import refuse_bad_run
 from earful.inference import InferenceConfig
+from earful.io import atomic, locks
 from earful.labeling.best_layer import BEST, best_layer, parse_layer
 from earful.labeling.clustering import Clustering
 from earful.labeling.fairseq_labels import read_fairseq_labels
 from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
 from earful.labeling.fingerprint import audio_fingerprint, fingerprint_by_time
-from earful.probing.phones import Alignments, phone_scores, read_alignments
 from earful.runtime.launch import launch
 from earful.runtime.world import Place, World, join, leave
+from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 

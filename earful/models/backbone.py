@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from earful.config import Settings, probability, setting
 from earful.layers.dropout import dropout
 from earful.layers.graph import one_graph
 from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
-from earful.progress import AFTER_TRAINING, Occasion
+from earful.progress import AFTER_TRAINING, ForwardContext
+from earful.settings import Settings, probability, setting
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,11 @@ class Frontend(nn.Module, ABC):
 
     @abstractmethod
     def forward(
-        self, waveforms: Tensor, lengths: Tensor | None, occasion: Occasion, time_mask: Tensor | None = None
+        self,
+        waveforms: Tensor,
+        lengths: Tensor | None,
+        context: ForwardContext,
+        time_mask: Tensor | None = None,
     ) -> Frames:
         """`waveforms` is (batch, samples). No frame may reveal a masked one, windows' overlap aside."""
 
@@ -69,7 +73,7 @@ class Encoder(nn.Module, ABC):
         return len(self.layer_dims)
 
     @abstractmethod
-    def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
+    def each_layer(self, x: Tensor, lengths: Tensor | None, context: ForwardContext) -> Iterator[Tensor]:
         """(batch, frames, input_dim) -> the output of every layer, a dropped one included."""
 
     @abstractmethod
@@ -77,15 +81,15 @@ class Encoder(nn.Module, ABC):
         """The encoder's output, from those of all its layers."""
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None, occasion: Occasion, layer: int | None = None
+        self, x: Tensor, lengths: Tensor | None, context: ForwardContext, layer: int | None = None
     ) -> Tensor:
         """The output of `layer`, counted from 1, or of the whole encoder."""
-        outputs = list(islice(self.each_layer(x, lengths, occasion), layer))
+        outputs = list(islice(self.each_layer(x, lengths, context), layer))
         return outputs[-1] if layer else self.finish(outputs)
 
-    def tap(self, x: Tensor, occasion: Occasion, count: int) -> tuple[Tensor, list[Tensor]]:
+    def tap(self, x: Tensor, context: ForwardContext, count: int) -> tuple[Tensor, list[Tensor]]:
         """The output, and what the top `count` layers offer as targets. None of those is dropped."""
-        outputs = list(self.each_layer(x, None, occasion))
+        outputs = list(self.each_layer(x, None, context))
         return self.finish(outputs), outputs[len(outputs) - count :]
 
 
@@ -120,7 +124,7 @@ class Backbone(nn.Module):
     def embed(
         self,
         waveforms: Tensor,
-        occasion: Occasion,
+        context: ForwardContext,
         lengths: Tensor | None = None,
         time_mask: Tensor | None = None,
     ) -> Embedded:
@@ -128,7 +132,7 @@ class Backbone(nn.Module):
             waveforms = standardise_over_time(waveforms[..., None], lengths, self.config.normalize_eps)[
                 ..., 0
             ]
-        frames: Frames = self.frontend(waveforms, lengths, occasion, time_mask)
+        frames: Frames = self.frontend(waveforms, lengths, context, time_mask)
         raw = scale_grad(frames.features, self.config.feature_grad_mult)
         normed = self.norm(raw)
         frame_lengths = None if lengths is None else self.frontend.count_frames(lengths).clamp(min=0)
@@ -151,13 +155,13 @@ class Backbone(nn.Module):
     def encode(
         self,
         embedded: Embedded,
-        occasion: Occasion,
+        context: ForwardContext,
         time_mask: Tensor | None = None,
         channel_mask: Tensor | None = None,
         layer: int | None = None,
     ) -> Tensor:
         x = self.encoder_input(embedded, time_mask, channel_mask)
-        return self.encoder(x, embedded.lengths, occasion, layer)
+        return self.encoder(x, embedded.lengths, context, layer)
 
     def each_layer(self, waveforms: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
         """Features without masking. Padded frames are not zeroed."""

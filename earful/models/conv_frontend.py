@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import FRAME_HOP
-from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.layers.alignment import aligned
 from earful.layers.convolution import convolve_time
@@ -20,7 +19,8 @@ from earful.layers.precision import LayerNorm
 from earful.layers.scale_grad import scale_grad
 from earful.models.backbone import Frames, Frontend
 from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, standard_layout
-from earful.progress import Occasion
+from earful.progress import ForwardContext
+from earful.settings import Settings, setting
 
 _FP16_LIMIT = 1000  # Healthy outputs stay below 100, and fp16 ends at 65,504.
 _TAP_TILE = 16
@@ -164,9 +164,13 @@ class ConvFrontend(Frontend):
         self.output_dim = self.target_dim = width
 
     def forward(
-        self, waveforms: Tensor, lengths: Tensor | None, occasion: Occasion, time_mask: Tensor | None = None
+        self,
+        waveforms: Tensor,
+        lengths: Tensor | None,
+        context: ForwardContext,
+        time_mask: Tensor | None = None,
     ) -> Frames:
-        return Frames(self._convolve(waveforms, lengths, occasion.loss_weight))
+        return Frames(self._convolve(waveforms, lengths, context.loss_weight))
 
     @one_graph()
     def _convolve(self, waveforms: Tensor, lengths: Tensor | None, loss_weight: Number) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torchaudio.functional import melscale_fbanks
 
 from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
-from earful.config import setting
 from earful.errors import UserError
 from earful.layers.graph import one_graph
 from earful.layers.padding import extend_with_edges, padding_mask, standardise_over_time
@@ -21,9 +20,10 @@ from earful.models.zipformer.branches import add_branch, dropout_over_time
 from earful.models.zipformer.gain import amplify
 from earful.models.zipformer.regularisers import Balancer, Whiten
 from earful.models.zipformer.scaled_linear import scaled_linear
+from earful.models.zipformer.schedules import Moment, RegulariserConfig, Schedules
 from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
-from earful.models.zipformer.timetable import Moment, Timetable, TimetableConfig
-from earful.progress import Occasion
+from earful.progress import ForwardContext
+from earful.settings import setting
 
 _MEL_HOP = FRAME_HOP // 2  # So mel frame 2t has exactly the window of frame t.
 _FFT_SIZE = 512
@@ -33,7 +33,7 @@ _CONTEXT = 4  # Mel frames that the three convolutions use up on each side.
 
 
 @dataclass(frozen=True)
-class FbankFrontendConfig(TimetableConfig):
+class FbankFrontendConfig(RegulariserConfig):
     """Filter banks"""
 
     num_mel_bins: int = setting(80, "mel bands", at_least=7, at_most=112, architecture=True)
@@ -76,16 +76,16 @@ class ImageConv(nn.Conv2d):
 
 
 class ConvNeXt(nn.Module):
-    def __init__(self, channels: int, timetable: Timetable) -> None:
+    def __init__(self, channels: int, schedules: Schedules) -> None:
         super().__init__()
         self.depthwise_conv = ImageConv(channels, channels, 7, padding=3, groups=channels)
         self.expand = nn.Linear(channels, 3 * channels)
         self.contract = scaled_linear(3 * channels, channels, 0.01)
-        self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
-        self.skip = timetable.skip({0: 0.2, 20_000: 0.015})
-        self.balance = Balancer(timetable, (0.4, 0.6), (1, 6))
-        self.whiten = Whiten(timetable, 5)
-        if not timetable.regularises:
+        self.balance_hidden = Balancer(schedules, (0.3, 1), (0.75, 5))
+        self.skip = schedules.skip({0: 0.2, 20_000: 0.015})
+        self.balance = Balancer(schedules, (0.4, 0.6), (1, 6))
+        self.whiten = Whiten(schedules, 5)
+        if not schedules.regularises:
             amplify({self.depthwise_conv: 4, self.expand: 4, self.contract: 50})
 
     def forward(self, x: Tensor, now: Moment) -> Tensor:
@@ -107,7 +107,7 @@ class FbankFrontend(Frontend):
         self.config = config
         self.output_dim, self.target_dim = encoder_dim, config.num_mel_bins
         self.count_frames = _count_frames
-        self.timetable = timetable = Timetable(config)
+        self.schedules = schedules = Schedules(config)
         first, second, third = config.fbank_channels
         self.log_mel = LogMel(config.num_mel_bins)
         self.convs = nn.ModuleList(
@@ -117,23 +117,27 @@ class FbankFrontend(Frontend):
                 ImageConv(second, third, 3, stride=(1, 2)),
             ]
         )
-        self.balancers = nn.ModuleList(Balancer(timetable, (0.05, 0.95), (0.2, most)) for most in (1, 4, 4))
-        self.convnext = ConvNeXt(third, timetable)
+        self.balancers = nn.ModuleList(Balancer(schedules, (0.05, 0.95), (0.2, most)) for most in (1, 4, 4))
+        self.convnext = ConvNeXt(third, schedules)
         self.out = nn.Linear(third * (((config.num_mel_bins - 1) // 2 - 1) // 2), encoder_dim)
-        self.whiten = Whiten(timetable, {0: 4, 20_000: 8}, strength=0.02)
-        self.norm = BiasNorm(encoder_dim, timetable)
+        self.whiten = Whiten(schedules, {0: 4, 20_000: 8}, strength=0.02)
+        self.norm = BiasNorm(encoder_dim, schedules)
         if not config.regularisers:
             amplify(dict(zip([*self.convs, self.out], (2, 6, 6, 3), strict=True)))
 
     def forward(
-        self, waveforms: Tensor, lengths: Tensor | None, occasion: Occasion, time_mask: Tensor | None = None
+        self,
+        waveforms: Tensor,
+        lengths: Tensor | None,
+        context: ForwardContext,
+        time_mask: Tensor | None = None,
     ) -> Frames:
         mel = self.log_mel(waveforms)  # The compiler has no kernels for an FFT's complex numbers.
         targets = None
         if time_mask is not None:
             targets = standardise_over_time(mel[:, ::2], None if lengths is None else _count_frames(lengths))
             mel = mel.masked_fill(_overlapping_mel_frames(time_mask)[:, : mel.size(1), None], 0)
-        x = self._subsample(mel, lengths, self.timetable.read(mel, self.training, occasion))
+        x = self._subsample(mel, lengths, self.schedules.read(mel, self.training, context))
         return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
 
     @one_graph()

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.config import Settings, setting
 from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.graph import one_graph
@@ -17,9 +16,10 @@ from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.models.fbank_frontend import LogMel
 from earful.objective import Objective
-from earful.objectives.codes import code_collapse, code_figures, code_statistics, score_codes
+from earful.objectives.codes import code_collapse, code_metrics, code_statistics, score_codes
 from earful.objectives.masking import positions
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import Settings, setting
 
 _MEL_BINS = 80
 _GROUP = 2  # Frames that share a code: 40 ms, or four mel frames.
@@ -83,10 +83,10 @@ class BestRq(Objective):
         groups = positions(chosen.repeat(span // _GROUP, axis=1))
         return Targets({"time_mask": torch.from_numpy(mask), "groups": groups}, groups.numel())
 
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         mask, groups = batch.targets.tensors["time_mask"], batch.targets.tensors["groups"]
         hidden = self.backbone.encode(
-            self.backbone.embed(batch.waveforms, occasion, time_mask=mask), occasion, mask
+            self.backbone.embed(batch.waveforms, context, time_mask=mask), context, mask
         )
         loss, *counts = self._predict(hidden, self.log_mel(batch.waveforms), groups)
         return Loss(loss, code_statistics(counts, batch.targets.count))
@@ -102,11 +102,11 @@ class BestRq(Objective):
             labels = (stacked @ self.projections @ self.codebooks.mT).argmax(2).T
         return score_codes(logits, labels)
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
-        return super().figures(means, progress) | code_figures(means)
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        return super().metrics(means, progress) | code_metrics(means)
 
-    def collapse(self, figures: dict[str, float]) -> str | None:
-        return code_collapse(figures, "The quantiser never changes, so check that the audio is not silent.")
+    def collapse(self, metrics: dict[str, float]) -> str | None:
+        return code_collapse(metrics, "The quantiser never changes, so check that the audio is not silent.")
 
 
 def _members(x: Tensor, groups: Tensor, size: int) -> Tensor:

@@ -30,7 +30,7 @@ def code_statistics(counts: Sequence[Tensor], targets: int) -> Statistics:
     return {name: (total, targets) for name, total in zip(names, counts, strict=True)}
 
 
-def code_figures(means: dict[str, np.ndarray]) -> dict[str, float]:
+def code_metrics(means: dict[str, np.ndarray]) -> dict[str, float]:
     """Each is a mean over the codebooks."""
     count, size = means["label_shares"].shape
     return {
@@ -41,9 +41,9 @@ def code_figures(means: dict[str, np.ndarray]) -> dict[str, float]:
     }
 
 
-def code_collapse(figures: dict[str, float], cause_of_one_code: str) -> str | None:
-    if (spread := figures["code_perplexity"]) < LEAST_PERPLEXITY:
+def code_collapse(metrics: dict[str, float], cause_of_one_code: str) -> str | None:
+    if (spread := metrics["code_perplexity"]) < LEAST_PERPLEXITY:
         return f"Nearly all frames have one code (code_perplexity {spread:.2f}). {cause_of_one_code}"
-    if (spread := figures["prediction_perplexity"]) < LEAST_PERPLEXITY:
+    if (spread := metrics["prediction_perplexity"]) < LEAST_PERPLEXITY:
         return f"The model predicts one code everywhere (prediction_perplexity {spread:.2f}). {ONE_GUESS}"
     return None

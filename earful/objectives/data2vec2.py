@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.config import probability, setting
 from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.convolution import convolve_time
@@ -28,7 +27,8 @@ from earful.objectives.teacher import (
     side_by_side,
     standardised,
 )
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import probability, setting
 
 _GAP_NOISE = 0.01
 _USUAL_GROUPS = 16
@@ -130,22 +130,22 @@ class Data2Vec2(SelfDistillation):
         drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask), "kept": positions(~mask)}
         return Targets(drawn, drawn["masked"].numel())
 
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         backbone, drawn, count = self.backbone, batch.targets.tensors, batch.targets.count
         mask, masked, waveforms = drawn["time_mask"], drawn["masked"], batch.waveforms
         if backbone.frontend.reads_mask:
             embedded = backbone.embed(
-                waveforms.repeat_interleave(self.config.num_masks, 0), occasion, None, mask
+                waveforms.repeat_interleave(self.config.num_masks, 0), context, None, mask
             )
         else:
-            embedded = backbone.embed(waveforms, occasion)
+            embedded = backbone.embed(waveforms, context)
         x = self._masked_copies(backbone.encoder_input(embedded), mask)
         if isinstance(backbone.encoder, Transformer):
-            hidden = backbone.encoder.at_frames(x, drawn["kept"], occasion)
+            hidden = backbone.encoder.at_frames(x, drawn["kept"], context)
             predicted = self.decoder(hidden, masked, drawn["kept"], self.gaps(hidden, masked.size(1)))
         else:
-            predicted = self.decoder(backbone.encoder(x, None, occasion), masked, None, None)
-        loss, agreed, moments = self._regress(predicted, masked, *self.teach(waveforms, embedded, occasion))
+            predicted = self.decoder(backbone.encoder(x, None, context), masked, None, None)
+        loss, agreed, moments = self._regress(predicted, masked, *self.teach(waveforms, embedded, context))
         return Loss(loss, {"accuracy": (agreed, count), "moments": (moments, count)})
 
     def gaps(self, hidden: Tensor, frames: int) -> Tensor:
@@ -170,11 +170,11 @@ class Data2Vec2(SelfDistillation):
             torch.stack([part.sum(0) for part in (targets, guesses, targets.square(), guesses.square())]),
         )
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
         first, second = np.split(means["moments"], 2)
         targets, predictions = np.maximum(0, second - first**2)
         error = means["loss"] * math.sqrt(len(targets))
-        return super().figures(means, progress) | {
+        return super().metrics(means, progress) | {
             "trivial_accuracy": 0.5,
             "explained_variance": float(1 - error / max(targets.sum(), 1e-12)),
             "target_deviation": float(np.sqrt(targets).mean()),
@@ -182,11 +182,11 @@ class Data2Vec2(SelfDistillation):
             "teacher_decay": self.decay(progress),
         }
 
-    def collapse(self, figures: dict[str, float]) -> str | None:
+    def collapse(self, metrics: dict[str, float]) -> str | None:
         for name, least in _LEAST_DEVIATION.items():
-            if figures[name] < least:
+            if metrics[name] < least:
                 return (
-                    f"The {name.partition('_')[0]}s are nearly constant ({name} {figures[name]:.3f}, below "
+                    f"The {name.partition('_')[0]}s are nearly constant ({name} {metrics[name]:.3f}, below "
                     f"{least}). {LIKELY_CAUSE}"
                 )
         return None

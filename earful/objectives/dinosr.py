@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.config import setting
 from earful.defaults import when
 from earful.layers.graph import one_graph
 from earful.layers.padding import gather_frames, standardise_over_time
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
-from earful.objectives.codes import code_collapse, code_figures, code_statistics, score_codes
+from earful.objectives.codes import code_collapse, code_metrics, code_statistics, score_codes
 from earful.objectives.masking import MaskConfig, Masker
 from earful.objectives.teacher import (
     DATA2VEC_BACKBONE,
@@ -23,7 +22,8 @@ from earful.objectives.teacher import (
     side_by_side,
     standardised,
 )
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import setting
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,14 @@ class DinoSr(SelfDistillation):
         drawn = self.masker(examples, rng)
         return Targets(drawn, drawn["masked"].numel())
 
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         backbone, drawn = self.backbone, batch.targets.tensors
-        embedded = backbone.embed(batch.waveforms, occasion, time_mask=drawn["time_mask"])
-        if self._settled(occasion.progress.updates + 1):
+        embedded = backbone.embed(batch.waveforms, context, time_mask=drawn["time_mask"])
+        if self._settled(context.progress.updates + 1):
             embedded = replace(embedded, normed=embedded.normed.detach())
         x = backbone.encoder_input(embedded, drawn["time_mask"], drawn.get("channel_mask"))
-        output, taps = backbone.encoder.tap(x, occasion, self.target_layers if self.per_layer else 0)
-        labels, sums = self._cluster(drawn["masked"], *self.teach(batch.waveforms, embedded, occasion))
+        output, taps = backbone.encoder.tap(x, context, self.target_layers if self.per_layer else 0)
+        labels, sums = self._cluster(drawn["masked"], *self.teach(batch.waveforms, embedded, context))
         loss, *counts = self._predict(labels, drawn["masked"], *(taps or [output]))
         return Loss(
             loss,
@@ -134,7 +134,7 @@ class DinoSr(SelfDistillation):
     def decay(self, progress: Progress) -> float:
         return 1.0 if self._settled(progress.updates) else super().decay(progress)
 
-    def retired(self, progress: Progress) -> list[Tensor]:
+    def frozen_parameters(self, progress: Progress) -> list[Tensor]:
         if not self._settled(progress.updates + 1):
             return []
         parts = self.backbone.frontend, self.backbone.norm, self.backbone.projection
@@ -143,10 +143,10 @@ class DinoSr(SelfDistillation):
     def _settled(self, update: int) -> bool:
         return update > self.config.settle_after
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
         return (
-            super().figures(means, progress) | code_figures(means) | {"teacher_decay": self.decay(progress)}
+            super().metrics(means, progress) | code_metrics(means) | {"teacher_decay": self.decay(progress)}
         )
 
-    def collapse(self, figures: dict[str, float]) -> str | None:
-        return code_collapse(figures, LIKELY_CAUSE)
+    def collapse(self, metrics: dict[str, float]) -> str | None:
+        return code_collapse(metrics, LIKELY_CAUSE)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets
-from earful.config import setting
 from earful.defaults import Default, when
 from earful.errors import UserError
 from earful.layers.graph import one_graph
@@ -27,7 +26,8 @@ from earful.objectives.masked_prediction import (
     perplexity,
 )
 from earful.objectives.masking import positions
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import setting
 
 
 @dataclass(frozen=True)
@@ -112,9 +112,9 @@ class Hubert(MaskedPrediction):
             drawn["unmasked"] = positions(~time_mask)
         return Targets(drawn, drawn["masked"].numel())
 
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         drawn, count = batch.targets.tensors, batch.targets.count
-        _, hidden, penalty = self.masked_pass(batch, occasion)
+        _, hidden, penalty = self.masked_pass(batch, context)
         loss, correct, labels, predictions = self._predict(hidden, drawn["labels"], drawn["masked"])
         total = self.config.pred_masked_weight * loss + penalty
         statistics: Statistics = {
@@ -143,18 +143,18 @@ class Hubert(MaskedPrediction):
             histogram(predicted, self.num_classes),
         )
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
-        return super().figures(means, progress) | {
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        return super().metrics(means, progress) | {
             "trivial_accuracy": float(means["label_shares"].max()),
             "prediction_perplexity": perplexity(means["prediction_shares"]),
         }
 
-    def collapse(self, figures: dict[str, float]) -> str | None:
-        if (spread := figures["prediction_perplexity"]) >= LEAST_PERPLEXITY:
+    def collapse(self, metrics: dict[str, float]) -> str | None:
+        if (spread := metrics["prediction_perplexity"]) >= LEAST_PERPLEXITY:
             return None
         cause = (
             "Nearly all frames have one label: check the audio, and run `earful label` again."
-            if figures["trivial_accuracy"] > 0.9
+            if metrics["trivial_accuracy"] > 0.9
             else ONE_GUESS
         )
         return f"The model predicts one label everywhere (prediction_perplexity {spread:.2f}). {cause}"

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from earful.batch import Batch
-from earful.config import setting
 from earful.models.backbone import Backbone, Embedded
 from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, Masker
-from earful.progress import Occasion
+from earful.progress import ForwardContext
+from earful.settings import setting
 
 LEAST_PERPLEXITY = 1.5
 ONE_GUESS = "The likely cause is a high learning rate, a short warm-up or little audio per update."
@@ -33,11 +33,11 @@ class MaskedPrediction(Objective):
         self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
         self.penalty_weight = config.feature_penalty
 
-    def masked_pass(self, batch: Batch, occasion: Occasion) -> tuple[Embedded, Tensor, Tensor]:
+    def masked_pass(self, batch: Batch, context: ForwardContext) -> tuple[Embedded, Tensor, Tensor]:
         """Return the front end's output, the encoder's, and the summed penalty."""
         drawn = batch.targets.tensors
-        embedded = self.backbone.embed(batch.waveforms, occasion, time_mask=drawn["time_mask"])
-        hidden = self.backbone.encode(embedded, occasion, drawn["time_mask"], drawn.get("channel_mask"))
+        embedded = self.backbone.embed(batch.waveforms, context, time_mask=drawn["time_mask"])
+        hidden = self.backbone.encode(embedded, context, drawn["time_mask"], drawn.get("channel_mask"))
         penalty = embedded.raw.float().square().mean() * (self.penalty_weight * batch.targets.count)
         return embedded, hidden, penalty
 

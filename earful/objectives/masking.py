@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from earful.batch import Examples
-from earful.config import Settings, setting
+from earful.settings import Settings, setting
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.config import Settings, setting
 from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.padding import standardise_over_time
 from earful.models.backbone import Backbone, Embedded, Encoder
 from earful.objective import Objective
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import Settings, setting
 
 LIKELY_CAUSE = "The likely cause is a high learning rate, a low --teacher-decay, or silent audio."
 DATA2VEC_BACKBONE = (
@@ -79,18 +79,18 @@ class SelfDistillation(Objective):
         return first + (last - first) * min(1, progress.updates / self._schedule.teacher_decay_updates)
 
     @torch.no_grad()
-    def teach(self, waveforms: Tensor, embedded: Embedded, occasion: Occasion) -> list[Tensor]:
+    def teach(self, waveforms: Tensor, embedded: Embedded, context: ForwardContext) -> list[Tensor]:
         """The teacher's top layers for the unmasked audio. `embedded` is the student's view of it."""
         backbone, frontend = self.backbone, self.backbone.frontend
         if frontend.reads_mask:
             training = frontend.training
             try:
                 frontend.eval()
-                embedded = backbone.embed(waveforms, occasion)
+                embedded = backbone.embed(waveforms, context)
             finally:
                 frontend.train(training)
         x = backbone.projection(embedded.normed).to(backbone.mask_vector.dtype)
-        return self.teacher.encoder.tap(x, occasion, self.target_layers)[1]
+        return self.teacher.encoder.tap(x, context, self.target_layers)[1]
 
     def after_update(self, progress: Progress, sums: dict[str, Tensor]) -> None:
         if (decay := self.decay(progress)) < 1:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.config import probability, setting
 from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.dropout import dropout
@@ -23,7 +22,8 @@ from earful.objectives.masked_prediction import (
     perplexity,
 )
 from earful.objectives.quantiser import GumbelQuantiser, Quantised
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import probability, setting
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,15 @@ class Wav2Vec2(MaskedPrediction):
         start, floor, factor = self.config.latent_temp
         return max(floor, start * factor**progress.updates)
 
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         config, drawn, count = self.config, batch.targets.tensors, batch.targets.count
-        embedded, hidden, penalty = self.masked_pass(batch, occasion)
+        embedded, hidden, penalty = self.masked_pass(batch, context)
         features = dropout(
             gather_frames(embedded.targets, drawn["masked"]), config.dropout_features, self.training
         )
         noise = self.quantiser.noise(features)
         contrastive, soft_perplexity, correct, code_counts, tied = self._score(
-            hidden, features, drawn["masked"], drawn["negatives"], noise, self.temperature(occasion.progress)
+            hidden, features, drawn["masked"], drawn["negatives"], noise, self.temperature(context.progress)
         )
         size = config.latent_groups * config.latent_vars
         diversity = (size - soft_perplexity) * (config.diversity_weight * count / size)
@@ -140,11 +140,11 @@ class Wav2Vec2(MaskedPrediction):
 
     def _contrast(self, hidden: Tensor, quantised: Quantised, negatives: Tensor) -> tuple[Tensor, Tensor]:
         """Return logits (rows, masked, 1 + negatives), the truth first, and the negatives tied with it."""
-        context = self.context_projection(hidden).float()
+        predictions = self.context_projection(hidden).float()
         targets = self.target_projection(quantised.vectors).float()
         with without_autocast(hidden.device):
             # Every pair in one product: far smaller than a copy of the targets for each negative.
-            similarity = F.normalize(context, dim=-1) @ F.normalize(targets, dim=-1).transpose(1, 2)
+            similarity = F.normalize(predictions, dim=-1) @ F.normalize(targets, dim=-1).transpose(1, 2)
         negative_codes = gather_frames(quantised.codes, negatives.flatten(1)).unflatten(
             1, negatives.shape[1:]
         )
@@ -153,20 +153,20 @@ class Wav2Vec2(MaskedPrediction):
         false = similarity.gather(2, negatives).masked_fill(tied, -torch.inf)
         return torch.cat([true, false], dim=-1) / self.config.logit_temp, tied
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
-        return super().figures(means, progress) | {
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        return super().metrics(means, progress) | {
             "trivial_accuracy": 1 / (self.config.num_negatives + 1),
             "code_perplexity": perplexity(means["code_shares"]),
             "codebook_size": self.config.latent_groups * self.config.latent_vars,
             "temperature": self.temperature(progress),
         }
 
-    def collapse(self, figures: dict[str, float]) -> str | None:
+    def collapse(self, metrics: dict[str, float]) -> str | None:
         groups, entries = self.config.latent_groups, self.config.latent_vars
-        if figures["code_perplexity"] >= groups * (1 + min(1, 0.1 * (entries - 1))):
+        if metrics["code_perplexity"] >= groups * (1 + min(1, 0.1 * (entries - 1))):
             return None
         return (
-            f"The codebook has collapsed (code_perplexity {figures['code_perplexity']:.1f}, where {groups} "
+            f"The codebook has collapsed (code_perplexity {metrics['code_perplexity']:.1f}, where {groups} "
             f"is the least and {groups * entries} the most), which makes the loss look good. The likely "
             "cause is too high a learning rate, too low a --diversity-weight, too small a --max-duration, "
             "or silent audio."

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from earful.config import Settings, setting
 from earful.errors import UserError
+from earful.settings import Settings, setting
 
 
 @dataclass(frozen=True)

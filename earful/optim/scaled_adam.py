@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from earful.config import Settings, setting
+from earful.settings import Settings, setting
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.98, 1e-8
 _SCALAR_RATE, _SCALAR_MAX = 0.1, 10.0  # A scalar is a tensor of one element. Sizes learn at its rate too.

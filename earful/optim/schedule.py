@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
-from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.progress import Progress
+from earful.settings import Settings, setting
 
 _FINAL = "share of the peak rate left after the decay"
 

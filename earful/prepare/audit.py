@@ -14,7 +14,7 @@ from earful.audio.members import member_at, reading
 from earful.audio.reading import UnreadableAudio, decoding_failure
 from earful.batch import SAMPLE_RATE
 from earful.data.splits import SHORTEST_CLIP
-from earful.disk import atomic
+from earful.io import atomic
 from earful.prepare.corpus import Utterance
 from earful.prepare.pieces import LONGEST_UNCUT, SILENCE, cut_at_pauses
 

@@ -19,13 +19,13 @@ from tqdm import tqdm
 
 from earful.audio.inspection import AudioFacts
 from earful.audio.members import file_of
-from earful.disk import atomic
-from earful.disk.identity import file_digest
-from earful.disk.json_lines import read_lines
+from earful.io import atomic
+from earful.io.identity import file_digest
+from earful.io.json_lines import read_lines
 from earful.prepare.audit import Audited, Verdict, audit, is_trained_on
 from earful.prepare.copies import settle
 from earful.prepare.corpus import Utterance
-from earful.runtime.crew import Crew
+from earful.runtime.pool import WorkerPool
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Auditor:
         state_of = lru_cache(maxsize=1)(_state)  # A shard's members come one after another.
         self.jobs = {_key(group, state_of): group for group in by_file.values()}
 
-    def run(self, crew: Crew) -> list[Finding]:
+    def run(self, pool: WorkerPool) -> list[Finding]:
         earlier = list(self._earlier_lines())
         atomic.write(self._journal, "".join(json.dumps(line) + "\n" for line in earlier))
         results = {
@@ -61,7 +61,7 @@ class Auditor:
             logger.info(
                 f"{len(results):,} of {len(self.jobs):,} files are unchanged since they were checked."
             )
-        fresh = crew.map(
+        fresh = pool.map(
             partial(_audit, self._copies), ((key, self.jobs[key]) for key in todo), per_thread=128
         )
         bar, said = (

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import sentencepiece
 
-from earful.config import setting
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
-from earful.disk import atomic
-from earful.disk.identity import digest_of, file_digest
-from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError
+from earful.io import atomic
+from earful.io.identity import digest_of, file_digest
+from earful.io.ownership import refuse_foreign
+from earful.settings import setting
 from earful.text.rule import TextConfig, TextRule
 from earful.text.scoring_rule import is_ignored
 from earful.text.vocabulary import Vocabulary, earlier_bpe_model, with_rule

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful.config import Settings, setting
 from earful.errors import UserError
 from earful.prepare.copies import PACKS
 from earful.prepare.download import DEFAULT_MIRROR
 from earful.prepare.splits import ANSWERS, parse_answers
+from earful.settings import Settings, setting
 
 
 @dataclass(frozen=True)

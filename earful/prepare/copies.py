@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from earful.audio.members import file_of
-from earful.disk.identity import file_digest
+from earful.io.identity import file_digest
 
 COPIES, PACKS = "converted", "packed"
 OUR_NAME = re.compile(r"\.*([0-9a-f]{24}\.flac|[\w-]+-\d{20}\.tar)(\.partial|\.output)?")

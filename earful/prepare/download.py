@@ -16,9 +16,9 @@ from pathlib import Path, PurePosixPath
 import tenacity
 from tqdm import tqdm
 
-from earful.disk import atomic, locks
-from earful.disk.space import shortage
 from earful.errors import UserError, some_of
+from earful.io import atomic, locks
+from earful.io.space import shortage
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.data.manifest import Cut, find_manifests
-from earful.disk import atomic
-from earful.disk.identity import digest_of, file_digest
-from earful.disk.ownership import EARLIER
 from earful.errors import some_of
+from earful.io import atomic
+from earful.io.identity import digest_of, file_digest
+from earful.io.ownership import EARLIER
 from earful.prepare.auditor import Finding
 from earful.prepare.copies import copy_name, own_copy
 from earful.prepare.corpus import Utterance

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from earful.data.manifest import Cut, read_manifest_cuts
-from earful.disk import atomic
-from earful.disk.identity import digest_of, file_digest, stamp
-from earful.disk.json_lines import parse_json
-from earful.disk.ownership import refuse_foreign
 from earful.errors import UserError, some_of
+from earful.io import atomic
+from earful.io.identity import digest_of, file_digest, stamp
+from earful.io.json_lines import parse_json
+from earful.io.ownership import refuse_foreign
 from earful.prepare.manifests import split_of
 from earful.prepare.summary import Notes, check_notes, write_notes
 

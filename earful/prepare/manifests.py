@@ -16,9 +16,9 @@ from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
 from earful.data.index import encoded
 from earful.data.manifest import CHECKSUM_KEY, SKETCH_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
-from earful.disk import atomic
-from earful.disk.identity import file_digest
 from earful.errors import UserError
+from earful.io import atomic
+from earful.io.identity import file_digest
 from earful.prepare.naming import Piece
 
 _SUBSET_SOURCE = "train-clean-100"

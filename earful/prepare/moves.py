@@ -7,8 +7,8 @@ from pathlib import Path
 from earful.audio.members import file_of
 from earful.data.cuts import read_cuts
 from earful.data.manifest import Cut, find_manifests
-from earful.disk.identity import file_digest
 from earful.errors import UserError, some_of
+from earful.io.identity import file_digest
 from earful.prepare.auditor import audited_checksums
 from earful.prepare.copies import names_a_copy
 from earful.prepare.download import DOWNLOADS

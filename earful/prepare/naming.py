@@ -9,7 +9,7 @@ from pathlib import Path
 from earful.audio.inspection import AudioFacts
 from earful.audio.members import file_of
 from earful.data.manifest import Cut
-from earful.disk.identity import digest_of
+from earful.io.identity import digest_of
 from earful.prepare.auditor import Finding
 from earful.prepare.corpus import Utterance
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from earful.audio.members import file_of
 from earful.data.manifest import READERS_LOCK, Cut
-from earful.disk import atomic, locks
-from earful.disk.identity import file_digest, stamp
-from earful.disk.json_lines import read_lines
-from earful.disk.ownership import EARLIER
 from earful.errors import some_of
+from earful.io import atomic, locks
+from earful.io.identity import file_digest, stamp
+from earful.io.json_lines import read_lines
+from earful.io.ownership import EARLIER
 from earful.prepare.copies import COPIES, OUR_NAME, PACKS, copy_name, is_copy, names_a_copy
 from earful.prepare.ledger import Ledger
 from earful.prepare.manifests import cuts_in

@@ -11,9 +11,9 @@ from pathlib import Path
 from earful.audio.members import file_of
 from earful.data.leaks import held_out_manifests
 from earful.data.manifest import READERS_LOCK, Cut, corpus_of
-from earful.disk import locks
-from earful.disk.identity import digest_of
 from earful.errors import PASSING_ERRORS, UserError, some_of
+from earful.io import locks
+from earful.io.identity import digest_of
 from earful.prepare.arguments import read_sources
 from earful.prepare.audit import is_trained_on
 from earful.prepare.auditor import Auditor, Finding
@@ -53,8 +53,8 @@ from earful.prepare.summary import (
     review_folder,
 )
 from earful.prepare.usable import require_enough
-from earful.runtime.crew import Crew
 from earful.runtime.launch import launch
+from earful.runtime.pool import WorkerPool
 from earful.runtime.world import Place
 from earful.runtime.world import join as join_world
 
@@ -73,23 +73,23 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
 
 def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> None:
     world = join_world(place, "cpu").patient()
-    crew = Crew(world, config.num_workers or min(_MOST_THREADS, place.cores()))
+    pool = WorkerPool(world, config.num_workers or min(_MOST_THREADS, place.cores()))
     if world.is_main:
-        with crew.leading():
-            _prepare([each for source in sources for each in expand(source)], config, crew)
+        with pool.leading():
+            _prepare([each for source in sources for each in expand(source)], config, pool)
     else:
-        crew.serve()
+        pool.serve()
 
 
-def _prepare(sources: Sequence[str], config: PrepareConfig, crew: Crew) -> None:
+def _prepare(sources: Sequence[str], config: PrepareConfig, pool: WorkerPool) -> None:
     by_name = _read(sources, config)  # All before any audio, so that a mistake costs no hours.
     with locks.exclusive(config.manifest_dir / ".prepare.lock", "`earful prepare`", "--manifest-dir"):
         for name in sorted(by_name, key=lambda name: _may_train(by_name[name].values())):
-            _Preparation(name, by_name[name], config, crew).run(by_name)
+            _Preparation(name, by_name[name], config, pool).run(by_name)
         leaks = leaks_in(config.manifest_dir)
         for name in sorted({corpus_of(Path(leak.manifest)) for leak in leaks}.intersection(by_name)):
             logger.info("%s has audio that another corpus holds out, and is written again without it.", name)
-            _Preparation(name, by_name[name], config, crew).run(by_name, force=True)
+            _Preparation(name, by_name[name], config, pool).run(by_name, force=True)
         refuse_leaks(leaks and leaks_in(config.manifest_dir), config.manifest_dir)
     review_folder(config.manifest_dir, by_name)
 
@@ -115,8 +115,8 @@ def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, 
 class _Preparation:
     """Of one corpus. `parts` are its sources, by their origin."""
 
-    def __init__(self, name: str, parts: dict[str, Corpus], config: PrepareConfig, crew: Crew) -> None:
-        self.name, self.parts, self.config, self.crew = name, parts, config, crew
+    def __init__(self, name: str, parts: dict[str, Corpus], config: PrepareConfig, pool: WorkerPool) -> None:
+        self.name, self.parts, self.config, self.pool = name, parts, config, pool
         self.origin = SEPARATOR.join(parts)
         self.folder, self.root = config.manifest_dir, config.manifest_dir.resolve()
         self.ledger = Ledger.of(self.folder, name)
@@ -126,7 +126,7 @@ class _Preparation:
         self.packs = self.root / PACKS / name if self.ledger.packing else None
         self.corpus = join(name, parts.values())
         journal = self.ledger.journal_of("shards")
-        self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, crew)
+        self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, pool)
         describe_members(self.corpus, self.listing.unpacked)
         self.corpus.utterances += self.listing.restored
 
@@ -142,7 +142,7 @@ class _Preparation:
                 {manifest_name(self.name, each.split) for each in self.corpus.utterances}
             )
             (self.folder / READERS_LOCK).touch()
-            self._update(with_checksums(auditor.run(self.crew), self.listing.checksums), inputs, named)
+            self._update(with_checksums(auditor.run(self.pool), self.listing.checksums), inputs, named)
         name_missing_sources(self.ledger.repaired, self.folder)
 
     def _update(self, findings: list[Finding], inputs: str, named: Collection[str]) -> None:
@@ -170,7 +170,7 @@ class _Preparation:
         if self.config.moved:
             require_same(before, splits | finetuning_subsets(splits), self.origin, self.folder)
         if self.packs:
-            splits = pack(splits, self.packs, ledger.journal_of("packs"), self.crew)
+            splits = pack(splits, self.packs, ledger.journal_of("packs"), self.pool)
         splits |= finetuning_subsets(splits)
 
         if last.changed:
@@ -205,7 +205,7 @@ class _Preparation:
     def _audit_last_copies(self, last: LastCopies) -> list[Finding]:
         if not last.utterances:
             return []
-        findings = Auditor(last.utterances, self.ledger.journal_of("kept"), self.copies).run(self.crew)
+        findings = Auditor(last.utterances, self.ledger.journal_of("kept"), self.copies).run(self.pool)
         for path, reason in rejections(findings):
             if _PASSING.search(reason):
                 raise UserError(

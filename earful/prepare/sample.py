@@ -8,7 +8,7 @@ from pathlib import Path
 from earful.audio.reading import read_audio
 from earful.audio.writing import writing_audio
 from earful.batch import SAMPLE_RATE
-from earful.disk import atomic, locks
+from earful.io import atomic, locks
 
 PACKED = Path(__file__).with_name("sample_data")
 

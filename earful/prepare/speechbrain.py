@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from earful.disk.json_lines import parse_json
+from earful.io.json_lines import parse_json
 from earful.prepare.columns import roles_among
 from earful.prepare.tables import Row
 from earful.text.files import TextReader

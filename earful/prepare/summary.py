@@ -13,9 +13,9 @@ from earful.audio.members import member_at
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.manifest import find_manifests
-from earful.disk import atomic
-from earful.disk.ownership import begins_with, refuse_foreign
 from earful.errors import UserError, some_of
+from earful.io import atomic
+from earful.io.ownership import begins_with, refuse_foreign
 from earful.prepare.auditor import Finding
 from earful.prepare.naming import Piece
 from earful.text.rule import TextRule

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from earful.disk.json_lines import Line, fits, read_lines
 from earful.errors import UserError
 from earful.experiment.folder import EVENTS, EVENTS_VERSION
+from earful.io.json_lines import Line, fits, read_lines
 
 _ENTRY = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+ ([A-Z]+) ", re.M)
 _READ_KEYS: dict[str, dict[str, type]] = {

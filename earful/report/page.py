@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from earful.disk import atomic
-from earful.disk.ownership import begins_with, refuse_foreign
 from earful.experiment.metrics import by_group
 from earful.experiment.quality import MEASURES, with_margin
 from earful.experiment.scores import describe_rule
+from earful.io import atomic
+from earful.io.ownership import begins_with, refuse_foreign
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
 from earful.report.verdicts import Verdict, judge
@@ -197,7 +197,7 @@ def _curves(runs: list[Run]) -> str:
         f"<style>body:has(#show{number}:not(:checked)) .run{number} {{ display: none }}</style>"
         for number, run in enumerate(runs)
     )
-    figures = []
+    metrics = []
     for title, (names, options) in _CHARTS.items():
         curves = [
             Curve(
@@ -210,10 +210,10 @@ def _curves(runs: list[Run]) -> str:
             for name in names
         ]
         if drawing := chart(curves, "update", **options):
-            figures.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
+            metrics.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
     note = "By update. Thin lines are training, thick ones validation. Other labels mean other losses."
     heading = f"<h2>Curves</h2><p class=note>{note}</p><div class=legend>{boxes}</div>"
-    return f"{heading}<div class=charts>{''.join(figures)}</div>"
+    return f"{heading}<div class=charts>{''.join(metrics)}</div>"
 
 
 def _health(number: int, run: Run, verdicts: list[Verdict]) -> str:

@@ -10,15 +10,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from earful.disk import locks
-from earful.disk.json_lines import Line
 from earful.errors import UserError
 from earful.experiment.folder import BEST, BEST_PROBE, LAST, LOCK, METRICS
 from earful.experiment.metrics import read_metrics
-from earful.experiment.quality import PROBE, Figures, choose_layer, read_probe
+from earful.experiment.quality import PROBE, Metrics, choose_layer, read_probe
 from earful.experiment.scores import SCORES, caveats, read_scores
 from earful.experiment.shortfalls import shortfalls
 from earful.experiment.status import read_status
+from earful.io import locks
+from earful.io.json_lines import Line
 from earful.report.events import read_events
 
 logger = logging.getLogger(__name__)
@@ -39,20 +39,20 @@ class Run:
         return shortfalls(self.lines)
 
     @cached_property
-    def layers(self) -> list[Figures]:
+    def layers(self) -> list[Metrics]:
         """From `earful probe`, or else from the latest probe in training."""
         if self.probe:
             return self.probe["layers"]
-        found: dict[int, Figures] = {}
+        found: dict[int, Metrics] = {}
         for name, value in self.latest_line("probe").items():
             if parts := re.fullmatch(r"layer_(\d+)/(\w+)", name):
                 found.setdefault(int(parts[1]), {"layer": int(parts[1])})[parts[2]] = value
         return list(found.values())
 
     @property
-    def best_layer(self) -> Figures | None:
+    def best_layer(self) -> Metrics | None:
         best = choose_layer(self.layers)["best_layer"] if self.layers else None
-        return next((figures for figures in self.layers if figures["layer"] == best), None)
+        return next((metrics for metrics in self.layers if metrics["layer"] == best), None)
 
     def latest_line(self, split: str) -> Line:
         return next((line for line in reversed(self.lines) if line["split"] == split), {})

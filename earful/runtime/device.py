@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 import torch.utils.deterministic
 
-from earful.config import Settings, setting
 from earful.errors import UserError
+from earful.settings import Settings, setting
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from earful.config import Settings, setting
+from earful.settings import Settings, setting
 
 DEFAULT, AS_WRITTEN, UPPER_CASE = "default", "as-written", "upper-case"
 BOUNDARY = "\N{LOWER ONE EIGHTH BLOCK}"  # It begins sentencepiece's words, and ends a word of characters.

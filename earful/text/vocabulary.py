@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from earful.disk.ownership import EARLIER
 from earful.errors import UserError
+from earful.io.ownership import EARLIER
 from earful.text.rule import BOUNDARY, UPPER_CASE, TextRule
 
 BLANK = 0

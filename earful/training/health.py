@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from earful.batch import Batch
-from earful.config import Settings, setting
 from earful.data.cuts import CutTable, among
 from earful.data.index import key_of
-from earful.disk import atomic
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import write_checkpoint
+from earful.io import atomic
+from earful.settings import Settings, setting
 from earful.training.nonfinite import NonFiniteProbe
 from earful.training.saver import Saver
 from earful.training.state import RunState
@@ -115,10 +115,10 @@ class Health:
                 "files that the log names, or raise the limit."
             )
 
-    def check_collapse(self, figures: dict[str, float]) -> None:
+    def check_collapse(self, metrics: dict[str, float]) -> None:
         """Warn at half the patience: young models pass through states that look the same."""
         memory, updates = self.state.health, self.state.progress.updates
-        diagnosis = self.stepper.objective.collapse(figures)
+        diagnosis = self.stepper.objective.collapse(metrics)
         if diagnosis is None or not self.config.collapse_patience:
             memory.pop("collapsed_since", None)
             self._warned_of_collapse = False

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful.config import Settings, setting
 from earful.errors import explain
 from earful.experiment.folder import BEST_PROBE
-from earful.experiment.quality import MEASURES, Figures, choose_layer, merit
+from earful.experiment.quality import MEASURES, Metrics, choose_layer, merit
+from earful.settings import Settings, setting
 from earful.training.reporter import Reporter
 from earful.training.state import RunState
 
@@ -42,7 +42,7 @@ class Probing:
     config: ProbingConfig
     state: RunState
     sample: str  # Its identity.
-    measure: Callable[[], list[Figures] | None]  # Each layer's; `None` if the run is asked to stop meanwhile.
+    measure: Callable[[], list[Metrics] | None]  # Each layer's; `None` if the run is asked to stop meanwhile.
 
     def __post_init__(self) -> None:
         self._world = self.state.stepper.world.patient()
@@ -63,21 +63,21 @@ class Probing:
         choice = choose_layer(layers)
         # Rank cannot compare layers, but within one it follows quality.
         measure, judged = choice["chosen_by"] or "effective_rank", layers[(choice["best_layer"] or 0) - 1]
-        figures = {name: judged[name] for name in MEASURES if name in judged}
-        figures |= {"best_layer": choice["best_layer"]} if choice["best_layer"] else {}
-        figures |= {
+        metrics = {name: judged[name] for name in MEASURES if name in judged}
+        metrics |= {"best_layer": choice["best_layer"]} if choice["best_layer"] else {}
+        metrics |= {
             f"layer_{each['layer']}/{name}": each[name]
             for each in layers
             for name in MEASURES
             if name in each
         }
-        reporter.report("probe", progress, figures)
+        reporter.report("probe", progress, metrics)
         if measure not in judged or (earned := merit(judged, measure)) <= memory.get("best", -math.inf):
             return []
         memory["best"] = earned
         return [BEST_PROBE]
 
-    def _try(self) -> list[Figures] | None:
+    def _try(self) -> list[Metrics] | None:
         self.state.stepper.objective.eval()
         try:
             return self.measure()

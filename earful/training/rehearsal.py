@@ -15,10 +15,10 @@ from earful.training.step import Stepper
 _COPIES_FOR_MOMENTS = 2
 
 
-def rehearse(
+def trial_pass(
     stepper: Stepper, batch: Batch, progress: Progress, costliest: bool = True, weight: float = 1.0
 ) -> None:
-    """Leave the gradient of `weight` × the loss per target. No layer is dropped, and see `Occasion`."""
+    """Leave the gradient of `weight` × the loss per target. No layer is dropped, and see `ForwardContext`."""
     count = max(1, batch.targets.count) * stepper.scale / weight
     stepper.accumulate([batch], count, progress, alone=True, costliest=costliest)
 

@@ -65,13 +65,13 @@ class Reporter:
         self._bar.set_postfix_str(f"epoch {progress.epoch}, {speed:,.0f} audio s/s", refresh=False)
         self._bar.update()
 
-    def report(self, split: str, progress: Progress, figures: dict[str, float]) -> None:
-        parts = _headlines(figures)
+    def report(self, split: str, progress: Progress, metrics: dict[str, float]) -> None:
+        parts = _headlines(metrics)
         if split == "train":
             speed = _speed(self._previous, progress)
             wait = self._waited / max(1e-9, time.monotonic() - self._previous[0])
             self._previous, self._waited = (time.monotonic(), progress), 0.0
-            figures = figures | {
+            metrics = metrics | {
                 "audio_seconds": progress.audio_seconds,
                 "audio_seconds_per_second": speed,
                 "data_wait": wait,
@@ -81,10 +81,10 @@ class Reporter:
             if self._total:
                 parts.append(f"{tqdm.format_interval(self._seconds_left(progress, self._total))} left")
         logger.info("epoch %d, update %d, %s: %s", progress.epoch, progress.updates, split, ", ".join(parts))
-        for group, own in by_group(figures).items():
+        for group, own in by_group(metrics).items():
             logger.info("  %s: %s", group, ", ".join(_headlines(own)))
         if self.metrics:
-            self.metrics.write(split, progress, figures)
+            self.metrics.write(split, progress, metrics)
 
     def _seconds_left(self, progress: Progress, total: int) -> float:
         began, start = self._first
@@ -92,8 +92,8 @@ class Reporter:
         return pace * max(0, total - progress.updates)
 
 
-def _headlines(figures: dict[str, float]) -> list[str]:
-    return [f"{name} {figures[name]:.4g}" for name in _HEADLINES if name in figures]
+def _headlines(metrics: dict[str, float]) -> list[str]:
+    return [f"{name} {metrics[name]:.4g}" for name in _HEADLINES if name in metrics]
 
 
 def _speed(since: tuple[float, Progress], progress: Progress) -> float:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
-from earful.disk import atomic
 from earful.errors import UserError, explain
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import LAST, Experiment
 from earful.experiment.snapshot import Snapshots
+from earful.io import atomic
 from earful.training.state import RunState
 
 logger = logging.getLogger(__name__)

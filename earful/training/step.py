@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from earful.batch import Batch, Loss, Statistics
-from earful.config import Settings, setting
 from earful.errors import is_out_of_memory
 from earful.objective import Objective
 from earful.optim.multipliers import factors_by_name
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
 from earful.runtime.device import choose_dtype, seed_generators, tune_for_training
 from earful.runtime.world import World
+from earful.settings import Settings, setting
 from earful.training.compiling.graphs import Graphs
 from earful.training.loss_scale import LossScale
 
@@ -77,8 +77,8 @@ class _TensorOutput(nn.Module):
         super().__init__()
         self.objective = objective
 
-    def forward(self, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics, Sums]:
-        loss: Loss = self.objective(batch, occasion)
+    def forward(self, batch: Batch, context: ForwardContext) -> tuple[Tensor, Statistics, Sums]:
+        loss: Loss = self.objective(batch, context)
         statistics = {"loss": (loss.total, batch.targets.count), **loss.statistics}
         detached = {name: (total.detach(), count) for name, (total, count) in statistics.items()}
         return loss.total, detached, loss.sums
@@ -142,7 +142,7 @@ class Stepper:
         # The update's one wait for the device. Gradients are equal on all ranks, and so is the verdict.
         outcome = Outcome(statistics, norm.item(), bool(self.loss_scale and not self.loss_scale.exhausted))
         if outcome.applied:
-            with _unchanged(self.objective.retired(progress)):
+            with _unchanged(self.objective.frozen_parameters(progress)):
                 self.apply(norm, rate_factor)
         if self.loss_scale:
             self.loss_scale.record(outcome.applied)
@@ -167,7 +167,7 @@ class Stepper:
         """Leave the gradient of (summed loss × loss scale / `count`).
 
         `alone` is for inspection: it involves no other rank, and no compiled code that hooks cannot see into.
-        `Occasion` explains `costliest`.
+        `ForwardContext` explains `costliest`.
         """
         model = self._local if alone else self._synchronised
         weight = self.scale / count * (1 if alone else self.world.size)  # DDP divides by the world size.
@@ -176,7 +176,7 @@ class Stepper:
         self.clear_gradients()
         statistics, self._sums = [], {}
         for number, batch in enumerate(batches, 1):
-            occasion = Occasion(progress, weight if batch.targets.count else 0.0, costliest)
+            context = ForwardContext(progress, weight if batch.targets.count else 0.0, costliest)
             held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
             with (
                 model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
@@ -184,8 +184,8 @@ class Stepper:
                 # With one device per process, a thread for the backward pass only costs the host time.
                 torch.autograd.set_multithreading_enabled(False),
             ):
-                total, batch_statistics, sums = self._forward(model, batch, occasion)
-                (total * occasion.loss_weight).backward()
+                total, batch_statistics, sums = self._forward(model, batch, context)
+                (total * context.loss_weight).backward()
             if batch.targets.count:
                 statistics.append(batch_statistics)
             for name, part in sums.items():
@@ -220,13 +220,15 @@ class Stepper:
     @torch.no_grad()
     def evaluate(self, batch: Batch, progress: Progress) -> Statistics:
         self.objective.eval()
-        return self._forward(self._local, batch, Occasion(progress))[1]
+        return self._forward(self._local, batch, ForwardContext(progress))[1]
 
-    def _forward(self, model: nn.Module, batch: Batch, occasion: Occasion) -> tuple[Tensor, Statistics, Sums]:
+    def _forward(
+        self, model: nn.Module, batch: Batch, context: ForwardContext
+    ) -> tuple[Tensor, Statistics, Sums]:
         device = self.world.device
         seed_generators(batch.seed, device)
         with nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype):
-            return model(batch.map(lambda tensor: tensor.to(device, non_blocking=True)), occasion)
+            return model(batch.map(lambda tensor: tensor.to(device, non_blocking=True)), context)
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from itertools import count as count_from
 from pathlib import Path
 
-from earful.config import Settings, setting
 from earful.data.loader import Loader, Share
 from earful.data.plan import Plan
 from earful.errors import UserError
 from earful.experiment.folder import BEST
 from earful.optim.schedule import Schedule
 from earful.runtime.signals import StopRequest
+from earful.settings import Settings, setting
+from earful.training.accumulator import MetricAccumulator
 from earful.training.health import Health
 from earful.training.length import Length
 from earful.training.probing import Probing
@@ -23,7 +24,6 @@ from earful.training.reporter import Reporter
 from earful.training.saver import Saver
 from earful.training.state import RunState
 from earful.training.step import BatchTooLarge
-from earful.training.tally import Tally
 from earful.training.validation import validate
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Trainer:
         self._last_update = self._length.last_update(start, self.state.plan_length, self._per_update)
         self._reporter = Reporter(start, self._last_update)
         self._while_saving = self.world.patient()
-        self._tally = Tally()
+        self._accumulator = MetricAccumulator()
         self._latest_update: dict[str, float] = {}  # Figures that wait for the next log line.
         self._saved_at = time.monotonic()
 
@@ -179,7 +179,7 @@ class Trainer:
             after, updates=after.updates + 1, audio_seconds=after.audio_seconds + seconds
         )
         self.stepper.after_update(self.state.progress)
-        self._tally.add(outcome.statistics)
+        self._accumulator.add(outcome.statistics)
         self._latest_update = {"lr": self.stepper.base_rate * rate_factor, "grad_norm": outcome.gradient_norm}
         self.state.average.sample(self.stepper.objective, self.state.progress.updates)
         self._reporter.advance(self.state.progress)
@@ -234,15 +234,15 @@ class Trainer:
     def _log(self) -> None:
         if not self._latest_update:
             return
-        means = self._tally.take_means(self.world)
-        figures = self.stepper.objective.figures(means, self.state.progress) | self._latest_update
-        figures["collapsed"] = int(self.stepper.objective.collapse(figures) is not None)
-        figures["skipped"] = self.state.progress.skipped
+        means = self._accumulator.take_means(self.world)
+        metrics = self.stepper.objective.metrics(means, self.state.progress) | self._latest_update
+        metrics["collapsed"] = int(self.stepper.objective.collapse(metrics) is not None)
+        metrics["skipped"] = self.state.progress.skipped
         if self.stepper.loss_scale:
-            figures["loss_scale"] = self.stepper.scale
+            metrics["loss_scale"] = self.stepper.scale
         self._latest_update = {}
-        self._reporter.report("train", self.state.progress, figures)
-        self.health.check_collapse(figures)
+        self._reporter.report("train", self.state.progress, metrics)
+        self.health.check_collapse(metrics)
 
     def _validate(self) -> float | None:
         """The loss, or `None` on a stop."""
@@ -250,12 +250,12 @@ class Trainer:
         if (result := validate(self.valid, self.stepper, progress, self._asked_to_stop)) is None:
             return None
         self.health.check_unreadable(result.unreadable)
-        if not (figures := result.figures):
+        if not (metrics := result.metrics):
             return math.nan
-        self._reporter.report("valid", progress, figures)
+        self._reporter.report("valid", progress, metrics)
         for example in self.stepper.objective.take_examples():
             logger.info("  %s", example)
-        return figures["loss"]
+        return metrics["loss"]
 
     def _save(self, names: list[str]) -> None:
         self._log()  # A resumed run could not log the updates since the last line.

@@ -9,12 +9,12 @@ import numpy as np
 from earful.data.loader import Loader
 from earful.experiment.metrics import of_group
 from earful.progress import Progress
+from earful.training.accumulator import MetricAccumulator, Sums, means_of
 from earful.training.step import Stepper
-from earful.training.tally import Sums, Tally, means_of
 
 
 class Validation(NamedTuple):
-    figures: dict[str, float]  # Empty if no cut could be read.
+    metrics: dict[str, float]  # Empty if no cut could be read.
     unreadable: dict[str, str]
 
 
@@ -24,21 +24,23 @@ def validate(
     """`None` on a stop. Every rank must call it."""
     world, unreadable, sums = stepper.world, dict[str, str](), dict[str, list[Sums]]()
     for group, plan in loader.plans_by_group().items():
-        tally = Tally()
+        accumulator = MetricAccumulator()
         for share in loader.shares(plan, world.rank, world.size):
             if asked_to_stop():
                 return None
-            tally.add(stepper.evaluate(batch, progress) for batch in share.batches if batch.targets.count)
+            accumulator.add(
+                stepper.evaluate(batch, progress) for batch in share.batches if batch.targets.count
+            )
             unreadable |= share.unreadable
-        sums[group] = tally.take_sums(world)
+        sums[group] = accumulator.take_sums(world)
     by_group = {group: means for group, each in sums.items() if (means := means_of(each))}
     if not by_group:
         return Validation({}, unreadable)
     means = _weighted(by_group, loader) or means_of(chain.from_iterable(sums.values()))
-    figures = stepper.objective.figures(means, progress)
+    metrics = stepper.objective.metrics(means, progress)
     for group, means in by_group.items() if loader.groups else ():
-        figures |= of_group(group, stepper.objective.figures(means, progress))
-    return Validation(figures, unreadable)
+        metrics |= of_group(group, stepper.objective.metrics(means, progress))
+    return Validation(metrics, unreadable)
 
 
 def _weighted(by_group: dict[str, dict[str, np.ndarray]], loader: Loader) -> dict[str, np.ndarray]:

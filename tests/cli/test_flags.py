@@ -8,7 +8,7 @@ import torch
 from kit import ROOT
 
 import earful
-from earful.train.resolution import resolve
+from earful.tasks.resolution import resolve
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from earful.data.augmentation import AugmentationConfig, Augmenter, reverberated
 from earful.data.cuts import read_cuts
 from earful.data.loader import PaddingLoader
 from earful.data.plan import PlanConfig
-from earful.train.resolution import resolve
+from earful.tasks.resolution import resolve
 
 
 def test_an_overlay_has_the_published_chance_length_and_level():

@@ -4,8 +4,8 @@ import pytest
 from kit import write_arpa
 
 from earful.decoding import decode
-from earful.decoding.guide import Weights
 from earful.decoding.language_model import LanguageModel
+from earful.decoding.lm_scorer import Weights
 from earful.errors import UserError
 from earful.text.vocabulary import Vocabulary
 

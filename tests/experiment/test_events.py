@@ -1,4 +1,4 @@
-from earful.disk.json_lines import read_lines
+from earful.io.json_lines import read_lines
 
 
 def test_each_start_and_end_is_an_event_also_after_half_a_line(train, exp):

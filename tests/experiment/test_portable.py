@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 from kit import stored
 
-from earful.build.run import ALL_SECTIONS
+from earful.config.run import ALL_SECTIONS
 from earful.experiment.portable import PATH_SETTINGS, portable, without_folders
 from earful.text.vocabulary import Vocabulary
 

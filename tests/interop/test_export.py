@@ -8,8 +8,8 @@ import torch
 from kit import ROOT, assert_near, stored
 
 import earful
-from earful.build.run import Run
-from earful.build.situation import Situation
+from earful.config.run import Run
+from earful.config.situation import Situation
 from earful.interop import hf_export
 from earful.interop.sources import open_model
 from earful.models.conv_layout import standard_layout

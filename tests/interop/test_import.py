@@ -13,7 +13,7 @@ from kit import MICRO, assert_near, metrics, stored
 from safetensors.torch import load_file, save_file
 
 import earful
-from earful.build.model import load_recogniser
+from earful.config.model import load_recogniser
 from earful.interop.sources import open_model
 
 AUDIO = 0.02 * torch.randn(1, 12_000, generator=torch.Generator().manual_seed(0))

@@ -11,7 +11,7 @@ import soundfile
 import torch
 from kit import write_audio
 
-from earful.build.model import load_recogniser
+from earful.config.model import load_recogniser
 from earful.interop.sources import open_model
 
 NAME = "facebook/wav2vec2-base-960h"

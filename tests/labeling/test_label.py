@@ -8,8 +8,8 @@ from kit import CLUSTERS, as_flags, assert_near, melody, write_audio
 from processes import finish, start
 
 from earful.data.label_folder import read_labels, write_labels
+from earful.evaluation.phones import phone_scores
 from earful.labeling import clustering, features
-from earful.probing.phones import phone_scores
 
 
 def test_a_long_recording_has_the_same_cepstra_in_blocks(monkeypatch):

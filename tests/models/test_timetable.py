@@ -10,8 +10,8 @@ from kit import make_objective
 
 from earful.layers.graph import one_graph
 from earful.models.zipformer.regularisers import Balancer, SoftLimit, Whiten
-from earful.models.zipformer.timetable import Timetable, TimetableConfig
-from earful.progress import Occasion, Progress
+from earful.models.zipformer.schedules import RegulariserConfig, Schedules
+from earful.progress import ForwardContext, Progress
 from earful.training.compiling.graphs import Graphs
 
 # At times 0 and 8,000
@@ -41,7 +41,7 @@ def published_chances(part):
 @pytest.mark.parametrize("late", [0, 1])
 def test_the_zipformer_and_its_front_end(late):
     objective = make_objective(encoder="zipformer", frontend="fbank")
-    occasion = Occasion(Progress(audio_seconds=600 * 8000 * late))
+    context = ForwardContext(Progress(audio_seconds=600 * 8000 * late))
     frontend, layer = objective.backbone.frontend, objective.backbone.encoder.stacks[0].layers[0]
     mixing, feed_forward = (0.2, 0.05 * 2 / 3), (0.1, 0.01 * 42 / 46)
     skips = [
@@ -50,7 +50,7 @@ def test_the_zipformer_and_its_front_end(late):
     ]
     for part, count, rows in ((frontend, 8, [(frontend.convnext.skip, (0.2, 0.126))]), (layer, 30, skips)):
         x = torch.ones(3, 1)
-        moments = [part.timetable.read(x, True, occasion) for _ in range(3000)]
+        moments = [part.schedules.read(x, True, context) for _ in range(3000)]
         chances = list(published_chances(part))
         assert len(chances) == count
         for name, entry, published in chances:
@@ -65,11 +65,11 @@ class OneOfEach(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.timetable = timetable = Timetable(TimetableConfig(1), together=True)
-        self.usual = Balancer(timetable, (0.3, 0.7), (0.5, {0: 1, 8000: 2}))
-        self.rare = Balancer(timetable, (0.3, 0.7), (0.5, 1), probability=0.05)
-        self.whiten, self.limit = Whiten(timetable, {0: 1, 8000: 1.1}), SoftLimit(timetable, 100, 200)
-        self.skip, self.dropout = timetable.skip({0: 0.2, 8000: 0}), timetable.dropout(2, {0: 0.3, 8000: 0.1})
+        self.schedules = schedules = Schedules(RegulariserConfig(1), together=True)
+        self.usual = Balancer(schedules, (0.3, 0.7), (0.5, {0: 1, 8000: 2}))
+        self.rare = Balancer(schedules, (0.3, 0.7), (0.5, 1), probability=0.05)
+        self.whiten, self.limit = Whiten(schedules, {0: 1, 8000: 1.1}), SoftLimit(schedules, 100, 200)
+        self.skip, self.dropout = schedules.skip({0: 0.2, 8000: 0}), schedules.dropout(2, {0: 0.3, 8000: 0.1})
 
     @one_graph()
     def forward(self, x, now):
@@ -87,11 +87,11 @@ class OneOfEach(torch.nn.Module):
 def test_decisions_reach_the_gradients(compiled, monkeypatch):
     monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", "aot_eager")
     torch.manual_seed(0)
-    model, seen, occasion = OneOfEach(), defaultdict(list), Occasion(Progress(audio_seconds=4000))
+    model, seen, context = OneOfEach(), defaultdict(list), ForwardContext(Progress(audio_seconds=4000))
     x = (9 + torch.randn(2, 5, 6, 2) * torch.tensor([1, 3])).requires_grad_()
     with Graphs(model if compiled else torch.nn.Identity()).in_use():
         for _ in range(1000):
-            (grad,) = torch.autograd.grad(model(x, model.timetable.read(x, True, occasion)).sum(), x)
+            (grad,) = torch.autograd.grad(model(x, model.schedules.read(x, True, context)).sum(), x)
             for number, part in enumerate(grad.unbind(2)):
                 seen[number].append(bool((part != 1).any() if number < 4 else part[0, 0, 0] == 0))
     for number, published in enumerate([0.3125, 0.05, 0.25, 0.6, 0.1, 0.2]):

@@ -18,11 +18,11 @@ from kit import (
 )
 from safetensors.torch import load_file
 
-from earful.build.model import ModelSettings
+from earful.config.model import ModelSettings
 from earful.interop.sources import open_model
 from earful.models.zipformer.regularisers import balanced_gradient, limited_gradient, whitened_gradient
+from earful.models.zipformer.schedules import RegulariserConfig, Schedules
 from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
-from earful.models.zipformer.timetable import Timetable, TimetableConfig
 from earful.progress import Progress
 
 
@@ -103,7 +103,7 @@ def test_soft_limits_reverse_only_outward_gradients():
 
 def test_schedules_run_on_audio_seconds():
     now = partial(
-        Timetable(TimetableConfig(ref_duration=600)).now, progress=Progress(audio_seconds=600 * 5000)
+        Schedules(RegulariserConfig(ref_duration=600)).now, progress=Progress(audio_seconds=600 * 5000)
     )
     assert now({0: 0.3, 20_000: 0.1}) == pytest.approx(0.25)
     assert (now({0: 0.5, 4000: 0}), now(0.7)) == (0, 0.7)

@@ -54,7 +54,7 @@ def test_a_collapsed_codebook_does_not_count_as_accurate():
     objective.quantiser.scorer.bias.data[::8] = 1000
     loss = objective(make_batch(objective), FIRST_PASS)
     means = {name: (x / n).detach().numpy() for name, (x, n) in loss.statistics.items()}
-    figures = objective.figures(means, START)
+    figures = objective.metrics(means, START)
     assert figures["loss_contrastive"] == figures["accuracy"] == 0
     assert figures["code_perplexity"] == pytest.approx(2)
     assert "collapsed" in objective.collapse(figures)

@@ -18,7 +18,7 @@ from kit import (
 )
 from safetensors.torch import load_file
 
-from earful.build.model import ModelSettings
+from earful.config.model import ModelSettings
 from earful.interop import hf_names
 from earful.interop.fairseq import read_fairseq
 from earful.interop.foreign import to_our_names

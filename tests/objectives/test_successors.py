@@ -23,9 +23,9 @@ from kit import (
 from safetensors.torch import load_file
 
 import earful
-from earful.build.model import ModelSettings
-from earful.build.run import Run
-from earful.build.situation import Situation
+from earful.config.model import ModelSettings
+from earful.config.run import Run
+from earful.config.situation import Situation
 from earful.interop import fairseq, fairseq_data2vec
 from earful.interop.foreign import to_our_names
 from earful.interop.pickles import plain, read_pickle
@@ -269,7 +269,7 @@ def test_a_collapse_is_diagnosed(name, dead, diagnosis):
         loss = objective(batch := make_batch(objective), FIRST_PASS)
         sums = loss.statistics | {"loss": (loss.total, batch.targets.count)}
         means = {key: np.asarray(total.detach().double() / count) for key, (total, count) in sums.items()}
-        return objective.collapse(objective.figures(means, START))
+        return objective.collapse(objective.metrics(means, START))
 
     objective = make_objective(objective=name)
     objective.backbone.mask_vector.data.zero_()  # Untrained, it would outweigh what the frames hold.

@@ -7,7 +7,7 @@ from subprocess import PIPE, Popen
 import pytest
 from kit import ROOT, metrics, stored
 
-from earful.disk.json_lines import append_line
+from earful.io.json_lines import append_line
 from earful.report.chart import Curve, chart
 from earful.report.run import find_runs
 from earful.report.verdicts import judge

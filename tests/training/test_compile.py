@@ -155,7 +155,7 @@ def test_a_failure_is_an_error_if_compiling_was_asked_for(corpus, exp, tmp_path)
 
 @pytest.mark.parametrize("gain", [0.5, 2])
 def test_auto_keeps_the_graphs_if_they_are_faster(train, monkeypatch, gain):
-    monkeypatch.setattr("earful.train.ranks.wants_graphs", lambda values, world: True)
+    monkeypatch.setattr("earful.tasks.ranks.wants_graphs", lambda values, world: True)
     monkeypatch.setattr(
         "earful.training.compiling.switch._seconds", lambda _, graphs, *__: 1 if graphs else gain
     )

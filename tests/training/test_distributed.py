@@ -11,7 +11,7 @@ import torch
 from kit import assert_near, assert_same_weights, finetune_flags, metrics, pretrain_flags, stored
 from processes import finish, start
 
-from earful.disk.json_lines import read_lines
+from earful.io.json_lines import read_lines
 
 pytestmark = pytest.mark.slow
 

@@ -200,9 +200,9 @@ def test_init_from_takes_the_architecture_and_resets_a_head_that_does_not_fit(tr
 def test_an_objective_is_told_of_each_applied_update_once(train, monkeypatch):
     told, forward = [], Hubert.forward
 
-    def third_is_not_finite(self, batch, occasion):
-        loss = forward(self, batch, occasion)
-        return replace(loss, total=loss.total * torch.nan) if occasion.progress.attempts == 2 else loss
+    def third_is_not_finite(self, batch, context):
+        loss = forward(self, batch, context)
+        return replace(loss, total=loss.total * torch.nan) if context.progress.attempts == 2 else loss
 
     def note(self, progress, sums):
         told.append((progress.updates, progress.skipped, self.head.embeddings.sum().item()))

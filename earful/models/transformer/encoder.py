@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from earful.config import Settings, flag, probability, setting
 from earful.errors import UserError
 from earful.layers.dropout import chance, dropout
 from earful.layers.graph import one_graph
@@ -26,7 +25,8 @@ from earful.models.transformer.position import (
     Gate,
     StackedPosition,
 )
-from earful.progress import Occasion
+from earful.progress import ForwardContext
+from earful.settings import Settings, flag, probability, setting
 
 _GATED = ("--position-bias gated", lambda settings: settings.position_bias == "gated")
 
@@ -141,28 +141,28 @@ class Transformer(Encoder):
         elif config.position_bias == "gated":
             self.bias = BucketBias(config.encoder_attention_heads, config.bias_buckets, config.bias_distance)
 
-    def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
-        return (output for output, _ in self._run(x, padding_mask(lengths, x.size(1)), occasion))
+    def each_layer(self, x: Tensor, lengths: Tensor | None, context: ForwardContext) -> Iterator[Tensor]:
+        return (output for output, _ in self._run(x, padding_mask(lengths, x.size(1)), context))
 
     def finish(self, outputs: list[Tensor]) -> Tensor:
         return self.norm(outputs[-1]) if self.config.layer_norm_first else outputs[-1]
 
-    def tap(self, x: Tensor, occasion: Occasion, count: int) -> tuple[Tensor, list[Tensor]]:
+    def tap(self, x: Tensor, context: ForwardContext, count: int) -> tuple[Tensor, list[Tensor]]:
         """A layer shows its feed-forward block's output, before the residual."""
         taps = []
-        for output, branch in self._run(x, None, occasion, taps=count):  # noqa: B007
+        for output, branch in self._run(x, None, context, taps=count):  # noqa: B007
             taps += [] if branch is None else [branch]
         return self.finish([output]), taps
 
-    def at_frames(self, x: Tensor, frames: Tensor, occasion: Occasion) -> Tensor:
+    def at_frames(self, x: Tensor, frames: Tensor, context: ForwardContext) -> Tensor:
         """The output when the layers see only `frames`, (batch, count). The convolutions see all."""
-        return self.finish([output for output, _ in self._run(x, None, occasion, frames)])
+        return self.finish([output for output, _ in self._run(x, None, context, frames)])
 
     def _run(
         self,
         x: Tensor,
         padding: Tensor | None,
-        occasion: Occasion,
+        context: ForwardContext,
         frames: Tensor | None = None,
         taps: int = 0,
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -175,7 +175,7 @@ class Transformer(Encoder):
         if not config.layer_norm_first:
             x = self.norm(x)
         x = dropout(x, config.dropout, self.training)
-        drops = self.training and occasion.costliest is None
+        drops = self.training and context.costliest is None
         recomputed = config.checkpoint_activations and self.training
         for number, layer in enumerate(self.layers):
             tapped, branch = number >= len(self.layers) - taps, None

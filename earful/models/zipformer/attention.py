@@ -9,7 +9,7 @@ from earful.layers.magnitude_penalty import penalise_beyond
 from earful.models.zipformer.config import StackSizes
 from earful.models.zipformer.regularisers import Balancer, Whiten
 from earful.models.zipformer.scaled_linear import scaled_linear
-from earful.models.zipformer.timetable import Moment, Timetable
+from earful.models.zipformer.schedules import Moment, Schedules
 
 _SCORE_LIMIT, _SCORE_PENALTY, _SCORE_PENALTY_CHANCE = 25.0, 1e-4, 0.1
 
@@ -32,17 +32,17 @@ def _by_key(scores: Tensor) -> Tensor:
 
 
 class AttentionWeights(nn.Module):
-    def __init__(self, sizes: StackSizes, pos_dim: int, timetable: Timetable) -> None:
+    def __init__(self, sizes: StackSizes, pos_dim: int, schedules: Schedules) -> None:
         super().__init__()
         self.heads = heads = sizes.num_heads
         self.parts = [heads * sizes.query_head_dim] * 2 + [heads * sizes.pos_head_dim]
         # The initial scale stands in for the usual division of the scores by √size.
         self.in_proj = scaled_linear(sizes.encoder_dim, sum(self.parts), sizes.query_head_dim**-0.25)
         self.linear_pos = scaled_linear(pos_dim, self.parts[2], 0.05, bias=False)
-        self.balance_keys = Balancer(timetable, (0.4, 0.6), (0, 100), probability=0.025)
-        self.whiten_keys = Whiten(timetable, {0: 3, 20_000: 6}, groups=heads, strength=0.025)
-        self.omit_positions = timetable.chance({0: 0.5, 4000: 0})
-        self.penalise_scores = timetable.chance(_SCORE_PENALTY_CHANCE, costly=True)
+        self.balance_keys = Balancer(schedules, (0.4, 0.6), (0, 100), probability=0.025)
+        self.whiten_keys = Whiten(schedules, {0: 3, 20_000: 6}, groups=heads, strength=0.025)
+        self.omit_positions = schedules.chance({0: 0.5, 4000: 0})
+        self.penalise_scores = schedules.chance(_SCORE_PENALTY_CHANCE, costly=True)
 
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor | None, now: Moment) -> Tensor:
         """Return (batch, heads, queries, keys)."""
@@ -62,12 +62,12 @@ class AttentionWeights(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, sizes: StackSizes, timetable: Timetable) -> None:
+    def __init__(self, sizes: StackSizes, schedules: Schedules) -> None:
         super().__init__()
         values = sizes.num_heads * sizes.value_head_dim
         self.in_proj = nn.Linear(sizes.encoder_dim, values)
         self.out_proj = scaled_linear(values, sizes.encoder_dim, 0.05)
-        self.whiten = Whiten(timetable, {0: 7.5, 20_000: 22.5})
+        self.whiten = Whiten(schedules, {0: 7.5, 20_000: 22.5})
 
     def forward(self, x: Tensor, weights: Tensor, now: Moment) -> Tensor:
         values = self.in_proj(x).unflatten(-1, (weights.size(1), -1)).transpose(1, 2)
@@ -77,14 +77,14 @@ class SelfAttention(nn.Module):
 class NonlinearAttention(nn.Module):
     """Gated values, mixed by the first head alone."""
 
-    def __init__(self, width: int, timetable: Timetable) -> None:
+    def __init__(self, width: int, schedules: Schedules) -> None:
         super().__init__()
         hidden = 3 * width // 4
         self.in_proj = nn.Linear(width, 3 * hidden)
         self.out_proj = scaled_linear(hidden, width, 0.05)
-        self.balance_gate = Balancer(timetable, ({0: 0.25, 20_000: 0.05}, {0: 0.75, 20_000: 0.95}), (0.5, 5))
-        self.whiten_values = Whiten(timetable, {0: 5, 20_000: 10})
-        self.whiten = Whiten(timetable, {0: 5, 20_000: 15})
+        self.balance_gate = Balancer(schedules, ({0: 0.25, 20_000: 0.05}, {0: 0.75, 20_000: 0.95}), (0.5, 5))
+        self.whiten_values = Whiten(schedules, {0: 5, 20_000: 10})
+        self.whiten = Whiten(schedules, {0: 5, 20_000: 15})
 
     def forward(self, x: Tensor, weights: Tensor, now: Moment) -> Tensor:
         gate, values, multiplier = self.in_proj(x).chunk(3, dim=-1)

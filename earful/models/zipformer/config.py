@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from earful.config import flag, setting
 from earful.errors import UserError
-from earful.models.zipformer.timetable import TimetableConfig
+from earful.models.zipformer.schedules import RegulariserConfig
+from earful.settings import flag, setting
 
 PerStack = tuple[int, ...]
 
@@ -30,7 +30,7 @@ class StackSizes:
 
 
 @dataclass(frozen=True)
-class ZipformerConfig(TimetableConfig):
+class ZipformerConfig(RegulariserConfig):
     """Zipformer"""
 
     downsampling_factor: tuple[int, ...] = setting(

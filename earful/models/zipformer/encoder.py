@@ -15,8 +15,8 @@ from earful.models.backbone import Encoder
 from earful.models.zipformer.attention import position_table
 from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.layer import Bypass, ZipformerLayer
-from earful.models.zipformer.timetable import Moment, Timetable
-from earful.progress import Occasion
+from earful.models.zipformer.schedules import Moment, Schedules
+from earful.progress import ForwardContext
 
 _POSITION_DROPOUT = 0.15
 _FEATURE_MASK_CHANCE = 0.125
@@ -40,25 +40,30 @@ class Stack(nn.Module):
             self.layers[-1].load_state_dict(self.layers[0].state_dict())  # As published, all start alike.
         if sizes.downsampling_factor > 1:
             self.downsample_logits = nn.Parameter(torch.zeros(sizes.downsampling_factor))
-            self.timetable = Timetable(config)
-            self.out_combiner = Bypass(sizes.encoder_dim, self.timetable)
+            self.schedules = Schedules(config)
+            self.out_combiner = Bypass(sizes.encoder_dim, self.schedules)
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None, occasion: Occasion
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        table: Tensor,
+        kept_halves: Tensor | None,
+        context: ForwardContext,
     ) -> Tensor:
         """`table` holds the position codes for the frames of `x`."""
         factor, frames = self.sizes.downsampling_factor, x.size(1)
         if x.size(2) != self.sizes.encoder_dim:
             x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
         if factor == 1:
-            return self._run_layers(x, lengths, table, kept_halves, occasion)
+            return self._run_layers(x, lengths, table, kept_halves, context)
         groups = extend_with_edges(x, lengths, 0, -frames % factor).unflatten(1, (-1, factor))
         reduced = self._downsample(groups)
         # The middle of the table. The ONNX exporter cannot follow the length of a slice.
         table = table[torch.arange(frames - reduced.size(1), frames + reduced.size(1), device=x.device)]
         lengths = None if lengths is None else -(-lengths // factor)
-        reduced = self._run_layers(reduced, lengths, table, kept_halves, occasion)
-        combined = self._upsample(groups, reduced, self.timetable.read(x, self.training, occasion))
+        reduced = self._run_layers(reduced, lengths, table, kept_halves, context)
+        combined = self._upsample(groups, reduced, self.schedules.read(x, self.training, context))
         return combined.flatten(1, 2)[:, :frames].contiguous()  # Other strides would need other graphs.
 
     @one_graph()
@@ -72,7 +77,12 @@ class Stack(nn.Module):
         return self.out_combiner(groups, reduced[:, :, None], now)
 
     def _run_layers(
-        self, x: Tensor, lengths: Tensor | None, table: Tensor, kept_halves: Tensor | None, occasion: Occasion
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        table: Tensor,
+        kept_halves: Tensor | None,
+        context: ForwardContext,
     ) -> Tensor:
         padding, mask = padding_mask(lengths, x.size(1)), self._feature_mask(kept_halves)
         positions = dropout(table, _POSITION_DROPOUT, self.training)
@@ -80,7 +90,7 @@ class Stack(nn.Module):
         recomputed = self.config.checkpoint_activations and self.training
         for layer in self.layers:
             assert isinstance(layer, ZipformerLayer)
-            inputs = x, positions, padding, mask, layer.timetable.read(x, self.training, occasion)
+            inputs = x, positions, padding, mask, layer.schedules.read(x, self.training, context)
             x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
         return x
 
@@ -105,7 +115,7 @@ class Zipformer(Encoder):
         self.config = config
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(widths)))
 
-    def each_layer(self, x: Tensor, lengths: Tensor | None, occasion: Occasion) -> Iterator[Tensor]:
+    def each_layer(self, x: Tensor, lengths: Tensor | None, context: ForwardContext) -> Iterator[Tensor]:
         kept_halves = None
         if self.training and self.config.regularisers:  # The second half is kept only if the first is.
             draws = torch.rand(len(x), 1, 2, device=x.device)
@@ -113,7 +123,7 @@ class Zipformer(Encoder):
             kept_halves = torch.stack([first, first & second], dim=-1).to(x.dtype)
         table = position_table(x.size(1), self.config.pos_dim, x.device).to(x.dtype)
         for stack in self.stacks:
-            x = stack(x, lengths, table, kept_halves, occasion)
+            x = stack(x, lengths, table, kept_halves, context)
             yield x
 
     def finish(self, outputs: list[Tensor]) -> Tensor:

@@ -13,8 +13,8 @@ from earful.models.zipformer.config import StackSizes, ZipformerConfig
 from earful.models.zipformer.gain import amplify
 from earful.models.zipformer.regularisers import Balancer, SoftLimit, Whiten
 from earful.models.zipformer.scaled_linear import scaled_linear
+from earful.models.zipformer.schedules import Moment, Scheduled, Schedules
 from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
-from earful.models.zipformer.timetable import Moment, Scheduled, Timetable
 
 _SKIP_MIXING: Scheduled = {0: 0.2, 4000: 0.05, 16_000: 0}  # For attention and convolution.
 _SKIP_FEED_FORWARD: Scheduled = {0: 0.1, 4000: 0.01, 50_000: 0}
@@ -24,9 +24,9 @@ _FEED_FORWARD_DROPOUT: Scheduled = {0: 0.3, 20_000: 0.1}
 class Bypass(nn.Module):
     """A learned blend, per channel, of a block's input and output."""
 
-    def __init__(self, width: int, timetable: Timetable, skip: Scheduled = 0) -> None:
+    def __init__(self, width: int, schedules: Schedules, skip: Scheduled = 0) -> None:
         super().__init__()
-        self.limit, self.skip = SoftLimit(timetable, {0: 0.9, 20_000: 0.2}, 1), timetable.skip(skip)
+        self.limit, self.skip = SoftLimit(schedules, {0: 0.9, 20_000: 0.2}, 1), schedules.skip(skip)
         self.scale = nn.Parameter(torch.full((width,), 0.5))
 
     def forward(self, old: Tensor, new: Tensor, now: Moment) -> Tensor:
@@ -35,14 +35,14 @@ class Bypass(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int, hidden: int, timetable: Timetable, dropout: float | None) -> None:
+    def __init__(self, width: int, hidden: int, schedules: Schedules, dropout: float | None) -> None:
         super().__init__()
-        self.dropout = timetable.dropout(hidden, _FEED_FORWARD_DROPOUT if dropout is None else dropout)
+        self.dropout = schedules.dropout(hidden, _FEED_FORWARD_DROPOUT if dropout is None else dropout)
         self.in_proj = nn.Linear(width, hidden)
         self.out_proj = scaled_linear(hidden, width, 0.1)
-        self.balance_hidden = Balancer(timetable, (0.3, 1), (0.75, 5))
-        self.whiten = Whiten(timetable, {0: 7.5, 20_000: 15})
-        if not timetable.regularises:
+        self.balance_hidden = Balancer(schedules, (0.3, 1), (0.75, 5))
+        self.whiten = Whiten(schedules, {0: 7.5, 20_000: 15})
+        if not schedules.regularises:
             amplify({self.in_proj: 2, self.out_proj: 10})
 
     def forward(self, x: Tensor, now: Moment) -> Tensor:
@@ -51,15 +51,15 @@ class FeedForward(nn.Module):
 
 
 class Convolution(nn.Module):
-    def __init__(self, width: int, kernel: int, timetable: Timetable) -> None:
+    def __init__(self, width: int, kernel: int, schedules: Schedules) -> None:
         super().__init__()
         self.in_proj = nn.Linear(width, 2 * width)
         self.depthwise_conv = nn.Conv1d(width, width, kernel, groups=width)
         self.out_proj = scaled_linear(width, width, 0.05)
-        self.balance_gate = Balancer(timetable, ({0: 0.05, 8000: 0.025}, 1), (1.5, {0: 5, 8000: 10}))
-        self.balance = Balancer(timetable, ({0: 0.1, 8000: 0.05}, 1), ({0: 0.2, 20_000: 0.5}, 10))
-        self.whiten = Whiten(timetable, {0: 7.5, 20_000: 15})
-        if not timetable.regularises:
+        self.balance_gate = Balancer(schedules, ({0: 0.05, 8000: 0.025}, 1), (1.5, {0: 5, 8000: 10}))
+        self.balance = Balancer(schedules, ({0: 0.1, 8000: 0.05}, 1), ({0: 0.2, 20_000: 0.5}, 10))
+        self.whiten = Whiten(schedules, {0: 7.5, 20_000: 15})
+        if not schedules.regularises:
             amplify({self.in_proj: 2, self.depthwise_conv: 3, self.out_proj: 20})
 
     def forward(self, x: Tensor, padding: Tensor | None, now: Moment) -> Tensor:
@@ -73,29 +73,29 @@ class Convolution(nn.Module):
 class ZipformerLayer(nn.Module):
     def __init__(self, config: ZipformerConfig, sizes: StackSizes, skip: Scheduled) -> None:
         super().__init__()
-        self.timetable = timetable = Timetable(config, together=True)
+        self.schedules = schedules = Schedules(config, together=True)
         width, hidden, dropout = sizes.encoder_dim, sizes.feedforward_dim, config.feedforward_dropout
-        self.self_attn_weights = AttentionWeights(sizes, config.pos_dim, timetable)
-        self.feed_forward1 = FeedForward(width, 3 * hidden // 4, timetable, dropout)
-        self.nonlin_attention = NonlinearAttention(width, timetable)
-        self.self_attn1 = SelfAttention(sizes, timetable)
-        self.conv_module1 = Convolution(width, sizes.cnn_module_kernel, timetable)
-        self.feed_forward2 = FeedForward(width, hidden, timetable, dropout)
-        self.bypass_mid = Bypass(width, timetable)
-        self.self_attn2 = SelfAttention(sizes, timetable)
-        self.conv_module2 = Convolution(width, sizes.cnn_module_kernel, timetable)
-        self.feed_forward3 = FeedForward(width, 5 * hidden // 4, timetable, dropout)
-        self.norm = BiasNorm(width, timetable)
-        self.bypass = Bypass(width, timetable, skip)
+        self.self_attn_weights = AttentionWeights(sizes, config.pos_dim, schedules)
+        self.feed_forward1 = FeedForward(width, 3 * hidden // 4, schedules, dropout)
+        self.nonlin_attention = NonlinearAttention(width, schedules)
+        self.self_attn1 = SelfAttention(sizes, schedules)
+        self.conv_module1 = Convolution(width, sizes.cnn_module_kernel, schedules)
+        self.feed_forward2 = FeedForward(width, hidden, schedules, dropout)
+        self.bypass_mid = Bypass(width, schedules)
+        self.self_attn2 = SelfAttention(sizes, schedules)
+        self.conv_module2 = Convolution(width, sizes.cnn_module_kernel, schedules)
+        self.feed_forward3 = FeedForward(width, 5 * hidden // 4, schedules, dropout)
+        self.norm = BiasNorm(width, schedules)
+        self.bypass = Bypass(width, schedules, skip)
 
-        self.balance_nonlin = Balancer(timetable, (0.3, 0.7), ({0: 0.004, 4000: 0.02}, 100), probability=0.05)
-        self.balance_ff2 = Balancer(timetable, (0.3, 0.7), ({0: 0, 4000: 0.1}, 2), probability=0.05)
-        self.balance_ff3 = Balancer(timetable, (0.3, 0.7), ({0: 0, 4000: 0.2}, 4), probability=0.05)
-        self.balance_before_norm = Balancer(timetable, (0.45, 0.55), (0.2, 4))
-        self.balance = Balancer(timetable, (0.45, 0.55), (0.1, 4))
-        self.whiten = Whiten(timetable, {0: 4, 20_000: 12})
-        self.skips = [timetable.skip(rate) for rate in [_SKIP_MIXING] * 3 + [_SKIP_FEED_FORWARD] * 2]
-        if not timetable.regularises:
+        self.balance_nonlin = Balancer(schedules, (0.3, 0.7), ({0: 0.004, 4000: 0.02}, 100), probability=0.05)
+        self.balance_ff2 = Balancer(schedules, (0.3, 0.7), ({0: 0, 4000: 0.1}, 2), probability=0.05)
+        self.balance_ff3 = Balancer(schedules, (0.3, 0.7), ({0: 0, 4000: 0.2}, 4), probability=0.05)
+        self.balance_before_norm = Balancer(schedules, (0.45, 0.55), (0.2, 4))
+        self.balance = Balancer(schedules, (0.45, 0.55), (0.1, 4))
+        self.whiten = Whiten(schedules, {0: 4, 20_000: 12})
+        self.skips = [schedules.skip(rate) for rate in [_SKIP_MIXING] * 3 + [_SKIP_FEED_FORWARD] * 2]
+        if not schedules.regularises:
             amplify({part.out_proj: 5 for part in (self.nonlin_attention, self.self_attn1, self.self_attn2)})
 
     @one_graph()

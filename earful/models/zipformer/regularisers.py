@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from earful.layers.graph import Number
 from earful.layers.precision import without_autocast
-from earful.models.zipformer.timetable import Gate, Moment, Scheduled, Timetable
+from earful.models.zipformer.schedules import Gate, Moment, Scheduled, Schedules
 
 Range = tuple[Number, Number]
 _TINY = 1e-20
@@ -94,14 +94,14 @@ def limited_gradient(value: Tensor, grad: Tensor, low: Number, high: float) -> T
 class Balancer(nn.Module):
     def __init__(
         self,
-        timetable: Timetable,
+        schedules: Schedules,
         positive: tuple[Scheduled, Scheduled],
         magnitude: tuple[Scheduled, Scheduled],
         probability: Scheduled = _USUAL_CHANCE,
     ) -> None:
         super().__init__()
-        self.chance = timetable.chance(probability, costly=True)
-        self.ranges = [(timetable.value(low), timetable.value(high)) for low, high in (positive, magnitude)]
+        self.chance = schedules.chance(probability, costly=True)
+        self.ranges = [(schedules.value(low), schedules.value(high)) for low, high in (positive, magnitude)]
 
     def forward(self, x: Tensor, now: Moment) -> Tensor:
         """Channels are the last axis."""
@@ -113,10 +113,10 @@ class Balancer(nn.Module):
 
 class Whiten(nn.Module):
     def __init__(
-        self, timetable: Timetable, limit: Scheduled, groups: int = 1, strength: float = 0.01
+        self, schedules: Schedules, limit: Scheduled, groups: int = 1, strength: float = 0.01
     ) -> None:
         super().__init__()
-        self.chance, self.limit = timetable.chance(_WHITEN_CHANCE, costly=True), timetable.value(limit)
+        self.chance, self.limit = schedules.chance(_WHITEN_CHANCE, costly=True), schedules.value(limit)
         self.groups, self.strength = groups, strength
 
     def forward(self, x: Tensor, now: Moment) -> Tensor:
@@ -129,8 +129,8 @@ class Whiten(nn.Module):
 class SoftLimit:
     """For a parameter."""
 
-    def __init__(self, timetable: Timetable, low: Scheduled, high: float) -> None:
-        self.chance, self.low, self.high = timetable.chance(_SOFT_LIMIT_CHANCE), timetable.value(low), high
+    def __init__(self, schedules: Schedules, low: Scheduled, high: float) -> None:
+        self.chance, self.low, self.high = schedules.chance(_SOFT_LIMIT_CHANCE), schedules.value(low), high
 
     def __call__(self, parameter: Tensor, now: Moment) -> Tensor:
         if (acts := now.acts(self.chance)) is False:

@@ -18,7 +18,7 @@ _MARGIN = 2.0  # Nats below the beam from which a guide, or other alignments, ma
 _UNGUIDED = ((None, 0.0),)
 
 
-class Guide(Protocol):
+class Scorer(Protocol):
     """What a language model adds to the scores. Equal states have equal futures."""
 
     start: Hashable
@@ -65,22 +65,22 @@ def candidates(scores: np.ndarray, beam: int) -> Iterator[Candidates]:
         yield dict(zip(likely.tolist(), frame[likely].tolist(), strict=True)) | {BLANK: float(frame[BLANK])}
 
 
-def prefix_search(frames: Iterable[Candidates], beam: int, guide: Guide | None = None) -> list[Emission]:
+def prefix_search(frames: Iterable[Candidates], beam: int, scorer: Scorer | None = None) -> list[Emission]:
     """A hypothesis scores the sum over its alignments. Only the beam is kept, so memory does not grow."""
     # A hash of its tokens and states stands for a prefix.
     prefixes = {
         0: _Prefix(
-            guide.start if guide else None, 0.0, Emission(BLANK, 0, 0, 0.0), None, on_blank=0.0, total=0.0
+            scorer.start if scorer else None, 0.0, Emission(BLANK, 0, 0, 0.0), None, on_blank=0.0, total=0.0
         )
     }
     for time, frame in enumerate(frames):
         grown = {key: _held(prefix, frame, time) for key, prefix in prefixes.items()}
         if len(frame) > 1:
-            _extend(prefixes, grown, frame, time, beam, guide)
-            grown = _prune(grown, beam, recombine=guide is not None)
+            _extend(prefixes, grown, frame, time, beam, scorer)
+            grown = _prune(grown, beam, recombine=scorer is not None)
         prefixes = grown
     best = max(
-        prefixes.values(), key=lambda prefix: _score(prefix) + (guide.finish(prefix.state) if guide else 0)
+        prefixes.values(), key=lambda prefix: _score(prefix) + (scorer.finish(prefix.state) if scorer else 0)
     )
     found, before = [best.last], best.before
     while before:
@@ -109,7 +109,7 @@ def _extend(
     frame: Candidates,
     time: int,
     beam: int,
-    guide: Guide | None,
+    scorer: Scorer | None,
 ) -> None:
     """Add each prefix with each token to `grown`, unless it has no chance of a place in the beam."""
     rivals = sorted(prefix.total + prefix.bonus for prefix in grown.values())  # A heap, of the best so far.
@@ -121,7 +121,7 @@ def _extend(
             if prefix.total + prefix.bonus + score < max(floor, rivals[0] - _MARGIN):
                 break
             mass = (prefix.on_blank if token == prefix.last.token else prefix.total) + score
-            for state, gain in guide.steps(prefix.state, token) if guide else _UNGUIDED:
+            for state, gain in scorer.steps(prefix.state, token) if scorer else _UNGUIDED:
                 longer = grown.get(name := hash((key, token, state)))
                 if longer is None:
                     if (value := mass + prefix.bonus + gain) <= max(floor, rivals[0]):

@@ -7,8 +7,8 @@ Conditions here may also name the amount of transcribed audio, `pretrained` or `
 from dataclasses import dataclass
 from pathlib import Path
 
-from earful.config import setting
 from earful.defaults import when
+from earful.settings import setting
 from earful.text.rule import TextConfig
 
 _OPTIMISER_FLAGS = "optimizer scheduler lr adam_betas adam_eps weight_decay base_lr"

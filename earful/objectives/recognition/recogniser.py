@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets, Transcript
-from earful.config import probability, setting
 from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.models.backbone import Backbone
@@ -19,7 +18,8 @@ from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.defaults import DEFAULTS
 from earful.objectives.recognition.emission import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
-from earful.progress import Occasion, Progress
+from earful.progress import ForwardContext, Progress
+from earful.settings import probability, setting
 from earful.text.scoring import count_errors
 from earful.text.vocabulary import BLANK, Vocabulary
 
@@ -123,14 +123,14 @@ class Recogniser(Objective):
             )
         return Targets(drawn, sum(map(len, tokens)), tuple(transcripts))
 
-    def forward(self, batch: Batch, occasion: Occasion) -> Loss:
+    def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         drawn, transcripts = batch.targets.tensors, batch.targets.transcripts
         time_mask, channel_mask = (
             drawn.get(name) if self.training else None for name in ("time_mask", "channel_mask")
         )
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.partly_frozen(occasion.progress)):
-            embedded = self.backbone.embed(batch.waveforms, occasion, drawn["lengths"], time_mask)
-            hidden = self.backbone.encode(embedded, occasion, time_mask, channel_mask)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.partly_frozen(context.progress)):
+            embedded = self.backbone.embed(batch.waveforms, context, drawn["lengths"], time_mask)
+            hidden = self.backbone.encode(embedded, context, time_mask, channel_mask)
         hidden = dropout(hidden, self.config.final_dropout, self.training)
 
         frames = [self.backbone.frontend.count_frames(transcript.samples) for transcript in transcripts]
@@ -170,8 +170,8 @@ class Recogniser(Objective):
         examples, self._examples = self._examples, []
         return examples
 
-    def figures(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
         # Training cannot afford to decode, so accuracy is a token's probability, as a geometric mean.
-        return super().figures(means, progress) | {
+        return super().metrics(means, progress) | {
             "accuracy": math.exp(-means[f"loss_{next(iter(self.heads))}"])
         }

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from earful.disk import atomic
-from earful.disk.identity import digest_of, stamp
-from earful.disk.json_lines import append_line, read_lines
-from earful.runtime.crew import Crew
+from earful.io import atomic
+from earful.io.identity import digest_of, stamp
+from earful.io.json_lines import append_line, read_lines
+from earful.runtime.pool import WorkerPool
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Done(NamedTuple):
 
 
 def do_once(
-    title: str, work: Callable[[Job], Done], jobs: Mapping[str, Job], journal: Path, crew: Crew
+    title: str, work: Callable[[Job], Done], jobs: Mapping[str, Job], journal: Path, pool: WorkerPool
 ) -> list[Any]:
     """The results, in the order of `jobs`. A job's key stands for all that its result depends on."""
     lines = {}
@@ -39,7 +39,7 @@ def do_once(
     results, todo = {key: line[1] for key, line in lines.items()}, [key for key in jobs if key not in lines]
     if todo:
         logger.info(f"{title} {len(todo):,} shards{f', after {len(lines):,} before' * bool(lines)}.")
-    with closing(crew.map(work, (jobs[key] for key in todo), per_thread=2)) as fresh:
+    with closing(pool.map(work, (jobs[key] for key in todo), per_thread=2)) as fresh:
         for key, done in zip(todo, tqdm(fresh, title, len(todo), disable=None, leave=False), strict=True):
             results[key] = done.result
             if done.lasting:

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from earful.audio.members import Cell, member_at
 from earful.data.manifest import Cut
-from earful.disk import atomic
-from earful.disk.identity import digest_of, file_digest, stamp
 from earful.errors import UserError, some_of
+from earful.io import atomic
+from earful.io.identity import digest_of, file_digest, stamp
 from earful.prepare import lhotse_cuts
 from earful.prepare.copies import is_pack
 from earful.prepare.corpus import Corpus, Shard, Utterance
@@ -29,7 +29,7 @@ from earful.prepare.shards.tars import (
     list_webdataset,
     noting_damage,
 )
-from earful.runtime.crew import Crew
+from earful.runtime.pool import WorkerPool
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,9 @@ class Listing:
     unpacked: dict[str, str] = field(default_factory=dict)  # Compressed shards, by the packs made of them.
 
 
-def list_shards(corpus: Corpus, packs: Path | None, encoding: str, journal: Path, crew: Crew) -> Listing:
+def list_shards(
+    corpus: Corpus, packs: Path | None, encoding: str, journal: Path, pool: WorkerPool
+) -> Listing:
     """Into `corpus`. Shards that can only be read from their start are refused, or copied into `packs`."""
     listing = Listing()
     if not corpus.shards:
@@ -61,7 +63,7 @@ def list_shards(corpus: Corpus, packs: Path | None, encoding: str, journal: Path
         ): shard
         for shard in corpus.shards
     }
-    results = do_once("Listing", partial(_list, packs, encoding), jobs, journal, crew)
+    results = do_once("Listing", partial(_list, packs, encoding), jobs, journal, pool)
     is_described = {
         shard.path: bool(described)
         for shard, (_, _, described, _) in zip(jobs.values(), results, strict=True)

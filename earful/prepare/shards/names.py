@@ -11,8 +11,8 @@ from itertools import islice, starmap, takewhile
 from pathlib import Path
 
 from earful.audio.suffixes import AUDIO_SUFFIXES
-from earful.disk.identity import stamp
 from earful.errors import UserError
+from earful.io.identity import stamp
 from earful.prepare.copies import is_pack
 from earful.prepare.corpus import Corpus, Shard, slug
 from earful.prepare.file_index import FileIndex

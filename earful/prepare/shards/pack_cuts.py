@@ -9,9 +9,9 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.data.manifest import Cut, Transcribed, read_manifest_cuts
-from earful.disk.identity import stamp
-from earful.disk.json_lines import parse_json
 from earful.errors import UserError
+from earful.io.identity import stamp
+from earful.io.json_lines import parse_json
 from earful.prepare.copies import PACKS, is_pack
 from earful.prepare.corpus import Corpus
 from earful.prepare.ledger import Ledger

@@ -15,12 +15,12 @@ import soundfile
 
 from earful.audio.inspection import inspect_audio
 from earful.audio.members import Stretch, member_at, reading, size_of
-from earful.disk import atomic
-from earful.disk.identity import digest_of
+from earful.io import atomic
+from earful.io.identity import digest_of
 from earful.prepare.naming import Piece
 from earful.prepare.shards import pack_cuts
 from earful.prepare.shards.journal import Done, do_once
-from earful.runtime.crew import Crew
+from earful.runtime.pool import WorkerPool
 
 _PACK_BYTES = 2**30
 _SUFFIXES = {"WAVEX": "wav", "NIST": "sph"}
@@ -61,7 +61,9 @@ def suffix_of(audio: IO[bytes]) -> str | None:
     return None
 
 
-def pack(splits: dict[str, list[Piece]], folder: Path, journal: Path, crew: Crew) -> dict[str, list[Piece]]:
+def pack(
+    splits: dict[str, list[Piece]], folder: Path, journal: Path, pool: WorkerPool
+) -> dict[str, list[Piece]]:
     """The same pieces, with all their audio in `folder`."""
     by_file: dict[str, list[Piece]] = {}
     for piece in chain(*splits.values()):
@@ -74,7 +76,7 @@ def pack(splits: dict[str, list[Piece]], folder: Path, journal: Path, crew: Crew
             entries = [(own[0].facts.path, _sidecar(own), pack_cuts.describe(own)) for own in part]
             target = folder / pack_name(split, entries)
             jobs[str(target)] = target, entries
-    written = do_once("Packing", _write, jobs, journal, crew)
+    written = do_once("Packing", _write, jobs, journal, pool)
     places = {
         path: address
         for (_, entries), addresses in zip(jobs.values(), written, strict=True)

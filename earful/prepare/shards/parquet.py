@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from earful.audio.members import Cell, Stretch, parquet_library
-from earful.disk.json_lines import parse_json
 from earful.errors import UserError, some_of
+from earful.io.json_lines import parse_json
 from earful.prepare.columns import roles_among
 from earful.prepare.corpus import Utterance
 from earful.prepare.locator import Locator

@@ -15,8 +15,8 @@ from typing import Any, Self
 from earful.audio.members import Stretch, reading
 from earful.audio.suffixes import AUDIO_SUFFIXES
 from earful.data.manifest import Cut, read_manifest
-from earful.disk.json_lines import parse_json
 from earful.errors import UserError
+from earful.io.json_lines import parse_json
 from earful.prepare import lhotse_cuts
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.shards import pack_cuts

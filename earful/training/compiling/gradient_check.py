@@ -16,7 +16,7 @@ from earful.batch import Batch
 from earful.errors import UserError
 from earful.progress import Progress
 from earful.training.compiling.graphs import Graphs
-from earful.training.rehearsal import rehearse
+from earful.training.rehearsal import trial_pass
 from earful.training.step import Stepper
 
 _ROUNDING_MARGIN = 4
@@ -40,7 +40,7 @@ def find_difference(
         rounding = _rounding(stepper, sample if sample.seconds < batch.seconds else batch, progress)
     eager, weight = _finite_gradients(stepper, batch, progress, costliest)
     with graphs.in_use():
-        rehearse(stepper, batch, progress, costliest, weight)
+        trial_pass(stepper, batch, progress, costliest, weight)
     return _compare(_on_host(stepper), eager, rounding)
 
 
@@ -51,7 +51,7 @@ def _rounding(stepper: Stepper, sample: Batch, progress: Progress) -> dict[str, 
     rounded, weight = _finite_gradients(stepper, sample, progress, True)
     try:
         stepper.dtype = torch.float32
-        rehearse(stepper, sample, progress, True, weight)
+        trial_pass(stepper, sample, progress, True, weight)
     finally:
         stepper.dtype = precision
     exact = _on_host(stepper)
@@ -81,7 +81,7 @@ def _finite_gradients(
     """The eager ones, and the loss scale that they have. In fp16 that is lowered until they are finite."""
     weight = max(1, stepper.scale / _FP16_STEP)
     while True:
-        rehearse(stepper, batch, progress, costliest, weight)
+        trial_pass(stepper, batch, progress, costliest, weight)
         gradients = _on_host(stepper)
         if all(gradient.isfinite().all() for gradient in gradients.values()):
             return gradients, weight

@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from earful.batch import Batch
-from earful.disk import atomic
 from earful.errors import UserError, explain, is_out_of_memory
+from earful.io import atomic
 from earful.progress import Progress
 from earful.runtime.signals import StopRequest
 from earful.runtime.world import World
 from earful.training.compiling.gradient_check import find_difference
 from earful.training.compiling.graphs import Graphs, Stopped, graphs_compiled
-from earful.training.rehearsal import rehearse, release_memory, room_for_updates, unfrozen
+from earful.training.rehearsal import release_memory, room_for_updates, trial_pass, unfrozen
 from earful.training.step import Stepper
 from earful.training.trial import wait_for
 
@@ -95,7 +95,7 @@ def _build(
         for phase, costliest in product(dict.fromkeys([late, progress]), (True, False)):
             checked = graphs_compiled()
             with graphs.in_use():
-                rehearse(stepper, batch, phase, costliest)
+                trial_pass(stepper, batch, phase, costliest)
             # A pass that needed a new graph is the one that can check it.
             needs_check = graphs_compiled() > checked or (batch is largest and costliest)
             if needs_check and (found := find_difference(stepper, graphs, batch, sample, phase, costliest)):
@@ -118,7 +118,7 @@ def _seconds(stepper: Stepper, graphs: Graphs | None, batch: Batch, progress: Pr
         for _ in range(_TIMED_ROUNDS):
             began = time.perf_counter()
             for costliest in (True, False):
-                rehearse(stepper, batch, progress, costliest)
+                trial_pass(stepper, batch, progress, costliest)
             wait_for(stepper.world.device)
             laps.append(time.perf_counter() - began)
     return min(laps)

@@ -1,0 +1,116 @@
+"""Every setting of a training run, as one tree. Each part of the run is given its own branch."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from earful.config.checks import check_defaults, check_names
+from earful.config.components import COMPONENTS, Choices
+from earful.config.former_defaults import FORMER_DEFAULTS
+from earful.config.icefall import IcefallOnly
+from earful.config.model import ModelSettings
+from earful.config.situation import Situation, all_defaults
+from earful.data.augmentation import AugmentationConfig
+from earful.data.balance import BalanceConfig
+from earful.data.label_source import LabelSource
+from earful.data.plan import CropConfig, PlanConfig
+from earful.data.splits import SplitConfig
+from earful.experiment.checkpoint import Checkpoint
+from earful.experiment.folder import CheckpointConfig
+from earful.models.backbone import BackboneConfig
+from earful.objectives.recognition.defaults import FinetuningConfig
+from earful.runtime.device import DeviceConfig
+from earful.settings import Settings, Tree, Values
+from earful.training.health import HealthConfig
+from earful.training.probing import ProbingConfig
+from earful.training.step import StepConfig
+from earful.training.trainer import LoopConfig
+
+Sections = list[type[Settings]]
+
+
+@dataclass(frozen=True)
+class Run(Tree):
+    model: ModelSettings
+    loop: LoopConfig
+    splits: SplitConfig
+    labels: LabelSource | None  # A run has either these or `finetuning`.
+    probing: ProbingConfig | None  # Likewise.
+    finetuning: FinetuningConfig | None
+    plan: PlanConfig
+    balance: BalanceConfig
+    augmentation: AugmentationConfig
+    hardware: DeviceConfig
+    step: StepConfig
+    checkpoints: CheckpointConfig
+    health: HealthConfig
+    icefall: IcefallOnly
+
+    @classmethod
+    def from_values(cls, values: Values, typed: Collection[str] = ()) -> Self:
+        model = ModelSettings.from_values(values, typed)
+        finetunes = model.choices.finetunes
+        return cls(
+            model=model,
+            loop=LoopConfig.from_values(values, typed),
+            splits=SplitConfig.from_values(values, typed),
+            labels=None if finetunes else LabelSource.from_values(values, typed),
+            probing=None if finetunes else ProbingConfig.from_values(values, typed),
+            finetuning=FinetuningConfig.from_values(values, typed) if finetunes else None,
+            plan=(PlanConfig if finetunes else CropConfig).from_values(values, typed),
+            balance=BalanceConfig.from_values(values, typed),
+            augmentation=AugmentationConfig.from_values(values, typed),
+            hardware=DeviceConfig.from_values(values, typed),
+            step=StepConfig.from_values(values, typed),
+            checkpoints=CheckpointConfig.from_values(values, typed),
+            health=HealthConfig.from_values(values, typed),
+            icefall=IcefallOnly.from_values(values, typed),
+        )
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        return cls.from_values(checkpoint["settings"])
+
+    @classmethod
+    def by_default(cls, situation: Situation) -> Self:
+        """What a new run would be, given only the flags that make the situation."""
+        choices = situation.choices
+        return cls.from_values(
+            situation.defaults() | choices.to_values() | {"exp_dir": usual_folder(choices)}
+        )
+
+    @property
+    def source(self) -> Path | None:
+        """The model whose weights a new run begins with."""
+        return self.checkpoints.init_from or (self.finetuning.pretrained_dir if self.finetuning else None)
+
+    @property
+    def audio_per_update(self) -> float:
+        return self.loop.world_size * self.loop.accum_grad * self.plan.max_duration
+
+
+def usual_folder(choices: Choices) -> Path:
+    """The names that run.sh uses."""
+    name = "finetune" if choices.finetunes else choices.objective
+    if choices.encoder != "transformer":
+        name = f"{choices.encoder}-{name}".removesuffix("-hubert")
+    return Path(f"exp/{name}-{choices.frontend}".removesuffix("-conv"))
+
+
+def sections(choices: Choices) -> Sections:
+    """The classes of such a run's parts, in the order of the help."""
+    own: Sections = (
+        [FinetuningConfig, PlanConfig] if choices.finetunes else [LabelSource, CropConfig, ProbingConfig]
+    )
+    own += [BalanceConfig, AugmentationConfig]
+    common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
+    return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS), IcefallOnly]
+
+
+_COMPONENTS = [component.settings for table in COMPONENTS.values() for component in table.values()]
+_OTHERS = [section for section in [*sections(Choices()), FinetuningConfig] if section not in _COMPONENTS]
+ALL_SECTIONS: Sections = [*_OTHERS, *_COMPONENTS]
+
+check_names(_OTHERS)
+check_defaults([*all_defaults(), *FORMER_DEFAULTS], _OTHERS)

@@ -1,0 +1,97 @@
+"""From a job to a model, its data and the state of its run."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from earful.config.run import Run
+from earful.data.augmentation import Augmenter
+from earful.data.splits import selection_of
+from earful.experiment.checkpoint import Checkpoint, read_checkpoint
+from earful.experiment.folder import Start
+from earful.runtime.world import Place, World
+from earful.tasks.finetuning import finetuning_task
+from earful.tasks.groups import assign_groups, describe_groups
+from earful.tasks.inheritance import check_resumable, initialise_from
+from earful.tasks.job import Job
+from earful.tasks.pretraining import pretraining_task
+from earful.tasks.sizing import size_for
+from earful.tasks.task import Task
+from earful.training.average import ModelAverage
+from earful.training.state import RunState
+from earful.training.step import Stepper
+
+logger = logging.getLogger(__name__)
+
+
+def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
+    """The task's settings are final. Every rank must call it."""
+    torch.manual_seed(job.run.loop.seed)
+    task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run, job.began_with)
+    job = replace(job, run=task.run)
+    task.data.update(assign_groups(task.train, task.valid, job.run.balance))
+    task.train.augmenter = Augmenter.of(job.run.augmentation, job.run.splits.manifest_dir, task.manifests)
+    stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
+    if job.sizes_itself:
+        job = job.with_max_duration(size_for(task, stepper))
+    run, cuts = job.run, dict[str, object]()
+    for name, loader in (("train", task.train), ("valid", task.valid)):
+        loader.config = run.plan
+        loader.workers = place.readers() if run.loop.num_workers is None else run.loop.num_workers
+        loader.pin_memory = world.device.type == "cuda"
+        cuts[name] = {
+            "identity": loader.cuts.identity(),
+            "description": loader.cuts.describe(),
+            "audio": loader.cuts.audio_identity(),
+            "selection": selection_of(job.began_with),
+        }
+    task = replace(task, run=run, data=cuts | task.data)
+    average, header = ModelAverage(run.checkpoints.average_period), job.to_checkpoint() | {"data": task.data}
+    state = RunState(stepper, average, header, len(plan := task.train.plan(0, 0)))
+    _describe_model(run, stepper)
+    _describe_data(task, state.plan_length)
+    if run.loop.dry_run or not job.began_with:
+        describe_groups(task.train, plan)
+    return task, state
+
+
+def take_up(start: Start, task: Task, state: RunState) -> Checkpoint | None:
+    """Resume, or else begin with the source's weights. Returns the checkpoint that is resumed."""
+    if start.path is None:
+        initialise_from(task)
+        return None
+    checkpoint = read_checkpoint(start.path)
+    check_resumable(start.path, checkpoint, task)
+    state.restore(checkpoint)
+    logger.info("Resuming from %s, at update %d.", start.path, state.progress.updates)
+    return checkpoint
+
+
+def _describe_model(run: Run, stepper: Stepper) -> None:
+    choices, device = run.model.choices, stepper.world.device.type
+    parameters = sum(parameter.numel() for parameter in stepper.objective.parameters())
+    logger.info(
+        f"Model: {choices.objective} with {choices.frontend} and {choices.encoder}, preset "
+        f"{choices.preset}; {parameters / 1e6:.{1 if parameters > 1e7 else 2}f} M parameters "
+        f"({parameters:,}); {str(stepper.dtype).removeprefix('torch.')} on {device}."
+    )
+    logger.info(f"Optimiser: {choices.optimizer} at {stepper.base_rate:g}, {choices.scheduler} schedule.")
+    if run.step.deterministic and device == "cpu" and run.step.compile is not True:
+        logger.info("--deterministic 1 changes nothing here: eager runs on a CPU are exact anyway.")
+    if run.model.backbone.common.feature_grad_mult == 0:
+        logger.info("The front end is frozen, as --feature-grad-mult is 0.")
+
+
+def _describe_data(task: Task, plan_length: int) -> None:
+    run = task.run
+    logger.info("Data: %s.", "; ".join(f"{name}: {part['description']}" for name, part in task.data.items()))
+    logger.info(
+        f"Audio per update: up to {run.audio_per_update:,g} s (--world-size {run.loop.world_size} × "
+        f"--accum-grad {run.loop.accum_grad} × --max-duration {run.plan.max_duration:g}). "
+        f"An epoch has {plan_length:,} micro-batches."
+    )
+    if task.train.cuts.seconds < run.audio_per_update:
+        logger.warning(
+            "The training data is less than that, so every update is a whole epoch. Try a smaller --preset."
+        )

@@ -1,0 +1,87 @@
+"""Filling a GPU: the largest micro-batch that fits and that divides the update over the ranks."""
+
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from earful.batch import SAMPLE_RATE, Batch
+from earful.data.plan import largest_batches
+from earful.errors import UserError, is_out_of_memory
+from earful.progress import Progress
+from earful.tasks.task import Task
+from earful.training.rehearsal import release_memory, room_for_updates, trial_pass, unfrozen
+from earful.training.step import Stepper
+from earful.training.trainer import LoopConfig
+
+logger = logging.getLogger(__name__)
+
+_USABLE_SHARE = 0.85  # Of the free memory. The rest is for fragmentation, NCCL and validation.
+_MOST_SECONDS = 1300  # Beyond it the first convolution's output has 2³¹ elements, which many kernels refuse.
+_LEAST_FILL = 0.75  # Of the preset's. A small corpus has too few cuts of one length for a large micro-batch.
+
+
+def size_for(task: Task, stepper: Stepper) -> float:
+    """The --max-duration for this data. Every rank must call it."""
+    train, usual = task.train, task.train.config.max_duration
+    usual_count = len(train.plan(0, 0))
+
+    def suits(seconds: float) -> bool:
+        trial = replace(train, config=replace(train.config, max_duration=seconds))
+        plan = trial.plan(0, 0)
+        if seconds > usual and _LEAST_FILL * seconds * len(plan) > usual * usual_count:
+            return False
+        return fits(stepper, (share.batches[0] for share in trial.shares(largest_batches(plan))))
+
+    # Within these bounds no cut is cropped differently, or newly left out or taken in.
+    longest = max(int(part.config.batch_lengths(part.lengths).max()) for part in (train, task.valid))
+    return largest(
+        task.run.loop, longest / SAMPLE_RATE, usual if task.left_out_long_cuts else math.inf, suits, stepper
+    )
+
+
+def largest(
+    loop: LoopConfig, least: float, most: float, suits: Callable[[float], bool], stepper: Stepper
+) -> float:
+    """Among the whole fractions of a rank's part of the update. `least` is the length of the longest row."""
+    assert loop.update_duration
+    per_rank = loop.update_duration / loop.world_size
+    fractions = (per_rank / count for count in range(1, int(per_rank / least) + 1))
+    options = [seconds for seconds in fractions if seconds <= min(most, _MOST_SECONDS)]
+    options = options or [min(most, math.ceil(least))]
+    mine = bisect_left(options, True, key=suits)
+    release_memory()
+    first = max(stepper.world.gather(mine))
+    if first == len(options):
+        raise UserError(
+            f"Out of memory, even with {options[-1]:g} s of audio in a micro-batch. Set "
+            "--checkpoint-activations 1, give a lower --max-duration, or free the GPU of other programs."
+        )
+    logger.info(
+        "Chose --max-duration %g, the largest that suits the GPU, the update and the data.", options[first]
+    )
+    return options[first]
+
+
+def fits(stepper: Stepper, batches: Iterable[Batch]) -> bool:
+    """With a margin, in the costliest pass that the run will make."""
+    release_memory()
+    try:
+        with room_for_updates(stepper):
+            within_budget = _watch_memory(stepper.world.device)
+            for batch in batches:
+                trial_pass(stepper, batch, unfrozen(stepper, Progress()))
+            return within_budget()
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            return False
+        raise
+
+
+def _watch_memory(device: torch.device) -> Callable[[], bool]:
+    budget = _USABLE_SHARE * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    torch.cuda.reset_peak_memory_stats(device)
+    return lambda: torch.cuda.max_memory_allocated(device) <= budget

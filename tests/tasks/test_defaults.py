@@ -1,0 +1,85 @@
+"""A run keeps the defaults that it began with, whatever the presets have become."""
+
+import pytest
+import torch
+from kit import ROOT, stored
+
+from earful.config.presets import PRESETS
+from earful.defaults import when
+from earful.experiment.checkpoint import write_checkpoint
+from earful.objectives.recognition.recogniser import Recogniser
+from earful.tasks.resolution import resolve
+
+STORED = ROOT / "tests/stored/v1/hubert.pt"
+SCRATCH = {"objective": "recognition", "preset": "small"}
+ZIPFORMER = {"encoder": "zipformer", "frontend": "fbank"}
+
+
+def test_a_revised_preset_reaches_new_runs_only(train, exp, tmp_path, monkeypatch):
+    train(max_updates=1, weight_decay=0.5)
+    monkeypatch.setitem(PRESETS, "tiny", (*PRESETS["tiny"], when("", lr=0.1, weight_decay=0.2)))
+    for updates in (2, 3):
+        train(max_updates=updates)
+    train(tmp_path / "new", max_updates=1)
+    old, new = (stored(run / "last.pt")["settings"] for run in (exp, tmp_path / "new"))
+    # A flag that is no longer typed gives way to the default, as the run knew it.
+    assert (old["lr"], old["weight_decay"], new["lr"], new["weight_decay"]) == (2e-3, 0.01, 0.1, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("model", "then"),
+    [
+        ({}, {"lr": 1e-3, "mask_prob": 0.1, "compile": False, "num_workers": 2}),
+        (ZIPFORMER, {"optimizer": "adamw", "lr": 1e-3, "mask_prob": 0.1, "mask_length": 5}),
+    ],
+)
+def test_a_checkpoint_without_its_defaults_resumes_with_those_of_its_time(
+    finetune, exp, monkeypatch, model, then
+):
+    flags = {"preset": "small", "max_keep_size": 48_000, "encoder_unmasked_dim": None, **model}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Recogniser, "defaults", [e for e in Recogniser.defaults if "scratch" not in str(e)])
+        finetune(max_updates=1, compile=False, num_workers=2, **flags)
+    before = stored(exp / "last.pt")
+    del before["defaults"]
+    torch.save(before, exp / "last.pt")
+    for updates in (2, 3):
+        finetune(max_updates=updates, **flags)
+    settings = stored(exp / "last.pt")["settings"]
+    assert settings == before["settings"] | {"max_updates": 3} and then.items() <= settings.items()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"lr": 3e-4, "mask_prob": 0}),
+        ({"mask_length": 3}, {"mask_prob": 0.1}),
+        (ZIPFORMER, {"scheduler": "three-stage", "base_lr": 0.06, "mask_prob": 0.15, "mask_length": 4}),
+        (ZIPFORMER | {"lr": 1e-4}, {"optimizer": "adamw", "scheduler": "three-stage"}),
+        (ZIPFORMER | {"base_lr": 0.01}, {"scheduler": "eden"}),
+    ],
+)
+def test_a_small_model_from_scratch_gets_what_suits_it_unless_flags_ask_otherwise(given, expected):
+    assert expected.items() <= resolve(SCRATCH | given, resumes=False).run.to_values().items()
+
+
+@pytest.mark.parametrize(
+    ("given", "now", "then"),
+    [
+        ({}, {"keep_last_epochs": 5, "keep_last_k": 2}, {"keep_last_epochs": 30, "keep_last_k": 5}),
+        ({"preset": "large"}, {"max_sample_size": 250_000}, {"max_sample_size": 320_000}),
+        ({"preset": "large", "objective": "wav2vec2"}, {"max_sample_size": 320_000}, {}),
+        (
+            {"preset": "large", "objective": "recognition", "pretrained_dir": STORED},
+            {"max_duration": 80, "mask_prob": 0.5, "freeze_finetune_updates": 10_000},
+            {"max_duration": 200, "mask_prob": 0.65, "freeze_finetune_updates": 0},
+        ),
+    ],
+)
+def test_full_size_runs_of_e242c7c_keep_their_settings_and_checkpoints(exp, given, now, then):
+    given = given | {"exp_dir": exp}
+    values = resolve(given).run.to_values()
+    assert now.items() <= values.items() and not values.pop("keep_round_epochs")
+    exp.mkdir()
+    write_checkpoint(exp / "last.pt", {"model": {}, "data": {}, "settings": values | then})
+    assert (then | {"keep_round_epochs": True}).items() <= resolve(given).run.to_values().items()
