@@ -88,7 +88,7 @@ if begin_stage 0 "prepare the data" || [[ ! -d "$manifests" ]]; then
 fi
 
 # Sets $preset, $has_transcripts and each stage's flags: the lengths, clusters, layers and warm starts of
-# earful/config/recipe.py.
+# earful/config/presets/stages.toml.
 make_plan --preset "$preset" --objective "$objective" --encoder "$encoder" --frontend "$frontend" --device "$device" \
   --stage iteration1 "$iteration1" --stage label_free "$label_free" --stage zipformer "$zipformer" \
   --stage relabel "$new_labels" --stage iteration2 "$pretrained" --stage finetune "$finetuned"

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
+from earful.config.components import COMPONENTS
 from earful.config.model import ModelSettings
-from earful.config.situation import Situation
+from earful.config.tags import choose, preset_values
+from earful.models.backbone import BackboneConfig
 from earful.models.transformer.linear import Linear
 from earful.objectives.masking import span_mask
 from earful.progress import ForwardContext, Progress
@@ -50,9 +52,10 @@ class Workload:
 
 
 def _settings(load: Workload, flags: Flags) -> tuple[ModelSettings, StepConfig]:
-    situation = Situation.of(flags)
     trial = {"encoder_layerdrop": 0.0, "num_classes": _CLASSES, "precision": load.precision}
-    values = situation.defaults() | situation.choices.to_values() | trial | flags
+    choices, tags = choose(flags)
+    sections = [BackboneConfig, StepConfig, *map(choices.section, COMPONENTS)]
+    values = preset_values(choices, tags, sections) | trial | flags
     return ModelSettings.from_values(values), StepConfig.from_values(values)
 
 

@@ -18,8 +18,7 @@ from earful.audio.inspection import clips_of
 from earful.audio.reading import read_audio
 from earful.batch import SAMPLE_RATE
 from earful.cli.main import main as earful
-from earful.config.run import Run
-from earful.config.situation import Situation
+from earful.config.layers import Defaults
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.loader import CroppingLoader
 from earful.data.manifest import find_manifests
@@ -91,7 +90,7 @@ def time_checkpoints(state: RunState, folder: Path) -> None:
 
 def loader(cuts: CutTable, folder: Path) -> None:
     with torch.device("meta"):
-        drawer = Run.by_default(Situation.of({"objective": "wav2vec2"})).model.build().target_drawer()
+        drawer = Defaults.of({"objective": "wav2vec2"}).run.model.build().target_drawer()
     loader = CroppingLoader(cuts.take(cuts.samples >= 2 * SAMPLE_RATE), drawer, CropConfig())
     plan = [planned for epoch in range(3) for planned in loader.plan(0, epoch)]
     for loader.workers in (1, 2):

@@ -1,4 +1,4 @@
-"""Self-supervised speech pretraining. The public Python interface is `__all__`; see docs/python.md."""
+"""Self-supervised speech pretraining. The public Python interface is `__all__`; see docs/."""
 
 from __future__ import annotations
 
@@ -10,9 +10,51 @@ from earful.errors import UserError
 
 if TYPE_CHECKING:
     from earful.api import SpeechModel, WeightedSum
+    from earful.batch import FRAME_HOP, FRAME_WINDOW, Batch, Examples, Loss, Needs, Targets
+    from earful.config.plugins import load_plugin, register_encoder, register_frontend, register_objective
+    from earful.layers.padding import gather_frames
+    from earful.models.backbone import Backbone, Encoder, Frames, Frontend
+    from earful.objective import LabelledConfig, Objective
+    from earful.objectives.masked_prediction import MaskedPrediction, MaskedPredictionConfig
+    from earful.progress import ForwardContext, Progress
+    from earful.settings import Settings, setting
 
 __version__ = "0.1.0"
-__all__ = ["SpeechModel", "UserError", "WeightedSum", "load"]
+__all__ = [
+    "FRAME_HOP",
+    "FRAME_WINDOW",
+    "Backbone",
+    "Batch",
+    "Encoder",
+    "Examples",
+    "ForwardContext",
+    "Frames",
+    "Frontend",
+    "LabelledConfig",
+    "Loss",
+    "MaskedPrediction",
+    "MaskedPredictionConfig",
+    "Needs",
+    "Objective",
+    "Progress",
+    "Settings",
+    "SpeechModel",
+    "Targets",
+    "UserError",
+    "WeightedSum",
+    "gather_frames",
+    "load",
+    "load_plugin",
+    "register_encoder",
+    "register_frontend",
+    "register_objective",
+    "setting",
+]
+# Where those are defined. They are imported on first use, as `earful --help` must not wait for torch.
+_MODULES = (
+    *("settings", "progress", "batch", "objective", "layers.padding", "models.backbone"),
+    *("objectives.masked_prediction", "config.plugins", "api"),
+)
 
 
 def load(
@@ -26,6 +68,7 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'earful' has no attribute {name!r}")
-    return getattr(importlib.import_module("earful.api"), name)  # `earful --help` must not wait for torch.
+    for module in _MODULES if name in __all__ else ():
+        if hasattr(imported := importlib.import_module(f"earful.{module}"), name):
+            return getattr(imported, name)
+    raise AttributeError(f"module 'earful' has no attribute {name!r}")

@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, TargetDrawer, Targets
-from earful.defaults import Default
 from earful.progress import ForwardContext, Progress
 from earful.settings import Settings, setting
 
@@ -27,7 +26,7 @@ class Objective(nn.Module, ABC):
     """A backbone with a head and a loss."""
 
     needs: ClassVar[Needs] = Needs()
-    defaults: ClassVar[Sequence[Default]] = ()  # Laid over the preset.
+    tags: ClassVar[Sequence[str]] = ()  # Tables of the presets that apply besides the one of its own name.
     loss_shows_quality: ClassVar[bool] = True  # Whether the lowest validation loss marks the best checkpoint.
 
     @abstractmethod

@@ -1,27 +1,28 @@
 """Settings are frozen dataclasses. Each field is one flag, and one entry in a checkpoint."""
 
 import dataclasses
-import logging
 import math
 import operator
 import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from earful.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 # Bounds on the size of a typed number. Within them, no product or quotient of two settings overflows.
 SMALLEST, LARGEST = 1e-30, 1e12
 _LARGEST_DIMENSION = 10**6  # Of a model.
+AUTO = "auto"
+BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_EXPECTED = {bool: "0, 1, true or false", int: "a whole number", float: "a number"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rules:
     """What a setting means and which values it takes."""
 
@@ -30,14 +31,20 @@ class Rules:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
-    choices: tuple[str, ...] = ()
+    choices: Collection[str] = ()
     parse: Callable[[str], Any] | None = None  # For text that the field's type does not explain.
-    alias: str | None = None  # Another toolkit's flag for the same thing.
+    automatic: bool = False  # It also takes the word auto.
     repeatable: bool = False  # A tuple that grows each time the flag is given.
     architecture: bool = False  # Weights trained with one value mean nothing with another.
     # When the setting has an effect: in words, and as a test on a namespace of all settings.
     needs: tuple[str, Callable[[Any], object]] | None = None
-    may_be_idle: bool = False  # Commands written for icefall have it, so without an effect it only warns.
+
+    def is_idle(self, settings: object) -> bool:
+        return self.needs is not None and not self.needs[1](settings)
+
+    @property
+    def lacking(self) -> str:
+        return self.needs[0] if self.needs else ""
 
     def check(self, name: str, value: object) -> None:
         for item in value if isinstance(value, tuple) else [value]:
@@ -75,6 +82,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def same(first: object, second: object) -> bool:
+    """Whether two values of a setting are equal, in whichever form they were parsed or stored."""
+    return plain(first) == plain(second)
+
+
 def spell(value: Any) -> str:
     """Write a value as one would type it."""
     if isinstance(value, bool):
@@ -88,7 +100,7 @@ def spell(value: Any) -> str:
 class Settings:
     """Base of all settings. An instance that exists is valid."""
 
-    # The fields whose flags were given.
+    # The fields that the user has set. In training, those that differ from their defaults.
     typed: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -106,6 +118,32 @@ class Settings:
         return {field.name: field.metadata["rules"] for field in dataclasses.fields(cls) if field.metadata}
 
     @classmethod
+    def defaults(cls) -> Values:
+        return {name: getattr(cls, name) for name in cls.rules()}
+
+    @classmethod
+    def parse(cls, name: str, value: object) -> Any:
+        """A setting from a flag's text, or from a config file's value. Raises `ValueError`."""
+        kind, rules, text = cls.kind(name), cls.rules()[name], spell(value)
+        is_list = typing.get_origin(kind) is tuple
+        if text.lower() == AUTO and rules.automatic:
+            return AUTO
+        if text.lower() == "none" and value != "":
+            if types.NoneType in typing.get_args(_type_hints(cls)[name]):  # type: ignore[arg-type]
+                return None
+            if getattr(cls, name) == ():
+                return []
+        if rules.parse:
+            try:
+                return rules.parse(text)
+            except ValueError as error:
+                raise ValueError(f"{error}, not {text!r}") from None
+        if is_list:
+            items = value if isinstance(value, list) else text.strip("()[]").split(",")
+            return [_parse_one(typing.get_args(kind)[0], item) for item in items]
+        return _parse_one(kind, value)
+
+    @classmethod
     def kind(cls, name: str) -> Any:
         """The type of a field, without its `| None`."""
         hint = _type_hints(cls)[name]  # type: ignore[arg-type]
@@ -121,13 +159,16 @@ class Settings:
     def from_flags(cls, given: Mapping[str, Any]) -> Self:
         """As `from_values`, but a flag that would have no effect is refused."""
         settings = cls.from_values(given, typed=given)
-        refuse_idle([settings])
+        for name, rules in cls.rules().items():
+            if name in settings.typed and rules.is_idle(settings):
+                refuse_idle(name, rules.lacking)
         return settings
 
     def refuse(self, names: Iterable[str], lacking: str) -> None:
         """For flags that turn out to be idle only once the inputs are known. Those left at none pass."""
-        given = (name for name in names if name in self.typed and getattr(self, name) is not None)
-        refuse_idle([], [(name, self.rules()[name], lacking) for name in given])
+        for name in names:
+            if name in self.typed and getattr(self, name) is not None:
+                refuse_idle(name, lacking)
 
     def with_defaults(self, stored: Mapping[str, Any]) -> Self:
         """The fields that were not typed take these values, where there are any."""
@@ -135,7 +176,7 @@ class Settings:
 
     def to_values(self) -> Values:
         """The fields as JSON holds them."""
-        return {name: _to_plain(getattr(self, name)) for name in self.rules()}
+        return {name: plain(getattr(self, name)) for name in self.rules()}
 
 
 @dataclass(frozen=True)
@@ -155,23 +196,18 @@ class Tree:
         return {name: value for name, value in self.to_values().items() if name in names}
 
 
-def refuse_idle(parts: Collection[Settings], others: Iterable[tuple[str, Rules, str]] = ()) -> None:
-    """Refuse typed flags that would have no effect.
+def refuse_idle(name: str, lacking: str) -> NoReturn:
+    raise UserError(f"{flag(name)} has no effect here: it needs {lacking}. Leave it out.")
 
-    `others` holds further ones that the caller knows to be idle: the name, the rules and what is lacking.
-    """
-    everything = types.SimpleNamespace(**{n: getattr(part, n) for part in parts for n in part.rules()})
-    unmet = [
-        (name, rules, rules.needs[0])
-        for part in parts
-        for name, rules in part.rules().items()
-        if name in part.typed and rules.needs and not rules.needs[1](everything)
-    ]
-    for name, rules, lacking in dict.fromkeys([*others, *unmet]):
-        message = f"{flag(name)} has no effect here: it needs {lacking}."
-        if not rules.may_be_idle:
-            raise UserError(f"{message} Leave it out.")
-        logger.warning("%s", message)
+
+def _parse_one(kind: Any, value: object) -> Any:
+    text = value.strip() if isinstance(value, str) and kind is not Path else str(value)
+    # TOML's true is no number, and neither a list nor a date is a path.
+    fits = isinstance(value, str | int | float) and (kind is bool or not isinstance(value, bool))
+    with suppress(KeyError, ValueError):
+        if text and fits:
+            return BOOLEANS[text.lower()] if kind is bool else kind(text)
+    raise ValueError(f"expected {_EXPECTED.get(kind, 'a value')}, not {text!r}")
 
 
 @cache
@@ -195,9 +231,9 @@ def _unmet_demand(value: Any, rules: Rules) -> str | None:
     return None
 
 
-def _to_plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [_to_plain(item) for item in value]
+def plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 

@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
-from earful.config.recipe import LIBRISPEECH_DATA, LIBRISPEECH_RUNS
 from earful.errors import UserError, without_tracebacks
 from earful.io.space import shortage
+
+# Bytes that all stages take on LibriSpeech's 960 h. docs/recipe.md has the sum.
+LIBRISPEECH_DATA = 65e9
+LIBRISPEECH_RUNS = {"base": 85e9, "large": 280e9}
 
 
 def check_space(preset: str, data_dir: Path, exp_dir: Path) -> None:

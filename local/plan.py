@@ -9,27 +9,35 @@ from pathlib import Path
 import torch
 
 from earful.batch import SAMPLE_RATE
-from earful.config.checks import check_defaults
-from earful.config.components import Choices, objective_class
-from earful.config.recipe import FIRST_ITERATION, STAGES
-from earful.config.run import ALL_SECTIONS, Run
-from earful.config.situation import Situation
+from earful.cli.flags import Parser
+from earful.config import icefall
+from earful.config.components import RECOGNITION, Choices, objective_class
+from earful.config.files import read_toml
+from earful.config.layers import Defaults, owners, read_config
+from earful.config.run import Run
+from earful.config.tags import PRESET_FOLDER, known_tags
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.data.splits import is_sample, without_sample
-from earful.defaults import matching
 from earful.errors import UserError, without_tracebacks
 from earful.evaluation.sample import LEAST_TRANSCRIBED, LONGEST_CUT
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.labeling.label import LabelConfig
+from earful.optim.scaled_adam import ScaledAdamConfig
 from earful.runtime.device import DeviceConfig
-from earful.settings import flag, spell
+from earful.settings import Values, flag, same, spell
 from earful.tasks.inheritance import same_name
 
 HOURS_FOR_BASE = 50
 _LABELLING = ("mfcc", "relabel")
-
-check_defaults((entry for table in STAGES.values() for entry in table), [*ALL_SECTIONS, LabelConfig])
+_TRAINING = ("iteration1", "label_free", "zipformer", "iteration2", "finetune")
+_COMPARISON = "comparison"  # The tag of stage 2 without --objective.
+_STAGE_FILE = PRESET_FOLDER / "stages.toml"
+STAGES = read_toml(_STAGE_FILE).parsed(
+    {**owners(), **dict.fromkeys(LabelConfig.rules(), LabelConfig)},
+    {*known_tags(), *_LABELLING, *_TRAINING, _COMPARISON},
+    _STAGE_FILE,
+)
 
 
 def choose_preset(corpus: str, hours: float, device: str) -> str:
@@ -39,14 +47,35 @@ def choose_preset(corpus: str, hours: float, device: str) -> str:
     return "base" if on_gpu and hours >= HOURS_FOR_BASE else "small"
 
 
+def additions(stage: str, choices: Choices, extra: list[str]) -> Values:
+    """What stages.toml adds to the command of a stage, which also gets the user's flags `extra`."""
+    given = {name: getattr(choices, name) for name in ("preset", "objective", "encoder", "frontend")}
+    tags = [stage]
+    if stage == "zipformer":
+        given["encoder"] = "zipformer"
+    elif stage == "finetune":
+        given["objective"] = RECOGNITION
+    elif stage == "label_free" and choices.objective == "hubert":
+        tags.append(_COMPARISON)
+    if stage in _LABELLING:
+        imports_labels = any(word.startswith(("--from-fairseq", "--checkpoint")) for word in extra)
+        return {} if stage == "mfcc" and imports_labels else Defaults.of(given).select(STAGES, *tags)
+
+    parser = Parser("pretrain", "", add_help=False)
+    parser.add_argument("--config", type=Path, action="append")
+    parser.add_settings([Choices, ScaledAdamConfig], without=["objective"])
+    flags = vars(parser.parse_known_args(extra)[0])
+    files = [read_config(path) for path in flags.pop("config", ())]
+    defaults = Defaults.of(given | icefall.translate(flags, {}), files=files)
+    in_files = {name for file in files for name in defaults.select(file)}  # A flag would override those.
+    return {name: value for name, value in defaults.select(STAGES, *tags).items() if name not in in_files}
+
+
 def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: list[str]) -> list[str]:
     """`extra` holds the user's flags. Work that has begun in the stage's folder goes on as it began."""
-    typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in extra}
-    words = {choices.preset, "zipformer" if stage == "zipformer" else choices.encoder, choices.frontend}
-    words.add(choices.objective)
-    usual, wanted = (matching(STAGES[stage], words, flags) for flags in ((), typed))
-    if warm := usual.get("init_from") == FIRST_ITERATION:
-        usual["init_from"] = wanted["init_from"] = folders["iteration1"] / LAST
+    usual, wanted = additions(stage, choices, []), additions(stage, choices, extra)
+    if warm := "init_from" in usual:
+        usual["init_from"] = wanted["init_from"] = folders[str(usual["init_from"])] / LAST
     if stage in _LABELLING:  # `earful label` takes the settings of the labels that are there.
         wanted = {} if (folders[stage] / "info.json").exists() else wanted
     elif checkpoint := Experiment(folders[stage], CheckpointConfig()).peek():
@@ -58,13 +87,11 @@ def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: l
     return [word for name, value in wanted.items() for word in (flag(name), spell(value))]
 
 
-def _as_it_began(begun: Run, usual: dict[str, object], wanted: dict[str, object]) -> dict[str, object]:
+def _as_it_began(begun: Run, usual: Values, wanted: Values) -> Values:
     """The flags that the run has had, and those that a flag of the user's stood in for until now."""
-    stored, preset = (
-        begun.to_values(),
-        Run.by_default(Situation.of(begun.model.choices.to_values())).to_values(),
-    )
-    had = {name: value for name, value in usual.items() if spell(stored.get(name)) == spell(value)}
+    stored = begun.to_values()
+    preset = Defaults.of(begun.model.choices.to_values()).run.to_values()
+    had = {name: value for name, value in usual.items() if same(stored.get(name), value)}
     if "init_from" in usual and same_name(stored["init_from"] or "", str(usual["init_from"])):
         had["init_from"] = usual["init_from"]
     return had | {n: v for n, v in wanted.items() if n != "init_from" and stored.get(n) != preset.get(n)}

@@ -1,8 +1,9 @@
 """Print docs/flags.md. Usage: python -m local.write_flags > docs/flags.md"""
 
 from earful.config.components import COMPONENTS, RECOGNITION
-from earful.config.run import Run, sections
-from earful.config.situation import Situation
+from earful.config.icefall import IcefallFlags
+from earful.config.layers import Defaults
+from earful.config.run import sections
 from earful.decoding.align import AlignConfig
 from earful.decoding.average import AverageConfig
 from earful.decoding.decode import DecodeConfig
@@ -25,7 +26,7 @@ _OPENING = """# Flags
 
 `local/write_flags.py` generates this page from the settings. Training's defaults are the base preset's, and
 fine-tuning's are those for a pretrained model and `--subset 100h`.
-`earful pretrain --preset small --encoder zipformer --help` shows them for any other choice.
+`earful pretrain --preset small --encoder zipformer --help-all` shows them for any other choice.
 """
 _FINETUNING = {"objective": RECOGNITION, "pretrained_dir": __file__}  # Any file will do: it is not opened.
 _OTHERS: dict[str, list[type[Settings]]] = {
@@ -47,9 +48,12 @@ _OTHERS: dict[str, list[type[Settings]]] = {
 }
 
 
-def _table(sections: list[type[Settings]], run: Run | None = None, finetuning: Run | None = None) -> str:
+def _table(
+    sections: list[type[Settings]], run: Defaults | None = None, finetuning: Defaults | None = None
+) -> str:
     rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
-    values, others = (each.to_values() if each else {} for each in (run, finetuning))
+    values = run.values if run else {}
+    others = {name: finetuning.values[name] for name in finetuning.run.to_values()} if finetuning else {}
     for section in sections:
         for name, rules in section.rules().items():
             default = spell(values.get(name, getattr(section, name)))
@@ -63,9 +67,9 @@ def _table(sections: list[type[Settings]], run: Run | None = None, finetuning: R
 def flags_page() -> str:
     parts, shown = [_OPENING, "## pretrain and finetune\n"], set[str | None]()
     for choice in [{}, *({kind: name} for kind, table in COMPONENTS.items() for name in table)]:
-        finetuning = Run.by_default(Situation.of(choice | _FINETUNING))
-        run = finetuning if choice.get("objective") == RECOGNITION else Run.by_default(Situation.of(choice))
-        for section in sections(run.model.choices):
+        finetuning = Defaults.of(choice | _FINETUNING)
+        run = finetuning if choice.get("objective") == RECOGNITION else Defaults.of(choice)
+        for section in [*sections(run.choices), IcefallFlags]:
             if section.__doc__ not in shown:
                 only = " (finetune only)" * (run is finetuning)
                 parts += [f"### {section.__doc__}{only}\n", _table([section], run, finetuning)]

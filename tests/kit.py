@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from earful.batch import Batch, Targets
+from earful.config import tags
 from earful.config.model import ModelSettings
-from earful.config.situation import Situation
 from earful.models.conv_layout import standard_layout
 from earful.objectives.masking import positions
 from earful.progress import ForwardContext, Progress
@@ -64,7 +64,7 @@ FIRST_PASS = ForwardContext(START)
 
 
 def choose(changes):
-    return Situation.of(changes).choices.to_values()
+    return tags.choose(changes)[0].to_values()
 
 
 def micro(changes):

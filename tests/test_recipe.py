@@ -13,12 +13,10 @@ import torch
 from kit import ROOT, metrics, write_cuts, write_talks
 
 from earful import UserError
-from earful.config.recipe import LIBRISPEECH_RUNS, STAGES
-from earful.config.run import Run
-from earful.config.situation import Situation
+from earful.config.layers import Defaults
 from earful.experiment.quality import read_probe
 from local import plan
-from local.check_space import check_space
+from local.check_space import LIBRISPEECH_RUNS, check_space
 
 
 def run(*command, cwd, status=0, **variables):
@@ -166,7 +164,7 @@ def test_the_stated_space_holds_the_checkpoints_and_is_checked(tmp_path, monkeyp
             {"encoder": "zipformer"},
             {"objective": "recognition"},
         ):
-            run = Run.by_default(Situation.of({"preset": preset, **flags}))
+            run = Defaults.of({"preset": preset, **flags}).run
             with torch.device("meta"):
                 weights = sum(p.nbytes for p in run.model.backbone.build().parameters())
             assert not run.checkpoints.keep_round_epochs
@@ -182,7 +180,7 @@ def planned(corpus, tmp_path, monkeypatch, capsys):
     """What the scripts are told. Each stage's folder has its name."""
 
     def ask(*options):
-        stages = [word for stage in STAGES for word in ("--stage", stage, tmp_path / stage)]
+        stages = [word for stage in plan.STAGES.tables for word in ("--stage", stage, tmp_path / stage)]
         arguments = ["--manifest-dir", corpus / "manifests", *stages, *options]
         monkeypatch.setattr(sys, "argv", ["plan", *map(str, arguments)])
         capsys.readouterr()
@@ -279,3 +277,12 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     ):
         run(tmp_path / "site/bin/earful", *command.split(), **installed)
     assert (tmp_path / "exp/wav2vec2/last.pt").exists()
+
+    shutil.copy(ROOT / "examples/loudness.py", tmp_path)
+    pretrain = "pretrain --plugin loudness.py --objective loudness --preset tiny --world-size 2 --max-updates"
+    probe = "probe exp/loudness --plugin loudness.py --cuts data/manifests/sample_cuts_dev.jsonl.gz"
+    _, resumed, probed = (
+        run(tmp_path / "site/bin/earful", *command.split(), **installed)
+        for command in (f"{pretrain} 2", f"{pretrain} 4", probe)
+    )
+    assert "at update 2" in resumed and "probe.json" in probed

@@ -26,6 +26,8 @@ def run(arguments: list[str]) -> None:
     )
     idle = {name for section in sections for name in section.rules()} - _SHAPE_THE_RUN
     purpose = "Measure throughput and peak memory on noise, and project the time of a pretraining run."
-    given = parse_training_flags("bench", purpose, arguments, {}, [BenchConfig], idle)
+    given = parse_training_flags(
+        "bench", purpose, "--preset base --world-size 8", arguments, {}, [BenchConfig], idle
+    )
     config = BenchConfig.from_flags(given)
     bench(resolve({name: given[name] for name in given if name not in config.typed}, resumes=False), config)

@@ -6,4 +6,5 @@ from earful.tasks.resolution import resolve
 
 def run(arguments: list[str]) -> None:
     purpose = "Train a speech recogniser. The same command again resumes."
-    train(resolve(parse_training_flags("finetune", purpose, arguments, {"objective": RECOGNITION})))
+    example = "--pretrained-dir exp/a --manifest-dir data/manifests --exp-dir exp/a-ctc"
+    train(resolve(parse_training_flags("finetune", purpose, example, arguments, {"objective": RECOGNITION})))

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from earful.errors import UserError, suggestion
-from earful.settings import Rules, Settings, Values, flag, spell
+from earful.settings import BOOLEANS, Settings, Values, flag, spell
 
-_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_EXPECTED = {bool: "0, 1, true or false", int: "a whole number", float: "a number"}
+_OPEN_A_MODEL = (
+    *("pretrain", "finetune", "bench", "label", "probe", "average", "lm", "decode", "transcribe", "align"),
+    *("export", "extract"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,29 +23,44 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"earful {command}",
             description=description,
-            add_help=add_help,
+            add_help=False,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
+        if add_help:
+            self.add_argument("-h", "--help", "--help-all", action="help", help="show the flags")
+        if command in _OPEN_A_MODEL:
+            self.add_argument(
+                "--plugin",
+                type=_load_plugins,
+                action="extend",
+                metavar="FILE.py",
+                help="a Python file, module or entry point with an objective, encoder or front end",
+            )
 
     def add_settings(
-        self, sections: Iterable[type[Settings]], defaults: Values | None = None, without: Container[str] = ()
+        self,
+        sections: Iterable[type[Settings]],
+        defaults: Values | None = None,
+        without: Container[str] = (),
+        shown: Container[str] | None = None,
     ) -> None:
-        """A flag that several sections declare is added once."""
+        """A flag that several sections declare is added once. The help has those `shown`, or else all."""
         for section in sections:
-            group = self.add_argument_group(section.__doc__)
+            group = self.add_argument_group(section.__doc__) if shown is None else self
             for name, rules in section.rules().items():
-                if flag(name) not in self._option_string_actions and name not in without:
-                    kind, default = section.kind(name), (defaults or {}).get(name, getattr(section, name))
-                    automatic = kind is bool and getattr(section, name) == "auto"
-                    group.add_argument(
-                        flag(name),
-                        *([rules.alias] if rules.alias else []),
-                        type=partial(_parse, kind, rules, getattr(section, name)),
-                        action="extend" if rules.repeatable else "store",
-                        metavar="|".join(rules.choices) or "auto|" * automatic + _placeholder(kind),
-                        help=f"{rules.help} (default: {spell(default)})",
-                    )
+                if flag(name) in self._option_string_actions or name in without:
+                    continue
+                default = (defaults or {}).get(name, getattr(section, name))
+                help = f"{rules.help} (default: {spell(default)})".replace("%", "%%")
+                group.add_argument(
+                    flag(name),
+                    type=partial(_parse, section, name),
+                    action="extend" if rules.repeatable else "store",
+                    metavar="|".join(rules.choices)
+                    or "auto|" * rules.automatic + _placeholder(section.kind(name)),
+                    help=help if shown is None or name in shown else argparse.SUPPRESS,
+                )
 
     def given(self, arguments: Sequence[str]) -> Values:
         namespace, unknown = self.parse_known_args(arguments)
@@ -62,7 +79,7 @@ class Parser(argparse.ArgumentParser):
 
 def with_bare_switch(arguments: Sequence[str], name: str) -> list[str]:
     """Let a boolean flag stand alone, for 1. argparse would take a positional argument for its value."""
-    values = {*_BOOLEANS, "none"}
+    values = {*BOOLEANS, "none"}
     return [
         f"{name}=1" if word == name and following.lower() not in values else word
         for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
@@ -70,28 +87,25 @@ def with_bare_switch(arguments: Sequence[str], name: str) -> list[str]:
 
 
 def _placeholder(kind: Any) -> str:
-    return {bool: "0|1", int: "N", float: "X", Path: "PATH"}.get(
-        kind, "A,B" if typing.get_origin(kind) else "TEXT"
-    )
+    if typing.get_origin(kind):
+        return "A,B"
+    return {bool: "0|1", int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
 
 
-def _parse(kind: Any, rules: Rules, default: Any, text: str) -> Any:
-    if default in (None, "auto") and text.lower() == spell(default):
-        return default
-    if rules.parse:
-        try:
-            return rules.parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
-    if typing.get_origin(kind) is tuple:
-        return [_parse_one(typing.get_args(kind)[0], item.strip()) for item in text.strip("()[]").split(",")]
-    return _parse_one(kind, text)
-
-
-def _parse_one(kind: Any, text: str) -> Any:
+def _parse(section: type[Settings], name: str, text: str) -> Any:
     try:
-        if text:
-            return _BOOLEANS[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        pass
-    raise argparse.ArgumentTypeError(f"expected {_EXPECTED.get(kind, 'a value')}, not {text!r}")
+        return section.parse(name, text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _load_plugins(text: str) -> list[str]:
+    from earful.config.plugins import load_plugin  # Deferred: `earful prepare` needs no model.
+
+    plugins = [] if text == "none" else [text]
+    for plugin in plugins:
+        try:
+            load_plugin(plugin)
+        except (TypeError, ValueError) as error:  # argparse would hide these, and where they come from.
+            raise RuntimeError(f"The plug-in {plugin} failed.") from error
+    return plugins

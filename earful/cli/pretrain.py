@@ -5,4 +5,5 @@ from earful.tasks.resolution import resolve
 
 def run(arguments: list[str]) -> None:
     purpose = "Pretrain a speech encoder. The same command again resumes."
-    train(resolve(parse_training_flags("pretrain", purpose, arguments, {})))
+    example = "--preset small --objective wav2vec2 --manifest-dir data/manifests --exp-dir exp/a"
+    train(resolve(parse_training_flags("pretrain", purpose, example, arguments, {})))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from earful.config.presets import PRESETS
+from earful.errors import UserError
+from earful.experiment.checkpoint import Checkpoint
 from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
 from earful.models.fbank_frontend import FbankFrontend, FbankFrontendConfig
 from earful.models.transformer.encoder import Transformer, TransformerConfig
@@ -21,8 +22,10 @@ from earful.optim.schedule import (
     LinearSchedule,
     ThreeStageSchedule,
 )
-from earful.settings import Settings, setting
+from earful.settings import Settings, Values, setting
 
+PRESETS = ("tiny", "small", "base", "large")
+FULL_SIZE = ("base", "large")
 RECOGNITION = "recognition"  # The objective of fine-tuning.
 
 
@@ -74,24 +77,23 @@ COMPONENTS: dict[str, dict[str, Component]] = {
 class Choices(Settings):
     """What to train"""
 
-    preset: str = setting("base", "the defaults of all other flags", choices=tuple(PRESETS))
-    objective: str = setting("hubert", "the loss", choices=tuple(COMPONENTS["objective"]), architecture=True)
-    encoder: str = setting(
-        "transformer", "the encoder", choices=tuple(COMPONENTS["encoder"]), architecture=True
-    )
-    frontend: str = setting(
-        "conv", "from audio to frames", choices=tuple(COMPONENTS["frontend"]), architecture=True
+    preset: str = setting("base", "the defaults of all other flags", choices=PRESETS)
+    objective: str = setting("hubert", "the loss", choices=COMPONENTS["objective"], architecture=True)
+    encoder: str = setting("transformer", "the encoder", choices=COMPONENTS["encoder"], architecture=True)
+    frontend: str = setting("conv", "from audio to frames", choices=COMPONENTS["frontend"], architecture=True)
+    plugin: tuple[str, ...] = setting(
+        (), "a Python file, module or entry point with an objective, encoder or front end", repeatable=True
     )
     optimizer: str = setting(
         "adamw",
-        "by default scaled-adam to pretrain a Zipformer or with --base-lr, else adamw or the preset's",
-        choices=tuple(COMPONENTS["optimizer"]),
+        "the optimiser; --base-lr alone also chooses scaled-adam",
+        choices=COMPONENTS["optimizer"],
         architecture=True,
     )
     scheduler: str = setting(
         "linear",
-        "by default eden with scaled-adam, else linear or the published one; to fine-tune, three-stage",
-        choices=tuple(COMPONENTS["scheduler"]),
+        "the schedule of the learning rate",
+        choices=COMPONENTS["scheduler"],
     )
 
     @property
@@ -100,6 +102,19 @@ class Choices(Settings):
 
     def section(self, kind: str) -> type[Settings]:
         return COMPONENTS[kind][getattr(self, kind)].settings
+
+
+def stored_settings(checkpoint: Checkpoint) -> Values:
+    """Opening a checkpoint runs no code, so whatever plug-in it needs must have been loaded."""
+    settings = checkpoint["settings"]
+    for kind, table in COMPONENTS.items():
+        if kind in settings and settings[kind] not in table:
+            plugins = " ".join(f"--plugin {plugin}" for plugin in settings.get("plugin") or ["FILE.py"])
+            raise UserError(
+                f"The checkpoint has the {kind} {settings[kind]}, which comes from a plug-in. If you trust "
+                f"that code, add {plugins}, or call earful.load_plugin in Python."
+            )
+    return settings
 
 
 def objective_class(name: str) -> type[Objective]:

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from earful.config.checks import check_defaults, check_names
-from earful.config.components import COMPONENTS, Choices
-from earful.config.former_defaults import FORMER_DEFAULTS
-from earful.config.icefall import IcefallOnly
+from earful.config.components import COMPONENTS, Choices, stored_settings
+from earful.config.finetuning import FinetuningConfig
 from earful.config.model import ModelSettings
-from earful.config.situation import Situation, all_defaults
 from earful.data.augmentation import AugmentationConfig
 from earful.data.balance import BalanceConfig
 from earful.data.label_source import LabelSource
@@ -19,9 +16,8 @@ from earful.data.splits import SplitConfig
 from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import CheckpointConfig
 from earful.models.backbone import BackboneConfig
-from earful.objectives.recognition.defaults import FinetuningConfig
 from earful.runtime.device import DeviceConfig
-from earful.settings import Settings, Tree, Values
+from earful.settings import AUTO, Settings, Tree, Values
 from earful.training.health import HealthConfig
 from earful.training.probing import ProbingConfig
 from earful.training.step import StepConfig
@@ -45,10 +41,14 @@ class Run(Tree):
     step: StepConfig
     checkpoints: CheckpointConfig
     health: HealthConfig
-    icefall: IcefallOnly
 
     @classmethod
     def from_values(cls, values: Values, typed: Collection[str] = ()) -> Self:
+        """The sizes that are `auto` get their nominal values. A `Job` settles them."""
+        if values.get("max_duration") == AUTO:
+            values = values | {"max_duration": values["nominal_max_duration"]}
+        if values.get("accum_grad") == AUTO:
+            values = values | {"accum_grad": 1}
         model = ModelSettings.from_values(values, typed)
         finetunes = model.choices.finetunes
         return cls(
@@ -65,20 +65,11 @@ class Run(Tree):
             step=StepConfig.from_values(values, typed),
             checkpoints=CheckpointConfig.from_values(values, typed),
             health=HealthConfig.from_values(values, typed),
-            icefall=IcefallOnly.from_values(values, typed),
         )
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls.from_values(checkpoint["settings"])
-
-    @classmethod
-    def by_default(cls, situation: Situation) -> Self:
-        """What a new run would be, given only the flags that make the situation."""
-        choices = situation.choices
-        return cls.from_values(
-            situation.defaults() | choices.to_values() | {"exp_dir": usual_folder(choices)}
-        )
+        return cls.from_values(stored_settings(checkpoint))
 
     @property
     def source(self) -> Path | None:
@@ -105,12 +96,17 @@ def sections(choices: Choices) -> Sections:
     )
     own += [BalanceConfig, AugmentationConfig]
     common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
-    return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS), IcefallOnly]
+    return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS)]
 
 
-_COMPONENTS = [component.settings for table in COMPONENTS.values() for component in table.values()]
-_OTHERS = [section for section in [*sections(Choices()), FinetuningConfig] if section not in _COMPONENTS]
-ALL_SECTIONS: Sections = [*_OTHERS, *_COMPONENTS]
+def component_sections() -> Sections:
+    return [component.settings for table in COMPONENTS.values() for component in table.values()]
 
-check_names(_OTHERS)
-check_defaults([*all_defaults(), *FORMER_DEFAULTS], _OTHERS)
+
+COMMON_SECTIONS = [
+    each for each in [*sections(Choices()), FinetuningConfig] if each not in component_sections()
+]
+
+
+def all_sections() -> Sections:
+    return [*COMMON_SECTIONS, *component_sections()]

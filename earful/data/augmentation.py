@@ -13,8 +13,7 @@ from earful.errors import UserError
 from earful.settings import Settings, setting
 
 _SPEECH_SNR, _NOISE_SNR = (-5, 5), (-5, 20)  # dB, of WavLM's overlays
-_MUSAN = "musan_cuts.jsonl.gz"  # icefall's name
-_NOISES = ("--noise-cuts or --enable-musan 1", lambda s: s.noise_cuts or s.enable_musan)
+_NOISES = ("--noise-cuts", lambda s: s.noise_cuts)
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class AugmentationConfig(Settings):
         repeatable=True,
         needs=("--noise-prob or --mix-prob above 0", lambda s: s.noise_prob or s.mix_prob),
     )
-    enable_musan: bool | None = setting(None, f"as in icefall: 1 means --noise-cuts MANIFEST_DIR/{_MUSAN}")
     noise_prob: float = setting(
         0.5, "chance that a whole row gets a noise", at_least=0, at_most=1, needs=_NOISES
     )
@@ -63,8 +61,6 @@ class AugmentationConfig(Settings):
     def check(self) -> None:
         if len(self.noise_snr) not in (1, 2) or self.noise_snr[0] > self.noise_snr[-1]:
             raise UserError("--noise-snr takes one number, or the lowest and the highest, as in 10,20.")
-        if self.enable_musan is False and self.noise_cuts:
-            raise UserError("--enable-musan 0 contradicts --noise-cuts. Give only one of them.")
 
 
 class _Unreadable(Exception):
@@ -78,12 +74,8 @@ class Augmenter:
     rooms: CutTable | None = None
 
     @classmethod
-    def of(cls, config: AugmentationConfig, manifest_dir: Path, trained_on: Iterable[Path]) -> Self | None:
+    def of(cls, config: AugmentationConfig, trained_on: Iterable[Path]) -> Self | None:
         noises = config.noise_cuts
-        if config.enable_musan and not noises:
-            noises = (manifest_dir / _MUSAN,)
-            if not noises[0].is_file():
-                raise UserError(f"--enable-musan 1 needs {noises[0]}. Put it there, or give --noise-cuts.")
         if not (noises or config.rir_cuts or config.mix_prob):
             return None
         speech = {path.resolve() for path in trained_on}

@@ -10,7 +10,7 @@ import numpy as np
 from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
 from earful.data.balance import Groups
 from earful.data.splits import SHORTEST_CLIP
-from earful.settings import Settings, setting
+from earful.settings import AUTO, Settings, setting
 
 _GRID_STEPS_PER_OCTAVE = 8
 _NOTABLE_SHARE = 0.1
@@ -24,9 +24,15 @@ class PlanConfig(Settings):
 
     max_duration: float = setting(
         87.5,
-        "most seconds of audio in one micro-batch; it decides the memory used, and base and large choose it "
-        "on a GPU",
+        "most seconds of audio in one micro-batch, which decides the memory used; auto: what fits the GPU",
         at_least=0.1,
+        automatic=True,
+    )
+    nominal_max_duration: float = setting(
+        87.5,
+        "what auto stands for on a CPU, or with a fixed --accum-grad",
+        at_least=0.1,
+        needs=("--max-duration auto", lambda settings: settings.max_duration == AUTO),
     )
 
     def batch_lengths(self, lengths: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ class SplitConfig(Settings):
         "folder of *_cuts_train* and *_cuts_dev* manifests",
         needs=(
             "--train-cuts or --valid-cuts left out",
-            lambda s: not (s.train_cuts and s.valid_cuts) or getattr(s, "enable_musan", None),
+            lambda s: not (s.train_cuts and s.valid_cuts),
         ),
     )
     train_cuts: tuple[Path, ...] = setting((), "training manifests, in place of those", repeatable=True)
@@ -192,8 +192,8 @@ def _refuse_mostly_short(cuts: CutTable, config: SplitConfig) -> None:
     if cuts.take(short).seconds > cuts.seconds / 2:
         raise UserError(
             f"Most of the training audio is in cuts of under {config.min_keep_size / SAMPLE_RATE:g} s, which "
-            f"would be left out: {describe_share(cuts, short)}. Lower --min-keep-size, or give "
-            f"--min-keep-size {config.min_keep_size} to do without them."
+            f"would be left out: {describe_share(cuts, short)}. Lower --min-keep-size to keep them. "
+            "Any other value than the default is taken as your choice."
         )
 
 

@@ -16,6 +16,7 @@ from earful.errors import UserError, explain
 from earful.experiment.portable import portable_checkpoint
 from earful.io import atomic
 from earful.io.identity import file_digest
+from earful.migrations.checkpoint import from_version_1
 
 FORMAT_VERSION = 2
 Checkpoint = dict[str, Any]
@@ -35,7 +36,7 @@ class ForeignCheckpoint(UserError):
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     with atomic.replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save({"format_version": FORMAT_VERSION, **portable_checkpoint(checkpoint)}, file)
+        torch.save(portable_checkpoint(checkpoint) | {"format_version": FORMAT_VERSION}, file)
 
 
 def unless_damaged(path: Path, read: Callable[[], Loaded]) -> Loaded:
@@ -68,7 +69,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
         raise ForeignCheckpoint(path)
     if checkpoint["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
-    return checkpoint
+    return from_version_1(checkpoint) if checkpoint["format_version"] == 1 else checkpoint
 
 
 def _load(path: Path, verify: bool) -> object:

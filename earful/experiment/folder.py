@@ -4,6 +4,7 @@ import logging
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.portable import RUN_CHECKPOINT
 from earful.io import atomic, locks
+from earful.io.identity import file_digest
 from earful.io.json_lines import append_line, parse_json
 from earful.io.ownership import refuse_foreign
 from earful.io.space import shortage
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 LAST, BEST, BEST_PROBE = "last.pt", "best-valid-loss.pt", "best-probe.pt"
 _REPLACED = (LAST, BEST, BEST_PROBE)  # Names that pass from one state to another.
 METRICS, EVENTS, STATUS = "metrics.jsonl", "events.jsonl", "status"
+CONFIG = "config.toml"
 EVENTS_VERSION = 1
 LOCK = ".lock"
 _OTHER_FILES = (METRICS, EVENTS, STATUS, "start.json", "bad-model.pt", "bad-batch.pt")
@@ -163,6 +166,18 @@ class Experiment:
         request = f"--start-epoch {int(number) + 1}" if kind == "epoch" else f"--start-batch {number}"
         return f"{earlier[-1]} (use {request}{', and delete start.json' * self._applied_start.exists()})"
 
+    def write_config(self, text: str) -> None:
+        """A file that the user has written or edited in its place is kept, under another name."""
+        path = self.folder / CONFIG
+        if path.exists() and not _is_as_written(path.read_bytes()):
+            kept = path.with_name(f"config-{file_digest(path)}.toml")
+            atomic.link(path, kept)
+            logger.info(
+                "This run's settings replace %s, so your version of it is kept as %s.", path, kept.name
+            )
+        body = f"\n{text}".encode(errors="backslashreplace")
+        atomic.write(path, _config_heading(body) + body)
+
     def begin(self, progress: Progress, **facts: object) -> None:
         self.record("started", progress, **facts)
         self._set_status("running")
@@ -250,3 +265,12 @@ class Experiment:
         for path in later:
             path.rename(aside / path.name)
         logger.info("Moved %d later checkpoints to %s.", len(later), aside)
+
+
+def _config_heading(body: bytes) -> bytes:
+    checksum = zlib.crc32(body)
+    return f"# The settings of this run, for --config. Written by Earful ({checksum:08x}).\n".encode()
+
+
+def _is_as_written(config: bytes) -> bool:
+    return config.startswith(_config_heading(config.partition(b"\n")[2]))

@@ -8,6 +8,7 @@ from typing import Any
 RUN_CHECKPOINT = re.compile(r"(last|best-valid-loss|best-probe|epoch-\d+|checkpoint-\d+)\.pt")
 PATH_SETTINGS = frozenset(
     {"exp_dir", "manifest_dir", "label_dir", "init_from", "pretrained_dir", "bpe_model", "probe_phones"}
+    | {"plugin"}
     | {f"{role}_cuts" for role in ("train", "valid", "probe", "noise", "rir")}
 )
 
@@ -37,6 +38,8 @@ def portable_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     checkpoint = dict(checkpoint)
     if settings := checkpoint.get("settings"):
         checkpoint["settings"] = portable(settings)
+    if defaults := checkpoint.get("defaults"):
+        checkpoint["defaults"] = defaults | {"settings": portable(defaults["settings"])}
     if imported := checkpoint.get("imported"):
         checkpoint["imported"] = imported | {"source": without_folders(imported["source"])}
     vocabulary = checkpoint.get("data", {}).get("vocabulary")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from earful.config.model import ModelSettings
-from earful.config.situation import Situation
+from earful.config.tags import choose
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint
 from earful.settings import Values
@@ -134,7 +134,7 @@ def _in_backbone(name: str, names: Names) -> bool:
 
 def _complete(given: Values) -> ModelSettings:
     large = given.get("encoder_embed_dim", 0) >= _LARGE_WIDTH
-    choices = Situation.of(given | {"preset": "large" if large else "base"}).choices
+    choices, _ = choose(given | {"preset": "large" if large else "base"})
     return ModelSettings.from_values(given | choices.to_values())
 
 

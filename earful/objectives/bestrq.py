@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.graph import one_graph
 from earful.layers.padding import gather_frames, standardise_over_time
@@ -46,20 +45,6 @@ class BestRqConfig(Settings):
 class BestRq(Objective):
     projections: Tensor
     codebooks: Tensor
-
-    defaults = (
-        when("", feature_grad_mult=1.0),
-        when("tiny", codebook_size=64),
-        when("small", codebook_size=256, num_codebooks=4, mask_prob=0.4, mask_length=4),
-        when("small adamw", lr=2e-3),
-        when("base|large", max_sample_size=320_000),
-        when("base|large conv", extractor_mode="layer_norm", do_normalize=True),
-        when("base|large transformer", optimizer="adamw", scheduler="inverse-sqrt", update_duration=7200.0),
-        when("base|large transformer", layer_norm_first=True, encoder_layerdrop=0.0, max_duration=100.0),
-        when("base|large transformer", dropout_input=0.1, dropout=0.1, attention_dropout=0.1),
-        when("base|large adamw", lr=8e-4, adam_eps=1e-9, clip_norm=10.0),
-        when("base|large inverse-sqrt", warmup_updates=25_000, total_updates=300_000),
-    )
 
     def __init__(self, config: BestRqConfig, backbone: Backbone) -> None:
         super().__init__()

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.convolution import convolve_time
 from earful.layers.dropout import dropout
@@ -20,7 +19,6 @@ from earful.models.backbone import Backbone
 from earful.models.transformer.encoder import Transformer
 from earful.objectives.masking import positions
 from earful.objectives.teacher import (
-    DATA2VEC_BACKBONE,
     LIKELY_CAUSE,
     SelfDistillation,
     TeacherConfig,
@@ -85,24 +83,6 @@ class Decoder(nn.Module):
 
 
 class Data2Vec2(SelfDistillation):
-    defaults = (
-        *DATA2VEC_BACKBONE,
-        when("transformer", position_bias="alibi"),
-        when("tiny|small", decoder_layers=2, decoder_dropout=0.0, decoder_groups=4),
-        when("tiny", num_masks=2, decoder_dim=48, teacher_decay=(0.99, 0.999), teacher_decay_updates=500),
-        when("small", num_masks=2, decoder_dim=96, teacher_decay=(0.99, 0.999), teacher_decay_updates=1000),
-        when("small", max_duration=17.0, max_sample_size=48_080),
-        when("base|large transformer", optimizer="adamw", scheduler="cosine"),
-        when("base", teacher_decay=(0.999, 0.99999), teacher_decay_updates=75_000),
-        when("base", max_duration=62.5, update_duration=8 * 62.5, lr=7.5e-4),
-        when("base cosine", warmup_updates=8000),
-        when("large", num_masks=12, mask_prob=0.55, mask_prob_adjust=0.1, decoder_dim=768),
-        when("large", teacher_decay=(0.9997, 1.0), teacher_decay_updates=300_000),
-        when("large", max_duration=20.0, update_duration=48 * 20.0),
-        when("large adamw", lr=4e-4, clip_norm=1.0, decay_vectors=False),
-        when("large cosine", warmup_updates=10_000, total_updates=600_000),
-    )
-
     def __init__(self, config: Data2Vec2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.config, encoder = config, backbone.encoder

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.defaults import when
 from earful.layers.graph import one_graph
 from earful.layers.padding import gather_frames, standardise_over_time
 from earful.layers.precision import without_autocast
@@ -15,7 +14,6 @@ from earful.models.backbone import Backbone
 from earful.objectives.codes import code_collapse, code_metrics, code_statistics, score_codes
 from earful.objectives.masking import MaskConfig, Masker
 from earful.objectives.teacher import (
-    DATA2VEC_BACKBONE,
     LIKELY_CAUSE,
     SelfDistillation,
     TeacherConfig,
@@ -51,22 +49,6 @@ class DinoSr(SelfDistillation):
     counts: Tensor
 
     copied = ("position.",)
-    defaults = (
-        *DATA2VEC_BACKBONE,
-        when("tiny|small", mask_length=5, mask_prob=0.65),
-        when("tiny", codebook_size=32, teacher_decay=(0.99, 0.999), teacher_decay_updates=500),
-        when("small", codebook_size=64),
-        when("small adamw", lr=5e-4),  # With twice that and a quicker teacher, it collapses.
-        when("small", max_duration=17.0, max_sample_size=48_080),
-        when(
-            "base|large transformer", optimizer="adamw", scheduler="three-stage", update_duration=16 * 237.5
-        ),
-        when("base transformer", max_duration=237.5),
-        when("large", max_duration=47.5),
-        when(
-            "base|large three-stage", total_updates=400_000, stage_shares=(0.03, 0.47), final_lr_factor=0.01
-        ),
-    )
 
     def __init__(self, config: DinoSrConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)

@@ -1,8 +1,6 @@
 """HuBERT (Hsu et al., 2021): predict the cluster label of each masked frame."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets
-from earful.defaults import Default, when
 from earful.errors import UserError
 from earful.layers.graph import one_graph
 from earful.layers.padding import gather_frames
@@ -46,7 +43,6 @@ class HubertConfig(LabelledConfig, MaskedPredictionConfig):
         at_least=1,
         architecture=True,
         needs=("--hubert-head cosine", lambda config: config.hubert_head == "cosine"),
-        may_be_idle=True,
     )
     pred_masked_weight: float = setting(1.0, "weight of the loss on masked frames", at_least=0)
     pred_nomask_weight: float = setting(0.0, "weight of the loss on unmasked frames", at_least=0)
@@ -70,25 +66,7 @@ class CosineHead(nn.Module):
 
 class Hubert(MaskedPrediction):
     needs = Needs(labels=True)
-    defaults: ClassVar[Sequence[Default]] = (
-        when("zipformer", hubert_head="linear"),
-        when("tiny", mask_length=5, final_dim=64),
-        # Short crops put more speakers in a batch, and the unmasked loss gets the convolutions going early.
-        when(
-            "small conv", mask_length=5, max_sample_size=32_080, pred_nomask_weight=0.5, feature_penalty=1.0
-        ),
-        when("small fbank", mask_prob=0.55, mask_length=6, pred_nomask_weight=0.1),
-        when("small", final_dim=128),
-        when("small adamw", lr=2e-3),
-        when("small zipformer", logit_temp=1.0),  # At 0.1, the linear head starts from a loss of 25.
-        when("small zipformer fbank", max_duration=17.0, max_sample_size=48_080),
-        when("small zipformer fbank eden", lr_batches=300.0, lr_epochs=6.0, max_updates=15_000),
-        when("base|large", mask_prob=0.8),
-        when("base transformer", update_duration=32 * 87.5),
-        when("base adamw", clip_norm=10.0),
-        when("large", final_dim=768, max_duration=56.25, update_duration=128 * 56.25),
-        when("large adamw", clip_norm=1.0, lr=1.5e-3),
-    )
+    tags = ("hubert",)
 
     def __init__(self, config: HubertConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)

@@ -21,9 +21,7 @@ ONE_GUESS = "The likely cause is a high learning rate, a short warm-up or little
 class MaskedPredictionConfig(MaskConfig):
     mask_prob: float = setting(0.65, MaskConfig.rules()["mask_prob"].help, above=0, at_most=1)
     logit_temp: float = setting(0.1, "temperature that divides the logits", above=0)
-    feature_penalty: float = setting(
-        10.0, "weight of the mean square of the front end's output", at_least=0, alias="--loss-weights"
-    )
+    feature_penalty: float = setting(10.0, "weight of the mean square of the front end's output", at_least=0)
 
 
 class MaskedPrediction(Objective):

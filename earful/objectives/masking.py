@@ -28,7 +28,6 @@ class MaskConfig(Settings):
         "channels per masked span",
         at_least=1,
         needs=("--mask-channel-prob above 0", lambda config: config.mask_channel_prob),
-        may_be_idle=True,
     )
 
 

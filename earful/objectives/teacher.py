@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.padding import standardise_over_time
 from earful.models.backbone import Backbone, Embedded, Encoder
@@ -19,14 +18,6 @@ from earful.progress import ForwardContext, Progress
 from earful.settings import Settings, setting
 
 LIKELY_CAUSE = "The likely cause is a high learning rate, a low --teacher-decay, or silent audio."
-DATA2VEC_BACKBONE = (
-    when("", do_normalize=True, feature_grad_mult=1.0, dropout_input=0.0, always_project=True),
-    when("conv", extractor_mode="layer_norm"),
-    when("transformer", layer_norm_first=False),
-    when("tiny|small transformer", conv_pos_stack=2, conv_pos=9),
-    when("base|large transformer", conv_pos_stack=5, conv_pos=19, dropout=0.1, attention_dropout=0.1),
-    when("base|large", max_sample_size=320_000),
-)
 
 
 @dataclass(frozen=True)
@@ -63,6 +54,7 @@ class Teacher(nn.Module):
 
 class SelfDistillation(Objective):
     copied: tuple[str, ...] = ()  # Parts of the encoder that the teacher takes over as they are.
+    tags = ("teacher",)
     loss_shows_quality = False  # The targets move, and are easiest to predict when they collapse.
 
     def __init__(self, config: TeacherConfig, backbone: Backbone) -> None:

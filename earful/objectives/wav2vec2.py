@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import Batch, Examples, Loss, Targets
-from earful.defaults import when
 from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.layers.graph import Number, one_graph
@@ -30,9 +29,7 @@ from earful.settings import probability, setting
 class Wav2Vec2Config(MaskedPredictionConfig):
     """wav2vec 2.0"""
 
-    final_dim: int = setting(
-        256, "width in which frames are compared", at_least=1, architecture=True, may_be_idle=True
-    )
+    final_dim: int = setting(256, "width in which frames are compared", at_least=1, architecture=True)
     latent_groups: int = setting(2, "codebooks", at_least=1, architecture=True)
     latent_vars: int = setting(320, "entries per codebook", at_least=2, architecture=True)
     latent_dim: int | None = setting(
@@ -43,7 +40,7 @@ class Wav2Vec2Config(MaskedPredictionConfig):
     )
     num_negatives: int = setting(100, "distractors per masked frame", at_least=1)
     diversity_weight: float = setting(0.1, "weight of the loss that keeps the codebook in use", at_least=0)
-    dropout_features: float = probability(0.1, "dropout on the quantiser's input", may_be_idle=True)
+    dropout_features: float = probability(0.1, "dropout on the quantiser's input")
 
     def check(self) -> None:
         if (width := self.latent_dim or self.final_dim) % self.latent_groups:
@@ -56,18 +53,6 @@ class Wav2Vec2Config(MaskedPredictionConfig):
 
 
 class Wav2Vec2(MaskedPrediction):
-    defaults = (
-        when("tiny|small", mask_length=5),
-        when("tiny|small|large", dropout_features=0.0),
-        when("tiny", final_dim=64, latent_vars=32, num_negatives=20, latent_temp=(2.0, 0.5, 0.999)),
-        when("tiny linear", total_updates=800),
-        when("small", final_dim=128, latent_vars=64, num_negatives=50, latent_temp=(2.0, 0.5, 0.9995)),
-        when("base transformer", update_duration=64 * 87.5),
-        when("large", final_dim=768, latent_temp=(2.0, 0.1, 0.999995), conv_bias=True, feature_penalty=0.0),
-        when("large", max_sample_size=320_000),
-        when("large", max_duration=75.0, update_duration=128 * 75.0, lr=5e-3, total_updates=1_000_000),
-    )
-
     def __init__(self, config: Wav2Vec2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.config = config

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -24,6 +25,7 @@ from earful.runtime.world import Place
 logger = logging.getLogger(__name__)
 
 Job = Callable[[Place], None]
+RANK_SETUP: list[Callable[[], object]] = []  # What a spawned process must do before it can unpickle its job.
 
 
 def outer_place() -> Place | None:
@@ -116,7 +118,9 @@ def _spawn(job: Job, places: list[Place]) -> None:
             for place in places:
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_run_rank, args=(job, place, writer), name=f"Rank {place.rank}"
+                    target=_run_rank,
+                    args=(RANK_SETUP, pickle.dumps(job), place, writer),
+                    name=f"Rank {place.rank}",
                 )
                 process.start()
                 ranks[reader] = process
@@ -158,11 +162,13 @@ def _describe_exit(name: str, code: int) -> str:
     return f"{name} was killed by {signal.Signals(-code).name}.{hint} Run the same command again to resume."
 
 
-def _run_rank(job: Job, place: Place, report: Connection) -> None:
+def _run_rank(setup: list[Callable[[], object]], job: bytes, place: Place, report: Connection) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     log_to_console(silent=place.rank > 0)
     try:
-        job(place)
+        for step in setup:
+            step()
+        pickle.loads(job)(place)
     except BaseException as error:
         message = explain(error)
         failure = (

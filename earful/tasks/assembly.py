@@ -31,7 +31,7 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run, job.began_with)
     job = replace(job, run=task.run)
     task.data.update(assign_groups(task.train, task.valid, job.run.balance))
-    task.train.augmenter = Augmenter.of(job.run.augmentation, job.run.splits.manifest_dir, task.manifests)
+    task.train.augmenter = Augmenter.of(job.run.augmentation, task.manifests)
     stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
     if job.sizes_itself:
         job = job.with_max_duration(size_for(task, stepper))

@@ -16,13 +16,14 @@ from earful.io.identity import digest_of
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.progress import Progress
 from earful.settings import flag, spell
+from earful.tasks.job import FOR_ONE_START
 from earful.tasks.task import Task
 from earful.training.length import Length
 from earful.training.probing import ProbingConfig
 
 logger = logging.getLogger(__name__)
 
-_NOT_WORTH_A_NOTE = {"start_epoch", "start_batch", "dry_run", "print_diagnostics", "sanity_check", "exp_dir"}
+_NOT_WORTH_A_NOTE = {*FOR_ONE_START, "exp_dir", "plugin", "nominal_max_duration"}
 _DATA_NAMES = {
     "train": "training manifests",
     "valid": "validation manifests",

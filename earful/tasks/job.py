@@ -1,31 +1,44 @@
 """What a training command asks for."""
 
 import logging
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
+import torch
+
+from earful import __version__
+from earful.config.files import as_toml
+from earful.config.layers import Defaults
 from earful.config.run import Run
 from earful.experiment.checkpoint import Checkpoint
+from earful.settings import AUTO, Values, plain
 
 logger = logging.getLogger(__name__)
+
+# These say what one command is to do, and are no part of the run.
+FOR_ONE_START = ("start_epoch", "start_batch", "dry_run", "print_diagnostics", "sanity_check")
 
 
 @dataclass(frozen=True)
 class Job:
     run: Run
-    defaults: Run  # The same without its flags, as it was when the run began.
-    situation: frozenset[str]  # What those were the defaults for.
+    defaults: Defaults  # As they were when the run began.
     sizes_itself: bool  # Then --max-duration is still to be chosen, on the GPU.
+    fills_update: bool  # Then --accum-grad follows from --max-duration.
     began_with: Mapping[str, Any]  # If the run has begun, what its checkpoint says about its data.
 
     def with_max_duration(self, seconds: float) -> Self:
         """And with the accumulation that follows from it."""
         loop = self.run.loop
-        if loop.update_duration and "accum_grad" not in loop.typed:
+        if loop.update_duration and self.fills_update:
             loop = replace(loop, accum_grad=_accumulation(loop.update_duration, loop.world_size * seconds))
         run = replace(self.run, loop=loop, plan=replace(self.run.plan, max_duration=seconds))
-        if (published := self.defaults.loop.update_duration) and run.audio_per_update < published / 4:
+        published = self.defaults.values["update_duration"]
+        if published and run.audio_per_update < published / 4:
             logger.warning(
                 f"An update holds at most {run.audio_per_update:g} s of audio, where the published run has "
                 f"{published:g} s. With so little the preset's learning rate may diverge or collapse: "
@@ -34,8 +47,26 @@ class Job:
         return replace(self, run=run, sizes_itself=False)
 
     def to_checkpoint(self) -> Checkpoint:
-        defaults = {"situation": sorted(self.situation), "settings": self.defaults.to_values()}
-        return {"settings": self.run.to_values(), "defaults": defaults}
+        settings = self.run.to_values()
+        defaults = {name: plain(self.defaults.values[name]) for name in settings}
+        return {
+            "settings": settings,
+            "defaults": {"situation": sorted(self.defaults.tags), "settings": defaults},
+        }
+
+    def to_config(self, run: Run) -> str:
+        """The config.toml that repeats `run`, which is this job's with what the data and the GPU settled."""
+        values = run.to_values()
+        for name in (*FOR_ONE_START, "nominal_max_duration"):
+            values[name] = self.defaults.values[name]
+        if self.fills_update:  # So that a repeat on more GPUs keeps the size of the update.
+            values["accum_grad"] = AUTO
+        sections: dict[str, Values] = {}
+        for part in run.parts():
+            own = {name: values.pop(name) for name in part.rules() if name in values}
+            heading = (type(part).__doc__ or type(part).__name__).splitlines()[0]
+            sections.setdefault(heading, {}).update(own)
+        return as_toml(sections, _versions())
 
 
 def _accumulation(wanted: float, per_round: float) -> int:
@@ -46,3 +77,14 @@ def _accumulation(wanted: float, per_round: float) -> int:
             "--update-duration: it is a multiple of --world-size × --max-duration."
         )
     return accum
+
+
+def _versions() -> dict[str, str]:
+    versions = {"earful": __version__, "torch": str(torch.__version__)}
+    checkout = Path(__file__).parents[2]
+    if (checkout / ".git").exists():  # An installed package may lie within someone else's repository.
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        with suppress(OSError, subprocess.CalledProcessError):
+            described = subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True)
+            versions["commit"] = described.stdout.strip()
+    return versions

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from earful.config.presets import FULL_SIZE
+from earful.config.components import FULL_SIZE
 from earful.config.run import Run
 from earful.data.loader import Loader
 from earful.data.plan import largest_batches, typical_batches

@@ -56,12 +56,8 @@ def _run_rank(job: Job, place: Place) -> None:
             stack.enter_context(locks.shared(folder / READERS_LOCK))
         if world.is_main:
             stack.enter_context(experiment.locked())
-        _begin(
-            experiment,
-            world.gather(experiment.find_start() if world.is_main else Start(None))[0],
-            task,
-            state,
-        )
+        start = world.gather(experiment.find_start() if world.is_main else Start(None))[0]
+        _begin(experiment, start, job, task, state)
         if world.is_main:
             stack.enter_context(_recording_failure(experiment, state))
         run, train = task.run, task.train
@@ -88,7 +84,7 @@ def _run_rank(job: Job, place: Place) -> None:
         leave(world)
 
 
-def _begin(experiment: Experiment, start: Start, task: Task, state: RunState) -> None:
+def _begin(experiment: Experiment, start: Start, job: Job, task: Task, state: RunState) -> None:
     """Nothing in the folder changes until every rank has read the checkpoint and accepted it."""
     world = state.stepper.world
     checkpoint = take_up(start, task, state)
@@ -98,6 +94,7 @@ def _begin(experiment: Experiment, start: Start, task: Task, state: RunState) ->
         flags = " ".join(f"{flag(name)} {spell(value)}" for name, value in task.run.to_values().items())
         logger.debug("Earful %s, torch %s. Settings: %s", __version__, torch.__version__, flags)
         experiment.commit(start, checkpoint)
+        experiment.write_config(job.to_config(task.run))
         experiment.begin(state.progress, log=log.name, manifests=[path.name for path in task.manifests])
     if not world.gather((experiment.folder / BEST).exists())[0]:
         state.best_valid_loss = None

@@ -1,204 +1,170 @@
-"""From the flags that were typed to a job. A flag overrides the source model, and that the defaults."""
+"""From flags and config files to a job. Each layer overrides the one before it:
+
+the fields' defaults, the preset, the source model, the config files, the flags.
+"""
 
 import math
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
-from earful.config.components import COMPONENTS, RECOGNITION, Choices, objective_class
-from earful.config.continuing import CONTINUED
-from earful.config.former_defaults import FORMER_DEFAULTS
-from earful.config.model import ModelSettings
-from earful.config.presets import FULL_SIZE
-from earful.config.run import ALL_SECTIONS, Run, usual_folder
-from earful.config.situation import Situation
+from earful.config import icefall
+from earful.config.components import RECOGNITION, Choices
+from earful.config.files import Table
+from earful.config.idle import effective
+from earful.config.layers import Defaults, read_config
+from earful.config.plugins import load_plugin
+from earful.config.run import Run
+from earful.config.tags import DERIVED_TAGS
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
-from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.experiment.status import refuse_bad_run
-from earful.interop.sources import locate, open_model, pretrained_with
 from earful.runtime.gpus import uses_gpu
 from earful.runtime.launch import outer_world_size
-from earful.settings import Rules, Values, flag, refuse_idle, spell
-from earful.tasks.derivation import shortened, words_of_begun_run, words_of_new_run
-from earful.tasks.inheritance import same_name
+from earful.settings import AUTO, Values, same
 from earful.tasks.job import Job
+from earful.tasks.source_model import (
+    Source,
+    begun_checkpoint,
+    derived_tags,
+    kept_heads,
+    objective_to_continue,
+    open_source,
+    refuse_other_architecture,
+)
 
-# Free to change, but their preset values would not suit another checkpoint's model.
-_FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
-# A chosen one beside the second would change the update.
-_SET_THE_MICRO_BATCH = {"max_duration", "accum_grad"}
-_LIGHT_MASKS = 0.1  # Where --enable-spec-aug 1 meets a preset without masks.
+_LIMITS = ("num_epochs", "max_updates")
+_FIRST_PHASES = ("warmup_updates", "freeze_finetune_updates")
 
 
-def resolve(given: Values, resumes: bool = True) -> Job:
-    """Refuses impossible values, and flags that would have no effect."""
-    _refuse_contradictions(given)
-    if resumes and given.get("init_from") and "objective" not in given:
-        given = given | {"objective": _objective_to_continue(given)}
-    fixed, suggested, source = _from_the_source(given)
-    checkpoint = Experiment(_folder(fixed | given), CheckpointConfig()).peek() if resumes else None
-    begun = Run.of(checkpoint) if checkpoint else None
-    if source and not begun:
-        refuse_bad_run(Path(given.get("init_from") or given["pretrained_dir"]))
-    heads = {}
-    if source and source.choices.finetunes and given.get("objective") == RECOGNITION:
-        suggested |= (heads := _heads(begun.model if begun else source, given))
-    known = suggested | fixed | given
+def resolve(flags: Values, resumes: bool = True) -> Job:
+    """Refuses impossible values, and settings that would have no effect."""
+    flags = dict(flags)
+    files = [read_config(path) for path in flags.pop("config", ())]
+    at_the_top = {name: value for file in files for name, value in file.values.items()}
+    wants_masks = (at_the_top | flags).get("enable_spec_aug")
+    flags = icefall.translate(flags, at_the_top)
+    if plugins := [*at_the_top.get("plugin", ()), *flags.get("plugin", ())]:
+        flags["plugin"] = list(dict.fromkeys(plugins))
+    if resumes and (at_the_top | flags).get("init_from") and "objective" not in at_the_top | flags:
+        flags["objective"] = objective_to_continue(at_the_top | flags)
+
+    source = open_source(at_the_top | flags)
+    architecture = source.architecture if source else {}
+    checkpoint = begun_checkpoint(architecture | at_the_top | flags) if resumes else None
+    if source and not checkpoint:
+        refuse_bad_run(source.path)
+    defaults, inherited = _defaults(at_the_top, flags, files, source, checkpoint, resumes)
+
+    from_files = {name: value for file in files for name, value in defaults.select(file).items()}
+    from_files = {
+        name: value for name, value in from_files.items() if name not in icefall.IcefallFlags.rules()
+    }
+    if source:
+        refuse_other_architecture(source, from_files | flags)
+    if not checkpoint:
+        defaults = _fitted_to_the_length(defaults, from_files | flags, from_a_model=bool(source))
+    below = _with_the_users_limit(defaults.values | inherited, from_files | flags)
+    below |= outer_world_size(flags.get("world_size"))
+    if wants_masks:
+        flags |= icefall.masks_for_spec_aug(below | from_files | flags, flags)
+    given = effective(below, from_files, flags)
+
+    values = below | given | outer_world_size(None)
+    changed = [name for name, value in given.items() if not same(value, below.get(name))]
+    run = Run.from_values(values, typed=changed)
+    _refuse_contradictions(run, values, source)
+    return _sized(run, values, defaults, checkpoint)
+
+
+def _defaults(
+    at_the_top: Values,
+    flags: Values,
+    files: list[Table],
+    source: Source | None,
+    checkpoint: Checkpoint | None,
+    reads_data: bool,
+) -> tuple[Defaults, Values]:
+    """The preset's layer, and the source model's. A resumed run keeps the defaults that it began with."""
+    given, begun = at_the_top | flags, Run.of(checkpoint).model if checkpoint else None
+    inherited, heads = Values(), Values()
+    if source:
+        if source.model.choices.finetunes and given.get("objective") == RECOGNITION:
+            heads = kept_heads(begun or source.model, given)
+        inherited = source.suggested | heads | source.architecture
+    known = inherited | given
     if checkpoint:
-        derived = words_of_begun_run(checkpoint)
+        derived = set(DERIVED_TAGS.intersection(checkpoint["defaults"]["situation"]))
+    elif reads_data:
+        derived = derived_tags(known, keeps_head="use_ctc" in heads and not given.get("bpe_model"))
     else:
-        keeps_head = "use_ctc" in heads and not given.get("bpe_model")
-        derived = words_of_new_run(known, keeps_head) if resumes else set()
-    situation = Situation.of(known, _choices_to_keep(known, begun), derived)
-    defaults = _defaults(situation, checkpoint)
-    if source and not begun and (CONTINUED in derived or situation.choices.finetunes):
-        defaults = shortened(defaults, given)
+        derived = set()
 
-    values = defaults.to_values() | suggested
-    if given.keys() & {"num_epochs", "max_updates"}:  # The user's limit replaces the preset's.
-        values |= {"num_epochs": None, "max_updates": None}
-    values |= fixed | given | outer_world_size(given.get("world_size"))
-    run = Run.from_values(values | _masks(values, given), typed=given)
-    refuse_idle(run.parts(), _of_absent_parts(given, run))
-
-    open_size = run.model.choices.preset in FULL_SIZE and not given.keys() & _SET_THE_MICRO_BATCH
-    sizes_itself = bool(
-        uses_gpu(run.hardware.device) and open_size and run.loop.update_duration and not begun
-    )
-    began_with = checkpoint["data"] if checkpoint else {}
-    job, seconds = Job(run, defaults, situation.words, sizes_itself, began_with), run.plan.max_duration
-    if begun and run.model.choices.preset in FULL_SIZE and "max_duration" not in given:
-        seconds = _shared_out(run, begun, seconds) if open_size else begun.plan.max_duration
-    return job if sizes_itself else job.with_max_duration(seconds)
+    # A table of a config file may choose these two, and only a flag overrides that.
+    for name in {"optimizer", "scheduler"} - flags.keys():
+        known.pop(name, None)
+    # Another model is refused later, and its optimiser would only confuse the message.
+    new = Choices.from_values(known)
+    same_model = begun and (begun.choices.objective, begun.choices.encoder) == (new.objective, new.encoder)
+    defaults = Defaults.of(known, derived, files, begun.choices if begun and same_model else None)
+    if checkpoint and begun:
+        stored = checkpoint["defaults"]
+        kept = stored["settings"] if set(stored["situation"]) == defaults.tags else {}
+        eps = {"normalize_eps": begun.backbone.common.normalize_eps}  # The weights depend on it.
+        defaults = replace(defaults, values=defaults.values | kept | eps | defaults.choices.to_values())
+    return defaults, inherited
 
 
-def _objective_to_continue(given: Values) -> str:
-    """The one that --init-from was pretrained with, unless this command has begun a run or has labels."""
-    source = Path(given["init_from"])
-    for objective in (name for name in COMPONENTS["objective"] if name != RECOGNITION):
-        # Without --exp-dir, each objective has its own folder.
-        begun = Experiment(_folder(given | {"objective": objective}), CheckpointConfig()).peek()
-        stored = begun["settings"] if begun else {}
-        is_this_run = "exp_dir" in given or same_name(stored.get("init_from") or "", source)
-        if stored.get("objective") == objective and is_this_run:
-            return objective
-    own = pretrained_with(open_model(locate(source), verify=False))
-    if given.get("label_dir") and not (own and objective_class(own).needs.labels):
-        return Choices().objective
-    if own:
-        return own
-    raise UserError(f"{source} is a recogniser, and does not say how it was pretrained. Give --objective.")
+def _fitted_to_the_length(defaults: Defaults, given: Values, from_a_model: bool) -> Defaults:
+    """The preset's first phases and intervals must not swallow a run that its user makes much shorter."""
+    values = dict(defaults.values)
+    if given.get("num_epochs") and values["epoch_interval"] > 1:  # Such an epoch is only a few updates.
+        values |= {"epoch_interval": 1, "freeze_finetune_updates": 0}
+    limit = "total_updates" if defaults.choices.scheduler != "eden" else "max_updates"
+    usual, wanted = values[limit], given.get(limit)
+    if from_a_model and usual and wanted and 0 < wanted < usual:
+        values |= {name: values[name] * wanted // usual for name in _FIRST_PHASES if name in values}
+    return replace(defaults, values=values)
 
 
-def _masks(values: Values, given: Values) -> Values:
-    """What icefall's --enable-spec-aug makes of a recogniser's masks."""
-    wanted, names = given.get("enable_spec_aug"), ("mask_prob", "mask_channel_prob")
-    if wanted is None or values["objective"] != RECOGNITION or wanted == any(values[name] for name in names):
-        return {}
-    changes = {"mask_prob": _LIGHT_MASKS} if wanted else dict.fromkeys(names, 0.0)
-    for name in (name for name in changes if given.get(name, changes[name]) != changes[name]):
-        raise UserError(
-            f"--enable-spec-aug {spell(wanted)} contradicts {flag(name)} {given[name]:g}. Give only one."
-        )
-    return changes
+def _with_the_users_limit(defaults: Values, given: Values) -> Values:
+    """A limit in epochs replaces the preset's limit in updates, and the other way round."""
+    changed = [name for name in _LIMITS if name in given and given[name] != defaults[name]]
+    return defaults | {name: None for name in _LIMITS if changed and name not in changed}
 
 
-def _choices_to_keep(known: Values, begun: Run | None) -> Choices | None:
-    """Another model is refused later, and its optimiser would only confuse the message."""
-    old, new = begun and begun.model.choices, Choices.from_values(known)
-    return old if old and (old.objective, old.encoder) == (new.objective, new.encoder) else None
+def _refuse_contradictions(run: Run, values: Values, source: Source | None) -> None:
+    if values.get("pretrained_dir") and values["init_from"]:
+        raise UserError("--pretrained-dir and --init-from set the same thing. Give only one of them.")
+    if "max_duration" in run.plan.typed and values["max_duration"] == AUTO and not run.loop.update_duration:
+        raise UserError("--max-duration auto needs an --update-duration to divide. Give one, or a number.")
+    for plugin in run.model.choices.plugin if source is None else ():
+        offered = sorted(load_plugin(plugin))
+        if offered and all(values[kind] != name for kind, name in offered):
+            choices = " or ".join(f"--{kind} {name}" for kind, name in offered)
+            raise UserError(f"--plugin {plugin} has no effect here: it needs {choices}.")
 
 
-def _defaults(situation: Situation, checkpoint: Checkpoint | None) -> Run:
-    """A run keeps those that it began with, unless its flags now make another situation."""
-    current = Run.by_default(situation)
-    if checkpoint is None:
-        return current
-    if "defaults" not in checkpoint:
-        stored, former = Run.of(checkpoint).to_values(), situation.matching(FORMER_DEFAULTS)
-        kept = {name: value for name, value in former.items() if spell(stored.get(name)) == spell(value)}
-    else:
-        same = set(checkpoint["defaults"]["situation"]) == situation.words
-        kept = checkpoint["defaults"]["settings"] if same else {}
-    # The weights depend on it, whatever the situation.
-    kept = kept | {"normalize_eps": Run.of(checkpoint).model.backbone.common.normalize_eps}
-    return Run.from_values(current.to_values() | kept)
+def _sized(run: Run, values: Values, defaults: Defaults, checkpoint: Checkpoint | None) -> Job:
+    """A micro-batch that is `auto` is chosen once, on the GPU, and a resumed run keeps it."""
+    open_size, fills_update = values["max_duration"] == AUTO, values["accum_grad"] == AUTO
+    may_choose = open_size and fills_update and run.loop.update_duration
+    sizes_itself = bool(may_choose and not checkpoint and uses_gpu(run.hardware.device))
+    job = Job(run, defaults, sizes_itself, fills_update, checkpoint["data"] if checkpoint else {})
+    if sizes_itself:
+        return job
+    if checkpoint and open_size:
+        begun = Run.of(checkpoint)
+        return job.with_max_duration(_shared_out(run, begun) if may_choose else begun.plan.max_duration)
+    return job.with_max_duration(run.plan.max_duration)
 
 
-def _shared_out(run: Run, begun: Run, usual: float) -> float:
+def _shared_out(run: Run, begun: Run) -> float:
     """A micro-batch that was chosen for other GPUs shrinks, if the update would not stay as it was."""
-    seconds, update, ranks = begun.plan.max_duration, run.loop.update_duration, run.loop.world_size
-    if not update or seconds == usual or ranks == begun.loop.world_size:
+    seconds, nominal = begun.plan.max_duration, run.plan.nominal_max_duration
+    update, ranks = run.loop.update_duration, run.loop.world_size
+    if not update or seconds == nominal or ranks == begun.loop.world_size:
         return seconds
     fraction = update / ranks / math.ceil(round(update / ranks / seconds, 6))
     if math.isclose(fraction, seconds):
         return seconds
-    # Below its usual length, fine-tuning might have to leave out cuts that it began with.
-    return max(fraction, min(seconds, usual)) if run.finetuning else fraction
-
-
-def _folder(given: Values) -> Path:
-    return Path(given.get("exp_dir") or usual_folder(Choices.from_values(given)))
-
-
-def _from_the_source(given: Values) -> tuple[Values, Values, ModelSettings | None]:
-    """Of the model that the run begins from: its backbone's architecture, defaults that suit it, and all."""
-    if not (named := given.get("init_from") or given.get("pretrained_dir")):
-        return {}, {}, None
-    source, own = locate(Path(named)), _folder(given) / LAST
-    gone = own.exists() and not source.exists()  # A run that has begun no longer needs it.
-    model = ModelSettings.of(open_model(own if gone else source, verify=False))
-    stored, choices = model.to_values(), model.choices
-    fixed = model.backbone.architecture() | {"frontend": choices.frontend, "encoder": choices.encoder}
-    for name, value in fixed.items():
-        if spell(given.get(name, value)) != spell(value):
-            remedy = "Use the other encoder's script" if name == "encoder" else "Leave the flag out"
-            raise UserError(
-                f"{source} has {flag(name)} {spell(value)}, not {spell(given[name])}. "
-                f"{remedy}: the architecture comes from the checkpoint."
-            )
-    suggested = {name: stored[name] for name in _FOLLOW_THE_SOURCE if name in stored}
-    if choices.objective == Choices.from_values(given).objective != RECOGNITION:
-        # So that its head still fits.
-        head = {name: stored[name] for name, rules in model.objective.rules().items() if rules.architecture}
-        suggested |= head | {"num_classes": None}
-    return fixed, suggested, model
-
-
-def _heads(model: ModelSettings, given: Values) -> Values:
-    """A recogniser that is fine-tuned keeps its heads, unless flags ask for others."""
-    if not model.choices.finetunes or given.get("new_head"):
-        return {}
-    kinds = {"use_ctc", "use_transducer"}
-    shape = {name for name, rules in model.objective.rules().items() if rules.architecture}
-    wanted = shape - kinds if given.keys() & kinds else shape
-    return {name: value for name, value in model.objective.to_values().items() if name in wanted}
-
-
-def _refuse_contradictions(given: Values) -> None:
-    for first, second in (("update_duration", "accum_grad"), ("pretrained_dir", "init_from")):
-        if given.get(first) and given.get(second):
-            raise UserError(f"{flag(first)} and {flag(second)} set the same thing. Give only one of them.")
-    precision = given.get("precision", "auto")
-    if precision != "auto" and given.get("use_fp16") not in (None, precision == "fp16"):
-        raise UserError(f"--use-fp16 contradicts --precision {precision}. Give only one of them.")
-
-
-def _of_absent_parts(given: Values, run: Run) -> Iterator[tuple[str, Rules, str]]:
-    """The typed flags that this run does not have, with the choices under which they exist."""
-    present = run.to_values()
-    for name in (name for name in given if name not in present):
-        homes = [
-            f"{flag(kind)} {choice}"
-            for kind, table in COMPONENTS.items()
-            for choice, (section, _) in table.items()
-            if name in section.rules()
-            and choice != RECOGNITION
-            and not (run.finetuning and kind == "objective")
-        ]
-        rules = next(section.rules()[name] for section in ALL_SECTIONS if name in section.rules())
-        yield (
-            name,
-            rules,
-            " or ".join(homes) or ("`earful pretrain`" if run.finetuning else "`earful finetune`"),
-        )
+    # Below its nominal length, fine-tuning might have to leave out cuts that it began with.
+    return max(fraction, min(seconds, nominal)) if run.finetuning else fraction

@@ -36,11 +36,11 @@ class StepConfig(Settings):
         "auto: bf16 where the hardware is fast at it, else fp16 on a GPU and fp32 on a CPU",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
-    use_fp16: bool | None = setting(None, "as in icefall: 1 means --precision fp16, and 0 fp32")
     compile: bool | str = setting(
         "auto",
         "compile the model before the first update, which takes minutes; auto: for base and large on a GPU, "
         "if it works and is faster",
+        automatic=True,
     )
     deterministic: bool = setting(
         False, "make a run on a GPU repeat and resume exactly; about a seventh slower"
@@ -90,10 +90,7 @@ class Stepper:
     ) -> None:
         self.config, self.world = config, world
         self.objective = objective.to(world.device)
-        by_icefall_flag = {None: "auto", True: "fp16", False: "fp32"}[config.use_fp16]
-        self.dtype = choose_dtype(
-            by_icefall_flag if config.precision == "auto" else config.precision, world.device
-        )
+        self.dtype = choose_dtype(config.precision, world.device)
         self.loss_scale = LossScale() if self.dtype == torch.float16 else None
         self.parameters = {name: p for name, p in objective.named_parameters() if p.requires_grad}
         self.never_had_gradient = set(self.parameters)

@@ -15,7 +15,7 @@ from earful.errors import UserError
 from earful.experiment.folder import BEST
 from earful.optim.schedule import Schedule
 from earful.runtime.signals import StopRequest
-from earful.settings import Settings, setting
+from earful.settings import AUTO, Settings, setting
 from earful.training.accumulator import MetricAccumulator
 from earful.training.health import Health
 from earful.training.length import Length
@@ -40,14 +40,26 @@ class LoopConfig(Settings):
     master_port: int | None = setting(
         None,
         "port on which the processes meet; none: no fixed port",
-        may_be_idle=True,
         at_least=1,
         at_most=65_535,
         needs=("--world-size above 1", lambda settings: settings.world_size > 1),
     )
-    accum_grad: int = setting(1, "micro-batches per process and update", at_least=1, at_most=10**7)
+    accum_grad: int = setting(
+        1,
+        "micro-batches per process and update; auto: as many as fill --update-duration, or else 1",
+        at_least=1,
+        at_most=10**7,
+        automatic=True,
+    )
     update_duration: float | None = setting(
-        None, "seconds of audio per update, from which --accum-grad follows", above=0, at_most=10**6
+        None,
+        "seconds of audio per update",
+        above=0,
+        at_most=10**6,
+        needs=(
+            "--accum-grad auto",
+            lambda settings: settings.accum_grad == AUTO or not settings.update_duration,
+        ),
     )
     num_epochs: int | None = setting(None, "stop after this epoch", at_least=1)
     max_updates: int | None = setting(

@@ -22,7 +22,7 @@ from earful.tasks.resolution import resolve
         ({"max_dur": 5}, "no flag --max-dur"),
         ({"max_duration": -1}, "--max-duration must be at least"),
         ({"lr": "nan"}, "--lr must be a finite number"),
-        ({"noise_snr": (0, 4000)}, "--noise-snr must be at most 100"),
+        ({"noise_snr": (0, 4000), "noise_cuts": "x"}, "--noise-snr must be at most 100"),
         ({"corpus_weight": ("a=1e308",)}, "Only their ratios count"),
         ({"max_duration": 1e300}, "must not exceed"),
         ({"adam_eps": 1e-300}, "must not be nearer to 0"),
@@ -40,7 +40,7 @@ from earful.tasks.resolution import resolve
         ({"encoder": "zipformer", "regularisers": 0, "encoder_unmasked_dim": 8}, "needs --regularisers 1"),
         ({"encoder": "zipformer", "warmup_batches": 0, "warmup_start": 0.5}, "needs --warmup-batches"),
         ({"use_fp16": True}, "contradicts --precision fp32"),
-        ({"accum_grad": 2, "update_duration": 100}, "Give only one"),
+        ({"accum_grad": 2, "update_duration": 100}, "needs --accum-grad auto"),
         ({"lr_mult": "nothing=2"}, "matches no trainable parameter"),
     ],
 )

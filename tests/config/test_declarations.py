@@ -1,20 +1,14 @@
-"""Mistakes in declaring a setting or a default fail the import."""
+"""Each setting has one name and one home."""
 
-import re
-import shutil
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import pytest
-from kit import ROOT
 
-from earful.config.checks import check_defaults, check_names
-from earful.config.components import COMPONENTS, Choices, Component
-from earful.config.run import Run, sections
-from earful.config.situation import Situation
-from earful.data.plan import CropConfig
-from earful.defaults import when
+from earful import UserError
+from earful.config.components import COMPONENTS, PRESETS
+from earful.config.layers import Defaults
+from earful.config.plugins import refuse_taken_flags
+from earful.config.run import COMMON_SECTIONS, Run, sections
 from earful.settings import Settings, setting
 
 
@@ -24,75 +18,24 @@ def declaring(name, kind, **rules):
 
 
 @pytest.mark.parametrize(
-    ("kind", "section", "message"),
-    [
-        ("objective", declaring("max_duration", float), "CropConfig and New both declare --max-duration"),
-        ("objective", declaring("dropout", float), "TransformerConfig and New"),
-        ("objective", declaring("final_dim", str), "HubertConfig and New"),
-        ("encoder", declaring("weights", float, alias="--loss-weights"), "--loss-weights"),
-    ],
+    ("name", "kind"), [("max_duration", float), ("dropout", float), ("final_dim", str), ("shuffle", bool)]
 )
-def test_a_name_that_is_taken_is_refused(monkeypatch, kind, section, message):
-    monkeypatch.setitem(COMPONENTS[kind], "new", Component(section))
-    with pytest.raises(TypeError, match=message):
-        check_names([CropConfig])
+def test_a_name_that_is_taken_is_refused(name, kind):
+    with pytest.raises(UserError, match=name.replace("_", "-")):
+        refuse_taken_flags("objective", declaring(name, kind))
 
 
-@pytest.mark.parametrize(
-    ("entry", "message"),
-    [
-        (when("tiny", mask_porb=0.5), "Did you mean mask_prob?"),
-        (when("tiny zipfromer"), "Did you mean zipformer?"),
-        (when("tiny small"), "can never hold"),
-        (when("hubert", num_negatives=5), "no such run has a setting num_negatives"),
-        (when("").unless_typed("lrr"), "setting lrr"),
-        (when("", max_duration=-1.0), "must be at least"),
-    ],
-)
-def test_a_default_that_could_not_take_effect_is_refused(entry, message):
-    check_defaults([when("tiny|small wav2vec2", num_negatives=5, max_duration=1.0)], [CropConfig])
-    with pytest.raises(ValueError, match=re.escape(message)):
-        check_defaults([entry], [CropConfig])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        (
-            "    pred_masked_weight:",
-            '    num_buckets: int = setting(320, "")\n    pred_masked_weight:',
-            "both",
-        ),
-        ("logit_temp=1.0", "logit_temperature=1.0", "no such run has a setting"),
-    ],
-)
-def test_the_checks_run_at_import(tmp_path, old, new, message):
-    file = shutil.copytree(ROOT / "earful", tmp_path / "earful") / "objectives/hubert.py"
-    file.write_text(file.read_text().replace(old, new))
-    command = [sys.executable, "-c", "import earful.config.run"]
-    assert message in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+def test_no_two_parts_of_earful_declare_one_name():
+    for kind, table in COMPONENTS.items():
+        for component in table.values():
+            refuse_taken_flags(kind, component.settings)
+    declared = {(name, rules) for section in COMMON_SECTIONS for name, rules in section.rules().items()}
+    assert len(declared) == len(dict(declared))
 
 
 @pytest.mark.parametrize("objective", COMPONENTS["objective"])
-@pytest.mark.parametrize("preset", Choices.rules()["preset"].choices)
+@pytest.mark.parametrize("preset", PRESETS)
 def test_a_run_has_the_parts_that_its_help_lists_and_survives_storage(preset, objective):
-    run = Run.by_default(Situation.of({"preset": preset, "objective": objective}))
+    run = Defaults.of({"preset": preset, "objective": objective}).run
     assert set(map(type, run.parts())) == set(sections(run.model.choices))
     assert Run.from_values(run.to_values()) == run
-
-
-def test_the_flat_form_stays_where_flags_are_parsed_or_files_stored():
-    flat = re.compile(r'import .*\bValues\b|\["settings"\]')
-    users = {
-        str(path.relative_to(ROOT / "earful"))
-        for path in ROOT.glob("earful/**/*.py")
-        if flat.search(path.read_text())
-    }
-    parsing = (
-        "config.py cli/flags.py cli/training.py build/situation.py train/resolution.py train/derivation.py"
-    )
-    storage = "build/model.py build/run.py train/inheritance.py train/job.py decoding/results.py"
-    storage += " experiment/portable.py"
-    foreign = "interop/foreign.py interop/fairseq.py interop/fairseq_data2vec.py interop/hf_import.py"
-    assert users <= {*parsing.split(), *storage.split(), *foreign.split()}

@@ -8,13 +8,13 @@ import pytest
 import sentencepiece
 from kit import stored
 
-from earful.config.run import ALL_SECTIONS
+from earful.config.run import all_sections
 from earful.experiment.portable import PATH_SETTINGS, portable, without_folders
 from earful.text.vocabulary import Vocabulary
 
 
 def test_every_setting_that_is_a_path_is_shortened_and_no_other():
-    kinds = {name: section.kind(name) for section in ALL_SECTIONS for name in section.rules()}
+    kinds = {name: section.kind(name) for section in all_sections() for name in section.rules()}
     assert {name for name, kind in kinds.items() if Path in (kind, *typing.get_args(kind))} == PATH_SETTINGS
     settings = {"keep_signs": "/-", "train_cuts": ["/home/ann/a.jsonl", "m/b.jsonl"], "init_from": None}
     assert portable(settings) == settings | {"train_cuts": ["a.jsonl", "m/b.jsonl"]}

@@ -8,8 +8,7 @@ import torch
 from kit import ROOT, assert_near, stored
 
 import earful
-from earful.config.run import Run
-from earful.config.situation import Situation
+from earful.config.layers import Defaults
 from earful.interop import hf_export
 from earful.interop.sources import open_model
 from earful.models.conv_layout import standard_layout
@@ -174,7 +173,7 @@ def test_odd_vocabularies_import(cli, save, tmp_path, change):
 def test_an_export_gives_the_same_on_quiet_audio_or_is_refused(cli, save, tmp_path):
     from transformers import AutoFeatureExtractor, AutoModel
 
-    usual = Run.by_default(Situation.of({"preset": "tiny"})).model.backbone.common.normalize_eps
+    usual = Defaults.of({"preset": "tiny"}).run.model.backbone.common.normalize_eps
     cli("export", source := save(do_normalize=True, normalize_eps=usual, **PRE_NORM), tmp_path / "hf")
     quiet = 3e-3 * AUDIO[:1]
     inputs = AutoFeatureExtractor.from_pretrained(tmp_path / "hf")(

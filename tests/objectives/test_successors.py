@@ -23,9 +23,8 @@ from kit import (
 from safetensors.torch import load_file
 
 import earful
+from earful.config.layers import Defaults
 from earful.config.model import ModelSettings
-from earful.config.run import Run
-from earful.config.situation import Situation
 from earful.interop import fairseq, fairseq_data2vec
 from earful.interop.foreign import to_our_names
 from earful.interop.pickles import plain, read_pickle
@@ -311,7 +310,7 @@ def test_what_cannot_work_is_refused(train, flags, cause):
     ],
 )
 def test_base_has_the_published_rates_and_size(name, rates, millions):
-    model = Run.by_default(Situation.of({"objective": name})).model
+    model = Defaults.of({"objective": name}).run.model
     found = {update: model.optimizer.lr * model.scheduler.factor(Progress(update)) for update in rates}
     assert found == pytest.approx(rates)
     with torch.device("meta"):

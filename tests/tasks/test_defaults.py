@@ -4,10 +4,7 @@ import pytest
 import torch
 from kit import ROOT, stored
 
-from earful.config.presets import PRESETS
-from earful.defaults import when
-from earful.experiment.checkpoint import write_checkpoint
-from earful.objectives.recognition.recogniser import Recogniser
+from earful.config.tags import preset_table
 from earful.tasks.resolution import resolve
 
 STORED = ROOT / "tests/stored/v1/hubert.pt"
@@ -17,7 +14,8 @@ ZIPFORMER = {"encoder": "zipformer", "frontend": "fbank"}
 
 def test_a_revised_preset_reaches_new_runs_only(train, exp, tmp_path, monkeypatch):
     train(max_updates=1, weight_decay=0.5)
-    monkeypatch.setitem(PRESETS, "tiny", (*PRESETS["tiny"], when("", lr=0.1, weight_decay=0.2)))
+    for name, value in {"lr": 0.1, "weight_decay": 0.2}.items():
+        monkeypatch.setitem(preset_table("tiny").tables["adamw"].values, name, value)
     for updates in (2, 3):
         train(max_updates=updates)
     train(tmp_path / "new", max_updates=1)
@@ -38,11 +36,11 @@ def test_a_checkpoint_without_its_defaults_resumes_with_those_of_its_time(
 ):
     flags = {"preset": "small", "max_keep_size": 48_000, "encoder_unmasked_dim": None, **model}
     with monkeypatch.context() as earlier:
-        earlier.setattr(Recogniser, "defaults", [e for e in Recogniser.defaults if "scratch" not in str(e)])
+        earlier.delitem(preset_table("small").tables["recognition"].tables, "scratch")
         finetune(max_updates=1, compile=False, num_workers=2, **flags)
     before = stored(exp / "last.pt")
     del before["defaults"]
-    torch.save(before, exp / "last.pt")
+    torch.save(before | {"format_version": 1}, exp / "last.pt")
     for updates in (2, 3):
         finetune(max_updates=updates, **flags)
     settings = stored(exp / "last.pt")["settings"]
@@ -53,10 +51,9 @@ def test_a_checkpoint_without_its_defaults_resumes_with_those_of_its_time(
     ("given", "expected"),
     [
         ({}, {"lr": 3e-4, "mask_prob": 0}),
-        ({"mask_length": 3}, {"mask_prob": 0.1}),
         (ZIPFORMER, {"scheduler": "three-stage", "base_lr": 0.06, "mask_prob": 0.15, "mask_length": 4}),
-        (ZIPFORMER | {"lr": 1e-4}, {"optimizer": "adamw", "scheduler": "three-stage"}),
-        (ZIPFORMER | {"base_lr": 0.01}, {"scheduler": "eden"}),
+        (ZIPFORMER | {"optimizer": "adamw"}, {"lr": 1e-3, "scheduler": "three-stage"}),
+        (ZIPFORMER | {"base_lr": 0.01}, {"scheduler": "three-stage"}),
     ],
 )
 def test_a_small_model_from_scratch_gets_what_suits_it_unless_flags_ask_otherwise(given, expected):
@@ -81,5 +78,5 @@ def test_full_size_runs_of_e242c7c_keep_their_settings_and_checkpoints(exp, give
     values = resolve(given).run.to_values()
     assert now.items() <= values.items() and not values.pop("keep_round_epochs")
     exp.mkdir()
-    write_checkpoint(exp / "last.pt", {"model": {}, "data": {}, "settings": values | then})
+    torch.save({"format_version": 1, "model": {}, "data": {}, "settings": values | then}, exp / "last.pt")
     assert (then | {"keep_round_epochs": True}).items() <= resolve(given).run.to_values().items()

@@ -91,6 +91,6 @@ def test_a_run_keeps_what_was_derived_when_it_began(save, flags, exp):
 def test_a_run_from_before_keeps_its_settings(save, flags, exp, monkeypatch, objective, flag, expected):
     given = flags(2, **{flag: save(objective="wav2vec2")}) | ({"objective": objective} if objective else {})
     with monkeypatch.context() as earlier:
-        earlier.setattr("earful.tasks.resolution.words_of_new_run", lambda *_: set())
+        earlier.setattr("earful.tasks.resolution.derived_tags", lambda *_, **__: set())
         begin({"objective": "hubert"} | given, exp)
     assert chosen(given, "objective", "lr", "total_updates") == expected

@@ -15,7 +15,6 @@ from earful.models.backbone import Backbone
 from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.objectives.recognition.ctc import CtcHead
-from earful.objectives.recognition.defaults import DEFAULTS
 from earful.objectives.recognition.emission import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
 from earful.progress import ForwardContext, Progress
@@ -60,7 +59,6 @@ class RecogniserConfig(MaskConfig):
 
 class Recogniser(Objective):
     needs = Needs(transcripts=True)
-    defaults = DEFAULTS
 
     def __init__(self, config: RecogniserConfig, backbone: Backbone, vocabulary: Vocabulary) -> None:
         super().__init__()
