@@ -57,8 +57,7 @@ class Parser(argparse.ArgumentParser):
                     flag(name),
                     type=partial(_parse, section, name),
                     action="extend" if rules.repeatable else "store",
-                    metavar="|".join(rules.choices)
-                    or "auto|" * rules.automatic + _placeholder(section.kind(name)),
+                    metavar=_placeholder(section, name),
                     help=help if shown is None or name in shown else argparse.SUPPRESS,
                 )
 
@@ -86,10 +85,14 @@ def with_bare_switch(arguments: Sequence[str], name: str) -> list[str]:
     ]
 
 
-def _placeholder(kind: Any) -> str:
+def _placeholder(section: type[Settings], name: str) -> str:
+    rules, kind = section.rules()[name], section.kind(name)
+    if rules.choices:
+        return "|".join(rules.choices)
     if typing.get_origin(kind):
         return "A,B"
-    return {bool: "0|1", int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
+    text = {bool: "0|1", int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
+    return f"auto|{text}" if rules.automatic else text
 
 
 def _parse(section: type[Settings], name: str, text: str) -> Any:

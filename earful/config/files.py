@@ -32,8 +32,11 @@ class Table:
                 values[name] = owners[name].parse(name, value)
             except ValueError as error:
                 raise UserError(f"{path}, {_key(name)}: {error}.") from None
-        for tag in self.tables.keys() - tags:
-            raise UserError(f"{path} has a table [{tag}], which names no kind of run.{suggestion(tag, tags)}")
+        for tag in self.tables:
+            if tag not in tags:
+                raise UserError(
+                    f"{path} has a table [{tag}], which is no kind of run.{suggestion(tag, tags)}"
+                )
         return Table(values, {tag: table.parsed(owners, tags, path) for tag, table in self.tables.items()})
 
     def values_for(self, tags: Collection[str]) -> Values:

@@ -1,4 +1,4 @@
-"""The layers below the flags: a run's defaults, and the user's config files."""
+"""The layers of a run's settings: its defaults, and above them the user's config files and flags."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Self
 
 from earful.config.components import Choices
 from earful.config.files import Owners, Table, read_toml
-from earful.config.icefall import IcefallFlags
+from earful.config.icefall import IcefallFlags, translate
 from earful.config.plugins import load_plugin
 from earful.config.run import Run, Sections, all_sections, sections, usual_folder
 from earful.config.tags import choose, known_tags, preset_values, select
@@ -51,6 +51,39 @@ class Defaults:
         return Run.from_values(self.values)
 
 
+@dataclass(frozen=True)
+class UserSettings:
+    """What a command gives, in Earful's own spelling."""
+
+    files: list[Table]
+    flags: Values
+    wants_masks: bool  # icefall's --enable-spec-aug 1
+
+    @classmethod
+    def read(cls, flags: Values) -> Self:
+        files = [read_config(path) for path in flags.get("config", ())]
+        in_files = {name: value for file in files for name, value in file.values.items()}
+        own = translate({name: value for name, value in flags.items() if name != "config"}, in_files)
+        plugins = [
+            plugin
+            for layer in (*(file.values for file in files), flags)
+            for plugin in layer.get("plugin", ())
+        ]
+        if plugins:  # All of them are loaded, so none overrides another.
+            own["plugin"] = list(dict.fromkeys(plugins))
+        return cls(files, own, bool((in_files | flags).get("enable_spec_aug")))
+
+    @property
+    def unconditional(self) -> Values:
+        """The keys above the files' tables, and the flags. The run's tags follow from these."""
+        return {name: value for file in self.files for name, value in file.values.items()} | self.flags
+
+    def from_files(self, defaults: Defaults) -> Values:
+        """With the tables that apply to the run."""
+        values = {name: value for file in self.files for name, value in defaults.select(file).items()}
+        return {name: value for name, value in values.items() if name not in IcefallFlags.rules()}
+
+
 def owners() -> Owners:
     declaring: Sections = [*all_sections(), IcefallFlags]
     return {name: section for section in declaring for name in section.rules()}
@@ -63,6 +96,8 @@ def read_config(path: Path) -> Table:
     for plugin in plugins.values["plugin"]:
         load_plugin(plugin)
     table = table.parsed(owners(), known_tags(), path)
-    for name in sorted(table.names_in_tables() & _ONLY_AT_THE_TOP):
-        raise UserError(f"{path} sets {flag(name)[2:]} in a table. Move it above the file's first table.")
+    misplaced = table.names_in_tables() & _ONLY_AT_THE_TOP
+    if misplaced:
+        key = flag(min(misplaced)).removeprefix("--")
+        raise UserError(f"{path} sets {key} in a table. Move it above the file's first table.")
     return table

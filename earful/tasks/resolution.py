@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from earful.config import icefall
 from earful.config.components import RECOGNITION, Choices
-from earful.config.files import Table
 from earful.config.idle import effective
-from earful.config.layers import Defaults, read_config
+from earful.config.layers import Defaults, UserSettings
 from earful.config.plugins import load_plugin
 from earful.config.run import Run
 from earful.config.tags import DERIVED_TAGS
@@ -37,54 +36,42 @@ _FIRST_PHASES = ("warmup_updates", "freeze_finetune_updates")
 
 def resolve(flags: Values, resumes: bool = True) -> Job:
     """Refuses impossible values, and settings that would have no effect."""
-    flags = dict(flags)
-    files = [read_config(path) for path in flags.pop("config", ())]
-    at_the_top = {name: value for file in files for name, value in file.values.items()}
-    wants_masks = (at_the_top | flags).get("enable_spec_aug")
-    flags = icefall.translate(flags, at_the_top)
-    if plugins := [*at_the_top.get("plugin", ()), *flags.get("plugin", ())]:
-        flags["plugin"] = list(dict.fromkeys(plugins))
-    if resumes and (at_the_top | flags).get("init_from") and "objective" not in at_the_top | flags:
-        flags["objective"] = objective_to_continue(at_the_top | flags)
+    user = UserSettings.read(flags)
+    if resumes and user.unconditional.get("init_from") and "objective" not in user.unconditional:
+        user.flags["objective"] = objective_to_continue(user.unconditional)
 
-    source = open_source(at_the_top | flags)
+    source = open_source(user.unconditional)
     architecture = source.architecture if source else {}
-    checkpoint = begun_checkpoint(architecture | at_the_top | flags) if resumes else None
+    checkpoint = begun_checkpoint(architecture | user.unconditional) if resumes else None
     if source and not checkpoint:
         refuse_bad_run(source.path)
-    defaults, inherited = _defaults(at_the_top, flags, files, source, checkpoint, resumes)
 
-    from_files = {name: value for file in files for name, value in defaults.select(file).items()}
-    from_files = {
-        name: value for name, value in from_files.items() if name not in icefall.IcefallFlags.rules()
-    }
+    defaults, inherited = _defaults(user, source, checkpoint, reads_data=resumes)
+    from_files = user.from_files(defaults)
+    given = from_files | user.flags
     if source:
-        refuse_other_architecture(source, from_files | flags)
+        refuse_other_architecture(source, given)
     if not checkpoint:
-        defaults = _fitted_to_the_length(defaults, from_files | flags, from_a_model=bool(source))
-    below = _with_the_users_limit(defaults.values | inherited, from_files | flags)
-    below |= outer_world_size(flags.get("world_size"))
-    if wants_masks:
-        flags |= icefall.masks_for_spec_aug(below | from_files | flags, flags)
-    given = effective(below, from_files, flags)
+        defaults = _fitted_to_the_length(defaults, given, from_a_model=bool(source))
+    launcher = outer_world_size(user.flags.get("world_size"))
+    below = _with_the_users_limit(defaults.values | inherited, given) | launcher
+    if user.wants_masks:
+        user.flags.update(icefall.masks_for_spec_aug(below | given, user.flags))
 
-    values = below | given | outer_world_size(None)
-    changed = [name for name, value in given.items() if not same(value, below.get(name))]
+    given = effective(below, from_files, user.flags)
+    values = below | given | launcher
+    changed = [name for name in given if name in Choices.rules() or not same(given[name], below.get(name))]
     run = Run.from_values(values, typed=changed)
     _refuse_contradictions(run, values, source)
     return _sized(run, values, defaults, checkpoint)
 
 
 def _defaults(
-    at_the_top: Values,
-    flags: Values,
-    files: list[Table],
-    source: Source | None,
-    checkpoint: Checkpoint | None,
-    reads_data: bool,
+    user: UserSettings, source: Source | None, checkpoint: Checkpoint | None, reads_data: bool
 ) -> tuple[Defaults, Values]:
     """The preset's layer, and the source model's. A resumed run keeps the defaults that it began with."""
-    given, begun = at_the_top | flags, Run.of(checkpoint).model if checkpoint else None
+    given = user.unconditional
+    begun = Run.of(checkpoint).model if checkpoint else None
     inherited, heads = Values(), Values()
     if source:
         if source.model.choices.finetunes and given.get("objective") == RECOGNITION:
@@ -99,12 +86,12 @@ def _defaults(
         derived = set()
 
     # A table of a config file may choose these two, and only a flag overrides that.
-    for name in {"optimizer", "scheduler"} - flags.keys():
+    for name in {"optimizer", "scheduler"} - user.flags.keys():
         known.pop(name, None)
     # Another model is refused later, and its optimiser would only confuse the message.
     new = Choices.from_values(known)
     same_model = begun and (begun.choices.objective, begun.choices.encoder) == (new.objective, new.encoder)
-    defaults = Defaults.of(known, derived, files, begun.choices if begun and same_model else None)
+    defaults = Defaults.of(known, derived, user.files, begun.choices if begun and same_model else None)
     if checkpoint and begun:
         stored = checkpoint["defaults"]
         kept = stored["settings"] if set(stored["situation"]) == defaults.tags else {}
