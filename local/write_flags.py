@@ -4,14 +4,7 @@ from earful.config.components import COMPONENTS, RECOGNITION
 from earful.config.icefall import IcefallFlags
 from earful.config.layers import Defaults
 from earful.config.run import sections
-from earful.decoding.align import AlignConfig
-from earful.decoding.average import AverageConfig
-from earful.decoding.decode import DecodeConfig
-from earful.decoding.lm_training import LmConfig
-from earful.decoding.transcribe import TranscribeConfig
 from earful.decoding.transcriber import SearchConfig
-from earful.decoding.weights import WeightsConfig
-from earful.evaluation.probe import ProbeConfig
 from earful.inference import InferenceConfig
 from earful.interop.export import ExportConfig
 from earful.interop.sources import ImportConfig
@@ -20,7 +13,13 @@ from earful.labeling.label import LabelConfig
 from earful.prepare.bpe import BpeConfig
 from earful.prepare.config import PrepareConfig
 from earful.settings import Settings, flag, spell
+from earful.tasks.align import AlignConfig
+from earful.tasks.average import AverageConfig, WeightsConfig
 from earful.tasks.bench import BenchConfig
+from earful.tasks.decode import DecodeConfig
+from earful.tasks.lm import LmConfig
+from earful.tasks.probe import ProbeConfig
+from earful.tasks.transcribe import TranscribeConfig
 
 _OPENING = """# Flags
 

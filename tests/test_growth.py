@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from earful import UserError
-from earful.objectives.recognition.ctc_search import candidates, prefix_search
+from earful.decoding.ctc_search import candidates, prefix_search
 from earful.prepare import tables
 
 

@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from earful.cli.flags import Parser
-from earful.decoding.align import AlignConfig, align
 from earful.inference import InferenceConfig
+from earful.tasks.align import AlignConfig, align
 
 
 def run(arguments: list[str]) -> None:

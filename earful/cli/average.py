@@ -1,8 +1,7 @@
 from pathlib import Path
 
 from earful.cli.flags import Parser
-from earful.decoding.average import AverageConfig, average
-from earful.decoding.weights import WeightsConfig
+from earful.tasks.average import AverageConfig, WeightsConfig, average
 
 
 def run(arguments: list[str]) -> None:

@@ -1,8 +1,8 @@
 from earful.cli.flags import Parser
-from earful.decoding.decode import DecodeConfig, decode
 from earful.decoding.transcriber import SearchConfig
-from earful.decoding.weights import WeightsConfig
 from earful.inference import InferenceConfig
+from earful.tasks.average import WeightsConfig
+from earful.tasks.decode import DecodeConfig, decode
 
 
 def run(arguments: list[str]) -> None:

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from earful.cli.flags import Parser
-from earful.decoding.lm_training import LmConfig, train_lm
+from earful.tasks.lm import LmConfig, train_lm
 
 
 def run(arguments: list[str]) -> None:

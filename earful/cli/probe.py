@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from earful.cli.flags import Parser
-from earful.evaluation.probe import ProbeConfig, probe
 from earful.inference import InferenceConfig
+from earful.tasks.probe import ProbeConfig, probe
 
 
 def run(arguments: list[str]) -> None:

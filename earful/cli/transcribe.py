@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from earful.cli.flags import Parser
-from earful.decoding.transcribe import TranscribeConfig, transcribe
 from earful.decoding.transcriber import SearchConfig
 from earful.inference import InferenceConfig
+from earful.tasks.transcribe import TranscribeConfig, transcribe
 
 
 def run(arguments: list[str]) -> None:

@@ -20,7 +20,7 @@ from earful.data.index import open_index
 from earful.data.manifest import Transcribed
 from earful.errors import UserError, some_of
 from earful.io.identity import digest_of
-from earful.text.scoring_rule import is_ignored
+from earful.text.rule import is_ignored
 
 logger = logging.getLogger(__name__)
 

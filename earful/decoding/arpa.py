@@ -10,11 +10,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from earful.decoding.ngrams import END, NEVER, START, UNKNOWN
 from earful.errors import UserError
 from earful.io import atomic
 from earful.io.identity import digest_of
 from earful.text.files import TextReader
-from earful.text.ngrams import END, NEVER, START, UNKNOWN
 
 HIGHEST_ORDER = 6  # KenLM's.
 _KENLM_MAGIC, _ORDER_BYTE = b"mmap lm ", 88

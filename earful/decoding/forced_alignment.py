@@ -15,8 +15,7 @@ from torchaudio.functional import forced_align
 from earful.batch import FRAME_RATE
 from earful.decoding.words import Word, words_of
 from earful.objectives.recognition.ctc import frames_needed
-from earful.objectives.recognition.ctc_search import emissions_along
-from earful.objectives.recognition.emission import Emission, tokens_of
+from earful.objectives.recognition.greedy_search import Emission, emissions_along, tokens_of
 from earful.text.edits import stretches
 from earful.text.spacing import UNSPACED_LETTER
 from earful.text.vocabulary import BLANK, Vocabulary

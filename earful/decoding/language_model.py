@@ -3,16 +3,15 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from earful.decoding.arpa import left_out_comment, load_model
-from earful.decoding.spelling import SpellingModel
+from earful.decoding.ngrams import END, START, UNKNOWN, Ngrams
 from earful.errors import UserError, some_of
-from earful.text.ngrams import END, START, UNKNOWN
 from earful.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -153,3 +152,29 @@ def _share_of_unknown(logs: np.ndarray) -> float:
     sizes, shares = ends - np.arange(len(logs)), below[ends] - below[:-1]
     largest = np.argmax(sizes * (shares >= _LEAST_UNKNOWN))
     return float(np.clip(shares[largest], _LEAST_UNKNOWN, _MOST_UNKNOWN))
+
+
+_ORDER, _MOST_WORDS = 4, 50_000
+
+
+class SpellingModel:
+    """Scores are log10 probabilities."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        model = Ngrams.estimate(words[:: len(words) // _MOST_WORDS + 1], _ORDER)
+        self._entries = {name: (log, backoff) for level in model.entries() for name, log, backoff in level}
+        self._next, self.beginning = lru_cache(2**16)(self._look_up), lru_cache(2**16)(self._beginning)
+
+    def _beginning(self, text: str) -> float:
+        return self.beginning(text[:-1]) + self._next(text[-_ORDER:-1], text[-1]) if text else 0.0
+
+    def whole(self, word: str) -> float:
+        return self.beginning(word) + self._next(word[1 - _ORDER :], END)
+
+    def _look_up(self, before: str, letter: str) -> float:
+        context, cost = [START, *before][1 - _ORDER :], 0.0
+        letter = letter if letter in self._entries else UNKNOWN
+        while (name := " ".join([*context, letter])) not in self._entries:
+            cost += self._entries.get(" ".join(context), (0, 0))[1]
+            context = context[1:]
+        return cost + self._entries[name][0]

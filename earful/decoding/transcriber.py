@@ -13,13 +13,15 @@ from torch import Tensor
 
 from earful.audio.reading import Clip
 from earful.config.model import load_recogniser
+from earful.decoding.ctc_search import Candidates, candidates, ctc_beam_search, prefix_search
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import LmScorer, Weights
+from earful.decoding.transducer_search import transducer_beam_search
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.inference import Inference, InferenceConfig
-from earful.objectives.recognition.ctc_search import Candidates, candidates, prefix_search
-from earful.objectives.recognition.emission import Emission, tokens_of
+from earful.objectives.recognition.ctc import CtcHead
+from earful.objectives.recognition.greedy_search import Emission, tokens_of
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
 from earful.text.spacing import is_unspaced
@@ -102,10 +104,12 @@ class Transcriber:
         head = self._recogniser.heads[self.head]
         for rows in self._inference.features_by_batch(clips):
             with torch.no_grad():
-                greedy = self.search.decoding_method == "greedy_search"
-                found = (
-                    head.greedy_search(rows) if greedy else head.beam_search(rows, self.search.beam_size or 8)
-                )
+                if self.search.decoding_method == "greedy_search":
+                    found = head.greedy_search(rows)
+                elif isinstance(head, CtcHead):
+                    found = ctc_beam_search(head, rows, self.search.beam_size or 8)
+                else:
+                    found = transducer_beam_search(head, rows, self.search.beam_size or 8)
             yield from found
 
     def log_probabilities(self, clips: Iterable[Clip]) -> Iterator[Tensor]:

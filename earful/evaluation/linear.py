@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from earful.evaluation.wer import bootstrap_interval
 from earful.objectives.recognition.ctc import CtcHead
-from earful.objectives.recognition.emission import tokens_of
-from earful.text.scoring import bootstrap_interval, count_errors
+from earful.objectives.recognition.greedy_search import tokens_of
+from earful.text.edits import count_errors
 from earful.text.vocabulary import BLANK, Vocabulary
 
 _MOST_ROWS = 30_000

@@ -1,17 +1,22 @@
 """All that a sample allows, measured on one layer's features."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from sklearn.cluster import MiniBatchKMeans
 from torch import Tensor
+from torchaudio.compliance import kaldi
 
-from earful.batch import FRAME_RATE
-from earful.evaluation.geometry import CLUSTERS, cluster, cluster_use, effective_rank
+from earful.batch import FRAME_RATE, SAMPLE_RATE
+from earful.errors import UserError
 from earful.evaluation.linear import Rate, accuracy, character_error_rate
-from earful.evaluation.phones import count_pairs, pnmi
-from earful.evaluation.sample import Sample
+from earful.evaluation.phones import count_pairs, entropy, pnmi
+from earful.evaluation.sample import CLUSTERS, Sample
 from earful.experiment.quality import Metrics
+from earful.inference import EVERY_LAYER, Inference, InferenceConfig
+from earful.models.backbone import Backbone
 
 
 def measure(sample: Sample, features: Sequence[Tensor], device: torch.device) -> Metrics:
@@ -58,3 +63,56 @@ def _rates(sample: Sample, frames: Tensor, rows: Sequence[Tensor]) -> Iterator[t
         )
     if sample.abx:
         yield from ((f"abx_{kind}", rate) for kind, rate in sample.abx.errors(frames).items())
+
+
+_MOST_ROWS = 20_000
+
+
+def effective_rank(rows: Tensor) -> float:
+    """RankMe (Garrido et al., 2023): the perplexity of the singular values."""
+    rows = rows[:: math.ceil(len(rows) / _MOST_ROWS)].double()
+    singular = torch.linalg.eigvalsh((rows.T @ rows).cpu()).clamp(min=0).sqrt()
+    return math.exp(entropy(singular.numpy()))
+
+
+def cluster(frames: Tensor) -> np.ndarray:
+    kmeans = MiniBatchKMeans(
+        CLUSTERS,
+        batch_size=2000,
+        n_init=1,
+        max_iter=5,
+        max_no_improvement=None,
+        reassignment_ratio=0,
+        random_state=0,
+    )
+    return kmeans.fit_predict(frames.cpu().numpy())
+
+
+def cluster_use(clusters: np.ndarray) -> float:
+    """The perplexity of their sizes, as a share of their number."""
+    return math.exp(entropy(np.bincount(clusters))) / CLUSTERS
+
+
+_CHUNK_SECONDS = 40.0
+_MEL_BINS = 80
+
+
+def layers_of_cuts(
+    backbone: Backbone, sample: Sample, config: InferenceConfig, device: torch.device
+) -> Iterator[tuple[Tensor, ...]]:
+    """For each cut, each layer's (frames, width), on the host."""
+    features = Inference(backbone, config, device, _CHUNK_SECONDS, EVERY_LAYER).features(sample.clips())
+    for id, frames in zip(sample.cuts.ids, features, strict=True):
+        if not frames.isfinite().all():
+            raise UserError(f"The features of cut {id} are not finite, so the model cannot be probed.")
+        yield frames.cpu().split(list(backbone.encoder.layer_dims), dim=1)
+
+
+def filter_banks(sample: Sample) -> list[Tensor]:
+    """Every other frame of 100 Hz is centred where the model's are."""
+    return [
+        kaldi.fbank(
+            torch.from_numpy(clip.read())[None], num_mel_bins=_MEL_BINS, sample_frequency=SAMPLE_RATE
+        )[::2]
+        for clip in sample.clips()
+    ]

@@ -14,13 +14,12 @@ from earful.batch import FRAME_HOP, FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
 from earful.data.cuts import CutTable, describe_duration, read_cuts
 from earful.errors import UserError
 from earful.evaluation.abx import AbxTask
-from earful.evaluation.geometry import CLUSTERS
 from earful.evaluation.phones import Alignments, phones_of_frames, read_alignments
 from earful.io.identity import digest_of
 from earful.objectives.recognition.ctc import frames_needed
-from earful.text.rule import TextRule
-from earful.text.scoring_rule import is_ignored
+from earful.text.rule import TextRule, is_ignored
 
+CLUSTERS = 100  # Of the k-means that PNMI and cluster use are measured on.
 LONGEST_CUT = 60  # Seconds. CTC's cost grows with the square.
 _LEAST_AUDIO, _LEAST_HELD_OUT = 20, 5  # Seconds
 LEAST_TRANSCRIBED = 8 * 60  # Seconds: ten minutes, give or take a few cuts.

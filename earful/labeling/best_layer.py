@@ -9,12 +9,12 @@ from earful.config.model import load_backbone
 from earful.data.cuts import CutTable
 from earful.errors import UserError
 from earful.evaluation.phones import Alignments
-from earful.evaluation.probe import Prober, usual_file
+from earful.evaluation.prober import Prober, probe_file_name
 from earful.evaluation.sample import Sample
 from earful.experiment.checkpoint import weights_identity
 from earful.experiment.quality import PROBE, read_probe
 from earful.inference import InferenceConfig
-from earful.interop.sources import open_model
+from earful.interop.sources import home_of, locate, open_model
 from earful.io.ownership import OwnFiles
 from earful.training.probing import SAMPLE_SECONDS
 
@@ -40,7 +40,8 @@ def best_layer(
     """Without `alignments`, a stored probe of these weights decides. A new one is kept with the labels."""
     backbone = load_backbone(open_model(model))
     weights = weights_identity(backbone.state_dict().values())
-    for path in () if alignments else (label_dir / PROBE, usual_file(model)):
+    beside_model = home_of(locate(model)) / probe_file_name(locate(model))
+    for path in () if alignments else (label_dir / PROBE, beside_model):
         if (stored := read_probe(path)) and stored["weights"] == weights and stored.get("best_layer"):
             logger.info("The best layer is %d, by %s.", stored["best_layer"], path)
             return stored["best_layer"]

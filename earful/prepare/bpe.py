@@ -15,8 +15,7 @@ from earful.io import atomic
 from earful.io.identity import digest_of, file_digest
 from earful.io.ownership import refuse_foreign
 from earful.settings import setting
-from earful.text.rule import TextConfig, TextRule
-from earful.text.scoring_rule import is_ignored
+from earful.text.rule import TextConfig, TextRule, is_ignored
 from earful.text.vocabulary import Vocabulary, earlier_bpe_model, with_rule
 
 logger = logging.getLogger(__name__)

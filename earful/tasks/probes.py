@@ -6,8 +6,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from earful.config.run import Run
-from earful.evaluation.features import layers_of_cuts
-from earful.evaluation.measures import measure
+from earful.evaluation.measures import layers_of_cuts, measure
 from earful.evaluation.sample import Sample
 from earful.experiment.quality import Metrics
 from earful.inference import InferenceConfig

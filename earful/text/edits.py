@@ -1,6 +1,6 @@
 """The edits between two long sequences, in time and memory that grow linearly."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 _WINDOW = 2**17  # About 14 hours of words, or 2.5 of characters.
@@ -34,3 +34,48 @@ def stretches(said: Sequence[Hashable], heard: Sequence[Hashable]) -> Iterator[S
             i, j, room = i + spoken, j + written, room - max(spoken, written)
             if not room:
                 break
+
+
+_KINDS = {"errors": "total", "substitutions": "sub", "deletions": "del", "insertions": "ins"}
+_LARGEST_TABLE, _PIECE = 10**6, 50  # For kaldialign, which fills one of said × heard cells.
+
+
+def count_errors(pairs: Iterable[tuple[str, str]]) -> dict[str, int]:
+    """Totals over (reference, hypothesis) pairs. `characters` include spaces, and `letters` do not."""
+    import kaldialign  # Deferred: models must import on a machine that has only torch.
+
+    totals = dict.fromkeys(
+        [*_KINDS, "words", "character_errors", "characters", "letter_errors", "letters"], 0
+    )
+    for pair in pairs:
+        words, characters = ([split(text) for text in pair] for split in (str.split, list))
+        letters = [list("".join(each)) for each in words]
+        for unit, (said, heard) in (("word", words), ("character", characters), ("letter", letters)):
+            totals[f"{unit}s"] += len(said)
+            for piece in _pieces(said, heard):
+                if piece[0] == piece[1]:
+                    continue
+                edits = kaldialign.edit_distance(*piece)
+                for ours, theirs in (_KINDS if unit == "word" else {f"{unit}_errors": "total"}).items():
+                    totals[ours] += edits[theirs]
+    return totals
+
+
+def aligned_errors(reference: str, hypothesis: str) -> str:
+    """The words, with each error as (REFERENCE->HYPOTHESIS) and * for none."""
+    import kaldialign
+
+    pieces = _pieces(reference.split(), hypothesis.split())
+    pairs = (pair for piece in pieces for pair in kaldialign.align(*piece, "*"))
+    return " ".join(said if said == heard else f"({said}->{heard})" for said, heard in pairs)
+
+
+def _pieces(said: list[str], heard: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Short ones, whose errors add up to those of the whole. An utterance stays whole, for Kaldi's counts."""
+    if len(said) * len(heard) <= _LARGEST_TABLE:
+        yield said, heard
+        return
+    for spoken, written, _ in stretches(said, heard):
+        for start in range(0, max(len(spoken), len(written)), _PIECE):
+            first, second = (places[start : start + _PIECE] for places in (spoken, written))
+            yield said[first.start : first.stop], heard[second.start : second.stop]

@@ -150,6 +150,11 @@ class TextRule:
         return " ".join(self._stray_signs.sub(" ", " ".join(words)).split())
 
 
+def is_ignored(transcript: str) -> bool:
+    """NIST's STM files, and corpora made from them, use this mark for audio that nobody has transcribed."""
+    return "ignore_time_segment_in_scoring" in transcript.lower()
+
+
 def writes_both_cases(alphabet: Iterable[str]) -> bool:
     letters = {c for c in alphabet if c.lower() != c.upper()}
     return 2 * sum(c.swapcase() in letters for c in letters) > len(letters)

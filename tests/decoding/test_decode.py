@@ -12,8 +12,8 @@ from kit import finetune_flags, make_objective, melody, stored, write_arpa, writ
 
 from earful.audio.reading import Clip
 from earful.cli.main import main
-from earful.decoding.weights import WeightsConfig, read_weights
 from earful.inference import Inference, InferenceConfig
+from earful.tasks.average import WeightsConfig, read_weights
 from earful.text.rule import AS_WRITTEN, UPPER_CASE, TextRule
 from earful.text.vocabulary import Vocabulary
 

@@ -3,10 +3,10 @@
 import pytest
 from kit import write_arpa
 
-from earful.decoding import decode
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import Weights
 from earful.errors import UserError
+from earful.tasks import decode
 from earful.text.vocabulary import Vocabulary
 
 

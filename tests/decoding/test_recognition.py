@@ -13,7 +13,7 @@ from kit import ROOT, stored, write_arpa, write_audio
 from earful.cli.main import main
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
-from earful.text.scoring import aligned_errors, count_errors
+from earful.text.edits import aligned_errors, count_errors
 
 pytestmark = pytest.mark.slow
 RECOGNISER = ROOT / "tests/stored/sample-recogniser.pt"

@@ -7,9 +7,9 @@ import torch
 from kit import write_arpa
 
 from earful.decoding import forced_alignment
-from earful.decoding.subtitles import as_srt, as_vtt
-from earful.decoding.words import Word, as_ctm, as_text, words_of
-from earful.objectives.recognition.emission import Emission
+from earful.decoding.transducer_search import transducer_beam_search
+from earful.decoding.words import Word, as_ctm, as_srt, as_text, as_vtt, words_of
+from earful.objectives.recognition.greedy_search import Emission
 from earful.objectives.recognition.transducer import TransducerHead
 from earful.text.rule import AS_WRITTEN, TextRule
 from earful.text.vocabulary import Vocabulary
@@ -41,7 +41,7 @@ def test_a_transducers_searches_give_the_frame_of_each_token():
         layer.weight[1:, 1:] = factor * torch.eye(3)
     head.output.bias[0] = 10
     hidden = torch.eye(4)[[0, 0, 2, 0, 0, 0, 1, 3, 0]]
-    for (found,) in (head.greedy_search([hidden]), head.beam_search([hidden], 4)):
+    for (found,) in (head.greedy_search([hidden]), transducer_beam_search(head, [hidden], 4)):
         assert [(each.token, each.frame) for each in found] == [(2, 2), (1, 6), (3, 7)]
 
 

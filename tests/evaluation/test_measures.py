@@ -11,8 +11,7 @@ import torch.nn.functional as F
 
 from earful.errors import UserError
 from earful.evaluation.abx import AbxTask
-from earful.evaluation.geometry import cluster, cluster_use, effective_rank
-from earful.evaluation.measures import measure
+from earful.evaluation.measures import cluster, cluster_use, effective_rank, measure
 from earful.evaluation.sample import Sample
 
 

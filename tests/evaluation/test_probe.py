@@ -6,7 +6,7 @@ import pytest
 from kit import ROOT, assert_same_weights, metrics, pretrain_flags, stored
 from processes import finish, start
 
-from earful.evaluation import probe as probing
+from earful.evaluation import prober as probing
 from earful.evaluation import sample
 from earful.experiment.quality import read_probe
 from earful.experiment.shortfalls import shortfalls

@@ -8,8 +8,10 @@ import torch
 from kit import assert_near
 from torchaudio.functional import rnnt_loss
 
+from earful.decoding.ctc_search import ctc_beam_search
+from earful.decoding.transducer_search import transducer_beam_search
 from earful.objectives.recognition.ctc import CtcHead, frames_needed
-from earful.objectives.recognition.emission import tokens_of
+from earful.objectives.recognition.greedy_search import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
 
 
@@ -30,8 +32,10 @@ def test_a_wide_beam_finds_the_likeliest_sequence(seed):
     transducer.output.weight *= 2
     transducer.output.bias[0] = 1
     transducer.embedding.weight *= 10
-    assert tokens_of(*ctc.beam_search([hidden], 200)) == likeliest(ctc, hidden, 5)
-    assert tokens_of(*transducer.beam_search([hidden[:3]], 200)) == likeliest(transducer, hidden[:3], 6)
+    assert tokens_of(*ctc_beam_search(ctc, [hidden], 200)) == likeliest(ctc, hidden, 5)
+    assert tokens_of(*transducer_beam_search(transducer, [hidden[:3]], 200)) == likeliest(
+        transducer, hidden[:3], 6
+    )
 
 
 @torch.no_grad()
@@ -56,7 +60,8 @@ def test_utterances_are_searched_together_with_the_results_of_each_alone(head):
     head.output.bias[0] = 0.3
     passes = []
     head.output.register_forward_hook(lambda *_: passes.append(1))
-    for search in (head.greedy_search, partial(head.beam_search, beam=3)):
+    beam_search = ctc_beam_search if isinstance(head, CtcHead) else transducer_beam_search
+    for search in (head.greedy_search, partial(beam_search, head, beam=3)):
         passes.clear()
         together, shared = search(rows), len(passes)
         alone = [search([row])[0] for row in rows]

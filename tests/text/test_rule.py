@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from earful.evaluation.scoring_rule import ScoringRule
 from earful.text.rule import AS_WRITTEN, UPPER_CASE, TextRule
-from earful.text.scoring_rule import ScoringRule
 from earful.text.survey import survey
 
 PERSIAN, GEORGIAN = "می\u200cروم", "გამარჯობა"

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import sentencepiece
 
+from earful.evaluation.wer import bootstrap_interval
 from earful.text import edits, scoring
+from earful.text.edits import aligned_errors, count_errors
 from earful.text.rule import TextRule
-from earful.text.scoring import aligned_errors, bootstrap_interval, count_errors
 from earful.text.vocabulary import Vocabulary
 
 

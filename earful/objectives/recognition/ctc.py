@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from earful.layers.graph import one_graph
 from earful.objectives.recognition.ctc_loss import ctc_loss
-from earful.objectives.recognition.ctc_search import candidates, emissions_along, prefix_search
-from earful.objectives.recognition.emission import Emission
+from earful.objectives.recognition.greedy_search import Emission, emissions_along
 
 
 def frames_needed(tokens: Sequence[int]) -> int:
@@ -42,8 +41,3 @@ class CtcHead(nn.Module):
         best, lengths = self(torch.cat(list(rows))).max(-1), [len(row) for row in rows]
         paths, scores = (part.detach().cpu().split(lengths) for part in (best.indices, best.values))
         return [emissions_along(path.numpy(), own.numpy()) for path, own in zip(paths, scores, strict=True)]
-
-    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
-        return [
-            prefix_search(candidates(scores.numpy(), beam), beam) for scores in self.log_probabilities(rows)
-        ]

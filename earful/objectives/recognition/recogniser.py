@@ -15,11 +15,11 @@ from earful.models.backbone import Backbone
 from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.objectives.recognition.ctc import CtcHead
-from earful.objectives.recognition.emission import tokens_of
+from earful.objectives.recognition.greedy_search import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
 from earful.progress import ForwardContext, Progress
 from earful.settings import probability, setting
-from earful.text.scoring import count_errors
+from earful.text.edits import count_errors
 from earful.text.vocabulary import BLANK, Vocabulary
 
 _EXAMPLES = 3

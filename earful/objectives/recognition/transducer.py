@@ -13,9 +13,12 @@ from torchaudio.functional import rnnt_loss
 
 from earful.layers.graph import one_graph
 from earful.layers.transfer import send
-from earful.objectives.recognition import transducer_search
-from earful.objectives.recognition.emission import Emission
-from earful.objectives.recognition.transducer_search import Question, Result, Search
+from earful.objectives.recognition.greedy_search import (
+    Emission,
+    Query,
+    TransducerSearch,
+    greedy_transducer_search,
+)
 from earful.text.vocabulary import BLANK
 
 
@@ -92,35 +95,36 @@ class TransducerHead(nn.Module):
 
     def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
         """Each row is an utterance's (frames, width)."""
-        return self._in_step(rows, [transducer_search.greedy(len(row), self.context_size) for row in rows])
+        searches = [greedy_transducer_search(len(row), self.context_size) for row in rows]
+        return self.run_searches(rows, searches)
 
-    def beam_search(self, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
-        searches = [transducer_search.beam(len(row), self.context_size, beam) for row in rows]
-        return self._in_step(rows, searches)
-
-    def _in_step(self, rows: Sequence[Tensor], searches: list[Search[Result]]) -> list[Result]:
-        """Run one search for each utterance, and answer all their questions in one pass."""
-        encoded, starts = self.from_encoder(torch.cat(list(rows))), [0, *accumulate(map(len, rows))]
-        results: dict[int, Result] = {}
+    def run_searches(self, rows: Sequence[Tensor], searches: list[TransducerSearch]) -> list[list[Emission]]:
+        """Run one search for each utterance, and score the queries of all in one pass."""
+        encoded = self.from_encoder(torch.cat(list(rows)))
+        starts = [0, *accumulate(map(len, rows))]
+        results: dict[int, list[Emission]] = {}
         answers: dict[int, np.ndarray | None] = dict.fromkeys(range(len(rows)))
         while answers:
-            questions = {}
+            queries = {}
             for row, answer in answers.items():
                 try:
                     frames, contexts = searches[row].send(answer)  # type: ignore[arg-type]
-                    questions[row] = [starts[row] + frame for frame in frames], contexts
+                    queries[row] = [starts[row] + frame for frame in frames], contexts
                 except StopIteration as end:
                     results[row] = end.value
-            scores = self._answer(encoded, list(questions.values())) if questions else []
-            answers = dict(zip(questions, scores, strict=True))
+            scores = self._score_queries(encoded, list(queries.values())) if queries else []
+            answers = dict(zip(queries, scores, strict=True))
         return [results[row] for row in range(len(rows))]
 
-    def _answer(self, encoded: Tensor, questions: list[Question]) -> list[np.ndarray]:
-        pairs, all_contexts, ends = [], list[list[int]](), []
-        for frames, contexts in questions:
+    def _score_queries(self, encoded: Tensor, queries: list[Query]) -> list[np.ndarray]:
+        pairs = []  # Of a frame, and a row of `all_contexts`.
+        all_contexts: list[list[int]] = []
+        ends = []
+        for frames, contexts in queries:
             pairs += [(frame, len(all_contexts) + n) for frame in frames for n in range(len(contexts))]
             all_contexts += contexts
             ends.append(len(pairs))
-        at, after = send(np.array(pairs), encoded.device).unbind(1)
-        logits = self._join(encoded[at], self._decode(send(np.array(all_contexts), encoded.device))[after])
+        frame_rows, context_rows = send(np.array(pairs), encoded.device).unbind(1)
+        decoded = self._decode(send(np.array(all_contexts), encoded.device))
+        logits = self._join(encoded[frame_rows], decoded[context_rows])
         return np.split(logits.log_softmax(-1).cpu().numpy(), ends[:-1])

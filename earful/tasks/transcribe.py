@@ -8,9 +8,8 @@ from pathlib import Path
 
 from earful.audio.inspection import clips_of
 from earful.audio.names import file_name, ids_of_paths
-from earful.decoding.subtitles import as_srt, as_vtt
 from earful.decoding.transcriber import SearchConfig, Transcriber
-from earful.decoding.words import Word, as_ctm, as_text, words_of
+from earful.decoding.words import Word, as_ctm, as_srt, as_text, as_vtt, words_of
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.interop.sources import open_model

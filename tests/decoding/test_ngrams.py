@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from earful.text.ngrams import Ngrams
+from earful.decoding.ngrams import Ngrams
 
 
 @pytest.mark.parametrize("order", [2, 3, 4])

@@ -10,16 +10,16 @@ from tqdm import tqdm
 
 from earful.data.cuts import read_cuts
 from earful.decoding.forced_alignment import align_text, is_numeral
-from earful.decoding.references import References
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.words import as_ctm
 from earful.errors import UserError, some_of
+from earful.evaluation.scoring_rule import keeping_numbers
+from earful.evaluation.wer import References
 from earful.inference import InferenceConfig
 from earful.interop.sources import home_of, locate, open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
 from earful.text.cells import spreadsheet_row, tab_separated
-from earful.text.scoring_rule import keeping_numbers
 
 logger = logging.getLogger(__name__)
 

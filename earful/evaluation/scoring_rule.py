@@ -22,7 +22,6 @@ _NUMBER = re.compile(
 )
 _PLAIN_SIGNS = str.maketrans(dict.fromkeys(_MINUS_SIGNS, "-") | {"\u2019": "'", "\uff05": "%"})
 _PLACEHOLDER = re.compile("[0-9]{8}")
-_IGNORED = re.compile("ignore_time_segment_in_scoring", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,3 @@ def keeping_numbers(rule: TextRule, text: str) -> str:
 
     ruled = rule(_NUMBER.sub(set_aside, rule.without_tags(text)))
     return _PLACEHOLDER.sub(lambda found: numbers[int(found[0])], ruled)
-
-
-def is_ignored(transcript: str) -> bool:
-    """NIST's STM files, and corpora made from them, mark so what nobody has transcribed."""
-    return bool(_IGNORED.search(transcript))

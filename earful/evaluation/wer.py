@@ -1,6 +1,7 @@
 """Which of a manifest's cuts can be scored, and a count of the others."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 from earful.data.cuts import CutTable
 from earful.data.manifest import Transcribed
 from earful.errors import UserError, some_of
-from earful.text.scoring_rule import is_ignored
+from earful.text.rule import is_ignored
 
 logger = logging.getLogger(__name__)
 
@@ -43,3 +44,18 @@ class References:
 
         reasons = {reason: size(cuts) for reason, cuts in self.left_out.items()}
         return size(*self.left_out.values()) | {"reasons": reasons}
+
+
+_RESAMPLES, _COVERAGE = 1000, 0.95
+
+
+def bootstrap_interval(errors: Sequence[float], totals: Sequence[float]) -> tuple[float, float] | None:
+    """95%, of sum(errors) / sum(totals), by resampling the utterances. One utterance gives none."""
+    if len(errors) < 2:
+        return None
+    rng, both = np.random.default_rng(0), np.array([errors, totals])
+    sums = np.array([both[:, rng.integers(len(errors), size=len(errors))].sum(1) for _ in range(_RESAMPLES)])
+    low, high = np.quantile(
+        sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1), [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2]
+    )
+    return float(low), float(high)

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
-from earful.objectives.recognition.emission import Emission
-from earful.objectives.recognition.prefixes import BEAM_WIDTH_NATS
+from earful.objectives.recognition.ctc import CtcHead
+from earful.objectives.recognition.greedy_search import Emission
 from earful.text.vocabulary import BLANK
 
 Candidates = dict[int, float]  # A frame's likely tokens, the best first, and the blank.
+BEAM_WIDTH_NATS = 12.0  # What scores this much below the best is dropped.
 _MOST_CANDIDATES = 50
 _MARGIN = 2.0  # Nats below the beam from which a guide, or other alignments, may still lift a prefix.
 _UNGUIDED = ((None, 0.0),)
@@ -40,22 +42,9 @@ class _Prefix:
     total: float = -math.inf  # and in either.
 
 
-def emissions_along(path: np.ndarray, log_probabilities: np.ndarray) -> list[Emission]:
-    """From each frame's token, and that token's log probability."""
-    starts = np.flatnonzero(np.diff(path, prepend=-1))
-    if not len(starts):
-        return []
-    columns = (
-        path[starts],
-        starts,
-        np.diff(starts, append=len(path)),
-        np.maximum.reduceat(log_probabilities, starts),
-    )
-    return [
-        Emission(*run)
-        for run in zip(*(column.tolist() for column in columns), strict=True)
-        if run[0] != BLANK
-    ]
+def ctc_beam_search(head: CtcHead, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
+    """Each row is an utterance's (frames, width)."""
+    return [prefix_search(candidates(scores.numpy(), beam), beam) for scores in head.log_probabilities(rows)]
 
 
 def candidates(scores: np.ndarray, beam: int) -> Iterator[Candidates]:

@@ -1,7 +1,7 @@
-"""`earful probe`: what each layer of a frozen model knows."""
+"""Measuring every layer of a frozen model, and printing the table."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from earful.config.model import BackboneSettings, load_backbone
-from earful.errors import UserError
-from earful.evaluation.features import filter_banks, layers_of_cuts
-from earful.evaluation.measures import measure
+from earful.evaluation.measures import filter_banks, layers_of_cuts, measure
 from earful.evaluation.sample import Sample
-from earful.experiment.checkpoint import Checkpoint, weights_identity
+from earful.experiment.checkpoint import weights_identity
 from earful.experiment.folder import LAST
 from earful.experiment.portable import without_folders
 from earful.experiment.quality import (
@@ -29,30 +26,11 @@ from earful.experiment.quality import (
     with_margin,
 )
 from earful.inference import InferenceConfig
-from earful.interop.sources import home_of, locate, open_model
-from earful.io.ownership import OwnFiles
 from earful.models.backbone import Backbone
-from earful.runtime.world import Place, join
-from earful.settings import Settings, setting
-from earful.training.probing import SAMPLE_SECONDS
-from earful.training.trainer import LoopConfig
 
 logger = logging.getLogger(__name__)
 
 _WIDEST_RATE = "100.0% ±10.0"
-
-
-@dataclass(frozen=True)
-class ProbeConfig(Settings):
-    """Probing"""
-
-    cuts: tuple[Path, ...] = setting((), "the manifests that the sample is taken from", repeatable=True)
-    phones: Path | None = setting(None, "phone alignments (CTM) of some of those cuts")
-    probe_duration: float = setting(
-        SAMPLE_SECONDS, "seconds of audio in the sample, which bound time and memory", above=0
-    )
-    untrained: bool = setting(False, "probe each model's architecture with random weights")
-    out: Path | None = setting(None, f"the JSON file to write; none: {PROBE} beside each model")
 
 
 @dataclass
@@ -98,38 +76,10 @@ class Prober:
         return result
 
 
-def probe(models: Sequence[Path], config: ProbeConfig, inference: InferenceConfig) -> None:
-    if not config.cuts:
-        raise UserError("Name the manifest to probe on with --cuts.")
-    sample = Sample.read(config.cuts, config.phones, config.probe_duration)
-    outs = [config.out or usual_file(model, config.untrained) for model in models]
-    for model, out in zip(models, outs, strict=True):
-        open_model(locate(model), verify=False)  # Also of a bad run: this is how one finds what is wrong.
-        OwnFiles(out.parent, "--out").check([out.name])
-    for note in sample.notes:
-        logger.warning("%s", note)
-    prober, results = Prober(sample, inference, join(Place(), inference.device).device), []
-    for model, out in zip(models, outs, strict=True):
-        checkpoint = open_model(locate(model))
-        backbone = untrained_like(checkpoint) if config.untrained else load_backbone(checkpoint)
-        updates = 0 if config.untrained else checkpoint.get("progress", {}).get("updates")
-        results.append(prober.report(model, backbone, out) | {"updates": updates})
-        together = {"format_version": FORMAT_VERSION, "models": results}
-        OwnFiles(out.parent, "--out").write(
-            {out.name: together if config.out and len(models) > 1 else results[-1]}
-        )
-    logger.info("Wrote %s.", ", ".join(map(str, dict.fromkeys(outs))))
-
-
-def usual_file(model: Path, untrained: bool = False) -> Path:
-    model = locate(model)
-    parts = [model.stem] * (model.is_file() and model.name != LAST) + ["untrained"] * untrained
-    return home_of(model) / "-".join([*parts, PROBE])
-
-
-def untrained_like(checkpoint: Checkpoint) -> Backbone:
-    torch.manual_seed(LoopConfig.seed)
-    return BackboneSettings.of(checkpoint).build().eval()
+def probe_file_name(model: Path, untrained: bool = False) -> str:
+    """Several checkpoints of one folder each get a file of their own."""
+    name = f"untrained-{PROBE}" if untrained else PROBE
+    return f"{model.stem}-{name}" if model.is_file() and model.name != LAST else name
 
 
 def _print_row(label: object, cells: dict[str, str]) -> None:

@@ -12,14 +12,13 @@ from earful.data.leaks import held_out_manifests
 from earful.decoding.arpa import HIGHEST_ORDER, left_out_comment
 from earful.decoding.language_model import SPACE
 from earful.decoding.lm_text import kind_of, read_sentences
+from earful.decoding.ngrams import END, START, UNKNOWN, Ngrams
 from earful.errors import UserError, some_of
 from earful.interop.sources import open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import setting
 from earful.text.files import TextReader
-from earful.text.ngrams import END, START, UNKNOWN, Ngrams
-from earful.text.rule import TextConfig, TextRule
-from earful.text.scoring_rule import is_ignored
+from earful.text.rule import TextConfig, TextRule, is_ignored
 from earful.text.spacing import is_unspaced
 from earful.text.survey import survey
 from earful.text.vocabulary import Vocabulary
