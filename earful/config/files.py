@@ -34,9 +34,7 @@ class Table:
                 raise UserError(f"{path}, {_key(name)}: {error}.") from None
         for tag in self.tables:
             if tag not in tags:
-                raise UserError(
-                    f"{path} has a table [{tag}], which is no kind of run.{suggestion(tag, tags)}"
-                )
+                raise UserError(f"{path} has a table [{tag}], which no run has.{suggestion(tag, tags)}")
         return Table(values, {tag: table.parsed(owners, tags, path) for tag, table in self.tables.items()})
 
     def values_for(self, tags: Collection[str]) -> Values:

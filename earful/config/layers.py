@@ -64,11 +64,8 @@ class UserSettings:
         files = [read_config(path) for path in flags.get("config", ())]
         in_files = {name: value for file in files for name, value in file.values.items()}
         own = translate({name: value for name, value in flags.items() if name != "config"}, in_files)
-        plugins = [
-            plugin
-            for layer in (*(file.values for file in files), flags)
-            for plugin in layer.get("plugin", ())
-        ]
+        layers = [*(file.values for file in files), flags]
+        plugins = [plugin for layer in layers for plugin in layer.get("plugin", ())]
         if plugins:  # All of them are loaded, so none overrides another.
             own["plugin"] = list(dict.fromkeys(plugins))
         return cls(files, own, bool((in_files | flags).get("enable_spec_aug")))
