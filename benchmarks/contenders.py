@@ -18,7 +18,7 @@ from earful.config.components import COMPONENTS
 from earful.config.model import ModelSettings
 from earful.config.tags import choose, preset_values
 from earful.models.backbone import BackboneConfig
-from earful.models.transformer.linear import Linear
+from earful.models.transformer.encoder import Linear
 from earful.objectives.masking import span_mask
 from earful.progress import ForwardContext, Progress
 from earful.runtime.device import choose_dtype, tune_for_training

@@ -18,9 +18,9 @@ from benchmarks.contenders import Flags, Update, Workload
 from benchmarks.launches import Launch, recording
 from earful.progress import Progress
 from earful.runtime.environment import configure_torch
-from earful.training.compiling.graphs import graphs_compiled
-from earful.training.compiling.switch import switch_to_graphs
-from earful.training.rehearsal import release_memory
+from earful.training.compile import compile_model
+from earful.training.graphs import graphs_compiled
+from earful.training.trial import release_memory
 
 # The flags, and the seconds of audio that each of 8 GPUs takes in an update of the base preset.
 MODELS: dict[str, tuple[Flags, float]] = {
@@ -57,7 +57,7 @@ def measure(model: str, compile: bool, listed: int) -> None:
     if compile:
         began, before = time.monotonic(), graphs_compiled()
         sample = contenders.noise(stepper, replace(load, rows=load.rows // 3))
-        switch_to_graphs(stepper, sample, iter([batch]), Progress(), cache=None)
+        compile_model(stepper, sample, iter([batch]), Progress(), cache=None)
         print(
             f"  Compiled and checked {graphs_compiled() - before} graphs in {time.monotonic() - began:.0f} s."
         )

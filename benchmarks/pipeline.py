@@ -31,10 +31,8 @@ from earful.labeling.clustering import nearest
 from earful.labeling.features import mfcc_features
 from earful.progress import Progress
 from earful.runtime.device import keep_heap
-from earful.training.average import ModelAverage
-from earful.training.reporter import Reporter
-from earful.training.saver import Saver
-from earful.training.state import RunState
+from earful.training.checkpointing import ModelAverage, RunState, Saver
+from earful.training.metrics import MetricsLogger
 from earful.training.trial import wait_for
 
 _PUBLIC_MODEL = "facebook/wav2vec2-base-960h"
@@ -47,7 +45,7 @@ def trainer(cuts: CutTable, folder: Path) -> None:
     bare = contenders.earful(load, {"objective": "wav2vec2"})
     laps: list[tuple[float, float, float]] = []  # Audio so far; when the update ended; when the next began.
 
-    def take_turn(_: Reporter, progress: Progress) -> None:
+    def take_turn(_: MetricsLogger, progress: Progress) -> None:
         wait_for(DEVICE)
         ended = time.perf_counter()
         bare()
@@ -56,7 +54,7 @@ def trainer(cuts: CutTable, folder: Path) -> None:
 
     flags = "--objective wav2vec2 --accum-grad 1 --encoder-layerdrop 0 --precision bf16 --max-updates 14"
     flags += " --compile 0"
-    with mock.patch.object(Reporter, "advance", take_turn):
+    with mock.patch.object(MetricsLogger, "advance", take_turn):
         earful(["pretrain", "--manifest-dir", str(folder), "--exp-dir", str(folder / "exp"), *flags.split()])
     first, *timed = laps[_WARM_UP - 1 :]
     bare_seconds = sum(resumed - ended for _, ended, resumed in timed)
@@ -95,7 +93,7 @@ def loader(cuts: CutTable, folder: Path) -> None:
     plan = [planned for epoch in range(3) for planned in loader.plan(0, epoch)]
     for loader.workers in (1, 2):
         began = time.perf_counter()
-        seconds = sum(batch.seconds for share in loader.shares(plan) for batch in share.batches)
+        seconds = sum(batch.seconds for share in loader.updates(plan) for batch in share.batches)
         print(f"Loader, {loader.workers} workers: {seconds / (time.perf_counter() - began):,.0f} audio s/s")
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from earful.audio.reading import Clip
 from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
 from earful.data.plan import padded_lengths
-from earful.layers.alignment import has_tensor_cores
-from earful.layers.transfer import send
+from earful.layers.convolution import has_tensor_cores
+from earful.layers.graph import to_device
 from earful.models.backbone import Backbone
 from earful.runtime.device import DeviceConfig, choose_dtype, tune
 from earful.runtime.prefetch import prefetch, read_ahead
@@ -152,7 +152,7 @@ class Inference:
 
     @torch.no_grad()
     def _features(self, batch: _Padded, dtype: torch.dtype) -> Tensor:
-        lengths = send(np.array([len(chunk.audio) for chunk in batch.chunks]), self.device)
+        lengths = to_device(np.array([len(chunk.audio) for chunk in batch.chunks]), self.device)
         audio = batch.audio.to(self.device, non_blocking=True)
         with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype):
             if self.layer == EVERY_LAYER:

@@ -16,7 +16,7 @@ import torch
 from earful.batch import Batch, Targets
 from earful.config import tags
 from earful.config.model import ModelSettings
-from earful.models.conv_layout import standard_layout
+from earful.models.conv_frontend import standard_layout
 from earful.objectives.masking import positions
 from earful.progress import ForwardContext, Progress
 from earful.runtime.world import World

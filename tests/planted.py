@@ -20,9 +20,9 @@ import torch.distributed as dist
 from earful.cli.main import main
 from earful.io import atomic
 from earful.models.transformer.encoder import TransformerLayer
-from earful.objectives.quantiser import GumbelQuantiser
-from earful.tasks import probes, ranks
-from earful.training.compiling import graphs
+from earful.objectives.wav2vec2 import GumbelQuantiser
+from earful.tasks import probes, train
+from earful.training import graphs
 from earful.training.step import Stepper
 
 now = {"update": 0}
@@ -167,7 +167,7 @@ def wrong_gradient_backend(graph, inputs):
 
 
 def compile_as_on_a_gpu(last_backend):
-    @wrap(ranks, "wants_graphs")
+    @wrap(train, "should_compile")
     def _(*args):
         graphs.BACKEND = last_backend if on_last_rank() else "aot_eager"
         return True
@@ -192,7 +192,7 @@ def wrong_gradient():
 def count_cache_misses():
     from torch._dynamo.utils import counters
 
-    @wrap(ranks, "leave")
+    @wrap(train, "leave")
     def _(leave, world):
         print(f"Cache misses: {counters['inductor']['fxgraph_cache_miss']}.")
         leave(world)

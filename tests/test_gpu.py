@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from earful.runtime.launch import launch
 from earful.runtime.world import Place, connect, join, leave
-from earful.training.compiling.switch import switch_to_graphs
+from earful.training.compile import compile_model
 
 pytestmark = pytest.mark.gpu
 ENCODERS = ["transformer", "zipformer"]
@@ -41,7 +41,7 @@ def test_cuda_gives_the_gradients_of_the_cpu():
 def test_compiled_graphs_pass_the_check_and_serve_other_lengths(changes):
     stepper = make_stepper("cuda", compile=True, **changes)
     sample, *shapes = (make_batch(stepper.objective, rows, 32_000 // rows) for rows in (2, 4, 3))
-    switch_to_graphs(stepper, sample, iter(shapes), START, cache=None)
+    compile_model(stepper, sample, iter(shapes), START, cache=None)
     batch = make_batch(stepper.objective, 5, 20_000)
     with torch.profiler.profile() as profiler:
         stepper.update([batch], batch.targets.count, START, 1)

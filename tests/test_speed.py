@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from kit import ROOT, START, assert_near, make_batch, make_stepper, metrics
 
 from earful.data.loader import Loader
-from earful.models.transformer.linear import Linear
+from earful.models.transformer.encoder import Linear
 from earful.training.step import Stepper
 
 
@@ -41,7 +41,7 @@ def test_a_large_linear_map_is_the_plain_one():
 def test_the_log_has_the_data_wait(train, exp, monkeypatch):
     """On a made-up clock, reading a micro-batch takes 1 s in update 1, 2 s in update 2, and so on."""
     now, loads, load, update = [0], count(1), Loader._load, Stepper.update
-    monkeypatch.setattr("earful.training.reporter.time", SimpleNamespace(monotonic=lambda: sum(now)))
+    monkeypatch.setattr("earful.training.metrics.time", SimpleNamespace(monotonic=lambda: sum(now)))
     monkeypatch.setattr(Loader, "_load", lambda *arguments: now.append(next(loads)) or load(*arguments))
     monkeypatch.setattr(Stepper, "update", lambda *arguments: now.append(3) or update(*arguments))
     assert "data wait 40%" in train(max_updates=3, num_workers=0).out

@@ -13,7 +13,7 @@ from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.progress import Progress
 from earful.settings import flag, spell
-from earful.training.reporter import Reporter
+from earful.training.metrics import MetricsLogger
 from earful.training.trainer import Trainer
 
 _PRETRAINING_UPDATES, _FINETUNING_UPDATES = 150, 30
@@ -73,11 +73,11 @@ def _train(command: str, flags: Flags, folder: Path, alone: Alone) -> tuple[Trai
             marks.append((time.perf_counter(), 0.0))
             return run(trainer)
 
-    def mark(_: Reporter, progress: Progress) -> None:
+    def mark(_: MetricsLogger, progress: Progress) -> None:
         marks.append((time.perf_counter(), progress.audio_seconds))
 
     common = {"manifest_dir": folder, "exp_dir": folder / "exp", "epoch_interval": 1000, "tensorboard": 0}
-    with mock.patch.object(Trainer, "run", timed_run), mock.patch.object(Reporter, "advance", mark):
+    with mock.patch.object(Trainer, "run", timed_run), mock.patch.object(MetricsLogger, "advance", mark):
         _run(command, common | flags)
     speed = marks[-1][1] / (marks[-1][0] - marks[0][0])
     mode = ("compiled" if trainers[0].stepper.graphs else "eager") + ", transducer" * (

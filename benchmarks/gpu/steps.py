@@ -17,8 +17,8 @@ from benchmarks.gpu.lanes import Alone
 from earful.models.zipformer.attention import position_table
 from earful.progress import ForwardContext, Progress
 from earful.runtime.world import Place, connect, leave
-from earful.training.compiling.graphs import Graphs
-from earful.training.compiling.switch import switch_to_graphs
+from earful.training.compile import compile_model
+from earful.training.graphs import Graphs
 from earful.training.step import Stepper
 from earful.training.trial import peak_memory, wait_for
 
@@ -61,7 +61,7 @@ def bare_step(flags: Flags, loads: list[Workload], alone: Alone) -> tuple[Steppe
         time_update("eager", contenders.updates(stepper, load), load, alone)
     stepper.config = replace(stepper.config, compile=True)
     sample = contenders.noise(stepper, replace(loads[0], rows=max(2, loads[0].rows // 3)))
-    switch_to_graphs(
+    compile_model(
         stepper, sample, (contenders.noise(stepper, load) for load in loads), Progress(), cache=None
     )
     speeds = [time_update("compiled", contenders.updates(stepper, load), load, alone) for load in loads]

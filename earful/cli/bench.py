@@ -6,7 +6,7 @@ from earful.data.splits import SplitConfig
 from earful.experiment.folder import CheckpointConfig
 from earful.tasks.bench import BenchConfig, bench
 from earful.tasks.resolution import resolve
-from earful.training.health import HealthConfig
+from earful.training.monitor import HealthConfig
 from earful.training.probing import ProbingConfig
 from earful.training.trainer import LoopConfig
 

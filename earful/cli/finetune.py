@@ -1,7 +1,7 @@
 from earful.cli.training import parse_training_flags
 from earful.config.components import RECOGNITION
-from earful.tasks.ranks import train
 from earful.tasks.resolution import resolve
+from earful.tasks.train import train
 
 
 def run(arguments: list[str]) -> None:

@@ -1,6 +1,6 @@
 from earful.cli.training import parse_training_flags
-from earful.tasks.ranks import train
 from earful.tasks.resolution import resolve
+from earful.tasks.train import train
 
 
 def run(arguments: list[str]) -> None:

@@ -53,7 +53,7 @@ COMPONENTS: dict[str, dict[str, Component]] = {
     "objective": {
         "hubert": _objective("hubert", "Hubert"),
         "wav2vec2": _objective("wav2vec2", "Wav2Vec2"),
-        "wavlm": _objective("wavlm", "WavLm"),
+        "wavlm": _objective("hubert", "WavLm"),
         "bestrq": _objective("bestrq", "BestRq"),
         "data2vec2": _objective("data2vec2", "Data2Vec2"),
         "dinosr": _objective("dinosr", "DinoSr"),

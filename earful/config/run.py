@@ -18,7 +18,7 @@ from earful.experiment.folder import CheckpointConfig
 from earful.models.backbone import BackboneConfig
 from earful.runtime.device import DeviceConfig
 from earful.settings import AUTO, Settings, Tree, Values
-from earful.training.health import HealthConfig
+from earful.training.monitor import HealthConfig
 from earful.training.probing import ProbingConfig
 from earful.training.step import StepConfig
 from earful.training.trainer import LoopConfig

@@ -17,12 +17,12 @@ from earful.data.augmentation import Augmenter
 from earful.data.balance import Groups
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore
-from earful.data.plan import Balance, CropConfig, Plan, PlanConfig, Planned, plan_epoch
+from earful.data.plan import Balance, CropConfig, Plan, PlanConfig, PlannedBatch, plan_epoch
 from earful.runtime.prefetch import prefetch
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatches:
     """One rank's part of one update."""
 
     batches: list[Batch]  # Never empty: an idle rank gets one batch with a target count of 0.
@@ -59,15 +59,15 @@ class Loader(ABC):
             zip(self.groups.names, (replace(plan, rows=rows[plan.rows]) for rows, plan in plans), strict=True)
         )
 
-    def shares(
-        self, plan: Sequence[Planned], rank: int = 0, ranks: int = 1, accum: int = 1
-    ) -> Generator[Share, None, None]:
+    def updates(
+        self, plan: Sequence[PlannedBatch], rank: int = 0, ranks: int = 1, accum: int = 1
+    ) -> Generator[RankBatches, None, None]:
         """Yield this rank's share of each update. An update takes the next `ranks * accum` micro-batches."""
-        return self.shares_of_epochs([plan], rank, ranks, accum)
+        return self.updates_of_epochs([plan], rank, ranks, accum)
 
-    def shares_of_epochs(
-        self, plans: Iterable[Sequence[Planned]], rank: int, ranks: int, accum: int
-    ) -> Generator[Share, None, None]:
+    def updates_of_epochs(
+        self, plans: Iterable[Sequence[PlannedBatch]], rank: int, ranks: int, accum: int
+    ) -> Generator[RankBatches, None, None]:
         """No update spans two plans, but the reading runs ahead into the next."""
         to_read, to_deal = tee(plans)
         wanted = (planned for plan in to_read for planned in plan[rank::ranks])
@@ -78,7 +78,7 @@ class Loader(ABC):
                     mine = list(islice(loaded, len(range(rank, taken, ranks))))
                     batches = [batch for batch, _ in mine if batch is not None]
                     unreadable = {id: reason for _, failures in mine for id, reason in failures.items()}
-                    yield Share(batches or [self._filler()], unreadable, taken)
+                    yield RankBatches(batches or [self._filler()], unreadable, taken)
 
     @abstractmethod
     def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
@@ -88,7 +88,7 @@ class Loader(ABC):
     def _filler_labels(self) -> Any:
         """Any labels that suit one second of audio."""
 
-    def _load(self, planned: Planned) -> tuple[Batch | None, dict[str, str]]:
+    def _load(self, planned: PlannedBatch) -> tuple[Batch | None, dict[str, str]]:
         rng = np.random.default_rng(planned.seed)
         examples, unreadable = [], {}
         for row in planned.rows.tolist():

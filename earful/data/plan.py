@@ -56,14 +56,14 @@ class CropConfig(PlanConfig):
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedBatch:
     rows: np.ndarray  # Into the cut table.
     samples: int  # What each is cropped or padded to.
     seed: int
 
 
 @dataclass(frozen=True)
-class Plan(Sequence[Planned]):
+class Plan(Sequence[PlannedBatch]):
     """As arrays, since a large corpus has millions of micro-batches."""
 
     rows: np.ndarray
@@ -76,7 +76,7 @@ class Plan(Sequence[Planned]):
         if isinstance(selection, slice):
             return Plan(self.rows, self.batches[selection])
         first, count, samples, seed = self.batches[selection].tolist()
-        return Planned(self.rows[first : first + count], samples, seed)
+        return PlannedBatch(self.rows[first : first + count], samples, seed)
 
     @property
     def shapes(self) -> np.ndarray:
@@ -138,13 +138,13 @@ def _balanced(
         yield samples, np.concatenate(taken)
 
 
-def largest_batches(plan: Plan) -> list[Planned]:
+def largest_batches(plan: Plan) -> list[PlannedBatch]:
     """Memory peaks with the most audio or, through attention, with the longest rows."""
     rows, samples = plan.shapes
     return [plan[int((rows * samples.astype(float) ** power).argmax())] for power in (1, 2)]
 
 
-def typical_batches(plan: Plan) -> list[Planned]:
+def typical_batches(plan: Plan) -> list[PlannedBatch]:
     """The fullest of each length, the largest first. A single row needs other graphs: a few go without."""
     rows, samples = plan.shapes
     fewest = 1 if samples[rows == 1].sum() > _NOTABLE_SHARE * (rows * samples).sum() else 2

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from earful.errors import UserError
 from earful.experiment.folder import LAST, METRICS, STATUS
+from earful.experiment.health import UNUSABLE, shortfalls
 from earful.experiment.metrics import read_metrics
-from earful.experiment.shortfalls import UNUSABLE, shortfalls
 
 _LONGEST_TRIAL = 200  # Updates. So short a run tries the commands out, and nobody expects it to learn.
 

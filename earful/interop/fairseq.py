@@ -11,7 +11,7 @@ from earful.errors import UserError
 from earful.interop import fairseq_data2vec
 from earful.interop.foreign import MASK_VECTOR, ForeignModel, Names, Weights, require
 from earful.interop.pickles import plain
-from earful.models.conv_layout import parse_layout
+from earful.models.conv_frontend import parse_layout
 from earful.models.zipformer.config import ZipformerConfig
 from earful.settings import Values
 from earful.text.files import TextReader

@@ -7,7 +7,7 @@ import torch
 
 from earful.batch import SAMPLE_RATE
 from earful.interop.foreign import ForeignModel, Names, Weights, require
-from earful.models.conv_layout import parse_layout
+from earful.models.conv_frontend import parse_layout
 from earful.settings import Values
 
 NAME = "data2vec_multi"

@@ -10,7 +10,7 @@ from earful.interop import hf_names
 from earful.interop.foreign import ForeignModel, Weights, require
 from earful.interop.pickles import read_pickle
 from earful.io.json_lines import parse_json
-from earful.models.conv_layout import standard_layout
+from earful.models.conv_frontend import standard_layout
 from earful.settings import Values
 from earful.text.vocabulary import Vocabulary
 

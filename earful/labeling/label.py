@@ -123,7 +123,7 @@ def _run_rank(config: LabelConfig, inference: InferenceConfig, balance: BalanceC
     train = read_cuts(without_sample(find_manifests(config.manifest_dir, "train") or manifests))
     alignments = read_alignments(config.phones, cuts) if config.phones else None
     # The others wait while one rank fits k-means.
-    world = join(place, inference.device if config.checkpoint else "cpu").patient()
+    world = join(place, inference.device if config.checkpoint else "cpu").with_long_timeout()
     lock = locks.exclusive(config.label_dir / ".label.lock", "`earful label`", "--label-dir")
     if config.from_fairseq:
         store = read_fairseq_labels(config.from_fairseq, cuts, config.label_rate, config.num_clusters)

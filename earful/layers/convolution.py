@@ -1,12 +1,22 @@
-"""Convolution along time without leaving the (batch, time, channels) layout."""
+"""Convolution along time in the (batch, time, channels) layout, at sizes that suit a GPU's tensor cores."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from earful.layers.alignment import aligned
-
 _GROUP_TILE = 64  # With groups of 48 channels, cuDNN's forward pass does not use the tensor cores.
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """`meta` stands in for a GPU."""
+    return device.type != "cpu"
+
+
+def aligned(size: int, tile: int, device: torch.device) -> int:
+    """The next multiple of `tile` or, below it, the next power of two. So never twice `size`."""
+    if not has_tensor_cores(device):
+        return size
+    return -(-size // tile) * tile if size > tile else 1 << (size - 1).bit_length()
 
 
 def convolve_time(

@@ -1,4 +1,4 @@
-"""The mark on the methods that can be compiled whole. It changes nothing: training/compiling/ acts on it.
+"""The mark on the methods that can be compiled whole. It changes nothing: training/graphs.py acts on it.
 
 A whole model would not do, as LayerDrop and the regularisers decide on the host, anew for each micro-batch.
 A marked method decides nothing, so one graph serves every layer of its size, and every length.
@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -39,3 +41,8 @@ def marked_methods(owner: type) -> dict[str, Mark]:
     members = {name: member for base in reversed(owner.__mro__) for name, member in vars(base).items()}
     marks = {name: getattr(member, "graph_mark", None) for name, member in members.items()}
     return {name: mark for name, mark in marks.items() if isinstance(mark, Mark)}
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from earful.layers.dropout import dropout
+from earful.layers.gradients import scale_grad
 from earful.layers.graph import one_graph
 from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
-from earful.layers.scale_grad import scale_grad
 from earful.progress import AFTER_TRAINING, ForwardContext
 from earful.settings import Settings, probability, setting
 

@@ -1,8 +1,10 @@
 """The waveform convolutions of wav2vec 2.0, channels-last from end to end."""
 
+import ast
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,21 +12,60 @@ from torch import Tensor, nn
 
 from earful.batch import FRAME_HOP
 from earful.errors import UserError
-from earful.layers.alignment import aligned
-from earful.layers.convolution import convolve_time
+from earful.layers.convolution import aligned, convolve_time
+from earful.layers.gradients import penalise_beyond, scale_grad
 from earful.layers.graph import Number, one_graph
-from earful.layers.magnitude_penalty import penalise_beyond
 from earful.layers.padding import centre_over_time
 from earful.layers.precision import LayerNorm
-from earful.layers.scale_grad import scale_grad
 from earful.models.backbone import Frames, Frontend
-from earful.models.conv_layout import ConvLayout, count_frames, parse_layout, standard_layout
 from earful.progress import ForwardContext
 from earful.settings import Settings, setting
 
+ConvLayout = tuple[tuple[int, int, int], ...]
+_MAX_LAYERS = 64
 _FP16_LIMIT = 1000  # Healthy outputs stay below 100, and fp16 ends at 65,504.
 _TAP_TILE = 16
 _TRAINED = ("--feature-grad-mult above 0", lambda settings: settings.feature_grad_mult)
+
+
+def standard_layout(channels: int) -> ConvLayout:
+    """The kernels and strides of wav2vec 2.0."""
+    return ((channels, 10, 5), *[(channels, 3, 2)] * 4, *[(channels, 2, 2)] * 2)
+
+
+def count_frames(layout: ConvLayout, samples: Any) -> Any:
+    """Takes an int or a tensor. Too few samples give a count below 1."""
+    for _, kernel, stride in layout:
+        samples = (samples - kernel) // stride + 1
+    return samples
+
+
+def parse_layout(text: str) -> ConvLayout:
+    """Read fairseq's notation, such as `[(512,10,5)] + [(512,3,2)] * 4`, without evaluating it."""
+    try:
+        layers = _expand(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        layers = []
+    if not layers or not all(
+        isinstance(layer, tuple) and len(layer) == 3 and all(type(n) is int and n > 0 for n in layer)
+        for layer in layers
+    ):
+        raise ValueError(
+            "expected (channels, kernel, stride) triples, as in '[(512,10,5)] + [(512,3,2)] * 4'"
+        )
+    return tuple(layers)
+
+
+def _expand(node: ast.expr) -> list[Any]:
+    match node:
+        case ast.BinOp(left, ast.Add(), right):
+            return _expand(left) + _expand(right)
+        case ast.BinOp(left, ast.Mult(), ast.Constant(int(times))):
+            layers = _expand(left)
+            if len(layers) * times > _MAX_LAYERS:
+                raise ValueError("too many layers")
+            return layers * times
+    return list(ast.literal_eval(node))
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,22 @@ from torchaudio.functional import melscale_fbanks
 
 from earful.batch import FRAME_HOP, FRAME_WINDOW, SAMPLE_RATE
 from earful.errors import UserError
+from earful.layers.gradients import scale_grad
 from earful.layers.graph import one_graph
 from earful.layers.padding import extend_with_edges, padding_mask, standardise_over_time
 from earful.layers.precision import without_autocast
-from earful.layers.scale_grad import scale_grad
 from earful.models.backbone import Frames, Frontend
-from earful.models.zipformer.bias_norm import BiasNorm
-from earful.models.zipformer.branches import add_branch, dropout_over_time
-from earful.models.zipformer.gain import amplify
 from earful.models.zipformer.regularisers import Balancer, Whiten
-from earful.models.zipformer.scaled_linear import scaled_linear
-from earful.models.zipformer.schedules import Moment, RegulariserConfig, Schedules
-from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
+from earful.models.zipformer.scaling import (
+    BiasNorm,
+    add_branch,
+    amplify,
+    dropout_over_time,
+    scaled_linear,
+    swoosh_l,
+    swoosh_r,
+)
+from earful.models.zipformer.schedules import PassState, RegulariserConfig, Schedules
 from earful.progress import ForwardContext
 from earful.settings import setting
 
@@ -88,9 +92,9 @@ class ConvNeXt(nn.Module):
         if not schedules.regularises:
             amplify({self.depthwise_conv: 4, self.expand: 4, self.contract: 50})
 
-    def forward(self, x: Tensor, now: Moment) -> Tensor:
-        branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)), now)))
-        return self.whiten(self.balance(add_branch(x, branch, now.kept_rows(self.skip, x)), now), now)
+    def forward(self, x: Tensor, state: PassState) -> Tensor:
+        branch = self.contract(swoosh_l(self.balance_hidden(self.expand(self.depthwise_conv(x)), state)))
+        return self.whiten(self.balance(add_branch(x, branch, state.kept_rows(self.skip, x)), state), state)
 
 
 class FbankFrontend(Frontend):
@@ -141,17 +145,17 @@ class FbankFrontend(Frontend):
         return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
 
     @one_graph()
-    def _subsample(self, mel: Tensor, lengths: Tensor | None, now: Moment) -> Tensor:
+    def _subsample(self, mel: Tensor, lengths: Tensor | None, state: PassState) -> Tensor:
         mel_lengths = None if lengths is None else (lengths - FRAME_WINDOW) // _MEL_HOP + 1
         x = extend_with_edges(mel, mel_lengths, _CONTEXT, _CONTEXT)[..., None]
         for number, (conv, balance) in enumerate(zip(self.convs, self.balancers, strict=True)):
             scaled = number == 0 and self.config.regularisers
-            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if scaled else 1), now))
+            x = swoosh_r(balance(scale_grad(conv(x), 0.2 if scaled else 1), state))
         frame_lengths = None if lengths is None else _count_frames(lengths)
         if (padding := padding_mask(frame_lengths, x.size(1))) is not None:
             x = x.masked_fill(padding[..., None, None], 0)
         # Flattened frequency first, which needs no copy; icefall puts the channel first.
-        return self.norm(self.whiten(self.out(self.convnext(x, now).flatten(2)), now), now)
+        return self.norm(self.whiten(self.out(self.convnext(x, state).flatten(2)), state), state)
 
 
 def _count_frames(samples: Any) -> Any:

@@ -15,7 +15,7 @@ from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.models.fbank_frontend import LogMel
 from earful.objective import Objective
-from earful.objectives.codes import code_collapse, code_metrics, code_statistics, score_codes
+from earful.objectives.masked_prediction import code_collapse, code_metrics, code_statistics, score_codes
 from earful.objectives.masking import positions
 from earful.progress import ForwardContext, Progress
 from earful.settings import Settings, setting

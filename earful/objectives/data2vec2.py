@@ -17,14 +17,14 @@ from earful.layers.padding import gather_frames
 from earful.layers.precision import standardise_channels
 from earful.models.backbone import Backbone
 from earful.models.transformer.encoder import Transformer
-from earful.objectives.masking import positions
-from earful.objectives.teacher import (
+from earful.objectives.ema_teacher import (
     LIKELY_CAUSE,
+    EmaTeacherConfig,
     SelfDistillation,
-    TeacherConfig,
-    side_by_side,
+    stack_layers,
     standardised,
 )
+from earful.objectives.masking import positions
 from earful.progress import ForwardContext, Progress
 from earful.settings import probability, setting
 
@@ -34,7 +34,7 @@ _LEAST_DEVIATION = {"target_deviation": 0.1, "prediction_deviation": 0.01}
 
 
 @dataclass(frozen=True)
-class Data2Vec2Config(TeacherConfig):
+class Data2Vec2Config(EmaTeacherConfig):
     """data2vec 2.0"""
 
     num_masks: int = setting(8, "masked copies of each clip, which share the teacher's pass", at_least=1)
@@ -125,7 +125,8 @@ class Data2Vec2(SelfDistillation):
             predicted = self.decoder(hidden, masked, drawn["kept"], self.gaps(hidden, masked.size(1)))
         else:
             predicted = self.decoder(backbone.encoder(x, None, context), masked, None, None)
-        loss, agreed, moments = self._regress(predicted, masked, *self.teach(waveforms, embedded, context))
+        layers = self.teacher_layers(waveforms, embedded, context)
+        loss, agreed, moments = self._regress(predicted, masked, *layers)
         return Loss(loss, {"accuracy": (agreed, count), "moments": (moments, count)})
 
     def gaps(self, hidden: Tensor, frames: int) -> Tensor:
@@ -140,7 +141,7 @@ class Data2Vec2(SelfDistillation):
     @one_graph()
     def _regress(self, predicted: Tensor, masked: Tensor, *layers: Tensor) -> tuple[Tensor, ...]:
         """The loss, the signs that agree, and each channel's first two moments of targets and predictions."""
-        clips = side_by_side(standardised(layers)).mean(2)
+        clips = stack_layers(standardised(layers)).mean(2)
         owners = torch.arange(len(masked), device=masked.device)[:, None] // self.config.num_masks
         targets, predicted = clips[owners, masked].flatten(0, 1), predicted.flatten(0, 1).float()
         width, guesses = targets.size(1), predicted.detach()
@@ -159,7 +160,6 @@ class Data2Vec2(SelfDistillation):
             "explained_variance": float(1 - error / max(targets.sum(), 1e-12)),
             "target_deviation": float(np.sqrt(targets).mean()),
             "prediction_deviation": float(np.sqrt(predictions).mean()),
-            "teacher_decay": self.decay(progress),
         }
 
     def collapse(self, metrics: dict[str, float]) -> str | None:

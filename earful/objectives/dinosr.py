@@ -11,21 +11,21 @@ from earful.layers.graph import one_graph
 from earful.layers.padding import gather_frames, standardise_over_time
 from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
-from earful.objectives.codes import code_collapse, code_metrics, code_statistics, score_codes
-from earful.objectives.masking import MaskConfig, Masker
-from earful.objectives.teacher import (
+from earful.objectives.ema_teacher import (
     LIKELY_CAUSE,
+    EmaTeacherConfig,
     SelfDistillation,
-    TeacherConfig,
-    side_by_side,
+    stack_layers,
     standardised,
 )
+from earful.objectives.masked_prediction import code_collapse, code_metrics, code_statistics, score_codes
+from earful.objectives.masking import MaskConfig, Masker
 from earful.progress import ForwardContext, Progress
 from earful.settings import setting
 
 
 @dataclass(frozen=True)
-class DinoSrConfig(TeacherConfig, MaskConfig):
+class DinoSrConfig(EmaTeacherConfig, MaskConfig):
     """DinoSR"""
 
     mask_prob: float = setting(0.8, MaskConfig.rules()["mask_prob"].help, above=0, at_most=1)
@@ -55,7 +55,7 @@ class DinoSr(SelfDistillation):
         self.config, size = config, config.codebook_size
         self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
         entries = [standardise_over_time(torch.randn(1, size, width), None) for width in self.target_dims]
-        self.register_buffer("sums", side_by_side(entries)[0].transpose(0, 1).contiguous())
+        self.register_buffer("sums", stack_layers(entries)[0].transpose(0, 1).contiguous())
         self.register_buffer("counts", torch.ones(self.target_layers, size))
         self.per_layer = config.dinosr_heads == "per-layer"
         width = max(self.target_dims) if self.per_layer else backbone.encoder.output_dim
@@ -72,7 +72,8 @@ class DinoSr(SelfDistillation):
             embedded = replace(embedded, normed=embedded.normed.detach())
         x = backbone.encoder_input(embedded, drawn["time_mask"], drawn.get("channel_mask"))
         output, taps = backbone.encoder.tap(x, context, self.target_layers if self.per_layer else 0)
-        labels, sums = self._cluster(drawn["masked"], *self.teach(batch.waveforms, embedded, context))
+        layers = self.teacher_layers(batch.waveforms, embedded, context)
+        labels, sums = self._cluster(drawn["masked"], *layers)
         loss, *counts = self._predict(labels, drawn["masked"], *(taps or [output]))
         return Loss(
             loss,
@@ -85,7 +86,7 @@ class DinoSr(SelfDistillation):
         """Each masked frame's nearest entries, (rows, masked, codebooks), and each entry's sum of frames."""
         count, size, width = self.sums.shape
         with without_autocast(masked.device):
-            frames = side_by_side([gather_frames(layer, masked) for layer in standardised(layers)])
+            frames = stack_layers([gather_frames(layer, masked) for layer in standardised(layers)])
             entries = self.sums / self.counts[..., None]
             closeness = 2 * torch.einsum("btkd,kvd->btkv", frames, entries) - entries.square().sum(2)
         labels = closeness.argmax(3)
@@ -96,7 +97,7 @@ class DinoSr(SelfDistillation):
     @one_graph()
     def _predict(self, labels: Tensor, masked: Tensor, *hidden: Tensor) -> tuple[Tensor, ...]:
         x, heads = (
-            side_by_side([gather_frames(each, masked) for each in hidden]).flatten(0, 1),
+            stack_layers([gather_frames(each, masked) for each in hidden]).flatten(0, 1),
             self.counts.shape,
         )
         if self.per_layer:
@@ -113,8 +114,8 @@ class DinoSr(SelfDistillation):
         self.sums.lerp_(sums["sums"], step[..., None])
         self.counts.lerp_(sums["counts"], step)
 
-    def decay(self, progress: Progress) -> float:
-        return 1.0 if self._settled(progress.updates) else super().decay(progress)
+    def ema_decay(self, progress: Progress) -> float:
+        return 1.0 if self._settled(progress.updates) else super().ema_decay(progress)
 
     def frozen_parameters(self, progress: Progress) -> list[Tensor]:
         if not self._settled(progress.updates + 1):
@@ -126,9 +127,7 @@ class DinoSr(SelfDistillation):
         return update > self.config.settle_after
 
     def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
-        return (
-            super().metrics(means, progress) | code_metrics(means) | {"teacher_decay": self.decay(progress)}
-        )
+        return super().metrics(means, progress) | code_metrics(means)
 
     def collapse(self, metrics: dict[str, float]) -> str | None:
         return code_collapse(metrics, LIKELY_CAUSE)

@@ -1,4 +1,4 @@
-"""HuBERT (Hsu et al., 2021): predict the cluster label of each masked frame."""
+"""HuBERT (Hsu et al., 2021) and WavLM (Chen et al., 2022): predict each masked frame's cluster label."""
 
 from dataclasses import dataclass
 
@@ -136,3 +136,12 @@ class Hubert(MaskedPrediction):
             else ONE_GUESS
         )
         return f"The model predicts one label everywhere (prediction_perplexity {spread:.2f}). {cause}"
+
+
+@dataclass(frozen=True)
+class WavLmConfig(HubertConfig):
+    """HuBERT"""
+
+
+class WavLm(Hubert):
+    """The encoder has the bias and the data workers do the mixing, so any objective can use either."""

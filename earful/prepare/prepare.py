@@ -72,7 +72,7 @@ def prepare(sources: Sequence[str], config: PrepareConfig) -> None:
 
 
 def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> None:
-    world = join_world(place, "cpu").patient()
+    world = join_world(place, "cpu").with_long_timeout()
     pool = WorkerPool(world, config.num_workers or min(_MOST_THREADS, place.cores()))
     if world.is_main:
         with pool.leading():

@@ -12,10 +12,10 @@ from typing import Any
 
 from earful.errors import UserError
 from earful.experiment.folder import BEST, BEST_PROBE, LAST, LOCK, METRICS
+from earful.experiment.health import shortfalls
 from earful.experiment.metrics import read_metrics
 from earful.experiment.quality import PROBE, Metrics, choose_layer, read_probe
 from earful.experiment.scores import SCORES, caveats, read_scores
-from earful.experiment.shortfalls import shortfalls
 from earful.experiment.status import read_status
 from earful.io import locks
 from earful.io.json_lines import Line

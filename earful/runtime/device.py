@@ -1,11 +1,16 @@
-"""Getting the most out of the hardware at hand."""
+"""Choosing the device and the precision, and setting torch up for them."""
 
 import ctypes
 import os
 import platform
+import re
+import subprocess
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 import torch.utils.deterministic
@@ -15,6 +20,10 @@ from earful.settings import Settings, setting
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_HIDING = ("", "-1", "NoDevFiles")  # Values of CUDA_VISIBLE_DEVICES. The last is Slurm's.
+_DRIVER_FOR_CUDA = {12: 525, 13: 580}
+_OLDEST_IN_CUDA_13, _FIRST_BEYOND_CUDA_12_6 = 7.5, 10.0  # Compute capabilities.
+_VERSION = "2.11.0"  # It has builds for CUDA 12.6, 12.8 and 13.0.
 
 
 @dataclass(frozen=True)
@@ -77,3 +86,66 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def uses_gpu(device: str, local_rank: int = 0) -> bool:
+    """`device` is the value of --device. A GPU that torch cannot use is never passed over in silence."""
+    if device == "cpu":
+        return False
+    with warnings.catch_warnings(action="ignore"):  # torch's own, about what is diagnosed here.
+        if torch.cuda.is_available():
+            _check_kernels(local_rank % torch.cuda.device_count())
+            return True
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDING
+    if not hidden and (name := _ask_driver("name")):
+        driver = _ask_driver("driver_version")
+        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+        problem = f"torch {torch.__version__}, {build}, cannot use this machine's {name} with driver {driver}"
+        _refuse(problem, _number(_ask_driver("compute_cap")), _number(driver))
+    if device == "cuda":
+        cause = "CUDA_VISIBLE_DEVICES hides every GPU" if hidden else "neither torch nor nvidia-smi finds one"
+        raise UserError(f"--device cuda needs a GPU, but {cause}. Use a machine with one, or --device cpu.")
+    return False
+
+
+def _check_kernels(index: int) -> None:
+    """A kernel runs on later cards of its major version, and PTX (`compute_`) on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))  # None with ROCm.
+    major, minor = torch.cuda.get_device_capability(index)
+    earlier = [(kind, int(number)) for kind, number in built if int(number) <= 10 * major + minor]
+    if built and not any(kind == "compute" or number // 10 == major for kind, number in earlier):
+        problem = (
+            f"torch {torch.__version__} has no kernels for GPU {index}, a {torch.cuda.get_device_name(index)}"
+        )
+        _refuse(problem, major + minor / 10, _number(_ask_driver("driver_version")))
+
+
+def _refuse(problem: str, capability: float | None, driver: float | None) -> NoReturn:
+    cuda = "13.0"
+    if (driver and driver < _DRIVER_FOR_CUDA[13]) or (capability and capability < _OLDEST_IN_CUDA_13):
+        cuda = "12.8" if capability and capability >= _FIRST_BEYOND_CUDA_12_6 else "12.6"
+    build = "cu" + cuda.replace(".", "")
+    remedy = (
+        f"Install a build that can:\n  {sys.executable} -m pip install torch=={_VERSION}+{build} "
+        f"torchaudio=={_VERSION}+{build} --index-url https://download.pytorch.org/whl/{build}"
+    )
+    if driver and driver < _DRIVER_FOR_CUDA[12]:
+        remedy = f"No torch that Earful supports can. Update the driver to {_DRIVER_FOR_CUDA[13]} or later."
+    elif torch.version.cuda == cuda:
+        remedy = "That build should suit it. Check CUDA_VISIBLE_DEVICES, and that this job was given a GPU."
+    raise UserError(f"{problem}. {remedy}\nTo use the CPU instead, give --device cpu.")
+
+
+def _ask_driver(field: str) -> str:
+    """About the first GPU. One field at a time, as an old driver refuses a query with any that it lacks."""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return answer.strip().partition("\n")[0]
+
+
+def _number(text: str) -> float | None:
+    found = re.match(r"\d+\.\d+", text)
+    return float(found[0]) if found else None

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from earful.errors import UserError, some_of
-from earful.runtime.gpus import uses_gpu
+from earful.runtime.device import uses_gpu
 
 Value = TypeVar("Value")
 _PATIENCE = timedelta(minutes=30)
@@ -73,7 +73,7 @@ class World:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
-    def patient(self) -> Self:
+    def with_long_timeout(self) -> Self:
         """The same world, for work that may keep a rank away for hours. Every rank must call it."""
         if self.size == 1:
             return self

@@ -16,10 +16,9 @@ from earful.tasks.groups import assign_groups, describe_groups
 from earful.tasks.inheritance import check_resumable, initialise_from
 from earful.tasks.job import Job
 from earful.tasks.pretraining import pretraining_task
-from earful.tasks.sizing import size_for
 from earful.tasks.task import Task
-from earful.training.average import ModelAverage
-from earful.training.state import RunState
+from earful.training.checkpointing import ModelAverage, RunState
+from earful.training.sizing import choose_max_duration
 from earful.training.step import Stepper
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,9 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     task.train.augmenter = Augmenter.of(job.run.augmentation, task.manifests)
     stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
     if job.sizes_itself:
-        job = job.with_max_duration(size_for(task, stepper))
+        may_grow = not task.left_out_long_cuts
+        seconds = choose_max_duration(job.run.loop, task.train, task.valid, stepper, may_grow)
+        job = job.with_max_duration(seconds)
     run, cuts = job.run, dict[str, object]()
     for name, loader in (("train", task.train), ("valid", task.valid)):
         loader.config = run.plan

@@ -17,11 +17,11 @@ from earful.runtime.device import deterministic_algorithms
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
 from earful.tasks.job import Job
-from earful.tasks.preflight import wants_graphs
-from earful.tasks.sizing import fits, largest
-from earful.training.compiling.switch import switch_to_graphs
-from earful.training.length import Length
+from earful.tasks.train import should_compile
+from earful.training.compile import compile_model
+from earful.training.sizing import fits, largest
 from earful.training.step import Stepper
+from earful.training.trainer import RunLength
 from earful.training.trial import peak_memory, synthetic_batch, wait_for
 
 logger = logging.getLogger(__name__)
@@ -64,9 +64,9 @@ def _bench(job: Job, config: BenchConfig) -> None:
     loop, max_duration = job.run.loop, job.run.plan.max_duration
     full = noise(max_duration)
     rows = len(full.waveforms)
-    if wants_graphs(job.run, world):
+    if should_compile(job.run, world):
         sample = noise(max(full.seconds / 3, min(2, rows) * full.seconds / rows))
-        switch_to_graphs(stepper, sample, iter([full]), start, cache=None)
+        compile_model(stepper, sample, iter([full]), start, cache=None)
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     name = (
@@ -104,7 +104,7 @@ def _bench(job: Job, config: BenchConfig) -> None:
     # An epoch takes one crop of each cut.
     plan_length = math.ceil(config.corpus_hours * 3600 / config.clip_duration / rows)
     per_epoch = math.ceil(plan_length / (accum * devices))
-    length = Length(loop.max_updates, loop.num_epochs, model.build_schedule())
+    length = RunLength(loop.max_updates, loop.num_epochs, model.build_schedule())
     updates = length.last_update(start, plan_length, accum * devices) or per_epoch
     logger.info(
         f"Projected run: {updates * seconds / 3600:,.1f} h for {updates:,.0f} updates, or "

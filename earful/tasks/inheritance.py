@@ -18,8 +18,8 @@ from earful.progress import Progress
 from earful.settings import flag, spell
 from earful.tasks.job import FOR_ONE_START
 from earful.tasks.task import Task
-from earful.training.length import Length
 from earful.training.probing import ProbingConfig
+from earful.training.trainer import RunLength
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
 
 def _refuse_flags_after_the_end(path: Path, progress: Progress, task: Task, changed: Collection[str]) -> None:
     run = task.run
-    limit = Length(run.loop.max_updates, run.loop.num_epochs, run.model.build_schedule()).reached(progress)
+    limit = RunLength(run.loop.max_updates, run.loop.num_epochs, run.model.build_schedule()).reached(progress)
     if limit is None or run.health.print_diagnostics:
         return
     typed = {name for part in run.parts() for name in part.typed} - _FREE_AFTER_THE_END

@@ -12,8 +12,8 @@ from earful.experiment.quality import Metrics
 from earful.inference import InferenceConfig
 from earful.models.backbone import Backbone
 from earful.runtime.signals import StopRequest
+from earful.training.checkpointing import RunState
 from earful.training.probing import Probing
-from earful.training.state import RunState
 
 logger = logging.getLogger(__name__)
 

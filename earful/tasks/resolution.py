@@ -16,7 +16,7 @@ from earful.config.tags import DERIVED_TAGS
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.status import refuse_bad_run
-from earful.runtime.gpus import uses_gpu
+from earful.runtime.device import uses_gpu
 from earful.runtime.launch import outer_world_size
 from earful.settings import AUTO, Values, same
 from earful.tasks.job import Job

@@ -10,8 +10,8 @@ from earful.errors import explain
 from earful.experiment.folder import BEST_PROBE
 from earful.experiment.quality import MEASURES, Metrics, choose_layer, merit
 from earful.settings import Settings, setting
-from earful.training.reporter import Reporter
-from earful.training.state import RunState
+from earful.training.checkpointing import RunState
+from earful.training.metrics import MetricsLogger
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ class Probing:
     measure: Callable[[], list[Metrics] | None]  # Each layer's; `None` if the run is asked to stop meanwhile.
 
     def __post_init__(self) -> None:
-        self._world = self.state.stepper.world.patient()
+        self._world = self.state.stepper.world.with_long_timeout()
         if self.state.probed.get("sample") != self.sample:  # Figures of other cuts do not compare.
             self.state.probed = {"sample": self.sample}
 
-    def run_if_due(self, ended: bool, reporter: Reporter) -> list[str]:
+    def run_if_due(self, ended: bool, reporter: MetricsLogger) -> list[str]:
         """Returns the names that the state has earned. Every rank must call it."""
         progress, memory = self.state.progress, self.state.probed
         due = ended or progress.updates % self.config.probe_interval == 0

@@ -20,11 +20,36 @@ from earful.progress import ForwardContext, Progress
 from earful.runtime.device import choose_dtype, seed_generators, tune_for_training
 from earful.runtime.world import World
 from earful.settings import Settings, setting
-from earful.training.compiling.graphs import Graphs
-from earful.training.loss_scale import LossScale
+from earful.training.graphs import Graphs
 
+_START, _HIGHEST = 2.0**14, 2.0**24
+_SMALL = 128.0
+_PATIENCE, _PATIENCE_WHEN_SMALL = 2000, 50
 OptimizerFactory = Callable[[list[dict[str, nn.Parameter]]], torch.optim.Optimizer]
 Sums = dict[str, Tensor]
+
+
+@dataclass
+class LossScale:
+    """Halves on an overflow, down to 1, and doubles after a run of clean updates.
+
+    A small scale doubles much sooner: one bad stretch must not leave gradients underflowing for hours.
+    """
+
+    value: float = _START
+    clean_updates: int = 0
+
+    @property
+    def exhausted(self) -> bool:
+        """An overflow can no longer be blamed on the scale."""
+        return self.value <= 1
+
+    def record(self, finite: bool) -> None:
+        self.clean_updates = self.clean_updates + 1 if finite else 0
+        if not finite:
+            self.value = max(1.0, self.value / 2)
+        elif self.clean_updates >= (_PATIENCE_WHEN_SMALL if self.value < _SMALL else _PATIENCE):
+            self.value, self.clean_updates = min(_HIGHEST, self.value * 2), 0
 
 
 @dataclass(frozen=True)
@@ -56,7 +81,7 @@ class StepConfig(Settings):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class UpdateResult:
     statistics: list[Statistics]  # One per micro-batch of this rank.
     gradient_norm: float
     overflow_expected: bool  # The fp16 loss scale is still finding its level.
@@ -127,7 +152,7 @@ class Stepper:
 
     def update(
         self, batches: Sequence[Batch], count: float, progress: Progress, rate_factor: float
-    ) -> Outcome:
+    ) -> UpdateResult:
         """`count` is the number of targets in the update, over all ranks."""
         try:
             statistics = self.accumulate(batches, count, progress)
@@ -136,8 +161,9 @@ class Stepper:
                 raise BatchTooLarge from error
             raise
         norm = self.gradient_norm()
-        # The update's one wait for the device. Gradients are equal on all ranks, and so is the verdict.
-        outcome = Outcome(statistics, norm.item(), bool(self.loss_scale and not self.loss_scale.exhausted))
+        overflow_expected = self.loss_scale is not None and not self.loss_scale.exhausted
+        # The update's one wait for the device. All ranks have the same gradients, so all skip or none does.
+        outcome = UpdateResult(statistics, norm.item(), overflow_expected)
         if outcome.applied:
             with _unchanged(self.objective.frozen_parameters(progress)):
                 self.apply(norm, rate_factor)

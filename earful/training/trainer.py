@@ -9,24 +9,55 @@ from dataclasses import dataclass, replace
 from itertools import count as count_from
 from pathlib import Path
 
-from earful.data.loader import Loader, Share
+from earful.data.loader import Loader, RankBatches
 from earful.data.plan import Plan
 from earful.errors import UserError
 from earful.experiment.folder import BEST
 from earful.optim.schedule import Schedule
+from earful.progress import Progress
 from earful.runtime.signals import StopRequest
 from earful.settings import AUTO, Settings, setting
-from earful.training.accumulator import MetricAccumulator
-from earful.training.health import Health
-from earful.training.length import Length
+from earful.training.checkpointing import RunState, Saver
+from earful.training.metrics import MetricAccumulator, MetricsLogger, validate
+from earful.training.monitor import HealthMonitor
 from earful.training.probing import Probing
-from earful.training.reporter import Reporter
-from earful.training.saver import Saver
-from earful.training.state import RunState
 from earful.training.step import BatchTooLarge
-from earful.training.validation import validate
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunLength:
+    max_updates: int | None
+    num_epochs: int | None
+    schedule: Schedule
+
+    def reached(self, progress: Progress) -> str | None:
+        """The limit that ends the run here, if any."""
+        if self.max_updates and progress.updates >= self.max_updates:
+            return f"--max-updates {self.max_updates}"
+        if self.num_epochs and progress.epochs >= self.num_epochs:
+            return f"--num-epochs {self.num_epochs}"
+        if (end := self._end_of_schedule()) and progress.updates >= end:
+            return f"--total-updates {end}"
+        return None
+
+    def last_update(self, progress: Progress, plan_length: int, per_update: int) -> int | None:
+        """If none is skipped. An epoch has `plan_length` micro-batches, and an update takes `per_update`."""
+        limits = [self.max_updates, self._end_of_schedule()]
+        if self.num_epochs:
+            this_epoch, each_later = (
+                math.ceil(left / per_update) for left in (plan_length - progress.batches, plan_length)
+            )
+            limits.append(
+                progress.updates + this_epoch + (self.num_epochs - progress.epochs - 1) * each_later
+            )
+        return min(filter(None, limits), default=None)
+
+    def _end_of_schedule(self) -> int | None:
+        """Another limit may lead past it, unless the rate is 0 there."""
+        end, limited = self.schedule.length, self.max_updates or self.num_epochs
+        return end if end and (not limited or self.schedule.factor(Progress(end)) == 0) else None
 
 
 @dataclass(frozen=True)
@@ -89,7 +120,7 @@ class Trainer:
     train: Loader
     valid: Loader
     saver: Saver
-    health: Health
+    health: HealthMonitor
     stop_request: StopRequest
     probing: Probing | None = None
 
@@ -97,11 +128,11 @@ class Trainer:
         self.stepper, self.world = self.state.stepper, self.state.stepper.world
         self.experiment = self.saver.experiment
         config, start = self.config, self.state.progress
-        self._length = Length(config.max_updates, config.num_epochs, self.schedule)
+        self._length = RunLength(config.max_updates, config.num_epochs, self.schedule)
         self._per_update = self.world.size * config.accum_grad
         self._last_update = self._length.last_update(start, self.state.plan_length, self._per_update)
-        self._reporter = Reporter(start, self._last_update)
-        self._while_saving = self.world.patient()
+        self._reporter = MetricsLogger(start, self._last_update)
+        self._while_saving = self.world.with_long_timeout()
         self._accumulator = MetricAccumulator()
         self._latest_update: dict[str, float] = {}  # Figures that wait for the next log line.
         self._saved_at = time.monotonic()
@@ -134,7 +165,7 @@ class Trainer:
 
     def _train(self) -> bool:
         world = self.world
-        shares = self.train.shares_of_epochs(self._plans(), world.rank, world.size, self.config.accum_grad)
+        shares = self.train.updates_of_epochs(self._plans(), world.rank, world.size, self.config.accum_grad)
         with closing(shares):
             for share in self._reporter.waiting_for(shares):
                 self.saver.check()
@@ -165,7 +196,7 @@ class Trainer:
         for epoch in count_from(start.epochs + 2):
             yield self.train.plan(self.config.seed, epoch)
 
-    def _update(self, share: Share, count: float, seconds: float) -> bool:
+    def _update(self, share: RankBatches, count: float, seconds: float) -> bool:
         before = self.state.progress
         rate_factor = self.schedule.factor(before)
         try:

@@ -88,7 +88,7 @@ def test_speeds_change_length_and_pitch_unless_the_text_would_not_fit(cli, tmp_p
 
         fits = lambda transcript: transcript.samples >= fewest_samples  # noqa: E731
         loader = PaddingLoader(cuts, drawer, PlanConfig(), transcribe, fits, (0.8, 1, 1.25))
-        for share in loader.shares([loader.plan(0, epoch)[0] for epoch in range(20)]):
+        for share in loader.updates([loader.plan(0, epoch)[0] for epoch in range(20)]):
             samples, row = (
                 share.batches[0].targets.transcripts[0].samples,
                 share.batches[0].waveforms[0].numpy(),

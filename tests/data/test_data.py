@@ -57,7 +57,7 @@ def test_updates_take_every_cut_once_on_any_number_of_ranks(corpus, ranks, accum
     plan, size = loader.plan(seed, 1), ranks * accum
     updates = [
         [batch for share in shares for batch in share.batches if batch.targets.count]
-        for shares in zip(*(loader.shares(plan, rank, ranks, accum) for rank in range(ranks)), strict=True)
+        for shares in zip(*(loader.updates(plan, rank, ranks, accum) for rank in range(ranks)), strict=True)
     ]
     assert [{batch.seed for batch in update} for update in updates] == [
         {planned.seed for planned in plan[first : first + size]} for first in range(0, len(plan), size)
@@ -80,7 +80,7 @@ def clock(request, tmp_path_factory):
 def test_crops_keep_audio_and_labels_aligned(clock, rate, seconds, seed):
     store = labels_in_memory({"a": np.arange(5 * rate)}, {"num_clusters": 500, "label_rate": rate}, "", "")
     loader = CroppingLoader(clock, keep_labels, CropConfig(seconds), store)
-    (batch,) = next(loader.shares(loader.plan(seed, 1))).batches
+    (batch,) = next(loader.updates(loader.plan(seed, 1))).batches
     labels = batch.targets.tensors["labels"][0]
     times = 10 * batch.waveforms[0, ::320][: len(labels)].numpy() - 1
     np.testing.assert_array_equal(labels, np.floor((times + 1e-3) * rate))

@@ -8,8 +8,8 @@ from processes import finish, start
 
 from earful.evaluation import prober as probing
 from earful.evaluation import sample
+from earful.experiment.health import shortfalls
 from earful.experiment.quality import read_probe
-from earful.experiment.shortfalls import shortfalls
 from earful.objectives.recognition.ctc import CtcHead
 from earful.training import probing as in_training
 

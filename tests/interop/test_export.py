@@ -11,7 +11,7 @@ import earful
 from earful.config.layers import Defaults
 from earful.interop import hf_export
 from earful.interop.sources import open_model
-from earful.models.conv_layout import standard_layout
+from earful.models.conv_frontend import standard_layout
 from earful.text.vocabulary import Vocabulary
 
 AUDIO = 0.1 * torch.randn(2, 21_000, generator=torch.Generator().manual_seed(0))

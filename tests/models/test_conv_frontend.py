@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from kit import START, assert_near, gradients, make_batch, make_objective, make_stepper
 
-from earful.models.conv_layout import parse_layout, standard_layout
+from earful.models.conv_frontend import parse_layout, standard_layout
 
 MODES = ["default", "layer_norm"]
 FIRST = "backbone.frontend.blocks.0.conv."

@@ -21,8 +21,8 @@ from safetensors.torch import load_file
 from earful.config.model import ModelSettings
 from earful.interop.sources import open_model
 from earful.models.zipformer.regularisers import balanced_gradient, limited_gradient, whitened_gradient
+from earful.models.zipformer.scaling import swoosh_l, swoosh_r
 from earful.models.zipformer.schedules import RegulariserConfig, Schedules
-from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
 from earful.progress import Progress
 
 

@@ -24,7 +24,7 @@ from earful.interop.fairseq import read_fairseq
 from earful.interop.foreign import to_our_names
 from earful.interop.pickles import read_pickle
 from earful.interop.sources import open_model
-from earful.objectives import quantiser
+from earful.objectives import wav2vec2 as wav2vec2_module
 
 VARIANTS = {
     "post-norm": {"extractor_mode": "default", "layer_norm_first": False, "conv_bias": False},
@@ -73,7 +73,7 @@ def assert_gradients(objective, theirs):
 def test_fairseq_wav2vec2(shared, monkeypatch):
     objective, case, expected = fairseq_case(shared, "wav2vec2")
     assert_near(objective.eval().backbone.extract_features(case["waveform"])[0], case["hidden"])
-    monkeypatch.setattr(quantiser, "gumbel_noise", lambda like: case["gumbel_noise"])
+    monkeypatch.setattr(wav2vec2_module, "gumbel_noise", lambda like: case["gumbel_noise"])
     loss = objective.train()(
         masked_batch(case["waveform"], case["mask"], negatives=case["negatives"]), FIRST_PASS
     )
@@ -132,14 +132,14 @@ def test_transformers_wav2vec2(variant, monkeypatch):
     batch = make_batch(objective)
     mask, masked, negatives = (batch.targets.tensors[name] for name in ("time_mask", "masked", "negatives"))
     rows, frames = mask.shape
-    noise = quantiser.gumbel_noise(torch.empty(rows, frames, 2, 8))
+    noise = wav2vec2_module.gumbel_noise(torch.empty(rows, frames, 2, 8))
 
     def gumbel_softmax(logits, tau, hard):
         soft = ((logits + noise.flatten(0, 2)) / tau).softmax(-1)
         return torch.nn.functional.one_hot(soft.argmax(-1), 8) + (soft - soft.detach())
 
     monkeypatch.setattr(torch.nn.functional, "gumbel_softmax", gumbel_softmax)
-    monkeypatch.setattr(quantiser, "gumbel_noise", lambda like: noise[mask].view_as(like))
+    monkeypatch.setattr(wav2vec2_module, "gumbel_noise", lambda like: noise[mask].view_as(like))
     flat_negatives = torch.zeros(rows, frames, 10, dtype=torch.long)
     flat_negatives[mask] = torch.cat([masked[row][negatives[row]] + row * frames for row in range(rows)])
     expected = peer(batch.waveforms, mask_time_indices=mask, sampled_negative_indices=flat_negatives).loss

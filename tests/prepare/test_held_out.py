@@ -76,7 +76,7 @@ def heard_in(cuts, seeds):
     drawer = TargetDrawer(Needs(), lambda examples, rng: Targets({}, examples.rows))
     loader, found = CroppingLoader(cuts, drawer, CropConfig()), []
     spectra = {seed: np.fft.rfft(syllables(SECONDS, seed), 2**17) for seed in seeds}
-    for share in loader.shares(loader.plan(0, 1)):
+    for share in loader.updates(loader.plan(0, 1)):
         for row in np.concatenate([batch.waveforms.numpy() for batch in share.batches]):
             own = np.fft.rfft(row, 2**17).conj()
             match = {seed: np.fft.irfft(s * own).max() / np.linalg.norm(s) for seed, s in spectra.items()}

@@ -7,8 +7,8 @@ import torch
 from kit import assert_same_weights
 
 from earful import UserError
+from earful.runtime.device import uses_gpu
 from earful.runtime.environment import configure_torch
-from earful.runtime.gpus import uses_gpu
 from earful.runtime.world import Place
 from earful.training.step import Stepper
 

@@ -11,7 +11,7 @@ from processes import finish, start
 from earful import UserError
 from earful.models.transformer.encoder import TransformerLayer
 from earful.tasks.resolution import resolve
-from earful.tasks.sizing import largest
+from earful.training.sizing import largest
 from earful.training.trainer import LoopConfig
 
 
@@ -27,7 +27,7 @@ def gpu(monkeypatch):
 
         monkeypatch.setattr(TransformerLayer, "forward", limited)
         monkeypatch.setattr("earful.tasks.resolution.uses_gpu", lambda device: True)
-        monkeypatch.setattr("earful.tasks.sizing._watch_memory", lambda device: lambda: True)
+        monkeypatch.setattr("earful.training.sizing._watch_memory", lambda device: lambda: True)
 
     return install
 

@@ -24,8 +24,8 @@ from processes import finish, start
 
 from earful.models.transformer.encoder import TransformerLayer
 from earful.progress import Progress
-from earful.training.compiling.gradient_check import find_difference
-from earful.training.compiling.graphs import Graphs, graphs_compiled
+from earful.training.compile import find_difference
+from earful.training.graphs import Graphs, graphs_compiled
 from earful.training.step import Stepper
 
 pytestmark = pytest.mark.slow
@@ -52,7 +52,7 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", "aot_eager")
+    monkeypatch.setattr("earful.training.graphs.BACKEND", "aot_eager")
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def without_kernels(monkeypatch):
 )
 def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, monkeypatch):
     """Lengths, masks, draws, schedules and the loss weight all change, and two passes build every graph."""
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", backend)
-    monkeypatch.setattr("earful.layers.alignment.has_tensor_cores", lambda device: True)
+    monkeypatch.setattr("earful.training.graphs.BACKEND", backend)
+    monkeypatch.setattr("earful.layers.convolution.has_tensor_cores", lambda device: True)
     monkeypatch.setattr("earful.models.zipformer.attention._SCORE_LIMIT", 0.5)
     monkeypatch.setattr("earful.models.zipformer.attention._SCORE_PENALTY", 0.01)
     eager, compiled = (make_stepper(compile=on, **DROPOUT, **MODELS[model]) for on in (False, True))
@@ -89,7 +89,7 @@ def test_the_check_allows_for_rounding_and_no_more(monkeypatch):
     stepper = make_stepper(precision="bf16", dropout=0.1, dropout_input=0.1, encoder_layers=1)
     batch, sample = (make_batch(stepper.objective, rows, 8000) for rows in (4, 2))
     assert find_difference(stepper, Graphs(stepper.objective), batch, sample, START, True) is None
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", wrong_gradient_backend)
+    monkeypatch.setattr("earful.training.graphs.BACKEND", wrong_gradient_backend)
     wrong = Graphs(stepper.objective.backbone.encoder)
     assert "differ" in find_difference(stepper, wrong, batch, sample, START, True)
 
@@ -107,7 +107,7 @@ def test_a_wrong_gradient_in_one_graph_of_a_training_layer_is_caught(train, monk
         return wrong_gradient_backend(graph, inputs) if marked else graph
 
     monkeypatch.setattr(TransformerLayer, "_feed_forward", with_a_graph_of_its_own)
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", backend)
+    monkeypatch.setattr("earful.training.graphs.BACKEND", backend)
     assert "gradients differ" in train(compile=True, dropout=0.1, max_updates=1, fails=True, **SHORT).err
 
 
@@ -124,7 +124,7 @@ def test_every_graph_trains_and_no_method_falls_back_to_eager(train, monkeypatch
         return outcome
 
     compiled, calls, trained, plain_update = [], [], [], Stepper.update
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", backend)
+    monkeypatch.setattr("earful.training.graphs.BACKEND", backend)
     monkeypatch.setattr(Stepper, "update", update)
     train(compile=True, dropout=0.1, encoder_layerdrop=0, max_updates=6, **SHORT)
     trained = [numbers for numbers in trained if numbers is not None]
@@ -155,18 +155,16 @@ def test_a_failure_is_an_error_if_compiling_was_asked_for(corpus, exp, tmp_path)
 
 @pytest.mark.parametrize("gain", [0.5, 2])
 def test_auto_keeps_the_graphs_if_they_are_faster(train, monkeypatch, gain):
-    monkeypatch.setattr("earful.tasks.ranks.wants_graphs", lambda values, world: True)
-    monkeypatch.setattr(
-        "earful.training.compiling.switch._seconds", lambda _, graphs, *__: 1 if graphs else gain
-    )
+    monkeypatch.setattr("earful.tasks.train.should_compile", lambda values, world: True)
+    monkeypatch.setattr("earful.training.compile._seconds", lambda _, graphs, *__: 1 if graphs else gain)
     assert ("so they are not used" in train(max_updates=1, **SHORT).out) == (gain < 1)
     assert "Compiling" not in train(max_updates=1, **SHORT).out  # The run is finished.
 
 
 def test_compiling_for_each_length_is_given_up(train, monkeypatch):
-    monkeypatch.setattr("earful.training.compiling.switch.graphs_compiled", partial(next, itertools.count()))
-    for name in ("rehearse", "find_difference"):
-        monkeypatch.setattr(f"earful.training.compiling.switch.{name}", lambda *arguments: None)
+    monkeypatch.setattr("earful.training.compile.graphs_compiled", partial(next, itertools.count()))
+    for name in ("trial_pass", "find_difference"):
+        monkeypatch.setattr(f"earful.training.compile.{name}", lambda *arguments: None)
     assert "keeps compiling for new lengths" in train(compile=True, fails=True).err
 
 
@@ -176,7 +174,7 @@ def test_a_signal_ends_the_compiling(train, exp, monkeypatch):
         return graph
 
     compiled = []
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", signalling)
+    monkeypatch.setattr("earful.training.graphs.BACKEND", signalling)
     assert "Stopped on request at update 0" in train(compile=True, **SHORT).out
     assert len(compiled) == 1 and (exp / "status").read_text() == "stopped\n"
 

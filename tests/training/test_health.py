@@ -11,7 +11,7 @@ from earful.training.diagnostics import diagnostics_table
 
 
 def test_fp16_skips_and_counts_overflows_until_the_scale_fits(train, exp, monkeypatch):
-    monkeypatch.setattr("earful.training.loss_scale.LossScale.__init__.__defaults__", (2.0**24, 0))
+    monkeypatch.setattr("earful.training.step.LossScale.__init__.__defaults__", (2.0**24, 0))
     result = train(
         precision=None, use_fp16=True, max_updates=2, max_duration=0.5, max_nonfinite=2, inf_check=True
     )

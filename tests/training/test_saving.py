@@ -15,10 +15,8 @@ from earful.data.loader import CroppingLoader
 from earful.data.manifest import find_manifests
 from earful.data.plan import CropConfig
 from earful.experiment.folder import CheckpointConfig, Experiment
-from earful.training.average import ModelAverage
-from earful.training.reporter import Reporter
-from earful.training.saver import Saver
-from earful.training.state import RunState
+from earful.training.checkpointing import ModelAverage, RunState, Saver
+from earful.training.metrics import MetricsLogger
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "scaled-adam"])
@@ -26,7 +24,7 @@ def test_training_goes_on_during_a_write_and_does_not_change_it(train, exp, tmp_
     flags = {"optimizer": optimizer, "max_duration": 4, "average_period": 1}
     train(tmp_path / "short", max_updates=3, **flags)
     later, save = threading.Event(), torch.save
-    monkeypatch.setattr(Reporter, "advance", lambda _, progress: progress.updates == 5 and later.set())
+    monkeypatch.setattr(MetricsLogger, "advance", lambda _, progress: progress.updates == 5 and later.set())
     monkeypatch.setattr(torch, "save", lambda *arguments: later.wait(30) and save(*arguments))
     train(max_updates=6, save_every_n=3, **flags)
     assert_same_weights(exp / "checkpoint-3.pt", tmp_path / "short/last.pt")
@@ -81,9 +79,9 @@ def test_reading_goes_on_across_epochs(corpus):
     loader = CroppingLoader(cuts, make_objective(objective="wav2vec2").target_drawer(), CropConfig(30))
     loader.workers, begun = 2, []
     plans = (begun.append(epoch) or loader.plan(0, epoch) for epoch in count(1))
-    shares = loader.shares_of_epochs(plans, rank=1, ranks=2, accum=2)
+    shares = loader.updates_of_epochs(plans, rank=1, ranks=2, accum=2)
     for epoch in (1, 2):
-        for expected in loader.shares(loader.plan(0, epoch), 1, 2, 2):
+        for expected in loader.updates(loader.plan(0, epoch), 1, 2, 2):
             share = next(shares)
             assert [batch.seed for batch in share.batches] == [batch.seed for batch in expected.batches]
             assert share.taken == expected.taken

@@ -5,7 +5,7 @@ import torch
 from kit import FIRST_PASS, OBJECTIVES, START, assert_near, gradients, make_batch, make_stepper
 
 from earful import UserError
-from earful.training.loss_scale import LossScale
+from earful.training.step import LossScale
 
 
 def weights(stepper):

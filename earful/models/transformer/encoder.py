@@ -1,5 +1,6 @@
 """The Transformer encoder of wav2vec 2.0, HuBERT and their successors."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,13 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from earful.errors import UserError
+from earful.layers.convolution import convolve_time
 from earful.layers.dropout import chance, dropout
 from earful.layers.graph import one_graph
 from earful.layers.padding import gather_frames, padding_mask
 from earful.layers.precision import LayerNorm
 from earful.models.backbone import Encoder
-from earful.models.transformer.attention import attend
-from earful.models.transformer.linear import Linear
 from earful.models.transformer.position import (
     Alibi,
     Bias,
@@ -28,7 +28,44 @@ from earful.models.transformer.position import (
 from earful.progress import ForwardContext
 from earful.settings import Settings, flag, probability, setting
 
+_WORTH_REORDERING = 2**18 if torch.backends.mkldnn.is_available() else math.inf  # Weights
 _GATED = ("--position-bias gated", lambda settings: settings.position_bias == "gated")
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, bias: Tensor | None, dropout_p: float
+) -> Tensor:
+    """All of shape (batch, heads, frames, size). `padding` is (batch, frames), and true where padded.
+
+    `bias` is added to the scores, which are (batch, heads, frames, frames).
+    """
+    hidden = None if padding is None else padding[:, None, None, :]
+    bias = None if bias is None else bias.to(query.dtype)
+    lowest = torch.finfo(query.dtype).min
+    # The CPU's fused kernel has no dropout and no gradient for a bias, and torch's fallback is in float32.
+    if query.device.type != "cpu" or not (dropout_p or (bias is not None and bias.requires_grad)):
+        if bias is None:
+            mask = None if hidden is None else ~hidden
+        else:
+            mask = bias if hidden is None else torch.where(hidden, lowest, bias)
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout_p)
+    scores = (query * query.size(-1) ** -0.5) @ key.transpose(-1, -2)
+    if bias is not None:
+        scores = scores + bias
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, lowest)
+    return dropout(scores.softmax(-1), dropout_p, training=True) @ value
+
+
+class Linear(nn.Linear):
+    """For (batch, time, channels)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if plain_fp32 and self.weight.numel() >= _WORTH_REORDERING and not torch.compiler.is_compiling():
+            # torch gives convolutions to oneDNN and products to MKL, which has half its speed on AMD's CPUs.
+            return convolve_time(x, self.weight[..., None], self.bias)
+        return super().forward(x)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from earful.layers.magnitude_penalty import penalise_beyond
+from earful.layers.gradients import penalise_beyond
 from earful.models.zipformer.config import StackSizes
 from earful.models.zipformer.regularisers import Balancer, Whiten
-from earful.models.zipformer.scaled_linear import scaled_linear
-from earful.models.zipformer.schedules import Moment, Schedules
+from earful.models.zipformer.scaling import scaled_linear
+from earful.models.zipformer.schedules import PassState, Schedules
 
 _SCORE_LIMIT, _SCORE_PENALTY, _SCORE_PENALTY_CHANCE = 25.0, 1e-4, 0.1
 
@@ -44,18 +44,18 @@ class AttentionWeights(nn.Module):
         self.omit_positions = schedules.chance({0: 0.5, 4000: 0})
         self.penalise_scores = schedules.chance(_SCORE_PENALTY_CHANCE, costly=True)
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor | None, now: Moment) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor | None, state: PassState) -> Tensor:
         """Return (batch, heads, queries, keys)."""
         parts = list(self.in_proj(x).split(self.parts, dim=-1))
-        parts[1] = self.whiten_keys(self.balance_keys(parts[1], now), now)
+        parts[1] = self.whiten_keys(self.balance_keys(parts[1], state), state)
         query, key, position_query = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         scores = query @ key.mT
-        if (omitted := now.acts(self.omit_positions)) is not True:
+        if (omitted := state.acts(self.omit_positions)) is not True:
             position_key = self.linear_pos(positions).unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
             position_key = position_key if omitted is False else position_key.masked_fill(omitted, 0)
             scores = scores + _by_key(position_query @ position_key)
-        if (acts := now.acts(self.penalise_scores)) is not False:
-            scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * now.loss_weight * acts)
+        if (acts := state.acts(self.penalise_scores)) is not False:
+            scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * state.loss_weight * acts)
         if padding is not None:
             scores = scores.masked_fill(padding[:, None, None, :], torch.finfo(scores.dtype).min)
         return scores.softmax(-1, dtype=scores.dtype)  # Naming the type keeps autocast from storing float32.
@@ -69,9 +69,9 @@ class SelfAttention(nn.Module):
         self.out_proj = scaled_linear(values, sizes.encoder_dim, 0.05)
         self.whiten = Whiten(schedules, {0: 7.5, 20_000: 22.5})
 
-    def forward(self, x: Tensor, weights: Tensor, now: Moment) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, state: PassState) -> Tensor:
         values = self.in_proj(x).unflatten(-1, (weights.size(1), -1)).transpose(1, 2)
-        return self.whiten(self.out_proj((weights @ values).transpose(1, 2).flatten(2)), now)
+        return self.whiten(self.out_proj((weights @ values).transpose(1, 2).flatten(2)), state)
 
 
 class NonlinearAttention(nn.Module):
@@ -86,7 +86,7 @@ class NonlinearAttention(nn.Module):
         self.whiten_values = Whiten(schedules, {0: 5, 20_000: 10})
         self.whiten = Whiten(schedules, {0: 5, 20_000: 15})
 
-    def forward(self, x: Tensor, weights: Tensor, now: Moment) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, state: PassState) -> Tensor:
         gate, values, multiplier = self.in_proj(x).chunk(3, dim=-1)
-        gated = self.balance_gate(gate, now).tanh() * self.whiten_values(values, now)
-        return self.whiten(self.out_proj((weights[:, 0] @ gated) * multiplier), now)
+        gated = self.balance_gate(gate, state).tanh() * self.whiten_values(values, state)
+        return self.whiten(self.out_proj((weights[:, 0] @ gated) * multiplier), state)

@@ -15,7 +15,7 @@ from earful.models.backbone import Encoder
 from earful.models.zipformer.attention import position_table
 from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.layer import Bypass, ZipformerLayer
-from earful.models.zipformer.schedules import Moment, Schedules
+from earful.models.zipformer.schedules import PassState, Schedules
 from earful.progress import ForwardContext
 
 _POSITION_DROPOUT = 0.15
@@ -72,9 +72,9 @@ class Stack(nn.Module):
         return (groups * self.downsample_logits.softmax(0)[:, None]).sum(2)
 
     @one_graph()
-    def _upsample(self, groups: Tensor, reduced: Tensor, now: Moment) -> Tensor:
+    def _upsample(self, groups: Tensor, reduced: Tensor, state: PassState) -> Tensor:
         """Blend each reduced frame into all frames of its group."""
-        return self.out_combiner(groups, reduced[:, :, None], now)
+        return self.out_combiner(groups, reduced[:, :, None], state)
 
     def _run_layers(
         self,

@@ -7,14 +7,10 @@ from earful.layers.convolution import convolve_time
 from earful.layers.graph import one_graph
 from earful.layers.padding import zero_padding
 from earful.models.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
-from earful.models.zipformer.bias_norm import BiasNorm
-from earful.models.zipformer.branches import add_branch
 from earful.models.zipformer.config import StackSizes, ZipformerConfig
-from earful.models.zipformer.gain import amplify
 from earful.models.zipformer.regularisers import Balancer, SoftLimit, Whiten
-from earful.models.zipformer.scaled_linear import scaled_linear
-from earful.models.zipformer.schedules import Moment, Scheduled, Schedules
-from earful.models.zipformer.swoosh import swoosh_l, swoosh_r
+from earful.models.zipformer.scaling import BiasNorm, add_branch, amplify, scaled_linear, swoosh_l, swoosh_r
+from earful.models.zipformer.schedules import PassState, Scheduled, Schedules
 
 _SKIP_MIXING: Scheduled = {0: 0.2, 4000: 0.05, 16_000: 0}  # For attention and convolution.
 _SKIP_FEED_FORWARD: Scheduled = {0: 0.1, 4000: 0.01, 50_000: 0}
@@ -29,8 +25,8 @@ class Bypass(nn.Module):
         self.limit, self.skip = SoftLimit(schedules, {0: 0.9, 20_000: 0.2}, 1), schedules.skip(skip)
         self.scale = nn.Parameter(torch.full((width,), 0.5))
 
-    def forward(self, old: Tensor, new: Tensor, now: Moment) -> Tensor:
-        scale, kept = self.limit(self.scale, now), now.kept_rows(self.skip, old)
+    def forward(self, old: Tensor, new: Tensor, state: PassState) -> Tensor:
+        scale, kept = self.limit(self.scale, state), state.kept_rows(self.skip, old)
         return old.lerp(new, scale if kept is None else scale * kept)
 
 
@@ -45,9 +41,9 @@ class FeedForward(nn.Module):
         if not schedules.regularises:
             amplify({self.in_proj: 2, self.out_proj: 10})
 
-    def forward(self, x: Tensor, now: Moment) -> Tensor:
-        hidden = swoosh_l(self.balance_hidden(self.in_proj(x), now))
-        return self.whiten(self.out_proj(now.dropout(hidden, *self.dropout)), now)
+    def forward(self, x: Tensor, state: PassState) -> Tensor:
+        hidden = swoosh_l(self.balance_hidden(self.in_proj(x), state))
+        return self.whiten(self.out_proj(state.dropout(hidden, *self.dropout)), state)
 
 
 class Convolution(nn.Module):
@@ -62,12 +58,12 @@ class Convolution(nn.Module):
         if not schedules.regularises:
             amplify({self.in_proj: 2, self.depthwise_conv: 3, self.out_proj: 20})
 
-    def forward(self, x: Tensor, padding: Tensor | None, now: Moment) -> Tensor:
+    def forward(self, x: Tensor, padding: Tensor | None, state: PassState) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
-        x = zero_padding(values * self.balance_gate(gate, now).sigmoid(), padding)
+        x = zero_padding(values * self.balance_gate(gate, state).sigmoid(), padding)
         conv = self.depthwise_conv
         x = convolve_time(x, conv.weight, conv.bias, padding=conv.kernel_size[0] // 2, groups=conv.groups)
-        return self.out_proj(swoosh_r(self.whiten(self.balance(x, now), now)))
+        return self.out_proj(swoosh_r(self.whiten(self.balance(x, state), state)))
 
 
 class ZipformerLayer(nn.Module):
@@ -100,20 +96,20 @@ class ZipformerLayer(nn.Module):
 
     @one_graph()
     def forward(
-        self, start: Tensor, positions: Tensor, padding: Tensor | None, mask: Tensor | None, now: Moment
+        self, start: Tensor, positions: Tensor, padding: Tensor | None, mask: Tensor | None, state: PassState
     ) -> Tensor:
-        """`now` is a reading of this layer's timetable, and `mask` multiplies the output."""
-        attends, conv1, conv2, ff2, ff3 = (now.kept_rows(skip, start) for skip in self.skips)
-        weights = self.self_attn_weights(start, positions, padding, now)
-        x = start + self.feed_forward1(start, now)
-        x = add_branch(x, self.balance_nonlin(self.nonlin_attention(x, weights, now), now), attends)
-        x = add_branch(x, self.self_attn1(x, weights, now), attends)
-        x = add_branch(x, self.conv_module1(x, padding, now), conv1)
-        x = add_branch(x, self.balance_ff2(self.feed_forward2(x, now), now), ff2)
-        x = self.bypass_mid(start, x, now)
-        x = add_branch(x, self.self_attn2(x, weights, now), attends)
-        x = add_branch(x, self.conv_module2(x, padding, now), conv2)
-        x = add_branch(x, self.balance_ff3(self.feed_forward3(x, now), now), ff3)
-        x = self.bypass(start, self.norm(self.balance_before_norm(x, now), now), now)
-        x = self.whiten(self.balance(x, now), now)
+        """`state` is a reading of this layer's timetable, and `mask` multiplies the output."""
+        attends, conv1, conv2, ff2, ff3 = (state.kept_rows(skip, start) for skip in self.skips)
+        weights = self.self_attn_weights(start, positions, padding, state)
+        x = start + self.feed_forward1(start, state)
+        x = add_branch(x, self.balance_nonlin(self.nonlin_attention(x, weights, state), state), attends)
+        x = add_branch(x, self.self_attn1(x, weights, state), attends)
+        x = add_branch(x, self.conv_module1(x, padding, state), conv1)
+        x = add_branch(x, self.balance_ff2(self.feed_forward2(x, state), state), ff2)
+        x = self.bypass_mid(start, x, state)
+        x = add_branch(x, self.self_attn2(x, weights, state), attends)
+        x = add_branch(x, self.conv_module2(x, padding, state), conv2)
+        x = add_branch(x, self.balance_ff3(self.feed_forward3(x, state), state), ff3)
+        x = self.bypass(start, self.norm(self.balance_before_norm(x, state), state), state)
+        x = self.whiten(self.balance(x, state), state)
         return x if mask is None else x * mask

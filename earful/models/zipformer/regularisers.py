@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from earful.layers.graph import Number
 from earful.layers.precision import without_autocast
-from earful.models.zipformer.schedules import Gate, Moment, Scheduled, Schedules
+from earful.models.zipformer.schedules import Gate, PassState, Scheduled, Schedules
 
 Range = tuple[Number, Number]
 _TINY = 1e-20
@@ -78,7 +78,7 @@ def whitened_gradient(x: Tensor, grad: Tensor, groups: int, limit: Number, stren
     centred = grouped - grouped.mean(1, keepdim=True, dtype=torch.float32)
     covariance = centred.mT @ centred
     identity = torch.eye(channels // groups, device=x.device)
-    covariance /= (covariance * identity).sum().clamp(min=_TINY)  # The trace is now 1.
+    covariance /= (covariance * identity).sum().clamp(min=_TINY)  # The trace is state 1.
     squares = covariance.square().sum()
     covariance -= squares * identity
     push = (centred @ covariance).transpose(0, 1).reshape(x.shape)
@@ -103,11 +103,11 @@ class Balancer(nn.Module):
         self.chance = schedules.chance(probability, costly=True)
         self.ranges = [(schedules.value(low), schedules.value(high)) for low, high in (positive, magnitude)]
 
-    def forward(self, x: Tensor, now: Moment) -> Tensor:
+    def forward(self, x: Tensor, state: PassState) -> Tensor:
         """Channels are the last axis."""
-        if (acts := now.acts(self.chance)) is False:
+        if (acts := state.acts(self.chance)) is False:
             return x
-        ranges = tuple((now.value(low), now.value(high)) for low, high in self.ranges)
+        ranges = tuple((state.value(low), state.value(high)) for low, high in self.ranges)
         return _AlterGradient.apply(x, acts, balanced_gradient, ranges)
 
 
@@ -119,10 +119,10 @@ class Whiten(nn.Module):
         self.chance, self.limit = schedules.chance(_WHITEN_CHANCE, costly=True), schedules.value(limit)
         self.groups, self.strength = groups, strength
 
-    def forward(self, x: Tensor, now: Moment) -> Tensor:
-        if (acts := now.acts(self.chance)) is False:
+    def forward(self, x: Tensor, state: PassState) -> Tensor:
+        if (acts := state.acts(self.chance)) is False:
             return x
-        settings = (self.groups, now.value(self.limit), self.strength)
+        settings = (self.groups, state.value(self.limit), self.strength)
         return _AlterGradient.apply(x, acts, whitened_gradient, settings)
 
 
@@ -132,7 +132,7 @@ class SoftLimit:
     def __init__(self, schedules: Schedules, low: Scheduled, high: float) -> None:
         self.chance, self.low, self.high = schedules.chance(_SOFT_LIMIT_CHANCE), schedules.value(low), high
 
-    def __call__(self, parameter: Tensor, now: Moment) -> Tensor:
-        if (acts := now.acts(self.chance)) is False:
+    def __call__(self, parameter: Tensor, state: PassState) -> Tensor:
+        if (acts := state.acts(self.chance)) is False:
             return parameter
-        return _AlterGradient.apply(parameter, acts, limited_gradient, (now.value(self.low), self.high))
+        return _AlterGradient.apply(parameter, acts, limited_gradient, (state.value(self.low), self.high))

@@ -1,7 +1,8 @@
 """Values that change as training goes on, and random decisions made on the host.
 
-The modules of one part of a model, such as a layer, enter theirs in its `Schedules`. Before each pass that
-is read into a `Moment`, and the modules look up their entries there. So a graph holds no draw and no value.
+The modules of one part of a model, such as a layer, register theirs in its `Schedules`. Before each pass,
+all of them are evaluated or drawn into one `PassState`, in which the modules look up their entries. So a
+compiled graph holds no random draw and no value that changes.
 """
 
 from bisect import bisect_right
@@ -13,8 +14,7 @@ import torch
 from torch import Tensor
 
 from earful.layers.dropout import chance
-from earful.layers.graph import Number
-from earful.layers.transfer import send
+from earful.layers.graph import Number, to_device
 from earful.progress import ForwardContext, Progress
 from earful.settings import Settings, setting
 
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
     costly: bool = False
 
 
-class Moment(NamedTuple):
+class PassState(NamedTuple):
     """One pass's values and decisions. With the defaults, as in evaluation, nothing acts."""
 
     numbers: np.ndarray | Tensor | None = None  # The weight of the loss, then the entries' values.
@@ -103,13 +103,13 @@ class Schedules:
         return self._skips - 1
 
     def dropout(self, channels: int, rate: Scheduled) -> tuple[int | None, Entry | float]:
-        """One decision per row and channel. Returns the arguments for `Moment.dropout`."""
+        """One decision per row and channel. Returns the arguments for `PassState.dropout`."""
         if not rate:
             return None, 0
         self._channels += channels
         return self._channels - channels, self.value(rate)
 
-    def now(self, value: Scheduled, progress: Progress) -> float:
+    def current(self, value: Scheduled, progress: Progress) -> float:
         if not isinstance(value, dict):
             return value
         time, times = progress.audio_seconds / self.ref_duration, list(value)
@@ -119,11 +119,11 @@ class Schedules:
         before, after = times[passed - 1 : passed + 1]
         return value[before] + (value[after] - value[before]) / (after - before) * (time - before)
 
-    def read(self, x: Tensor, training: bool, context: ForwardContext) -> Moment:
+    def read(self, x: Tensor, training: bool, context: ForwardContext) -> PassState:
         """For a pass over the rows of `x`."""
         if not training:
-            return Moment()
-        entries = [(kind, self.now(value, context.progress)) for kind, value in self._entries]
+            return PassState()
+        entries = [(kind, self.current(value, context.progress)) for kind, value in self._entries]
         admitted = self._admit([value for kind, value in entries if kind == "costly"], context.costliest)
         draws_of = {"value": 0, "cheap": 1, "costly": 1, "skip": len(x)}
         counts = [draws_of[kind] for kind, _ in entries]
@@ -137,9 +137,9 @@ class Schedules:
                 costly |= kind == "costly" and value > 0
             numbers.append(value)
             drawn += count
-        return Moment(
+        return PassState(
             np.array(numbers),
-            send(np.stack(kept, axis=1, dtype=np.float32), x.device) if kept else None,
+            to_device(np.stack(kept, axis=1, dtype=np.float32), x.device) if kept else None,
             torch.rand(len(x), 1, self._channels, device=x.device) if self._channels else None,
             costly,
         )

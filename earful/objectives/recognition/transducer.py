@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torchaudio.functional import rnnt_loss
 
-from earful.layers.graph import one_graph
-from earful.layers.transfer import send
+from earful.layers.graph import one_graph, to_device
 from earful.objectives.recognition.greedy_search import (
     Emission,
     Query,
@@ -69,7 +68,7 @@ class TransducerHead(nn.Module):
             inputs = [part.clone(memory_format=torch.contiguous_format) for part in parts]
             group_scores = checkpoint(self._path_scores, *inputs, use_reentrant=False)
             scores.append(F.pad(group_scores, (0, 0, 0, most_tokens - count, 0, longest - length)))
-        lengths = send(np.array([frames, token_counts], dtype=np.int32), hidden.device)
+        lengths = to_device(np.array([frames, token_counts], dtype=np.int32), hidden.device)
         targets = torch.ones(len(frames), most_tokens, dtype=torch.int32, device=hidden.device)
         return rnnt_loss(
             torch.cat(scores), targets, *lengths, blank=0, reduction="sum", fused_log_softmax=False
@@ -108,7 +107,7 @@ class TransducerHead(nn.Module):
             queries = {}
             for row, answer in answers.items():
                 try:
-                    frames, contexts = searches[row].send(answer)  # type: ignore[arg-type]
+                    frames, contexts = searches[row].to_device(answer)  # type: ignore[arg-type]
                     queries[row] = [starts[row] + frame for frame in frames], contexts
                 except StopIteration as end:
                     results[row] = end.value
@@ -124,7 +123,7 @@ class TransducerHead(nn.Module):
             pairs += [(frame, len(all_contexts) + n) for frame in frames for n in range(len(contexts))]
             all_contexts += contexts
             ends.append(len(pairs))
-        frame_rows, context_rows = send(np.array(pairs), encoded.device).unbind(1)
-        decoded = self._decode(send(np.array(all_contexts), encoded.device))
+        frame_rows, context_rows = to_device(np.array(pairs), encoded.device).unbind(1)
+        decoded = self._decode(to_device(np.array(all_contexts), encoded.device))
         logits = self._join(encoded[frame_rows], decoded[context_rows])
         return np.split(logits.log_softmax(-1).cpu().numpy(), ends[:-1])

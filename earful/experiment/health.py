@@ -1,4 +1,4 @@
-"""Ways in which a run can reach its end and still be of little use."""
+"""Health."""
 
 from collections.abc import Sequence
 

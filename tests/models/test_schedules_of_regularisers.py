@@ -12,7 +12,7 @@ from earful.layers.graph import one_graph
 from earful.models.zipformer.regularisers import Balancer, SoftLimit, Whiten
 from earful.models.zipformer.schedules import RegulariserConfig, Schedules
 from earful.progress import ForwardContext, Progress
-from earful.training.compiling.graphs import Graphs
+from earful.training.graphs import Graphs
 
 # At times 0 and 8,000
 USUAL_BALANCER, WHITEN, SOFT_LIMIT = (0.5, 0.125), (0.25, 0.25), (0.6, 0.6)
@@ -85,7 +85,7 @@ class OneOfEach(torch.nn.Module):
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_decisions_reach_the_gradients(compiled, monkeypatch):
-    monkeypatch.setattr("earful.training.compiling.graphs.BACKEND", "aot_eager")
+    monkeypatch.setattr("earful.training.graphs.BACKEND", "aot_eager")
     torch.manual_seed(0)
     model, seen, context = OneOfEach(), defaultdict(list), ForwardContext(Progress(audio_seconds=4000))
     x = (9 + torch.randn(2, 5, 6, 2) * torch.tensor([1, 3])).requires_grad_()

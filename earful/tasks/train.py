@@ -1,38 +1,48 @@
-"""What each process of a training job does."""
+"""A training job from start to end: each rank builds the model, resumes, compiles and runs the trainer."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import islice
+from pathlib import Path
 
 import torch
 
 from earful import __version__
+from earful.config.components import FULL_SIZE
+from earful.config.run import Run
+from earful.data.loader import Loader
 from earful.data.manifest import READERS_LOCK
-from earful.errors import explain
+from earful.data.plan import largest_batches, typical_batches
+from earful.errors import UserError, explain
 from earful.experiment.folder import BEST, BEST_PROBE, Experiment, Start
+from earful.experiment.health import UNUSABLE, shortfalls
 from earful.experiment.metrics import read_metrics
-from earful.experiment.shortfalls import UNUSABLE, shortfalls
 from earful.io import locks
 from earful.runtime.console import log_to_file
 from earful.runtime.device import deterministic_algorithms
 from earful.runtime.launch import launch
 from earful.runtime.signals import STOP_SIGNALS, StopRequest, handling
-from earful.runtime.world import Place, join, leave
+from earful.runtime.world import Place, World, join, leave
 from earful.settings import flag, spell
 from earful.tasks.assembly import assemble, take_up
-from earful.tasks.inspection import inspect
 from earful.tasks.job import Job
-from earful.tasks.preflight import compile_for, try_largest_batches, wants_graphs
 from earful.tasks.probes import probe_sample, probing
 from earful.tasks.task import Task
-from earful.training.health import Health
-from earful.training.saver import Saver
-from earful.training.state import RunState
+from earful.training.checkpointing import RunState, Saver
+from earful.training.compile import compile_model
+from earful.training.diagnostics import diagnostics_table
+from earful.training.monitor import HealthMonitor
 from earful.training.trainer import Trainer
+from earful.training.trial import release_memory, reserving_update_memory, trial_pass, unfrozen
 
 logger = logging.getLogger(__name__)
+
+_INSPECTED_BATCHES = 5
+_SHAPES_ON_A_CPU = 4  # A pass takes long there, and no kernel is planned per shape.
 
 
 def train(job: Job) -> None:
@@ -64,12 +74,12 @@ def _run_rank(job: Job, place: Place) -> None:
         if run.health.sanity_check:
             try_largest_batches(state, train)
         saver, schedule = Saver(experiment, state), run.model.build_schedule()
-        health = Health(run.health, state, saver, train.cuts)
+        health = HealthMonitor(run.health, state, saver, train.cuts)
         probes = probing(run, sample, state, stop_request) if sample else None
         trainer = Trainer(run.loop, state, schedule, train, task.valid, saver, health, stop_request, probes)
         if world.is_main and not trainer.ending():
             experiment.check_space(state.checkpoint_bytes(), trainer.last_epoch())
-        if wants_graphs(run, world) and not trainer.ending():
+        if should_compile(run, world) and not trainer.ending():
             compile_for(state, train, experiment.folder / "compile-cache", stop_request)
         began_at = state.progress
         finished = trainer.run()
@@ -119,3 +129,51 @@ def _recording_failure(experiment: Experiment, state: RunState) -> Iterator[None
         with suppress(OSError):
             experiment.end("failed", state.progress, message=explain(error) or f"{error!r}. See its log.")
         raise
+
+
+def inspect(job: Job) -> None:
+    task, state = assemble(job, Place(), join(Place(), job.run.hardware.device))
+    run, train = task.run, task.train
+    probe_sample(run)
+    take_up(Experiment(run.loop.exp_dir, run.checkpoints).find_start(), task, state)
+    if run.health.sanity_check:
+        try_largest_batches(state, train)
+    shares = list(
+        islice(train.updates(train.plan(run.loop.seed, state.progress.epochs + 1)), _INSPECTED_BATCHES)
+    )
+    unreadable = [problem for share in shares for problem in share.unreadable.values()]
+    if not any(share.batches[0].targets.count for share in shares):
+        raise UserError(
+            f"{unreadable[0]}; nor can any other file tried. If the audio moved, run `earful prepare` again."
+        )
+    for problem in unreadable:
+        logger.warning("%s.", problem)
+    if run.health.print_diagnostics:
+        batches = [share.batches[0] for share in shares]
+        logger.info("%s", diagnostics_table(state.stepper, batches, state.progress))
+    else:
+        logger.info("The dry run is done: the run can start.")
+
+
+def try_largest_batches(state: RunState, train: Loader) -> None:
+    stepper = state.stepper
+    with reserving_update_memory(stepper):
+        for share in train.updates(largest_batches(train.plan(0, 0))):
+            trial_pass(stepper, share.batches[0], unfrozen(stepper, state.progress))
+    release_memory()
+    logger.info("The largest micro-batches fit in memory.")
+
+
+def should_compile(run: Run, world: World) -> bool:
+    if run.step.compile != "auto":
+        return bool(run.step.compile)
+    return world.device.type == "cuda" and run.model.choices.preset in FULL_SIZE and not run.health.inf_check
+
+
+def compile_for(state: RunState, train: Loader, cache: Path, stop_request: StopRequest) -> None:
+    plan = typical_batches(train.plan(0, 0))
+    if state.stepper.world.device.type == "cpu":
+        plan = [*plan[: -1 : max(1, len(plan) // (_SHAPES_ON_A_CPU - 1))], plan[-1]]
+    sample = replace(plan[0], rows=plan[0].rows[: max(2, len(plan[0].rows) // 3)])
+    batches = (share.batches[0] for share in train.updates([sample, *plan]))
+    compile_model(state.stepper, next(batches), batches, state.progress, cache, stop_request)

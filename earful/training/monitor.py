@@ -1,4 +1,7 @@
-"""The checks that stop a sick run and say why. All ranks see the same figures, and so stop together."""
+"""Watches a run while it trains, and stops it if experiment/health.py finds that it has failed.
+
+All ranks see the same metrics, so they stop together.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -15,10 +18,9 @@ from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import write_checkpoint
 from earful.io import atomic
 from earful.settings import Settings, setting
-from earful.training.nonfinite import NonFiniteProbe
-from earful.training.saver import Saver
-from earful.training.state import RunState
-from earful.training.step import Outcome
+from earful.training.checkpointing import RunState, Saver
+from earful.training.diagnostics import NonFiniteProbe
+from earful.training.step import UpdateResult
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class HealthConfig(Settings):
     print_diagnostics: bool = setting(False, "print the size of activations, weights and gradients, and stop")
 
 
-class Health:
+class HealthMonitor:
     def __init__(self, config: HealthConfig, state: RunState, saver: Saver, cuts: CutTable) -> None:
         self.config, self.state, self.saver, self.experiment = config, state, saver, saver.experiment
         self.stepper, self.world = state.stepper, state.stepper.world
@@ -68,7 +70,7 @@ class Health:
             yield probe
 
     def check_update(
-        self, outcome: Outcome, probe: NonFiniteProbe, batches: Sequence[Batch], count: float
+        self, outcome: UpdateResult, probe: NonFiniteProbe, batches: Sequence[Batch], count: float
     ) -> None:
         """Called before the progress counts the update."""
         if outcome.applied:

@@ -1,4 +1,4 @@
-"""What data2vec 2.0 and DinoSR share: a teacher, which is a moving average of the student's encoder."""
+"""What data2vec 2.0 and DinoSR share: a teacher, the exponential moving average (EMA) of the student."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ LIKELY_CAUSE = "The likely cause is a high learning rate, a low --teacher-decay,
 
 
 @dataclass(frozen=True)
-class TeacherConfig(Settings):
+class EmaTeacherConfig(Settings):
     target_layers: int | None = setting(
         None,
         "the teacher's top layers that give targets; none: two thirds of them",
@@ -41,7 +42,7 @@ class TeacherConfig(Settings):
             raise UserError("--teacher-decay takes two numbers, as in 0.999,0.9999.")
 
 
-class Teacher(nn.Module):
+class EmaTeacher(nn.Module):
     """It has no dropout, LayerDrop or gradient."""
 
     def __init__(self, student: Encoder) -> None:
@@ -57,21 +58,21 @@ class SelfDistillation(Objective):
     tags = ("teacher",)
     loss_shows_quality = False  # The targets move, and are easiest to predict when they collapse.
 
-    def __init__(self, config: TeacherConfig, backbone: Backbone) -> None:
+    def __init__(self, config: EmaTeacherConfig, backbone: Backbone) -> None:
         super().__init__()
-        self.backbone, self.teacher, self._schedule = backbone, Teacher(backbone.encoder), config
+        self.backbone, self.teacher, self._schedule = backbone, EmaTeacher(backbone.encoder), config
         layers = backbone.encoder.num_layers
         self.target_layers = config.target_layers or round(2 * layers / 3)
         if self.target_layers > layers:
             raise UserError(f"--target-layers is {self.target_layers}, but the encoder has only {layers}.")
         self.target_dims = backbone.encoder.layer_dims[-self.target_layers :]
 
-    def decay(self, progress: Progress) -> float:
+    def ema_decay(self, progress: Progress) -> float:
         first, last = self._schedule.teacher_decay
         return first + (last - first) * min(1, progress.updates / self._schedule.teacher_decay_updates)
 
     @torch.no_grad()
-    def teach(self, waveforms: Tensor, embedded: Embedded, context: ForwardContext) -> list[Tensor]:
+    def teacher_layers(self, waveforms: Tensor, embedded: Embedded, context: ForwardContext) -> list[Tensor]:
         """The teacher's top layers for the unmasked audio. `embedded` is the student's view of it."""
         backbone, frontend = self.backbone, self.backbone.frontend
         if frontend.reads_mask:
@@ -85,11 +86,14 @@ class SelfDistillation(Objective):
         return self.teacher.encoder.tap(x, context, self.target_layers)[1]
 
     def after_update(self, progress: Progress, sums: dict[str, Tensor]) -> None:
-        if (decay := self.decay(progress)) < 1:
+        if (decay := self.ema_decay(progress)) < 1:
             averaged, copied = self._pairs
             torch._foreach_lerp_(*averaged, 1 - decay)
             if copied[0]:
                 torch._foreach_copy_(*copied)
+
+    def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
+        return super().metrics(means, progress) | {"teacher_decay": self.ema_decay(progress)}
 
     def adopt_backbone(self) -> None:
         self.teacher.encoder.load_state_dict(self.backbone.encoder.state_dict())
@@ -105,7 +109,7 @@ class SelfDistillation(Objective):
         return pairs
 
 
-def side_by_side(layers: Sequence[Tensor]) -> Tensor:
+def stack_layers(layers: Sequence[Tensor]) -> Tensor:
     """(batch, frames, layers, width). As between a Zipformer's stacks, zeros fill up a narrower one."""
     width = max([layer.size(2) for layer in layers])
     return torch.stack([F.pad(layer, (0, width - layer.size(2))) for layer in layers], dim=2)

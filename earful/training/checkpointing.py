@@ -1,22 +1,104 @@
-"""Writing checkpoints while training goes on, and saving a run that is about to fail."""
+"""The state of a run, and writing it as checkpoints while training goes on."""
 
 import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from earful.errors import UserError, explain
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import LAST, Experiment
 from earful.experiment.snapshot import Snapshots
 from earful.io import atomic
-from earful.training.state import RunState
+from earful.progress import Progress
+from earful.training.step import LossScale, Stepper
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_WRITE = 300  # Seconds. A rank that holds the claim for longer is taken to have died.
+
+
+class ModelAverage:
+    """The mean of the weights, sampled every `period` updates since the run began. It lives on the CPU."""
+
+    def __init__(self, period: int) -> None:
+        self.period = period
+        self.samples = 0
+        self.weights: dict[str, Tensor] = {}
+
+    def sample(self, model: nn.Module, updates: int) -> None:
+        if not self.period or updates % self.period:
+            return
+        self.samples += 1
+        for name, weight in model.state_dict().items():
+            if self.samples == 1 or not weight.is_floating_point():
+                self.weights[name] = weight.to("cpu", copy=True)
+            else:
+                self.weights[name].lerp_(weight.to(torch.device("cpu")), 1 / self.samples)
+
+
+@dataclass
+class RunState:
+    stepper: Stepper
+    average: ModelAverage
+    header: Checkpoint  # The entries that describe the run, and are the same in all its checkpoints.
+    plan_length: int  # Micro-batches per epoch.
+    progress: Progress = Progress()
+    best_valid_loss: float | None = None
+    awaiting_validation: list[str] | None = None  # The names that this state gets once it is validated.
+    health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
+    probed: dict[str, Any] = field(default_factory=dict)  # The probes' sample, latest update and best merit.
+
+    def to_checkpoint(self) -> Checkpoint:
+        stepper = self.stepper
+        return {
+            "model": stepper.objective.state_dict(),
+            **self.header,
+            "progress": asdict(self.progress),
+            "plan_length": self.plan_length,
+            # By name and without hyperparameters, so that --lr and --lr-mult may change on a resume.
+            "optimizer": {name: stepper.optimizer.state.get(p, {}) for name, p in stepper.parameters.items()},
+            "loss_scale": asdict(stepper.loss_scale) if stepper.loss_scale else None,
+            "model_avg": self.average.weights,
+            "model_avg_samples": self.average.samples,
+            "best_valid_loss": self.best_valid_loss,
+            "awaiting_validation": self.awaiting_validation,
+            "health": self.health,
+            "probed": self.probed,
+        }
+
+    def checkpoint_bytes(self) -> int:
+        """About: the weights, the optimiser's two moments, and the average."""
+        weights, trained = self.stepper.objective.state_dict().values(), self.stepper.parameters.values()
+        moments = 2 * sum(parameter.nbytes for parameter in trained)
+        return moments + (1 + bool(self.average.period)) * sum(weight.nbytes for weight in weights)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        stepper = self.stepper
+        stepper.objective.load_state_dict(checkpoint["model"])
+        optimizer = stepper.optimizer.state_dict()
+        optimizer["state"] = {
+            index: checkpoint["optimizer"][name]
+            for group in optimizer["param_groups"]
+            for index, name in zip(group["params"], group["param_names"], strict=True)
+            if checkpoint["optimizer"].get(name)
+        }
+        stepper.optimizer.load_state_dict(optimizer)
+        if stepper.loss_scale and checkpoint["loss_scale"]:
+            stepper.loss_scale = LossScale(**checkpoint["loss_scale"])
+        self.average.weights, self.average.samples = checkpoint["model_avg"], checkpoint["model_avg_samples"]
+        self.best_valid_loss = checkpoint["best_valid_loss"]
+        self.awaiting_validation = checkpoint["awaiting_validation"]
+        self.health, self.probed = checkpoint["health"], checkpoint.get("probed", {})
+        # Another --max-duration makes another plan. Go on from the same share of the epoch.
+        batches = checkpoint["progress"]["batches"] * self.plan_length // checkpoint["plan_length"]
+        self.progress = Progress(**checkpoint["progress"] | {"batches": batches})
 
 
 class Saver:

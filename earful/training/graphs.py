@@ -1,4 +1,4 @@
-"""Compiling a model from outside: for the length of a block, its marked methods give way to graphs."""
+"""torch.compile, applied from outside: within a block, a model's marked methods run as compiled graphs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from earful.layers.graph import marked_methods
-from earful.layers.transfer import send
+from earful.layers.graph import marked_methods, to_device
 from earful.runtime.signals import StopRequest
 
 BACKEND: str | Callable[..., Any] = "inductor"
@@ -76,7 +75,7 @@ def _as_input(argument: Any, device: torch.device) -> Any:
     elif isinstance(argument, float):
         return torch.full((), argument, device=device)
     elif isinstance(argument, np.ndarray):
-        return send(argument.astype(np.float32), device)
+        return to_device(argument.astype(np.float32), device)
     elif hasattr(argument, "_fields"):
         return type(argument)(*(_as_input(field, device) for field in argument))
     return argument

@@ -1,4 +1,4 @@
-"""Filling a GPU: the largest micro-batch that fits and that divides the update over the ranks."""
+"""--max-duration auto: the largest micro-batch that fits the GPU and divides the update over the ranks."""
 
 import logging
 import math
@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 
 from earful.batch import SAMPLE_RATE, Batch
+from earful.data.loader import Loader
 from earful.data.plan import largest_batches
 from earful.errors import UserError, is_out_of_memory
 from earful.progress import Progress
-from earful.tasks.task import Task
-from earful.training.rehearsal import release_memory, room_for_updates, trial_pass, unfrozen
 from earful.training.step import Stepper
 from earful.training.trainer import LoopConfig
+from earful.training.trial import release_memory, reserving_update_memory, trial_pass, unfrozen
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +24,11 @@ _MOST_SECONDS = 1300  # Beyond it the first convolution's output has 2³¹ eleme
 _LEAST_FILL = 0.75  # Of the preset's. A small corpus has too few cuts of one length for a large micro-batch.
 
 
-def size_for(task: Task, stepper: Stepper) -> float:
-    """The --max-duration for this data. Every rank must call it."""
-    train, usual = task.train, task.train.config.max_duration
+def choose_max_duration(
+    loop: LoopConfig, train: Loader, valid: Loader, stepper: Stepper, may_grow: bool
+) -> float:
+    """Unless `may_grow`, it is no more than the loaders have now. Every rank must call it."""
+    usual = train.config.max_duration
     usual_count = len(train.plan(0, 0))
 
     def suits(seconds: float) -> bool:
@@ -34,13 +36,11 @@ def size_for(task: Task, stepper: Stepper) -> float:
         plan = trial.plan(0, 0)
         if seconds > usual and _LEAST_FILL * seconds * len(plan) > usual * usual_count:
             return False
-        return fits(stepper, (share.batches[0] for share in trial.shares(largest_batches(plan))))
+        return fits(stepper, (share.batches[0] for share in trial.updates(largest_batches(plan))))
 
     # Within these bounds no cut is cropped differently, or newly left out or taken in.
-    longest = max(int(part.config.batch_lengths(part.lengths).max()) for part in (train, task.valid))
-    return largest(
-        task.run.loop, longest / SAMPLE_RATE, usual if task.left_out_long_cuts else math.inf, suits, stepper
-    )
+    longest = max(int(part.config.batch_lengths(part.lengths).max()) for part in (train, valid))
+    return largest(loop, longest / SAMPLE_RATE, math.inf if may_grow else usual, suits, stepper)
 
 
 def largest(
@@ -70,7 +70,7 @@ def fits(stepper: Stepper, batches: Iterable[Batch]) -> bool:
     """With a margin, in the costliest pass that the run will make."""
     release_memory()
     try:
-        with room_for_updates(stepper):
+        with reserving_update_memory(stepper):
             within_budget = _watch_memory(stepper.world.device)
             for batch in batches:
                 trial_pass(stepper, batch, unfrozen(stepper, Progress()))

@@ -1,1 +1,0 @@
-"""What pretraining learns from real speech: `python -m benchmarks.study --help`."""

@@ -1,1 +1,0 @@
-"""`--compile`, applied to a plain model from outside."""
