@@ -14,7 +14,7 @@ import soundfile
 
 from earful.audio.reading import read_audio
 from earful.batch import SAMPLE_RATE
-from earful.prepare.sample import PACKED
+from earful.prepare.download import SAMPLE_DATA
 
 VOICES = ("awb", "kal16", "rms", "slt")
 STRETCHES = (0.85, 1.0, 1.15)
@@ -68,7 +68,7 @@ def speak(sentence: str, voice: str, stretch: float) -> np.ndarray:
 
 def main() -> None:
     rng, used = random.Random(0), set[str]()
-    PACKED.mkdir(exist_ok=True)
+    SAMPLE_DATA.mkdir(exist_ok=True)
     rows = []
     for voice in VOICES:
         clips, end = [], 0
@@ -79,10 +79,10 @@ def main() -> None:
                 start, end = end, end + len(clips[-1])
                 rows.append([f"{voice}-{chapter}-{number:04d}", split, start, end, sentence.upper()])
         options = {"format": "OGG", "subtype": "OPUS", "compression_level": OPUS_COMPRESSION}
-        with soundfile.SoundFile(PACKED / f"{voice}.opus", "w", SAMPLE_RATE, 1, **options) as file:
+        with soundfile.SoundFile(SAMPLE_DATA / f"{voice}.opus", "w", SAMPLE_RATE, 1, **options) as file:
             for clip in clips:
                 file.write(clip)
-    with (PACKED / "utterances.tsv").open("w", newline="") as table:
+    with (SAMPLE_DATA / "utterances.tsv").open("w", newline="") as table:
         header = ["id", "split", "start", "end", "text"]
         csv.writer(table, delimiter="\t", lineterminator="\n").writerows([header, *rows])
 

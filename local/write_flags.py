@@ -10,12 +10,12 @@ from earful.interop.export import ExportConfig
 from earful.interop.sources import ImportConfig
 from earful.labeling.extract import ExtractConfig
 from earful.labeling.label import LabelConfig
-from earful.prepare.bpe import BpeConfig
 from earful.prepare.config import PrepareConfig
 from earful.settings import Settings, flag, spell
 from earful.tasks.align import AlignConfig
 from earful.tasks.average import AverageConfig, WeightsConfig
 from earful.tasks.bench import BenchConfig
+from earful.tasks.bpe import BpeConfig
 from earful.tasks.decode import DecodeConfig
 from earful.tasks.lm import LmConfig
 from earful.tasks.probe import ProbeConfig

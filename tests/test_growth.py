@@ -11,7 +11,7 @@ import torch
 
 from earful import UserError
 from earful.decoding.ctc_search import candidates, prefix_search
-from earful.prepare import tables
+from earful.prepare.readers import tables
 
 
 def test_the_report_of_many_epochs(cli, tmp_path):

@@ -16,7 +16,7 @@ _ADDRESS = re.compile(r"(.*\.(?i:tar|parquet))#(?:bytes=(\d+)\+(\d+)|row=(\d+)\.
 _MOST_COPIED = 2**23  # Bytes. Of a longer recording, a crop is too small a part.
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     file: str
     first: int
     size: int
@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
         return f"{self.file}#bytes={self.first}+{self.size}"
 
 
-class Cell(NamedTuple):
+class ParquetCell(NamedTuple):
     """Of a compressed Parquet file. To read it is to read its whole row group."""
 
     file: str
@@ -37,12 +37,12 @@ class Cell(NamedTuple):
         return f"{self.file}#row={self.group}.{self.row},{self.column}"
 
 
-def member_at(path: str) -> Stretch | Cell | None:
+def member_at(path: str) -> ByteRange | ParquetCell | None:
     if "#" not in path or not (parts := _ADDRESS.fullmatch(path)):
         return None
     if parts[2]:
-        return Stretch(parts[1], int(parts[2]), int(parts[3]))
-    return Cell(parts[1], int(parts[4]), int(parts[5]), parts[6])
+        return ByteRange(parts[1], int(parts[2]), int(parts[3]))
+    return ParquetCell(parts[1], int(parts[4]), int(parts[5]), parts[6])
 
 
 def file_of(path: str) -> str:
@@ -53,7 +53,7 @@ def file_of(path: str) -> str:
 def reading(path: str, in_order: bool = True) -> Iterator[IO[bytes]]:
     """A file or a member. No shard stays open afterwards. Damage is an `OSError` or a `ValueError`."""
     member = member_at(path)
-    if isinstance(member, Cell):
+    if isinstance(member, ParquetCell):
         read = _recent_row_group if in_order else _row_group
         cells = read(member.file, stamp(member.file), member.group, member.column)
         if member.row >= len(cells):
@@ -70,7 +70,7 @@ def decoder_input(path: str) -> Iterator[Any]:
     member = member_at(path)
     if member is None:
         yield os.fsencode(path)
-    elif isinstance(member, Stretch) and member.size <= _MOST_COPIED and hasattr(os, "memfd_create"):
+    elif isinstance(member, ByteRange) and member.size <= _MOST_COPIED and hasattr(os, "memfd_create"):
         with io.FileIO(member.file) as shard, io.FileIO(os.memfd_create("audio"), "r+") as copy:
             os.sendfile(copy.fileno(), shard.fileno(), member.first, member.size)
             copy.seek(0)
@@ -105,7 +105,7 @@ _recent_row_group = lru_cache(maxsize=2)(_row_group)
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, descriptor: int, stretch: Stretch) -> None:
+    def __init__(self, descriptor: int, stretch: ByteRange) -> None:
         self._descriptor, self._stretch, self._place = descriptor, stretch, 0
 
     def readable(self) -> bool:

@@ -1,5 +1,5 @@
 from earful.cli.flags import Parser
-from earful.prepare.bpe import BpeConfig, train_bpe
+from earful.tasks.bpe import BpeConfig, train_bpe
 
 
 def run(arguments: list[str]) -> None:

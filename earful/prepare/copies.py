@@ -38,7 +38,7 @@ def own_copy(address: str, root: Path) -> str | None:
     return here if names_a_copy(address) and Path(file_of(here)).exists() else None
 
 
-def settle(written: Path) -> Path:
+def name_by_content(written: Path) -> Path:
     """Name a new copy by its content. One that is there already stays untouched, as a run may read it."""
     digest = file_digest(written)
     path = written.with_name(f"{digest}.flac")

@@ -1,19 +1,26 @@
-"""What a source is read into, before its audio is checked."""
+"""What the readers make of a source, before its audio is checked: utterances, each with its split."""
 
+import logging
 import os
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from earful.audio.reading import ALL_CHANNELS
-from earful.prepare.splits import SplitRule
+from earful.errors import UserError, some_of
+from earful.prepare.splits import AMBIGUOUS, LEFT_OUT, SKIP, UNNAMED, SplitRule, is_split, kind_of, strictest
 from earful.text.files import TextReader
 
+logger = logging.getLogger(__name__)
+
 NO_AUDIO = "it is a transcript without audio"
+
+_EXPLAINED = {"unlisted": " (audio that no list names)", "blank": " (rows without a split)"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +46,13 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the flags say about reading sources."""
 
     text: TextReader = field(default_factory=TextReader)
     audio_root: Path | None = None
     splits: SplitRule = field(default_factory=SplitRule)
-    said: set[object] = field(default_factory=set)  # What need not be said again of a further list.
+    reported: set[object] = field(default_factory=set)  # Messages that a further list need not repeat.
 
 
 @dataclass
@@ -82,14 +89,14 @@ def join(name: str, parts: Iterable[Corpus]) -> Corpus:
     return corpus
 
 
-def tidy(text: str | None) -> str | None:
+def clean_text(text: str | None) -> str | None:
     """One spelling of accents and spaces. Case and punctuation stay until training normalises them."""
     return " ".join(unicodedata.normalize("NFC", text or "").split()) or None
 
 
-def transcript(text: str | None) -> str | None:
+def clean_transcript(text: str | None) -> str | None:
     """An empty one says that nothing is said, and `None` that nobody has listened."""
-    return None if text is None else tidy(text) or ""
+    return None if text is None else clean_text(text) or ""
 
 
 def slug(name: str) -> str:
@@ -106,3 +113,56 @@ def ids_of_files(paths: Collection[str], root: Path) -> dict[str, str]:
     outside = [path for path, id in ids.items() if id.startswith("/")]
     top = len(os.path.commonprefix(outside).rpartition("/")[0]) + 1  # noqa: RUF071  pathlib is slow.
     return ids | {path: path[top:] for path in outside}
+
+
+def ambiguous_names(splits: Iterable[str]) -> set[str]:
+    return {split[1:] for split in set(splits) if kind_of(split) in (AMBIGUOUS, UNNAMED)}
+
+
+def refuse_ambiguous(doubts: Collection[str], where: str) -> None:
+    if names := sorted(doubts):
+        listed = some_of([name + _EXPLAINED.get(name, "") for name in names], 20)
+        raise UserError(
+            f"It is not clear whether to train on {listed}, in {where}. Say so for each, as in --split "
+            f"{shlex.quote(f'{names[0]}=test')}. The answers are train, dev, test, skip, and none for a "
+            "speaker or another name that is no split."
+        )
+
+
+def take_unlisted(corpora: Collection[Corpus], rule: SplitRule) -> None:
+    """Audio that a list or a file of segments passes over stays out, unless the user asks for it."""
+    named = {row.path for corpus in corpora for row in corpus.utterances}
+    for corpus in corpora:
+        rows = list({row.path: row for row in corpus.unlisted if row.path not in named}.values())
+        corpus.unlisted = []
+        if rows:
+            split = rule.answered(f"{LEFT_OUT}unlisted", "unlisted")
+            corpus.utterances += [replace(row, split=strictest(split, row.split)) for row in rows]
+            named.update(row.path for row in rows)
+
+
+def finalize_splits(corpus: Corpus, where: str) -> None:
+    """Afterwards each utterance is in a split. A shard's may be empty, as its clips can have their own."""
+    refuse_ambiguous(ambiguous_names(corpus.splits), where)
+    if all(map(is_split, corpus.splits)):
+        return
+    left_out = [(row.split, row.path) for row in corpus.utterances if not _stays(row.split)]
+    left_out += [(shard.split, str(shard.path)) for shard in corpus.shards if not _stays(shard.split)]
+    corpus.shards = [shard for shard in corpus.shards if _stays(shard.split)]
+    corpus.utterances = [
+        row if row.split else replace(row, split="train") for row in corpus.utterances if _stays(row.split)
+    ]
+    for split, count in Counter(split for split, _ in left_out).items():
+        paths = [path for its, path in left_out if its == split]
+        some = some_of([Path(path).name for path in paths], 3)
+        if split == SKIP:
+            logger.info(f"As --split asks, {count:,} clips or shards of {where} are left out: {some}.")
+        else:
+            logger.warning(
+                f"{count:,} clips or shards of {where} are in none of its splits ({split[1:]}), and are left "
+                f"out: {some}. --split {shlex.quote(f'{split[1:]}=train')} adds them."
+            )
+
+
+def _stays(split: str) -> bool:
+    return kind_of(split) not in (SKIP, LEFT_OUT)

@@ -1,5 +1,6 @@
-"""Fetching the OpenSLR archives: resumable, checksummed, and deleted once they are unpacked."""
+"""The corpora that go by a name: LibriSpeech, downloaded from OpenSLR, and the bundled sample."""
 
+import csv
 import hashlib
 import http.client
 import logging
@@ -11,11 +12,15 @@ import urllib.error
 import urllib.request
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import tenacity
 from tqdm import tqdm
 
+from earful.audio.reading import read_audio
+from earful.audio.writing import writing_audio
+from earful.batch import SAMPLE_RATE
 from earful.errors import UserError, some_of
 from earful.io import atomic, locks
 from earful.io.space import shortage
@@ -50,6 +55,8 @@ _NETWORK_ERRORS = (
 )
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)?")
 _UNPACKED = 1.05  # Times an archive's size: FLAC does not compress.
+
+SAMPLE_DATA = Path(__file__).with_name("sample_data")
 
 
 def download_corpus(name: str, folder: Path, mirror: str) -> list[Path]:
@@ -216,3 +223,29 @@ def _unpack(archive: Path, split: Path) -> None:
         ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def unpack_sample(folder: Path) -> list[Path]:
+    """Write the sample to `folder`/sample in LibriSpeech's layout, and return its splits."""
+    root, scratch = folder / "sample", folder / ".sample.unpacking"
+    if not root.is_dir():
+        with (
+            locks.exclusive(folder / ".sample.lock", "`earful prepare`", "--download-dir"),
+            atomic.naming(root),
+        ):
+            shutil.rmtree(scratch, ignore_errors=True)
+            _write_sample(scratch)
+            scratch.rename(root)
+    return sorted(path for path in root.iterdir() if path.is_dir())
+
+
+def _write_sample(root: Path) -> None:
+    audio_of = cache(lambda voice: read_audio(str(SAMPLE_DATA / f"{voice}.opus")))
+    with (SAMPLE_DATA / "utterances.tsv").open(newline="") as table:
+        for row in csv.DictReader(table, delimiter="\t"):
+            voice, chapter, _ = row["id"].split("-")
+            place = root / row["split"] / voice / chapter
+            with writing_audio(place / f"{row['id']}.flac", SAMPLE_RATE, 1) as append:
+                append(audio_of(voice)[int(row["start"]) : int(row["end"])])
+            with (place / f"{voice}-{chapter}.trans.txt").open("a") as transcripts:
+                print(row["id"], row["text"], file=transcripts)

@@ -1,29 +1,137 @@
-"""Cuts whose source is gone or has changed, so that our copy is all that is left of their audio."""
+"""Our copies of audio whose source is gone or has changed. They are kept, and other unused ones deleted."""
 
+import json
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import cache
+from itertools import chain, product
 from pathlib import Path
+from typing import NamedTuple
 
 from earful.audio.members import file_of
-from earful.data.manifest import Cut, find_manifests
+from earful.data.manifest import READERS_LOCK, Cut, find_manifests
 from earful.errors import some_of
-from earful.io import atomic
-from earful.io.identity import digest_of, file_digest
+from earful.io import atomic, locks
+from earful.io.identity import digest_of, file_digest, stamp
+from earful.io.json_lines import read_lines
 from earful.io.ownership import EARLIER
-from earful.prepare.auditor import Finding
-from earful.prepare.copies import copy_name, own_copy
+from earful.prepare.audit import AuditResult
+from earful.prepare.copies import COPIES, OUR_NAME, PACKS, copy_name, is_copy, names_a_copy, own_copy
 from earful.prepare.corpus import Utterance
-from earful.prepare.lhotse_cuts import utterance_of
-from earful.prepare.manifests import SUBSET_HOURS
+from earful.prepare.ledger import Ledger
+from earful.prepare.manifests import SUBSET_HOURS, cuts_in
 from earful.prepare.naming import Piece
-from earful.prepare.originals import Original, Originals
+from earful.prepare.readers.lhotse_manifests import utterance_of
 from earful.prepare.summary import Notes
 
 logger = logging.getLogger(__name__)
 
 KEPT = "it is gone or unreadable, so its cuts are read from the last copy"
+
+
+class Original(NamedTuple):
+    path: str  # A file, a shard's member or a command. Where that is unknown, some other name for the audio.
+    state: list[int] | None = None  # The file's size and time.
+    checksum: str = ""
+
+
+class Originals:
+    """By the name of a copy, or of a pack's member. `None` marks one that has been given up."""
+
+    def __init__(self, ledgers: Sequence[Ledger]) -> None:
+        """The first of the `ledgers` takes over the records of the others."""
+        self._record, self._root = ledgers[0].journal_of("originals"), ledgers[0].path.parent.resolve()
+        self.of: dict[str, Original | None] = {}
+        self._state = cache(_size_and_time)
+        for ledger in ledgers:
+            if not (record := ledger.journal_of("originals")).exists():
+                self.of |= {name: Original(name) for name in map(copy_name, ledger.copies)}
+            for line in read_lines(record):
+                with suppress(ValueError, TypeError):
+                    name, original = line
+                    self.of[str(name)] = original and Original(*original)
+
+    def is_intact(self, original: Original) -> bool:
+        return original.state is not None and original.state == self._state(file_of(original.path))
+
+    def update(
+        self,
+        before: Iterable[Cut],
+        kept: Mapping[str, Original],
+        pieces: Iterable[Piece],
+        unpacked: Mapping[str, str],
+    ) -> None:
+        """Record that `pieces` take the place of the cuts `before`.
+
+        `kept` has the last copies' originals, by address. `unpacked` has compressed shards, by their packs.
+        """
+        new: dict[str, Original | None] = dict.fromkeys(map(copy_name, unpacked))
+        for cut in before:
+            if names_a_copy(cut.path):
+                new[copy_name(cut.path)] = new[copy_name(file_of(cut.path))] = None
+        new |= {copy_name(address): original for address, original in kept.items()}
+        for piece in pieces:
+            if is_copy(file_of(piece.facts.path), self._root):
+                path = unpacked.get(file_of(piece.utterance.path), piece.utterance.path)
+                if is_copy(file_of(path), self._root):  # A copy does not vouch for itself.
+                    original = Original(piece.id, None, piece.facts.checksum)
+                    if known := self.of.get(copy_name(path)):
+                        original = original._replace(path=known.path)
+                else:
+                    original = Original(path, self._state(file_of(path)), piece.facts.checksum)
+                new[copy_name(piece.facts.path)] = original
+        self.of |= new
+        exists = cache(lambda file: (self._root / file).exists())
+        lines = [json.dumps(entry) + "\n" for entry in self.of.items() if exists(file_of(entry[0]))]
+        if lines or self._record.exists():
+            atomic.write(self._record, "".join(lines))
+
+
+def _size_and_time(file: str) -> list[int] | None:
+    with suppress(OSError, ValueError):
+        if found := stamp(file):
+            return list(found[:2])
+    return None
+
+
+def delete_unused_copies(ledger: Ledger, corpora: Collection[str]) -> None:
+    """Delete the copies of `corpora` that no manifest names, and whose audio is not lost with them."""
+    root, in_use = ledger.path.parent.resolve(), set(map(copy_name, ledger.copies))
+    files = chain(*((root / store / corpus).glob("*") for store, corpus in product((COPIES, PACKS), corpora)))
+    unused = {copy_name(str(path)) for path in files if OUR_NAME.fullmatch(path.name)} - in_use
+    if not unused:
+        return
+    checksums = set()
+    for folder in (root, *filter(Path.is_dir, (root / EARLIER).glob("*"))):
+        for cut in cuts_in(folder):
+            unused.discard(copy_name(file_of(cut.path)))
+            checksums.add(cut.checksum)
+    originals = Originals([ledger])
+    recorded = set(map(file_of, originals.of))
+    last = unused & {
+        file_of(name)
+        for name, original in originals.of.items()
+        if original and not (original.checksum and original.checksum in checksums)
+        if not originals.is_intact(original)
+    }
+    if last:  # Their manifest was damaged or deleted.
+        logger.warning(
+            f"No manifest names {some_of([root / name for name in sorted(last)])}, which may be the last "
+            "copies of their audio. Move them to a folder of your own and prepare that, or delete them."
+        )
+    paths = [root / name for name in unused - last if name in recorded or _is_left_over(root / name)]
+    if paths and not locks.is_free(root / READERS_LOCK, of_readers=True):
+        logger.info(f"{len(paths):,} copies that no manifest names stay, as a run may be reading them.")
+        return
+    for path in paths:
+        path.unlink()
+
+
+def _is_left_over(path: Path) -> bool:
+    """From an interrupted run. A file of the user's is not named after its own hash."""
+    return path.name.startswith(".") or (path.suffix == ".flac" and file_digest(path) == path.stem)
 
 
 @dataclass
@@ -40,7 +148,7 @@ class LastCopies:
 
 def find_last_copies(
     before: Mapping[str, list[Cut]],
-    findings: list[Finding],
+    findings: list[AuditResult],
     damaged: Collection[str],
     originals: Originals,
     root: Path,
@@ -74,7 +182,7 @@ def find_last_copies(
     return last
 
 
-def keep_namesakes_ids(pieces: list[Piece], before: Mapping[str, list[Cut]], last: LastCopies) -> list[Piece]:
+def keep_path_ids(pieces: list[Piece], before: Mapping[str, list[Cut]], last: LastCopies) -> list[Piece]:
     """Files that share a stem have their paths as ids. That stays so while the cuts of one are kept."""
     stems = {Path(original.path).stem for original in last.originals.values()}
     cuts = {
@@ -94,7 +202,7 @@ def keep_namesakes_ids(pieces: list[Piece], before: Mapping[str, list[Cut]], las
     return list(map(named, pieces))
 
 
-def set_aside(folder: Path, reason: str) -> None:
+def keep_earlier_manifests(folder: Path, reason: str) -> None:
     """Keep the manifests as they are, for the runs that began with them. The copies that they name stay."""
     manifests = find_manifests(folder)
     earlier = folder / EARLIER / digest_of(map(file_digest, manifests))
@@ -107,7 +215,7 @@ def set_aside(folder: Path, reason: str) -> None:
     )
 
 
-def name_missing_sources(repaired: Notes, folder: Path) -> None:
+def warn_of_missing_sources(repaired: Notes, folder: Path) -> None:
     if missing := sorted({file_of(path) for path, reason in repaired if reason.startswith(KEPT)}):
         logger.warning(
             f"Audio is gone or cannot be read, and its cuts are kept from our copies: {some_of(missing)}. "

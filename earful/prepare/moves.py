@@ -9,25 +9,25 @@ from earful.data.cuts import read_cuts
 from earful.data.manifest import Cut, find_manifests
 from earful.errors import UserError, some_of
 from earful.io.identity import file_digest
-from earful.prepare.auditor import audited_checksums
+from earful.prepare.audit import audited_checksums
 from earful.prepare.copies import names_a_copy
 from earful.prepare.download import DOWNLOADS
 from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
 from earful.prepare.manifests import SUBSET_HOURS, manifest_name
-from earful.prepare.naming import Piece, recognise
+from earful.prepare.naming import Piece, match_earlier_cuts
 
-NAMED = ("sample", *DOWNLOADS)
+NAMED_CORPORA = ("sample", *DOWNLOADS)
 
 
 def origin_of(source: str) -> str:
-    return source if source in NAMED else str(Path(source).resolve())
+    return source if source in NAMED_CORPORA else str(Path(source).resolve())
 
 
 def _exists(origin: str) -> bool:
-    return origin in NAMED or os.path.lexists(origin)
+    return origin in NAMED_CORPORA or os.path.lexists(origin)
 
 
-def outlived_sources(sources: Iterable[str], folder: Path) -> dict[str, str]:
+def sources_left_in_copies(sources: Iterable[str], folder: Path) -> dict[str, str]:
     """Of the sources that are gone, those whose audio is all in our copies, with their corpus's name."""
     gone = [source for source in sources if not _exists(source)]
     found: dict[str, str] = {}
@@ -54,7 +54,7 @@ def refuse_replacing_others(
         if not cuts or split in SUBSET_HOURS or not (others := ledger.other_sources(manifest, origin)):
             continue
         unchecked = {split: [cut for cut in cuts if not cut.checksum]}  # Older manifests have no checksums.
-        same = {cut.id for cut in recognise(pieces, unchecked).values()}
+        same = {cut.id for cut in match_earlier_cuts(pieces, unchecked).values()}
         lost = [cut for cut in cuts if cut.id not in same and heard.isdisjoint([cut.checksum, cut.path])]
         silenced = [cut for cut in cuts if cut.text and cut.checksum in bare]
         if len(lost) < len(cuts):  # Much is the same, so what is gone from its source was given up.
@@ -89,7 +89,7 @@ def former_name(ledger: Ledger, pieces: list[Piece], named: Collection[str], mov
 
 def _lists_just(ledger: Ledger, pieces: list[Piece]) -> bool:
     cuts = ledger.cuts(ledger.all_manifests)
-    same = recognise(pieces, cuts)
+    same = match_earlier_cuts(pieces, cuts)
     # Where older cuts have no checksums, the files that are left must stand in.
     unchecked = {(cut.path, pieces[place].facts.path) for place, cut in same.items() if not cut.checksum}
     return len(pieces) == len(same) == len({cut.id for listed in cuts.values() for cut in listed}) and all(
@@ -97,14 +97,14 @@ def _lists_just(ledger: Ledger, pieces: list[Piece]) -> bool:
     )
 
 
-def require_same(
+def require_same_cuts(
     before: dict[str, list[Cut]], splits: dict[str, list[Piece]], origin: str, folder: Path
 ) -> None:
     """What `--moved 1` asks for."""
     then = {(split, cut.id): cut for split in splits for cut in before.get(split, [])}
     now = {(split, piece.id): piece for split, pieces in splits.items() for piece in pieces}
     differing = sum(
-        not (key in now and key in then and now[key].sounds_like(then[key])) for key in then | now
+        not (key in now and key in then and now[key].has_audio_of(then[key])) for key in then | now
     )
     if differing:
         sources = SEPARATOR.join(str(ledger.source) for ledger in Ledger.all_in(folder)) or "no source"

@@ -10,7 +10,7 @@ from earful.audio.inspection import AudioFacts
 from earful.audio.members import file_of
 from earful.data.manifest import Cut
 from earful.io.identity import digest_of
-from earful.prepare.auditor import Finding
+from earful.prepare.audit import AuditResult
 from earful.prepare.corpus import Utterance
 
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -35,12 +35,12 @@ class Piece:
     def origin(self) -> tuple[str, int, int, int]:
         return self.utterance.path, self.utterance.channel, self.start, self.samples
 
-    def sounds_like(self, cut: Cut) -> bool:
+    def has_audio_of(self, cut: Cut) -> bool:
         """As far as a manifest tells: older ones have no checksums."""
         return (cut.start, cut.samples) == self.audio[1:] and cut.checksum in ("", self.facts.checksum)
 
 
-def with_checksums(findings: Iterable[Finding], checksums: Mapping[str, str]) -> list[Finding]:
+def with_checksums(findings: Iterable[AuditResult], checksums: Mapping[str, str]) -> list[AuditResult]:
     """A copy is known by the checksum of its original, like the cuts that labels and runs began with."""
     return [
         replace(found, facts=replace(found.facts, checksum=checksum))
@@ -50,7 +50,7 @@ def with_checksums(findings: Iterable[Finding], checksums: Mapping[str, str]) ->
     ]
 
 
-def pieces_of(findings: Iterable[Finding]) -> list[Piece]:
+def pieces_of(findings: Iterable[AuditResult]) -> list[Piece]:
     return [
         Piece(
             _UNPRINTABLE.sub("_", found.utterance.id) + f"-{number:04}" * (len(found.verdict.pieces) > 1),
@@ -67,7 +67,7 @@ def pieces_of(findings: Iterable[Finding]) -> list[Piece]:
     ]
 
 
-def recognise(pieces: list[Piece], before: Mapping[str, list[Cut]]) -> dict[int, Cut]:
+def match_earlier_cuts(pieces: list[Piece], before: Mapping[str, list[Cut]]) -> dict[int, Cut]:
     """By a piece's place in the list, the cut that it was, wherever its file lay. `before` is by split."""
     cuts: dict[tuple[str, str, int, int, str], deque[Cut]] = defaultdict(deque)
     for split, listed in before.items():
@@ -85,12 +85,12 @@ def recognise(pieces: list[Piece], before: Mapping[str, list[Cut]]) -> dict[int,
     return found
 
 
-def by_split(
+def assign_ids(
     pieces: list[Piece], before: Mapping[str, list[Cut]], others: Mapping[str, Cut]
 ) -> dict[str, list[Piece]]:
     """Labels are stored by id, so each is made distinct, also from the `others` in the manifest folder."""
     kept = {}  # By origin, the cuts whose ids held their place, or were made distinct.
-    for place, cut in recognise(pieces, before).items():
+    for place, cut in match_earlier_cuts(pieces, before).items():
         piece = pieces[place]
         bare = _SUFFIX.sub("", cut.id)
         if bare == piece.id != cut.id or _was_absolute(cut.id, piece.id) or _was_absolute(bare, piece.id):
@@ -125,4 +125,4 @@ def _is_anothers(cut: Cut | None, piece: Piece) -> bool:
     """A cut whose file is gone may be this one, in a manifest that has yet to follow a move."""
     if cut is None or (cut.path, cut.start, cut.samples) == piece.audio:
         return False
-    return not piece.sounds_like(cut) or Path(file_of(cut.path)).exists()
+    return not piece.has_audio_of(cut) or Path(file_of(cut.path)).exists()

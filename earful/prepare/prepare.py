@@ -14,18 +14,18 @@ from earful.data.manifest import READERS_LOCK, Cut, corpus_of
 from earful.errors import PASSING_ERRORS, UserError, some_of
 from earful.io import locks
 from earful.io.identity import digest_of
-from earful.prepare.arguments import read_sources
-from earful.prepare.audit import is_trained_on
-from earful.prepare.auditor import Auditor, Finding
+from earful.prepare.audit import Auditor, AuditResult, is_trained_on
 from earful.prepare.config import PrepareConfig
 from earful.prepare.copies import COPIES, PACKS, is_copy
 from earful.prepare.corpus import Corpus, join
 from earful.prepare.last_copies import (
     LastCopies,
+    Originals,
+    delete_unused_copies,
     find_last_copies,
-    keep_namesakes_ids,
-    name_missing_sources,
-    set_aside,
+    keep_earlier_manifests,
+    keep_path_ids,
+    warn_of_missing_sources,
 )
 from earful.prepare.leaks import LeakFilter, leaks_in, refuse_leaks
 from earful.prepare.ledger import SEPARATOR, Ledger
@@ -33,17 +33,15 @@ from earful.prepare.manifests import cuts_in, finetuning_subsets, manifest_name,
 from earful.prepare.moves import (
     former_name,
     origin_of,
-    outlived_sources,
     refuse_replacing_others,
-    require_same,
+    require_same_cuts,
+    sources_left_in_copies,
 )
-from earful.prepare.naming import Piece, by_split, pieces_of, with_checksums
-from earful.prepare.originals import Originals, sweep
-from earful.prepare.shards.described import describe_members
-from earful.prepare.shards.listing import list_shards
-from earful.prepare.shards.names import expand
-from earful.prepare.shards.pack_cuts import once_each, packed_corpus
-from earful.prepare.shards.packing import pack
+from earful.prepare.naming import Piece, assign_ids, pieces_of, with_checksums
+from earful.prepare.packing import pack, packed_corpus, without_stale_duplicates
+from earful.prepare.readers.shard_listing import describe_members, list_shards
+from earful.prepare.readers.shards import expand_pattern
+from earful.prepare.readers.sources import read_sources
 from earful.prepare.summary import (
     describe_notes,
     describe_split,
@@ -52,7 +50,7 @@ from earful.prepare.summary import (
     repairs,
     review_folder,
 )
-from earful.prepare.usable import require_enough
+from earful.prepare.usable import require_enough_usable
 from earful.runtime.launch import launch
 from earful.runtime.pool import WorkerPool
 from earful.runtime.world import Place
@@ -62,7 +60,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_THREADS = 16
 # Reasons for a rejection that lie with the disk. The last is libsndfile's word for them.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     "|".join([*map(os.strerror, PASSING_ERRORS), "permission denied", "system error"]), re.I
 )
 
@@ -76,7 +74,7 @@ def _run_rank(sources: Sequence[str], config: PrepareConfig, place: Place) -> No
     pool = WorkerPool(world, config.num_workers or min(_MOST_THREADS, place.cores()))
     if world.is_main:
         with pool.leading():
-            _prepare([each for source in sources for each in expand(source)], config, pool)
+            _prepare([each for source in sources for each in expand_pattern(source)], config, pool)
     else:
         pool.serve()
 
@@ -101,7 +99,7 @@ def _may_train(parts: Collection[Corpus]) -> bool:
 
 def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
     """By the name of each corpus, its parts by their origin."""
-    outlived = outlived_sources(sources, config.manifest_dir)
+    outlived = sources_left_in_copies(sources, config.manifest_dir)
     present = [source for source in sources if source not in outlived]
     by_name: dict[str, dict[str, Corpus]] = {}
     for name, parts in read_sources(present, config).items() if present else ():
@@ -136,17 +134,17 @@ class _Preparation:
         inputs = digest_of(chain([self.origin, self.corpus.rejected, bool(self.packs)], auditor.jobs.items()))
         if self.ledger.is_current(inputs) and not force:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
-            sweep(self.ledger, [self.name])
+            delete_unused_copies(self.ledger, [self.name])
         else:
             self.ledger.refuse_others_files(
                 {manifest_name(self.name, each.split) for each in self.corpus.utterances}
             )
             (self.folder / READERS_LOCK).touch()
             self._update(with_checksums(auditor.run(self.pool), self.listing.checksums), inputs, named)
-        name_missing_sources(self.ledger.repaired, self.folder)
+        warn_of_missing_sources(self.ledger.repaired, self.folder)
 
-    def _update(self, findings: list[Finding], inputs: str, named: Collection[str]) -> None:
-        ledger, pieces = self.ledger, once_each(pieces_of(findings))
+    def _update(self, findings: list[AuditResult], inputs: str, named: Collection[str]) -> None:
+        ledger, pieces = self.ledger, without_stale_duplicates(pieces_of(findings))
         former = former_name(ledger, pieces, named, self.config.moved)
         ledgers = [ledger, former] if former else [ledger]
         replaced = ledger.replaced_by(
@@ -160,23 +158,23 @@ class _Preparation:
         self._judge(findings, kept, last)
 
         outdated = {*replaced, *(former.manifests if former else ())}
-        pieces = keep_namesakes_ids(pieces, before, last) + pieces_of(kept)
-        splits = by_split(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, outdated)})
+        pieces = keep_path_ids(pieces, before, last) + pieces_of(kept)
+        splits = assign_ids(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, outdated)})
         leaks = LeakFilter(
             splits, [each for each in held_out_manifests(self.folder) if each.name not in outdated]
         )
         splits = leaks.apply(splits)
         ledger.rejected = [*ledger.rejected, *leaks.notes]
         if self.config.moved:
-            require_same(before, splits | finetuning_subsets(splits), self.origin, self.folder)
+            require_same_cuts(before, splits | finetuning_subsets(splits), self.origin, self.folder)
         if self.packs:
             splits = pack(splits, self.packs, ledger.journal_of("packs"), self.pool)
         splits |= finetuning_subsets(splits)
 
         if last.changed:
-            set_aside(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
+            keep_earlier_manifests(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
         if leaked := leaks.leaked(before, splits):
-            set_aside(
+            keep_earlier_manifests(
                 self.folder,
                 f"Until now, {len(leaked):,} training cuts had audio that is held out for dev or test: "
                 f"{some_of(leaked)}. Publish no WER of a model that was trained on them.",
@@ -188,7 +186,7 @@ class _Preparation:
         if former:
             logger.info("%s is now %s, so its manifests are replaced.", former.source, self.origin)
             former.retire()
-        sweep(ledger, [each.corpus for each in ledgers])
+        delete_unused_copies(ledger, [each.corpus for each in ledgers])
         describe_notes(self.folder, ledger.repaired, ledger.rejected)
 
     def _cuts_before(
@@ -202,24 +200,24 @@ class _Preparation:
             before.setdefault(split, []).extend(cuts)
         return before
 
-    def _audit_last_copies(self, last: LastCopies) -> list[Finding]:
+    def _audit_last_copies(self, last: LastCopies) -> list[AuditResult]:
         if not last.utterances:
             return []
         findings = Auditor(last.utterances, self.ledger.journal_of("kept"), self.copies).run(self.pool)
         for path, reason in rejections(findings):
-            if _PASSING.search(reason):
+            if _TRANSIENT.search(reason):
                 raise UserError(
                     f"{path} is the last copy of its audio, and cannot be read: {reason}. Try again."
                 )
         return with_checksums(findings, last.checksums)
 
-    def _judge(self, findings: list[Finding], kept: list[Finding], last: LastCopies) -> None:
+    def _judge(self, findings: list[AuditResult], kept: list[AuditResult], last: LastCopies) -> None:
         """Note what is rejected and repaired, and stop if too little is left."""
         saved = {original.path for original in last.originals.values()}
         findings = [found for found in findings if found.utterance.path not in saved] + kept
         self.ledger.rejected = [*self.corpus.rejected.items(), *rejections(findings)]
         self.ledger.repaired = [*repairs(findings), *last.notes()]
-        require_enough(findings, self.ledger, self.origin, self.config.min_usable)
+        require_enough_usable(findings, self.ledger, self.origin, self.config.min_usable)
 
     def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str | None) -> None:
         """Without `inputs`, the next run looks at the corpus again."""
@@ -228,7 +226,7 @@ class _Preparation:
         changed = write_manifests(self.folder, manifests)
         files = {file_of(piece.facts.path) for piece in chain(*splits.values())}
         copies = {file for file in files if is_copy(file, self.root)}
-        may_pass = any(_PASSING.search(reason) for _, reason in self.ledger.rejected)
+        may_pass = any(_TRANSIENT.search(reason) for _, reason in self.ledger.rejected)
         self.ledger.finish(None if may_pass else inputs, manifests, {*copies, *self.listing.unpacked})
         if changed:
             for name, pieces in manifests.items():

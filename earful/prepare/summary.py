@@ -1,4 +1,4 @@
-"""What `earful prepare` tells its user."""
+"""What `earful prepare` reports: durations, repairs and rejections, and whether enough is usable."""
 
 import csv
 import logging
@@ -16,7 +16,7 @@ from earful.data.manifest import find_manifests
 from earful.errors import UserError, some_of
 from earful.io import atomic
 from earful.io.ownership import begins_with, refuse_foreign
-from earful.prepare.auditor import Finding
+from earful.prepare.audit import AuditResult
 from earful.prepare.naming import Piece
 from earful.text.rule import TextRule
 from earful.text.survey import survey
@@ -26,20 +26,20 @@ logger = logging.getLogger(__name__)
 Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
 
 
-def rejections(findings: list[Finding]) -> list[tuple[str, str]]:
+def rejections(findings: list[AuditResult]) -> list[tuple[str, str]]:
     return [_note(found, found.verdict.rejection) for found in findings if found.verdict.rejection]
 
 
-def repairs(findings: list[Finding]) -> list[tuple[str, str]]:
+def repairs(findings: list[AuditResult]) -> list[tuple[str, str]]:
     return [_note(found, repair) for found in findings for repair in found.verdict.repairs]
 
 
-def _note(found: Finding, reason: str) -> tuple[str, str]:
+def _note(found: AuditResult, reason: str) -> tuple[str, str]:
     path, part = found.utterance.path, "segment" if found.utterance.span else "clip"
     return path, reason + f" ({part} {found.utterance.id})" * bool(found.utterance.span or member_at(path))
 
 
-def by_reason(notes: Notes) -> str:
+def counts_by_reason(notes: Notes) -> str:
     counts = Counter(reason.partition(" (")[0] for _, reason in notes)
     return "".join(f"\n{count:>9,}  {reason}" for reason, count in counts.most_common())
 
@@ -66,7 +66,7 @@ def describe_text(texts: list[str]) -> None:
 def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
     for title, notes in (("Repaired", repaired), ("Rejected", rejected)):
         where = f", listed in {folder / title.lower()}.tsv" * bool(notes)
-        logger.info(f"{title}: {len(notes):,}{where}{by_reason(notes)}")
+        logger.info(f"{title}: {len(notes):,}{where}{counts_by_reason(notes)}")
     if rejected:
         logger.warning("%d entries are left out. %s says why.", len(rejected), folder / "rejected.tsv")
 

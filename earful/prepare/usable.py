@@ -4,13 +4,13 @@ import math
 
 from earful.data.cuts import describe_duration
 from earful.errors import UserError
-from earful.prepare.auditor import Finding
+from earful.prepare.audit import AuditResult
 from earful.prepare.corpus import NO_AUDIO
 from earful.prepare.ledger import Ledger, in_brief
-from earful.prepare.summary import by_reason, rejections
+from earful.prepare.summary import counts_by_reason, rejections
 
 
-def require_enough(findings: list[Finding], ledger: Ledger, origin: str, least: float) -> None:
+def require_enough_usable(findings: list[AuditResult], ledger: Ledger, origin: str, least: float) -> None:
     usable = [found for found in findings if not found.verdict.rejection]
     entries = len(usable) + sum(not reason.startswith(NO_AUDIO) for _, reason in ledger.rejected)
     seconds, all_seconds = sum(map(_seconds, usable)), sum(map(_seconds, findings))
@@ -28,12 +28,12 @@ def require_enough(findings: list[Finding], ledger: Ledger, origin: str, least: 
     first = next(iter(rejections(findings) or ledger.rejected), None)
     details = f"The first is {first[0]}: {first[1]}. " if first else ""
     raise UserError(
-        f"{share} in {in_brief(origin)} can be used:{by_reason(ledger.rejected)}\n{details}"
+        f"{share} in {in_brief(origin)} can be used:{counts_by_reason(ledger.rejected)}\n{details}"
         f"{ledger.path.with_name('rejected.tsv')} lists them all. {remedy}"
     )
 
 
-def _seconds(found: Finding) -> float:
+def _seconds(found: AuditResult) -> float:
     """By the audio or, if that cannot be read, by the list. 0 where neither tells."""
     utterance, facts = found.utterance, found.facts
     whole = facts.frames / facts.rate if facts else utterance.stated_seconds

@@ -16,8 +16,8 @@ from kit import melody, metrics, notes, write_audio, write_media
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests
-from earful.prepare import auditor
-from earful.prepare.pieces import cut_at_pauses
+from earful.prepare import audit
+from earful.prepare.audit import cut_at_pauses
 
 # name -> (rate, channels, options)
 READABLE = {
@@ -233,15 +233,15 @@ def test_a_picture_after_an_mp3_is_not_taken_for_audio(prepare, tmp_path, seed):
 
 def test_the_audit_resumes_and_notices_changed_files(prepare, tmp_path, monkeypatch):
     files = [write_audio(tmp_path / f"audio/{number}.wav", melody(1, number)) for number in range(6)]
-    audit, audited = auditor.audit, []
+    real, audited = audit.audit_file, []
 
     def failing_once(utterances, copy):
         audited.append(utterances[0].id)
         if audited.count("4") == 1 and audited[-1] == "4":
             raise KeyboardInterrupt
-        return audit(utterances, copy)
+        return real(utterances, copy)
 
-    monkeypatch.setattr(auditor, "audit", failing_once)
+    monkeypatch.setattr(audit, "audit_file", failing_once)
     assert not prepare(tmp_path / "audio", "--num-workers", 1, fails=True).cuts
     assert "4 of 6 files are unchanged" in prepare(tmp_path / "audio").out
     stamp = files[0].stat()

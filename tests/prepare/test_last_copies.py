@@ -11,8 +11,8 @@ import pytest
 from kit import contents, holding, melody, notes, write_audio, write_talks
 
 from earful.data.manifest import READERS_LOCK, find_manifests, read_manifest_cuts
+from earful.prepare import packing
 from earful.prepare.manifests import split_of
-from earful.prepare.shards import pack_cuts
 
 
 @pytest.fixture
@@ -170,7 +170,7 @@ def calls(tmp_path):
 def test_packs_give_the_cuts_of_their_source(cuts, calls, tmp_path, monkeypatch, described):
     with monkeypatch.context() as patch:
         if not described:
-            patch.setattr(pack_cuts, "describe", lambda pieces: "")
+            patch.setattr(packing, "describe_cuts", lambda pieces: "")
         before = cuts(*calls, "--pack", "--split", "calls.csv=train")
     assert [cut.channel for cut, _ in before if cut.speaker] == [0, 1, 1] and len(before) == 5
     shutil.rmtree(tmp_path / "calls")

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from earful import UserError
-from earful.prepare.corpus import Reading
-from earful.prepare.kaldi import read_keyed
-from earful.prepare.lists import read_list
+from earful.prepare.corpus import ReadOptions
+from earful.prepare.readers.kaldi import read_keyed
+from earful.prepare.readers.lists import read_list
 from earful.text.files import TextReader
 from earful.text.rule import TextRule
 
@@ -32,7 +32,7 @@ def read(tmp_path_factory):
 
     def run(content, reader=None):
         (folder / "list.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_list(folder / "list.csv", Reading(reader or TextReader())).utterances
+        return read_list(folder / "list.csv", ReadOptions(reader or TextReader())).utterances
 
     run.folder = folder
     return run

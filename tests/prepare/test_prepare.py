@@ -4,7 +4,7 @@ import lhotse
 import pytest
 from kit import melody, notes, write_audio
 
-from earful.prepare.sample import PACKED
+from earful.prepare.download import SAMPLE_DATA
 
 
 def write_split(root, split, speaker, transcripts="{0}-1-0 HELLO THERE\n{0}-1-1 GOOD DAY\n"):
@@ -52,7 +52,7 @@ def test_other_peoples_manifests_are_not_overwritten(cli, tmp_path):
 
 
 def test_the_sample_is_small_and_its_splits_share_no_sentence(cli, tmp_path):
-    assert sum(path.stat().st_size for path in PACKED.iterdir()) <= 3_000_000
+    assert sum(path.stat().st_size for path in SAMPLE_DATA.iterdir()) <= 3_000_000
     assert "synthetic" in cli("prepare", "sample", "--manifest-dir", tmp_path).out
     sentences = [text for path in tmp_path.glob("sample_cuts_*") for text in texts(path).values()]
     assert len(sentences) == len(set(sentences)) == 600

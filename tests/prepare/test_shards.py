@@ -21,10 +21,10 @@ from benchmarks.shard_writers import Sample, write_parquet, write_shar, write_ta
 from earful.audio import members
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
-from earful.prepare import auditor
-from earful.prepare.arguments import read_sources
+from earful.prepare import audit
 from earful.prepare.config import PrepareConfig
-from earful.prepare.shards import listing
+from earful.prepare.readers import shard_listing
+from earful.prepare.readers.sources import read_sources
 
 WRITERS = {
     "tar": write_tars,
@@ -211,7 +211,7 @@ def test_what_cannot_be_read_in_place_is_refused_or_packed(cli, copy_of, stores,
     for path in folder.glob("train*"):
         path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
         path.unlink()
-    monkeypatch.setattr(listing, "LARGEST_GROUP", 1000)
+    monkeypatch.setattr(shard_listing, "LARGEST_GROUP", 1000)
     for source, fault in ((folder, "a compressed tar"), (stores / "snappy/talks", "row groups")):
         message = cli("prepare", source, "--manifest-dir", folder.with_name(fault), fails=True).err
         assert fault in message and "--pack" in message
@@ -261,7 +261,7 @@ def test_a_shar_of_excerpts_and_sides_reads_as_lhotse_reads_it(stores, cli, tmp_
 
 
 def test_an_interrupted_prepare_resumes(cli, stores, read, expected, tmp_path, monkeypatch):
-    real, seen = auditor.audit, []
+    real, seen = audit.audit_file, []
 
     def failing(utterances, copy):
         seen.append(utterances[0].id)
@@ -269,7 +269,7 @@ def test_an_interrupted_prepare_resumes(cli, stores, read, expected, tmp_path, m
             raise KeyboardInterrupt
         return real(utterances, copy)
 
-    monkeypatch.setattr(auditor, "audit", failing)
+    monkeypatch.setattr(audit, "audit_file", failing)
     cli(
         "prepare",
         stores / "tar/talks",

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 from earful import UserError
-from earful.prepare.arguments import read_sources
 from earful.prepare.config import PrepareConfig
-from earful.prepare.split_names import DOUBTFUL, split_named
-from earful.prepare.splits import kind_of
+from earful.prepare.readers.sources import read_sources
+from earful.prepare.splits import AMBIGUOUS, kind_of, split_named
 
 SPLITS = {"a": "train", "d": "dev", "t": "test"}
 
@@ -56,7 +55,7 @@ def table(*rows, header="path,text"):
             "test TEST test_clean tests testset TestSet test-data eval2000 evaluation eval92 tst-COMMON",
         ),
         ("test", "heldout held_out Held-Out holdout test1 split=test et05_real"),
-        (DOUBTFUL, "train_dev traindev trainval train+test hearing_test myTestData testA train_cv10"),
+        (AMBIGUOUS, "train_dev traindev trainval train+test hearing_test myTestData testA train_cv10"),
         ("", "Devi devon contest latest attest protest testimony testament valley Valerie evaluator trainer"),
         ("", "constraint device medieval interval Dev_Patel DeVal strain S0001"),
     ],

@@ -6,14 +6,14 @@ import lhotse
 import numpy as np
 import pytest
 from kit import melody, notes, write_audio
-from lhotse import SupervisionSegment as Said
+from lhotse import SupervisionSegment as Segment
 
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 
 CALL = [
-    Said("a", "call", 0.5, 2, 0, "hello", speaker="ann"),
-    Said("b", "call", 2.2, 3, 1, "hi", speaker="bo"),
+    Segment("a", "call", 0.5, 2, 0, "hello", speaker="ann"),
+    Segment("b", "call", 2.2, 3, 1, "hi", speaker="bo"),
 ]
 
 
@@ -55,7 +55,7 @@ def test_each_side_of_a_call_is_a_cut(read, tmp_path, files, name):
 def talk(tmp_path):
     cut = lhotse.Recording.from_file(write_audio(tmp_path / "talk.wav", melody(12))).to_cut()
     spans = {"one": (0.5, 2), "two": (2.2, 3), "three": (9, 2)}
-    cut.supervisions = [Said(text, "talk", *span, 0, text) for text, span in spans.items()]
+    cut.supervisions = [Segment(text, "talk", *span, 0, text) for text, span in spans.items()]
     return lhotse.CutSet([cut])
 
 
@@ -77,7 +77,7 @@ def test_a_window_through_a_supervision_has_no_transcript(read, talk, caplog):
 def test_recordings_with_supervisions(cli, tmp_path, named):
     (folder := tmp_path / "lhotse").mkdir()
     lhotse.RecordingSet([call(tmp_path, 2)]).to_file(folder / "calls_recordings_dev.jsonl.gz")
-    lhotse.SupervisionSet([*CALL, Said("c", "lost", 0, 1)]).to_file(
+    lhotse.SupervisionSet([*CALL, Segment("c", "lost", 0, 1)]).to_file(
         folder / "calls_supervisions_dev.jsonl.gz"
     )
     sources = [folder / f"calls_{kind}_dev.jsonl.gz" for kind in named] or [folder]

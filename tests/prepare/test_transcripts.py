@@ -8,8 +8,8 @@ import pytest
 from kit import melody, write_audio, write_media
 
 from earful import UserError
-from earful.prepare.arguments import read_sources
 from earful.prepare.config import PrepareConfig
+from earful.prepare.readers.sources import read_sources
 
 WORDS = "She had, déjà vu"
 

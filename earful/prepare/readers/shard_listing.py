@@ -1,34 +1,38 @@
-"""From a corpus's shards to its utterances."""
+"""From a corpus's shards to its utterances, with what lists and folders say about them."""
 
 import logging
+import re
 import tarfile
-from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, field
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple, dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
-from earful.audio.members import Cell, member_at
+from earful.audio.members import ParquetCell, file_of, member_at
 from earful.data.manifest import Cut
 from earful.errors import UserError, some_of
 from earful.io import atomic
 from earful.io.identity import digest_of, file_digest, stamp
-from earful.prepare import lhotse_cuts
 from earful.prepare.copies import is_pack
-from earful.prepare.corpus import Corpus, Shard, Utterance
-from earful.prepare.shards import pack_cuts
-from earful.prepare.shards.journal import Done, do_once
-from earful.prepare.shards.names import shar_cuts
-from earful.prepare.shards.packing import add_sample, pack_name, suffix_of, writing_pack
-from earful.prepare.shards.parquet import LARGEST_GROUP, ParquetShard
-from earful.prepare.shards.tars import (
+from earful.prepare.corpus import NO_AUDIO, Corpus, Shard, Utterance, finalize_splits, take_unlisted
+from earful.prepare.journal import Done, do_once
+from earful.prepare.packing import add_sample, cuts_by_manifests, pack_name, suffix_of, writing_pack
+from earful.prepare.readers.files import FileIndex
+from earful.prepare.readers.layout import splits_of_listed
+from earful.prepare.readers.lhotse_manifests import utterance_of
+from earful.prepare.readers.parquet import LARGEST_GROUP, ParquetShard
+from earful.prepare.readers.shards import shar_cuts
+from earful.prepare.readers.tars import (
     DAMAGED,
     CheckedHeader,
     is_compressed,
     list_shar,
     list_webdataset,
-    noting_damage,
+    rejecting_damage,
 )
+from earful.prepare.splits import LEFT_OUT, SKIP, UNNAMED, SplitRule, kind_of, strictest, with_folder
 from earful.runtime.pool import WorkerPool
 from earful.text.files import TextReader
 
@@ -39,6 +43,8 @@ Item = TypeVar("Item")
 _VERSION = 2
 _EMPTY = "it is a shard without audio"
 _REMEDY = "--pack 1 copies the audio into tars that are quick to read"
+
+_SEGMENT_NUMBER = re.compile(r"-sub\d+(?=\.\w+$)")  # NeMo adds it where a member has several rows.
 
 
 @dataclass
@@ -69,7 +75,7 @@ def list_shards(
         for shard, (_, _, described, _) in zip(jobs.values(), results, strict=True)
         if is_pack(str(shard.path))
     }
-    in_manifests = pack_cuts.in_manifests(is_described, journal.parent)
+    in_manifests = cuts_by_manifests(is_described, journal.parent)
     if stale := [path.name for path, cuts in in_manifests.items() if not cuts]:
         logger.info("These packs are stale, as their manifests do not name them: %s.", some_of(stale))
     for shard, (rows, rejected, described, pack) in zip(jobs.values(), results, strict=True):
@@ -81,7 +87,7 @@ def list_shards(
             row[5] = row[5] and tuple(row[5])  # JSON makes a list of the span.
             corpus.utterances.append(Utterance(*row))
         corpus.rejected |= rejected
-        listing.restored += [lhotse_cuts.utterance_of(cut, cut.path, split) for split, cut in cuts]
+        listing.restored += [utterance_of(cut, cut.path, split) for split, cut in cuts]
         listing.checksums |= {cut.path: cut.checksum for _, cut in cuts}
         if pack:
             listing.unpacked[pack] = str(shard.path)
@@ -92,7 +98,7 @@ def list_shards(
 def _warn(corpus: Corpus, packing: bool) -> None:
     if damaged := [path for path, reason in corpus.rejected.items() if reason.startswith(DAMAGED)]:
         logger.warning("These shards are damaged, and only what can be read is kept: %s.", some_of(damaged))
-    if not packing and any(isinstance(member_at(each.path), Cell) for each in corpus.utterances):
+    if not packing and any(isinstance(member_at(each.path), ParquetCell) for each in corpus.utterances):
         logger.warning(
             f"The Parquet files of {corpus.name} are compressed, so each clip costs a whole row group to "
             f"read. If training waits for data, {_REMEDY}."
@@ -102,7 +108,7 @@ def _warn(corpus: Corpus, packing: bool) -> None:
 def _list(packs: Path | None, encoding: str, shard: Shard) -> Done:
     (path, split), found = shard, Corpus("")
     is_parquet, pack, described = path.suffix.lower() == ".parquet", None, []
-    with noting_damage(path, found.rejected):
+    with rejecting_damage(path, found.rejected):
         if is_parquet:
             with path.open("rb") as file:
                 parquet = ParquetShard(path, file)
@@ -138,7 +144,7 @@ def _pack_for(shard: Shard, packs: Path | None, fault: str) -> Path:
 
 
 def _until_damage(items: Iterable[Item], path: Path, rejected: dict[str, str]) -> Iterator[Item]:
-    with noting_damage(path, rejected):
+    with rejecting_damage(path, rejected):
         yield from items
 
 
@@ -158,3 +164,76 @@ def _decompress(path: Path, pack: Path, rejected: dict[str, str]) -> None:
     pack.parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(pack) as scratch, scratch.open("wb") as plain:
         plain.writelines(_until_damage(blocks(), path, rejected))
+
+
+def describe_members(corpus: Corpus, unpacked: Mapping[str, str]) -> None:
+    """`unpacked` has the compressed shards, by the packs that were made of them."""
+    if not corpus.shards:
+        return
+    rule = corpus.rule or SplitRule()
+    clips = [row for row in corpus.utterances if row.member]
+    by_folder = splits_of_listed({_as_path(row) for row in clips}, None, rule)
+    by_shard = {str(shard.path): shard.split for shard in corpus.shards}
+    described, of_cell = _described(corpus, clips), cache(rule.of_cell)
+    lists_choose = any(row.split.startswith("train") for row in corpus.members)
+    utterances = []
+    for row in corpus.utterances:
+        shard = unpacked.get(file := file_of(row.path), file)
+        if not row.language and shard in corpus.languages:
+            row = replace(row, language=corpus.languages[shard])
+        if not row.member:
+            utterances.append(row)
+            continue
+        split = strictest(
+            by_shard.get(shard, row.split), of_cell(row.stated_split) if row.stated_split else ""
+        )
+        row = replace(row, split=with_folder(split, by_folder.get(_as_path(row), "")))
+        if row.member in described:
+            utterances += [_with_listed(row, listed) for listed in described[row.member]]
+        elif corpus.only_members or (lists_choose and not row.split):
+            corpus.unlisted.append(row)
+        else:
+            utterances.append(row)
+    shards, corpus.utterances, corpus.shards = corpus.shards, utterances, []
+    take_unlisted([corpus], rule)
+    finalize_splits(corpus, f"the shards of {corpus.name}")
+    corpus.shards = shards
+    rule.unlisted_corpora.discard(corpus.name)
+    rule.refuse_unused_answers()
+
+
+def _as_path(clip: Utterance) -> str:
+    return "/" + clip.member.replace("\\", "/").removeprefix("./").lstrip("/")
+
+
+def _described(corpus: Corpus, clips: list[Utterance]) -> dict[str, list[Utterance]]:
+    """By a member's name, the rows of the lists beside the shards."""
+    found = defaultdict(list)
+    index = FileIndex(row.member for row in clips) if corpus.members else FileIndex([])
+    for row in corpus.members:
+        members = index.matches(row.path) or index.matches(_SEGMENT_NUMBER.sub("", row.path))
+        if len(members) > 1:
+            raise UserError(
+                f"A list beside the shards of {corpus.name} names {row.path.rpartition('/')[2]}, and "
+                f"{len(members)} of their clips have that name. Prepare each folder of shards by itself."
+            )
+        if members:
+            found[members[0]].append(row)
+        elif kind_of(row.split) not in (SKIP, LEFT_OUT, UNNAMED):
+            corpus.rejected[row.path] = NO_AUDIO
+    return found
+
+
+def _with_listed(clip: Utterance, listed: Utterance) -> Utterance:
+    return replace(
+        clip,
+        id=listed.id if listed.span or listed.channel != clip.channel else clip.id,
+        split=strictest(clip.split, listed.split),
+        speaker=listed.speaker or clip.speaker,
+        text=clip.text if listed.text is None else listed.text,
+        span=listed.span,
+        channel=listed.channel,
+        recording=clip.id,
+        in_samples=listed.in_samples,
+        language=listed.language or clip.language,
+    )

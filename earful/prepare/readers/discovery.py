@@ -7,17 +7,23 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
-from earful.prepare.columns import names_audio, roles_among
-from earful.prepare.fairseq import is_fairseq
-from earful.prepare.file_index import FileIndex
-from earful.prepare.lhotse_cuts import kind_of_manifest
-from earful.prepare.lists import rows_of
-from earful.prepare.parts import name_for_split
-from earful.prepare.split_names import is_plain_split, split_named
-from earful.prepare.splits import divides, is_held_out, is_split, kind_of
-from earful.prepare.transcripts import key_and_rest
+from earful.prepare.readers.columns import names_audio, roles_among
+from earful.prepare.readers.fairseq import is_fairseq
+from earful.prepare.readers.files import FileIndex
+from earful.prepare.readers.lhotse_manifests import kind_of_manifest
+from earful.prepare.readers.lists import rows_of
+from earful.prepare.readers.parts import name_for_split
+from earful.prepare.readers.transcripts import key_and_rest
+from earful.prepare.splits import (
+    has_train_and_held_out,
+    is_held_out,
+    is_plain_split,
+    is_split,
+    kind_of,
+    split_named,
+)
 from earful.text.files import WORKBOOKS, TextReader
 
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
@@ -118,7 +124,7 @@ def _keyed_head(path: Path, index: FileIndex, reader: TextReader) -> list[tuple[
     return list(islice(keyed, _LINES))
 
 
-class Known(NamedTuple):
+class FolderContents(NamedTuple):
     """What has been read of a folder."""
 
     splits: Mapping[str, str]  # By file.
@@ -131,7 +137,7 @@ class Known(NamedTuple):
         return "dev" in self.kinds or "test" in self.kinds
 
 
-def seems_needed(path: Path, index: FileIndex, known: Known, reader: TextReader) -> bool:
+def seems_needed(path: Path, index: FileIndex, known: FolderContents, reader: TextReader) -> bool:
     """Whether a file that is not read seems to hold splits or transcripts that are missing."""
     own, is_of_splits = kind_of(split_named(name_for_split(path), True)), _NAMES_SPLITS.search(path.stem)
     is_table = _has_list_suffix(path)
@@ -157,7 +163,9 @@ def seems_needed(path: Path, index: FileIndex, known: Known, reader: TextReader)
         stated = {kind_of(split_named(cell)) for cells in rows for cell in cells if is_plain_split(cell)}
         if any(kind not in known.kinds for kind in filter(is_split, {own, *stated})):
             return True
-        if (own or is_of_splits or has_column or divides(map(split_named, words))) and not known.is_divided:
+        if (
+            own or is_of_splits or has_column or has_train_and_held_out(map(split_named, words))
+        ) and not known.is_divided:
             return True
     for cells in rows:
         files = [file for cell in cells if not cell.isdecimal() for file in index.matches(cell)[:1]]

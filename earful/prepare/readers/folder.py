@@ -10,36 +10,33 @@ from itertools import islice
 from pathlib import Path
 
 from earful.audio.members import file_of
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError, some_of
-from earful.prepare import discovery
-from earful.prepare.corpus import NO_AUDIO, Corpus, Reading, Utterance, ids_of_files, join, slug
-from earful.prepare.file_index import FileIndex
-from earful.prepare.layout import folder_of, places_of, speakers_of, splits_of_listed
-from earful.prepare.lhotse_cuts import kind_of_manifest
-from earful.prepare.librispeech import find_splits, read_librispeech
-from earful.prepare.lists import rows_of
-from earful.prepare.locator import files_in
-from earful.prepare.parts import Part, merged, name_for_split, read_parts, with_splits
-from earful.prepare.shards.names import as_shard, corpus_name, is_archive, read_shards
-from earful.prepare.split_names import split_named
-from earful.prepare.splits import SKIP, STRAY, is_for_pretraining, is_split, kind_of, strongest
-from earful.prepare.transcripts import Said, pair, read_keyed_text, read_transcript
-from earful.prepare.walking import find_files
+from earful.prepare.corpus import NO_AUDIO, Corpus, ReadOptions, Utterance, ids_of_files, join, slug
+from earful.prepare.readers import discovery
+from earful.prepare.readers.files import FileIndex, files_in, find_files
+from earful.prepare.readers.layout import folder_of, places_of, speakers_of, splits_of_listed
+from earful.prepare.readers.lhotse_manifests import kind_of_manifest
+from earful.prepare.readers.librispeech import find_splits, read_librispeech
+from earful.prepare.readers.lists import rows_of
+from earful.prepare.readers.parts import Part, merge_parts, name_for_split, read_parts, with_splits
+from earful.prepare.readers.shards import as_shard, is_archive, name_of_shard_folder, read_shards
+from earful.prepare.readers.transcripts import Segment, pair_transcripts, read_keyed_text, read_transcript
+from earful.prepare.splits import SKIP, UNNAMED, is_for_pretraining, is_split, kind_of, split_named, strictest
 
 logger = logging.getLogger(__name__)
 
 _MOST_NOTES = 3  # So many .txt files without audio may be a README and licences.
 
 
-def read_folder(root: Path, reading: Reading, is_ours: Callable[[str], bool]) -> Corpus:
+def read_folder(root: Path, options: ReadOptions, is_ours: Callable[[str], bool]) -> Corpus:
     """`is_ours` tells the copies that Earful made. The name of `root` does not count for the splits."""
-    return _Folder(root, reading, is_ours).read()
+    return _Folder(root, options, is_ours).read()
 
 
 class _Folder:
-    def __init__(self, root: Path, reading: Reading, is_ours: Callable[[str], bool]) -> None:
-        self.root, self.reading, self.rejected = root, reading, dict[str, str]()
+    def __init__(self, root: Path, options: ReadOptions, is_ours: Callable[[str], bool]) -> None:
+        self.root, self.options, self.rejected = root, options, dict[str, str]()
         files = [path for path in find_files(root, self.rejected) if not is_ours(str(path))]
         files = discovery.without_our_files(files)
         self.audio = [str(path) for path in files if path.name.lower().endswith(AUDIO_SUFFIXES)]
@@ -56,16 +53,18 @@ class _Folder:
         self.unread -= {folder / "wav.scp" for folder in self.kaldi}
         # For audio that no list names, this says where it belongs.
         self.folders = {file: folder_of(file, root) for file in self.audio}
-        self.places = places_of(root, set(self.folders.values()), reading.splits)
+        self.places = places_of(root, set(self.folders.values()), options.splits)
 
     def read(self) -> Corpus:
-        sidecars, texts = pair([path for path in self.unread if path.suffix.lower() == ".txt"], self.audio)
+        sidecars, texts = pair_transcripts(
+            [path for path in self.unread if path.suffix.lower() == ".txt"], self.audio
+        )
         self.unread = {path for path in self.unread if path.suffix.lower() != ".txt"}.union(texts)
         parts = self._placed([*self._read_lists(), *self._read_librispeech(), *self._read_texts()])
-        corpus = join(self._name(), [read_shards(self.root, self.shards, self.reading.splits)])
+        corpus = join(self._name(), [read_shards(self.root, self.shards, self.options.splits)])
         rest = join("", (part.corpus for part in parts))
         corpus.unlisted, corpus.has_lists = rest.unlisted, rest.has_lists
-        rows = merged(parts)
+        rows = merge_parts(parts)
         if self.shards:
             corpus.members = [row for row in rows if not self._exists(row.path)]
             rows = [row for row in rows if self._exists(row.path)]
@@ -80,7 +79,7 @@ class _Folder:
         homes = (self.root.parent, self.root, self.root / "LibriSpeech")
         if any(split.parent in homes for split in self.librispeech):
             return "librispeech"
-        return corpus_name(self.root) if self.shards and not self.audio else slug(self.root.name)
+        return name_of_shard_folder(self.root) if self.shards and not self.audio else slug(self.root.name)
 
     def _exists(self, path: str) -> bool:
         return path in self.folders or path.endswith("|") or Path(file_of(path)).is_file()
@@ -89,7 +88,7 @@ class _Folder:
         return sorted(filter(fits, self.unread))
 
     def _read_lists(self) -> list[Part]:
-        lists = self._candidates(lambda path: discovery.is_list(path, self.index, self.reading.text))
+        lists = self._candidates(lambda path: discovery.is_list(path, self.index, self.options.text))
         self.unread -= {*lists, *(path.with_suffix(end) for path in lists for end in (".wrd", ".ltr"))}
         kinds = {path: ".json" in path.name.lower() and kind_of_manifest(path) for path in lists}
         with_recordings = {path.parent for path in lists if kinds[path] == "recordings"}
@@ -101,12 +100,12 @@ class _Folder:
                     parts.setdefault(part.path, self._found(part))
         return list(parts.values())
 
-    def _unless_skipped(self, path: Path, read: Callable[[Path, Reading], list[Part]]) -> list[Part]:
+    def _unless_skipped(self, path: Path, read: Callable[[Path, ReadOptions], list[Part]]) -> list[Part]:
         """A list that is skipped is read if it can be, as its audio is left out with it."""
         try:
-            return read(path, self.reading)
+            return read(path, self.options)
         except UserError as error:
-            if self.reading.splits.answered("", name_for_split(path), path) == SKIP:
+            if self.options.splits.answered("", name_for_split(path), path) == SKIP:
                 return []
             raise UserError(f"{error} To do without it, give --split {path.name}=skip.") from None
 
@@ -115,7 +114,7 @@ class _Folder:
 
         def found(row: Utterance) -> Utterance:
             file = None if self._exists(row.path) else self.index.find(row.path)
-            in_corpus = file and (self.reading.audio_root is None) and not self.shards
+            in_corpus = file and (self.options.audio_root is None) and not self.shards
             return replace(row, path=file) if file and in_corpus and file not in named else row
 
         named = {row.path for row in part.corpus.utterances}
@@ -127,7 +126,7 @@ class _Folder:
         }
         parts = []
         for folder in self.librispeech:
-            corpus = read_librispeech("", [folder], self.reading.text)
+            corpus = read_librispeech("", [folder], self.options.text)
             corpus.utterances = [replace(row, split="") for row in corpus.utterances]
             parts.append(Part(folder, folder.name, corpus))
         return parts
@@ -136,18 +135,18 @@ class _Folder:
         return len(path.parents) > 2 and path.parents[2] in self.librispeech
 
     def _read_texts(self) -> list[Part]:
-        def read(path: Path, reading: Reading) -> list[Part]:
-            has_words = discovery.has_words(path, self.index, reading.text)
-            corpus = read_keyed_text(path, self.index, reading.text, has_words)
+        def read(path: Path, options: ReadOptions) -> list[Part]:
+            has_words = discovery.has_words(path, self.index, options.text)
+            corpus = read_keyed_text(path, self.index, options.text, has_words)
             return [Part(path, name_for_split(path), corpus)]
 
-        texts = self._candidates(lambda path: discovery.is_keyed_text(path, self.index, self.reading.text))
+        texts = self._candidates(lambda path: discovery.is_keyed_text(path, self.index, self.options.text))
         self.unread -= set(texts)
         return [part for path in texts for part in self._unless_skipped(path, read)]
 
     def _placed(self, parts: list[Part]) -> list[Part]:
         """With the splits that their names, their folders and the folders of their audio give."""
-        rule, beside = self.reading.splits, defaultdict(set)
+        rule, beside = self.options.splits, defaultdict(set)
         inner = [part for part in parts if part.path != self.root]
         for part in inner:
             beside[part.path.parent].add(part.name)
@@ -166,9 +165,9 @@ class _Folder:
                     own = part.name
                 is_below = not trained.isdisjoint(part.path.parents[1:])
                 if is_below and not (own or above or is_for_pretraining(part.name)):
-                    own = STRAY + part.name
+                    own = UNNAMED + part.name
                 own = rule.answered(own, part.name, part.path)
-                part = part._replace(split=strongest(own, "" if kind_of(above) == STRAY else above))
+                part = part._replace(split=strictest(own, "" if kind_of(above) == UNNAMED else above))
             outside = {row.path for row in part.corpus.utterances} - by_folder.keys()
             outside = set(filter(self._exists, outside))
             placed.append(with_splits(part, ChainMap(by_folder, splits_of_listed(outside, self.root, rule))))
@@ -202,7 +201,7 @@ class _Folder:
                 and not is_for_pretraining("/".join(folder))
                 and not scopes.isdisjoint(Path(file).parents)
             ):
-                split = self.reading.splits.answered(f"{STRAY}unlisted", "unlisted")
+                split = self.options.splits.answered(f"{UNNAMED}unlisted", "unlisted")
             loose.append(Utterance("", file, split, recording=""))
         return loose
 
@@ -239,28 +238,28 @@ class _Folder:
                     else row.split,
                     speaker=row.speaker or (None if folder is None else speakers[folder]),
                 )
-            for text, span in self._said(row, sidecars.get(row.path)):
+            for text, span in self._segments(row, sidecars.get(row.path)):
                 id = row.id + (f"-{round(1000 * span[0]):08}" if span else "")
                 completed.append(replace(row, id=id, text=text, span=span or row.span))
         return completed
 
-    def _said(self, row: Utterance, sidecar: Path | None) -> list[Said]:
+    def _segments(self, row: Utterance, sidecar: Path | None) -> list[Segment]:
         if sidecar and not row.text and not row.span and row.split != SKIP:
             try:
-                return read_transcript(sidecar, row.path, self.reading.text)
+                return read_transcript(sidecar, row.path, self.options.text)
             except OSError as error:
                 self.rejected[str(sidecar)] = f"it is a transcript that cannot be read ({error})"
-        return [Said(row.text)]
+        return [Segment(row.text)]
 
     def _account_for_unread(self, rows: list[Utterance], has_sidecars: bool, parts: list[Part]) -> None:
-        known = discovery.Known(
+        known = discovery.FolderContents(
             {row.path: row.split for row in rows},
             {kind_of(row.split) for row in rows},
             {row.path for row in rows if row.text is not None},
             {name for place in self.places.values() for name in place.others},
         )
         for path in sorted(self.unread):
-            if discovery.seems_needed(path, self.index, known, self.reading.text):
+            if discovery.seems_needed(path, self.index, known, self.options.text):
                 self._unless_skipped(path, _refuse)
         texts = self._candidates(lambda path: path.suffix.lower() == ".txt")
         if has_sidecars or (len(texts) > _MOST_NOTES and not parts):
@@ -275,12 +274,12 @@ class _Folder:
             logger.info("Files in %s that are not read: %s.", self.root, some_of(kinds, 20))
 
 
-def _refuse(path: Path, reading: Reading) -> list[Part]:
+def _refuse(path: Path, options: ReadOptions) -> list[Part]:
     """For the cause that the reader of its kind gives, if there is one."""
     if path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
-        list(rows_of(path, reading.text))
+        list(rows_of(path, options.text))
     elif path.suffix.lower() != ".json":
-        list(islice(reading.text.lines(path), 100))
+        list(islice(options.text.lines(path), 100))
     raise UserError(
         f"{path} seems to hold transcripts or splits, in a form that Earful does not read. Save them as a "
         ".csv or .tsv with a header such as path,text,split."

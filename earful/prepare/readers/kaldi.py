@@ -6,10 +6,10 @@ from pathlib import Path
 
 from earful.audio.reading import ALL_CHANNELS
 from earful.errors import UserError
-from earful.prepare.corpus import NO_AUDIO, Corpus, Reading, Utterance, tidy, transcript
-from earful.prepare.lists import at_line
-from earful.prepare.locator import Locator
-from earful.prepare.times import TimeParser
+from earful.prepare.corpus import NO_AUDIO, Corpus, ReadOptions, Utterance, clean_text, clean_transcript
+from earful.prepare.readers.columns import TimeParser
+from earful.prepare.readers.files import Locator
+from earful.prepare.readers.lists import at_line
 from earful.text.files import TextReader
 
 
@@ -20,18 +20,18 @@ def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
         if line.strip():
             key, *rest = line.split(maxsplit=1)
             value = "".join(rest).strip()
-            first, earlier = entries.setdefault(tidy(key) or key, (number, value))
+            first, earlier = entries.setdefault(clean_text(key) or key, (number, value))
             if earlier != value:
                 raise UserError(f"{path}, line {number}: {key} has another entry on line {first}. Keep one.")
     return entries
 
 
-def read_kaldi(folder: Path, reading: Reading) -> Corpus:
+def read_kaldi(folder: Path, options: ReadOptions) -> Corpus:
     corpus = Corpus("", has_lists=True)
     audio, segments, texts, speakers = (
-        read_keyed(folder / file, reading.text) for file in ("wav.scp", "segments", "text", "utt2spk")
+        read_keyed(folder / file, options.text) for file in ("wav.scp", "segments", "text", "utt2spk")
     )
-    locator = Locator(folder / "wav.scp", [entry for _, entry in audio.values()], reading.audio_root)
+    locator = Locator(folder / "wav.scp", [entry for _, entry in audio.values()], options.audio_root)
     files = {
         id: locator.locate(entry if entry.endswith("|") else entry.strip('"'))
         for id, (_, entry) in audio.items()
@@ -50,7 +50,10 @@ def read_kaldi(folder: Path, reading: Reading) -> Corpus:
             )
             continue
         unused.pop(recording, None)
-        speaker, text = tidy(speakers.get(id, (0, None))[1]), transcript(texts.get(id, (0, None))[1])
+        speaker, text = (
+            clean_text(speakers.get(id, (0, None))[1]),
+            clean_transcript(texts.get(id, (0, None))[1]),
+        )
         corpus.utterances.append(Utterance(id, files[recording], "", speaker, text, span, channel, recording))
     # Splits often share one wav.scp, so a recording without utterances may be another's.
     corpus.unlisted = [Utterance(id, file, "") for id, file in unused.items()]
@@ -70,4 +73,4 @@ def _segment(entry: str, parse: TimeParser) -> tuple[str, tuple[float, float], i
     if len(words) not in (3, 4) or not all(map(str.isdecimal, words[3:])):
         raise UserError("expected an utterance, its recording, its start and its end, and perhaps a channel.")
     end = math.inf if words[2].rstrip("0").rstrip(".,") == "-1" else parse(words[2])
-    return tidy(words[0]) or "", (parse(words[1]), end), int(words[3]) if words[3:] else ALL_CHANNELS
+    return clean_text(words[0]) or "", (parse(words[1]), end), int(words[3]) if words[3:] else ALL_CHANNELS

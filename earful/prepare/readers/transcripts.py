@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import soundfile
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, transcript
-from earful.prepare.file_index import FileIndex
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, clean_transcript
+from earful.prepare.readers.files import FileIndex
 from earful.text.files import LONGEST_LINE, TextReader
 
 _FORMS = (".normalized", "", ".original")  # LibriTTS has two. The earlier wins.
@@ -25,12 +25,12 @@ _TWO_TIMES = re.compile(r"\d[.,:]\d+(\t| --> )\d+[.,:]\d")  # As in ELAN's table
 _KEYED = re.compile(rf"\s*([^\t|]*?(?:{_ANY_SUFFIX})(?=[\s|,;:]|$)|[^\s|,;:]+)\s*[|,;:]?\s*(.*)", re.I)
 
 
-class Said(NamedTuple):
+class Segment(NamedTuple):
     text: str | None
     span: tuple[float, float] | None = None
 
 
-def pair(texts: list[Path], audio: Collection[str]) -> tuple[dict[str, Path], list[Path]]:
+def pair_transcripts(texts: list[Path], audio: Collection[str]) -> tuple[dict[str, Path], list[Path]]:
     """The transcript of each audio file that has one, and the text files that are left.
 
     It lies beside its audio, or anywhere if nothing else has its name.
@@ -57,7 +57,7 @@ def _without_suffix(path: Path) -> tuple[str, int]:
     return unicodedata.normalize("NFC", str(bare)), rank
 
 
-def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Said]:
+def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Segment]:
     """The words alone: of the whole recording, or of each stretch that has times."""
     lines, size = [], 0
     for _, line in reader.lines(path):
@@ -72,7 +72,7 @@ def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Said]:
     if labels and len(labels) == len(lines):
         times = [[float(time.replace(",", ".")) for time in label.groups()[:2]] for label in labels]
         return [
-            Said(transcript(label[3]), (start, end))
+            Segment(clean_transcript(label[3]), (start, end))
             for label, (start, end) in zip(labels, times, strict=True)
         ]
     if any(map(_TWO_TIMES.search, lines)):
@@ -80,7 +80,7 @@ def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Said]:
             f"{path} has times among its words. Write each line as start, end and words, with tabs between "
             "them, or save it as a .tsv with a header such as path, start, end and text."
         )
-    return [Said(transcript(" ".join(_words_alone(line, audio) for line in lines)))]
+    return [Segment(clean_transcript(" ".join(_words_alone(line, audio) for line in lines)))]
 
 
 def _words_alone(line: str, audio: str) -> str:
@@ -134,7 +134,7 @@ def read_keyed_text(path: Path, index: FileIndex, reader: TextReader, has_words:
         if earlier != text:
             raise UserError(f"{path}, line {number}: {key} has another entry on line {first}. Keep one.")
     corpus.utterances = [
-        Utterance("", file, "", text=transcript(text or None), recording="")
+        Utterance("", file, "", text=clean_transcript(text or None), recording="")
         for file, (_, text) in seen.items()
     ]
     return corpus

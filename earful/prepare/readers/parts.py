@@ -6,12 +6,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from earful.errors import UserError
-from earful.prepare.corpus import Corpus, Reading, Utterance, slug
-from earful.prepare.kaldi import read_kaldi
-from earful.prepare.lhotse_cuts import kind_of_manifest, read_lhotse
-from earful.prepare.lists import read_list
-from earful.prepare.split_names import DOUBTFUL, has_plain_word, split_named
-from earful.prepare.splits import SKIP, divides, is_held_out, is_split, kind_of, strongest, with_folder
+from earful.prepare.corpus import Corpus, ReadOptions, Utterance, slug
+from earful.prepare.readers.kaldi import read_kaldi
+from earful.prepare.readers.lhotse_manifests import kind_of_manifest, read_lhotse
+from earful.prepare.readers.lists import read_list
+from earful.prepare.splits import (
+    AMBIGUOUS,
+    SKIP,
+    has_plain_word,
+    has_train_and_held_out,
+    is_held_out,
+    is_split,
+    kind_of,
+    split_named,
+    strictest,
+    with_folder,
+)
 
 
 class Part(NamedTuple):
@@ -22,16 +32,16 @@ class Part(NamedTuple):
     is_lhotse: bool = False
 
 
-def read_parts(path: Path, reading: Reading) -> list[Part]:
+def read_parts(path: Path, options: ReadOptions) -> list[Part]:
     """Of a Kaldi folder or a list. lhotse's recordings may have several supervisions."""
     if path.is_dir():
-        return [Part(path, path.name, read_kaldi(path, reading))]
+        return [Part(path, path.name, read_kaldi(path, options))]
     if path.suffix.lower() != ".parquet" and (kind := kind_of_manifest(path)):
-        found = read_lhotse(path, kind, reading.audio_root)
+        found = read_lhotse(path, kind, options.audio_root)
         return [
             Part(path.with_name(name), name_for_split(Path(name)), found[name], "", True) for name in found
         ]
-    return [Part(path, name_for_split(path), read_list(path, reading))]
+    return [Part(path, name_for_split(path), read_list(path, options))]
 
 
 def _stem(path: Path) -> str:
@@ -55,18 +65,18 @@ def corpus_name(path: Path) -> str:
 def with_splits(part: Part, of_files: Mapping[str, str]) -> Part:
     """Each row gets the strongest of three splits: its column's, its list's, and its file's folder's."""
     named = part.split
-    if kind_of(named) == DOUBTFUL and divides(each.split for each in part.corpus.utterances):
+    if kind_of(named) == AMBIGUOUS and has_train_and_held_out(each.split for each in part.corpus.utterances):
         named = ""  # As train_test.csv, whose column tells them apart.
 
     def placed(row: Utterance) -> Utterance:
-        split = with_folder(strongest(row.split, named), of_files.get(row.path, ""))
+        split = with_folder(strictest(row.split, named), of_files.get(row.path, ""))
         return row if split == row.split else replace(row, split=split)
 
     rows, unlisted = list(map(placed, part.corpus.utterances)), list(map(placed, part.corpus.unlisted))
     return part._replace(corpus=replace(part.corpus, utterances=rows, unlisted=unlisted))
 
 
-def merged(parts: Iterable[Part]) -> list[Utterance]:
+def merge_parts(parts: Iterable[Part]) -> list[Utterance]:
     """The rows of a folder's lists. A list such as validated.tsv adds only what no list of a split has."""
     kept: list[tuple[Part, Utterance]] = []
     places: dict[object, list[int]] = {}  # Into `kept`, by the audio.

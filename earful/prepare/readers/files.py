@@ -1,16 +1,47 @@
-"""Finding the audio that a list names."""
+"""Finding files: all below a folder, those that a list names, and those that match a part of a path."""
 
 import os
 import shlex
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
+from earful.prepare.splits import split_named
+
+_HELD_OUT, _TRAIN, _NO_SPLIT = range(3)
 
 _AUDIO_FOLDERS = ("clips", "wavs", "audio", "audios", "wav")
 _PROBES = 200
+
+
+def find_files(root: Path, unlisted: dict[str, str]) -> list[Path]:
+    """Follows links, and passes over hidden names. `unlisted` receives the folders that cannot be read.
+
+    Of several ways to one folder, the first is taken, unless a later one says more about its split.
+    """
+
+    def note(error: OSError) -> None:
+        unlisted[error.filename] = str(error.strerror).lower()
+
+    visited: dict[str, tuple[int, list[Path]]] = {}
+    for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
+        real, rank = os.path.realpath(folder), min(map(_rank, folder.removeprefix(str(root)).split("/")))
+        # A link to a folder above would bring in everything beside the corpus.
+        is_above = Path(real) in Path(folder).parents
+        if is_above or (real in visited and visited[real][0] <= rank):
+            subfolders.clear()
+            continue
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        visited[real] = rank, [Path(folder, name) for name in names if name[0] != "."]
+    return sorted(file for _, files in visited.values() for file in files)
+
+
+def _rank(name: str) -> int:
+    split = split_named(name)
+    return _TRAIN if split.startswith("train") else _HELD_OUT if split else _NO_SPLIT
 
 
 class Locator:
@@ -70,3 +101,33 @@ def _spellings(entry: str) -> Iterator[str]:
     if not entry.lower().endswith(AUDIO_SUFFIXES):
         stem = entry.removesuffix(".eaf")  # ELAN names its own file.
         yield from (stem + suffix for suffix in AUDIO_SUFFIXES)
+
+
+class FileIndex:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for path in paths:
+            self._by_stem[_names(path)[-1]].append(path)
+        self._by_ending: dict[tuple[str, ...], list[str]] = {}  # Only where stems repeat.
+        for namesakes in (paths for paths in self._by_stem.values() if len(paths) > 1):
+            for path in namesakes:
+                names = _names(path)
+                for first in range(len(names) - 1):
+                    self._by_ending.setdefault(names[first:], []).append(path)
+
+    def matches(self, entry: str) -> list[str]:
+        """The files that have the entry's stem, and the most of its folders."""
+        names = _names(entry)
+        endings = (self._by_ending.get(names[first:]) for first in range(len(names) - 1))
+        return next(filter(None, endings), self._by_stem.get(names[-1], []))
+
+    def find(self, entry: str) -> str | None:
+        found = self.matches(entry)
+        return found[0] if len(found) == 1 else None
+
+
+def _names(path: str) -> tuple[str, ...]:
+    path = unicodedata.normalize("NFC", path).replace("\\", "/")
+    if path.lower().endswith(AUDIO_SUFFIXES):
+        path = path.rpartition(".")[0]
+    return tuple(path.split("/"))

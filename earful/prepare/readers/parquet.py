@@ -9,13 +9,12 @@ from itertools import chain, repeat
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from earful.audio.members import Cell, Stretch, parquet_library
+from earful.audio.members import ByteRange, ParquetCell, parquet_library
 from earful.errors import UserError, some_of
 from earful.io.json_lines import parse_json
-from earful.prepare.columns import roles_among
 from earful.prepare.corpus import Utterance
-from earful.prepare.locator import Locator
-from earful.prepare.shards.records import roles_of, utterance_of
+from earful.prepare.readers.columns import roles_among, roles_of, utterance_of_record
+from earful.prepare.readers.files import Locator
 
 LARGEST_GROUP = 2**26  # Bytes of compressed audio that may be read for one clip.
 _ROWS_AT_ONCE, _LIST_ROWS, _BUFFER = 16, 1024, 2**20
@@ -60,7 +59,7 @@ class ParquetShard:
                     if not content and records[row]["member"]:
                         addresses[row] = locator.locate(records[row]["member"].rstrip("|"))
             for roles, address in zip(records, addresses, strict=True):
-                yield utterance_of(roles, roles["id"], address, split)
+                yield utterance_of_record(roles, roles["id"], address, split)
 
     def samples(self) -> Iterator[tuple[IO[bytes], dict[str, Any]]]:
         """Each clip and what is said about it, in one pass."""
@@ -86,7 +85,7 @@ class ParquetShard:
         chunk, file = self._chunks[group], str(self._path)
         if chunk.compression != "UNCOMPRESSED":
             count = self._parquet.metadata.row_group(group).num_rows
-            yield from (str(Cell(file, group, row, self._audio)) for row in range(count))
+            yield from (str(ParquetCell(file, group, row, self._audio)) for row in range(count))
             return
         start = place = chunk.dictionary_page_offset or chunk.data_page_offset
         end = start + chunk.total_compressed_size
@@ -96,7 +95,9 @@ class ParquetShard:
                     first = whole.find(content, start, end)  # A dictionary holds equal clips once.
                 place = max(place, first + len(content)) if first >= 0 else place
                 yield str(
-                    Cell(file, group, row, self._audio) if first < 0 else Stretch(file, first, len(content))
+                    ParquetCell(file, group, row, self._audio)
+                    if first < 0
+                    else ByteRange(file, first, len(content))
                 )
 
 

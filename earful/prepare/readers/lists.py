@@ -13,17 +13,31 @@ from typing import Any, NamedTuple
 
 from earful.audio.reading import ALL_CHANNELS
 from earful.errors import UserError, some_of
-from earful.prepare.channels import channels_of
-from earful.prepare.columns import NAMES, TIMES, assign_roles, names_audio, roles_among, unit_of
-from earful.prepare.corpus import Corpus, Reading, Utterance, ids_of_files, tidy, transcript
-from earful.prepare.fairseq import fairseq_rows
-from earful.prepare.locator import Locator
-from earful.prepare.shards.parquet import parquet_rows
-from earful.prepare.speechbrain import counts_samples, speechbrain_rows, without_root
-from earful.prepare.split_names import DOUBTFUL, is_certain, split_named
-from earful.prepare.splits import SplitRule, divides, is_held_out, strongest
-from earful.prepare.tables import Row, read_rows
-from earful.prepare.times import TimeParser
+from earful.prepare.corpus import Corpus, ReadOptions, Utterance, clean_text, clean_transcript, ids_of_files
+from earful.prepare.readers.columns import (
+    NAMES,
+    TIMES,
+    TimeParser,
+    assign_roles,
+    channels_of,
+    names_audio,
+    roles_among,
+    unit_of,
+)
+from earful.prepare.readers.fairseq import fairseq_rows
+from earful.prepare.readers.files import Locator
+from earful.prepare.readers.parquet import parquet_rows
+from earful.prepare.readers.speechbrain import counts_samples, speechbrain_rows, without_root
+from earful.prepare.readers.tables import Row, read_rows
+from earful.prepare.splits import (
+    AMBIGUOUS,
+    SplitRule,
+    has_train_and_held_out,
+    is_certain,
+    is_held_out,
+    split_named,
+    strictest,
+)
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)
@@ -57,18 +71,18 @@ def rows_of(path: Path, reader: TextReader) -> Iterable[Row]:
     return speechbrain_rows(path, reader) or read_rows(path, reader.lines(path))
 
 
-def read_list(path: Path, reading: Reading) -> Corpus:
+def read_list(path: Path, options: ReadOptions) -> Corpus:
     """The splits are those of its columns alone, and may be empty."""
     corpus = Corpus("", has_lists=True)
-    fairseq = fairseq_rows(path, reading.text, reading.audio_root)
-    entries, unread = _entries(path, fairseq or rows_of(path, reading.text), corpus.rejected)
+    fairseq = fairseq_rows(path, options.text, options.audio_root)
+    entries, unread = _entries(path, fairseq or rows_of(path, options.text), corpus.rejected)
     paths = [entry.values["path"] for entry in entries]
-    locator = Locator(path, paths, None if fairseq else reading.audio_root)
+    locator = Locator(path, paths, None if fairseq else options.audio_root)
     located = {name: locator.locate(name) for name in set(paths)}
     files = [located[name] for name in paths]
     channels = channels_of(path, [entry.values.get("channel", "") for entry in entries], files)
-    splits, split_columns = _splits(entries, reading.splits)
-    _announce_unread(path, sorted(unread - split_columns), entries, reading.said)
+    splits, split_columns = _splits(entries, options.splits)
+    _report_unread_columns(path, sorted(unread - split_columns), entries, options.reported)
 
     recordings = ids_of_files(set(files), path.parent)
     sides = Counter(file for file, _ in set(zip(files, channels, strict=True)))
@@ -91,14 +105,14 @@ def read_list(path: Path, reading: Reading) -> Corpus:
                 values.get("id") or id,
                 file,
                 split,
-                tidy(values.get("speaker")),
-                transcript(values.get("text")),
+                clean_text(values.get("speaker")),
+                clean_transcript(values.get("text")),
                 span,
                 channel,
                 recording=recordings[file],
                 stated_seconds=seconds,
                 in_samples=in_samples,
-                language=tidy(values.get("language")),
+                language=clean_text(values.get("language")),
             )
             line, first = seen.setdefault((file, span, channel), (number, utterance))
             if replace(first, id=utterance.id) != utterance:
@@ -150,19 +164,20 @@ def _splits(entries: list[_Entry], rule: SplitRule) -> tuple[list[str], set[str]
     columns = {
         column
         for column, values in marks.items()
-        if "subset" in roles_among([column]) or divides(map(split_named, filter(is_certain, values)))
+        if "subset" in roles_among([column])
+        or has_train_and_held_out(map(split_named, filter(is_certain, values)))
     }
     of_cell, splits = cache(rule.of_cell), []
     for entry in entries:
         cells = [entry.values.get("split"), *(entry.marks.get(column) for column in sorted(columns))]
-        splits.append(strongest("", *(of_cell(cell) for cell in cells if cell)))
-    if divides(splits) and not all(splits):
-        blank = rule.answered(f"{DOUBTFUL}blank", "blank")
+        splits.append(strictest("", *(of_cell(cell) for cell in cells if cell)))
+    if has_train_and_held_out(splits) and not all(splits):
+        blank = rule.answered(f"{AMBIGUOUS}blank", "blank")
         splits = [split or blank for split in splits]
     return splits, columns
 
 
-def _announce_unread(path: Path, names: list[str], entries: list[_Entry], said: set[object]) -> None:
+def _report_unread_columns(path: Path, names: list[str], entries: list[_Entry], said: set[object]) -> None:
     roles = {role for entry in entries for role in entry.columns}
     bounds = [name for name in names if _OTHER_BOUNDS.fullmatch(name)]
     bounds += [name for name in names if _OTHER_TIMES.fullmatch(name) and "start" not in roles]

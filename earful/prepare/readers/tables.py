@@ -9,9 +9,9 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError, some_of
-from earful.prepare.columns import NAMES, assign_roles, names_audio, roles_among
+from earful.prepare.readers.columns import NAMES, assign_roles, names_audio, roles_among
 from earful.text.files import LONGEST_LINE
 
 logger = logging.getLogger(__name__)

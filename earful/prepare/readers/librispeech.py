@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, transcript
-from earful.prepare.kaldi import read_keyed
-from earful.prepare.walking import find_files
+from earful.audio.names import AUDIO_SUFFIXES
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, clean_transcript
+from earful.prepare.readers.files import find_files
+from earful.prepare.readers.kaldi import read_keyed
 from earful.text.files import TextReader
 
 
@@ -23,7 +23,7 @@ def read_librispeech(name: str, splits: list[Path], reader: TextReader) -> Corpu
         files = [path for path in files if path.name.lower().endswith((*AUDIO_SUFFIXES, ".trans.txt"))]
         audio = [path for path in files if path.suffix.lower() != ".txt"]
         texts = {
-            id: (path.parent / f"{id}.flac", transcript(text))
+            id: (path.parent / f"{id}.flac", clean_transcript(text))
             for path in files
             if path.suffix.lower() == ".txt"
             for id, (_, text) in read_keyed(path, reader).items()

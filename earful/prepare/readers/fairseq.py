@@ -4,9 +4,9 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
-from earful.prepare.tables import Row
+from earful.prepare.readers.tables import Row
 from earful.text.fairseq_tsv import TsvLine, read_tsv
 from earful.text.files import TextReader
 

@@ -7,9 +7,19 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from earful.prepare.languages import languages_among
-from earful.prepare.split_names import DOUBTFUL, is_certain, is_plain_split, split_named
-from earful.prepare.splits import STRAY, SplitRule, divides, is_held_out, is_split, kind_of, strongest
+from earful.prepare.splits import (
+    AMBIGUOUS,
+    UNNAMED,
+    SplitRule,
+    has_train_and_held_out,
+    is_certain,
+    is_held_out,
+    is_plain_split,
+    is_split,
+    kind_of,
+    split_named,
+    strictest,
+)
 
 Folder = tuple[str, ...]  # The names on the way to it.
 
@@ -19,8 +29,33 @@ _NAMELESS = re.compile(
     "metadata|manifest|cuts|recordings|supervisions|wavs?|audios?|clips|flac|sph|mp3", re.I
 )
 
+_LANGUAGE_NAMES = """
+afrikaans akan albanian amharic arabic armenian assamese asturian azerbaijani bambara bangla bashkir basque
+belarusian bengali bhojpuri bosnian breton bulgarian burmese cantonese catalan cebuano chichewa chinese
+chuvash cornish croatian czech danish dari dhivehi dutch english esperanto estonian faroese farsi filipino
+finnish flemish french frisian fula gaelic galician georgian german greek guarani gujarati hakka hausa
+hawaiian hebrew hindi hokkien hungarian icelandic igbo indonesian irish italian japanese javanese kabyle
+kannada kazakh khmer kinyarwanda korean kurdish kyrgyz lao latin latvian lingala lithuanian luganda
+luxembourgish macedonian maithili malagasy malay malayalam maltese mandarin maori marathi mongolian nepali
+norwegian occitan odia oriya oromo pashto persian polish portuguese punjabi quechua romanian romansh russian
+sanskrit serbian sesotho setswana shona sindhi sinhala slovak slovene slovenian somali spanish sundanese
+swahili swedish tagalog tajik tamil tatar telugu thai tibetan tigrinya turkish turkmen twi ukrainian urdu
+uyghur uzbek vietnamese welsh wolof xhosa yiddish yoruba zulu
+"""
+_LANGUAGE_CODES = """
+ab af am ar as az ba be bg bn bo br bs ca cs cv cy da de dv ee el en eo es et eu fa ff fi fo fr fy ga gd gl
+gn gu ha he hi hr ht hu hy ia id ig is it ja jv ka kk km kn ko ku kw ky la lb lg ln lo lt lv mg mi mk ml mn
+mr ms mt my nb ne nl nn no ny oc om or pa pl ps pt qu rm ro ru rw sa sd si sk sl sn so sq sr st su sv sw ta
+te tg th ti tk tl tn tr tt tw ug uk ur uz vi wo xh yi yo zh zu amh ara ast cat ceb ces ckb cmn cym deu ell
+eng eus fas fil fra gle hau heb hin hsb hun ibo ind ita jpn kab kmr kor lug nld nor pol por rus spa swa swe
+swh tel tha tur ukr urd vie xho yor yue zho zul
+"""
+_LANGUAGE_NAME = re.compile(rf"(?:mls_)?(?:{'|'.join(_LANGUAGE_NAMES.split())})")
+_LANGUAGE_CODE = re.compile(rf"(?:{'|'.join(_LANGUAGE_CODES.split())})(?:[-_][a-z]{{2}})?")
+_STATED_LANGUAGE = re.compile(r"(?:language|lang|locale)=(.+)", re.I)
 
-class Place(NamedTuple):
+
+class FolderMeaning(NamedTuple):
     split: str = ""
     language: str | None = None
     others: Folder = ()  # The names that are neither.
@@ -33,22 +68,22 @@ def folder_of(file: str, root: Path) -> Folder:
 
 def places_of(
     root: Path, folders: Collection[Folder], rule: SplitRule, of_shards: bool = False
-) -> dict[Folder, Place]:
+) -> dict[Folder, FolderMeaning]:
     """Of these folders and of all between them and `root`, whose own name does not count."""
     children: dict[Folder, set[str]] = defaultdict(set)
     for folder in folders:
         for depth, name in enumerate(folder):
             children[folder[:depth]].add(name)
-    places = {Folder(): Place()}
+    places = {Folder(): FolderMeaning()}
     for parent in sorted(children, key=len):
         names, above, path = children[parent], places[parent], root.joinpath(*parent)
         splits = rule.among(names, path, of_files=of_shards)
         are_leaves = not any((*parent, name) in children for name in names)
         languages = {} if above.language else languages_among(names, are_leaves)
-        divided, holds_out = divides(splits.values()), any(map(is_held_out, splits.values()))
+        divided, holds_out = has_train_and_held_out(splits.values()), any(map(is_held_out, splits.values()))
         for name, split in splits.items():
             inner = (split_named(each, expected=True) for each in children.get((*parent, name), ()))
-            if not is_plain_split(name) and kind_of(split) != STRAY and divides(inner):
+            if not is_plain_split(name) and kind_of(split) != UNNAMED and has_train_and_held_out(inner):
                 split = ""  # It is a whole corpus, as in test_data/{train,test}.
             elif (
                 split.startswith("train") and parent and not (holds_out or of_shards or is_plain_split(name))
@@ -58,8 +93,8 @@ def places_of(
                 split = _below_a_split(above.split, split, name, divided)
             split = rule.answered(split, name, path / name)
             is_other = not is_split(split) and name not in languages and not _DIALECT_REGION.fullmatch(name)
-            places[*parent, name] = Place(
-                strongest(above.split, split),
+            places[*parent, name] = FolderMeaning(
+                strictest(above.split, split),
                 languages.get(name, above.language),
                 (*above.others, name) if is_other else above.others,
             )
@@ -68,13 +103,13 @@ def places_of(
 
 def _below_a_split(outer: str, inner: str, name: str, divided: bool) -> str:
     if is_held_out(inner) and not is_held_out(outer):
-        return inner if divided else DOUBTFUL + name  # A part that is held out, or a speaker.
-    if kind_of(inner) == STRAY or (kind_of(inner) == kind_of(outer) and not is_plain_split(name)):
+        return inner if divided else AMBIGUOUS + name  # A part that is held out, or a speaker.
+    if kind_of(inner) == UNNAMED or (kind_of(inner) == kind_of(outer) and not is_plain_split(name)):
         return ""
     return inner
 
 
-def speakers_of(places: dict[Folder, Place], folders: Collection[Folder]) -> dict[Folder, str | None]:
+def speakers_of(places: dict[Folder, FolderMeaning], folders: Collection[Folder]) -> dict[Folder, str | None]:
     """They are the first level at which the folders that hold audio differ."""
     below = {folder: places[folder].others for folder in folders}
     depth = len(os.path.commonprefix(list(below.values())))  # noqa: RUF071  These are lists of names.
@@ -118,5 +153,18 @@ def split_above(source: Path, rule: SplitRule) -> str:
         if source.is_file() and _NAMELESS.fullmatch(source.name.partition(".")[0]):
             return rule.answered(split, folder.name, folder)
         if _NAMELESS.fullmatch(source.name):
-            return rule.answered(DOUBTFUL + folder.name, folder.name, folder)
+            return rule.answered(AMBIGUOUS + folder.name, folder.name, folder)
     return ""
+
+
+def languages_among(names: Collection[str], hold_audio: bool) -> dict[str, str]:
+    """The language of each folder, if these folders are languages.
+
+    A code may be a speaker's initials, so codes must be more of the names, and all if they `hold_audio`.
+    """
+    if stated := {name: found[1] for name in names if (found := _STATED_LANGUAGE.fullmatch(name))}:
+        return stated
+    spelt = sum(bool(_LANGUAGE_NAME.fullmatch(name.lower())) for name in names)
+    coded = sum(bool(_LANGUAGE_CODE.fullmatch(name.lower())) for name in names if not name.isupper())
+    enough = 2 * spelt > len(names) or spelt + coded >= (1 if hold_audio else 0.75) * len(names)
+    return {name: name for name in names} if enough and spelt + coded > 1 else {}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from earful.io.json_lines import parse_json
-from earful.prepare.columns import roles_among
-from earful.prepare.tables import Row
+from earful.prepare.readers.columns import roles_among
+from earful.prepare.readers.tables import Row
 from earful.text.files import TextReader
 
 _ROOT = re.compile(r"^(\{\w*(root|folder|dir)\}|\$\w*(root|folder|dir))[/\\]*", re.I)

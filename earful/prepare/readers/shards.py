@@ -10,18 +10,26 @@ from functools import lru_cache
 from itertools import islice, starmap, takewhile
 from pathlib import Path
 
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
 from earful.io.identity import stamp
 from earful.prepare.copies import is_pack
 from earful.prepare.corpus import Corpus, Shard, slug
-from earful.prepare.file_index import FileIndex
-from earful.prepare.languages import languages_among
-from earful.prepare.layout import folder_of, places_of, split_above
-from earful.prepare.shards.parquet import is_list
-from earful.prepare.shards.tars import CheckedHeader, noting_damage
-from earful.prepare.split_names import has_plain_word, is_plain_split, split_named
-from earful.prepare.splits import STRAY, SplitRule, is_for_pretraining, is_held_out, is_split, strongest
+from earful.prepare.readers.files import FileIndex
+from earful.prepare.readers.layout import folder_of, languages_among, places_of, split_above
+from earful.prepare.readers.parquet import is_list
+from earful.prepare.readers.tars import CheckedHeader, rejecting_damage
+from earful.prepare.splits import (
+    UNNAMED,
+    SplitRule,
+    has_plain_word,
+    is_for_pretraining,
+    is_held_out,
+    is_plain_split,
+    is_split,
+    split_named,
+    strictest,
+)
 
 SHARD_SUFFIXES = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHAR_SUFFIXES = (".jsonl.gz", ".jsonl")
@@ -32,7 +40,7 @@ _MOST_IN_A_RANGE = 1_000_000
 _MEMBERS_LOOKED_AT = 1000
 
 
-def expand(source: str) -> list[str]:
+def expand_pattern(source: str) -> list[str]:
     """What a pattern stands for, as in a shell: train-*.tar, or train-{000..099}.tar."""
     if os.path.lexists(source):
         return [source]
@@ -41,7 +49,7 @@ def expand(source: str) -> list[str]:
         if not 0 <= last - first < _MOST_IN_A_RANGE:
             raise UserError(f"{numbers[0]} must count up, and to at most {_MOST_IN_A_RANGE:,} shards.")
         names = (source.replace(numbers[0], f"{n:0{len(numbers[1])}}", 1) for n in range(first, last + 1))
-        return [path for name in names for path in expand(name)]
+        return [path for name in names for path in expand_pattern(name)]
     return sorted(glob.glob(source, recursive=True)) or [source]  # noqa: PTH207  It may be absolute.
 
 
@@ -82,14 +90,14 @@ def bare_name(path: Path) -> str:
 def one_shard(path: Path, rule: SplitRule) -> Corpus:
     """Of the folders above it, the nearest and those like split=dev count."""
     if _is_pack(path):
-        return Corpus(corpus_name(path.parent), shards=[_pack(path)])
+        return Corpus(name_of_shard_folder(path.parent), shards=[_pack(path)])
     keyed = list(takewhile(lambda folder: "=" in folder.name, path.parents))
     home = path.parents[len(keyed)]
     nearest = [home, home.parent] if is_plain_split(home.parent.name) else [home]  # As in test/english/0.tar.
     own = [rule.of(each.name, each, expected=True) for each in keyed]
-    split = strongest(rule.of(bare_name(path), path, expected=True), *own, split_above(path, rule))
-    split = split or strongest(*(rule.of(each.name, each, expected=True) for each in nearest))
-    corpus = Corpus(corpus_name(home), shards=[Shard(path, split)])
+    split = strictest(rule.of(bare_name(path), path, expected=True), *own, split_above(path, rule))
+    split = split or strictest(*(rule.of(each.name, each, expected=True) for each in nearest))
+    corpus = Corpus(name_of_shard_folder(home), shards=[Shard(path, split)])
     for language in languages_among([folder.name for folder in keyed], hold_audio=False).values():
         corpus.languages[str(path)] = language
     return corpus
@@ -114,7 +122,7 @@ def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
         beside[path.parent].add(bare_name(path))
     names = {folder: rule.among(names, folder, of_files=True) for folder, names in beside.items()}
     splits = {
-        path: strongest(
+        path: strictest(
             rule.answered(names[path.parent][bare_name(path)], bare_name(path), path),
             places[folders[path]].split,
         )
@@ -124,13 +132,17 @@ def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
         for path in (path for path in paths if not splits[path] and not rule.answer(bare_name(path), path)):
             name = (*folders[path], bare_name(path))[0]
             splits[path] = (
-                "" if is_for_pretraining(name + "_" + path.stem) else rule.answered(STRAY + name, name, path)
+                ""
+                if is_for_pretraining(name + "_" + path.stem)
+                else rule.answered(UNNAMED + name, name, path)
             )
     languages = {str(path): language for path in paths if (language := places[folders[path]].language)}
-    return Corpus(corpus_name(root), shards=[*starmap(Shard, splits.items()), *packs], languages=languages)
+    return Corpus(
+        name_of_shard_folder(root), shards=[*starmap(Shard, splits.items()), *packs], languages=languages
+    )
 
 
-def corpus_name(folder: Path) -> str:
+def name_of_shard_folder(folder: Path) -> str:
     """Of a folder of shards, as in german/data/train/0000.parquet."""
     is_named = has_plain_word(folder.name) or is_held_out(split_named(folder.name))
     folder = folder.parent if is_named else folder
@@ -141,7 +153,7 @@ def is_archive(path: Path, audio: FileIndex) -> bool:
     """Whether a tar among this `audio` has been unpacked there, or holds no audio."""
     if path.suffix.lower() == ".parquet" or shar_cuts(path):
         return False
-    with noting_damage(path, {}), tarfile.open(path, tarinfo=CheckedHeader) as tar:
+    with rejecting_damage(path, {}), tarfile.open(path, tarinfo=CheckedHeader) as tar:
         for member in islice(tar, _MEMBERS_LOOKED_AT):
             name = member.name.rpartition("/")[2]
             if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("."):

@@ -12,15 +12,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from earful.audio.members import Stretch, reading
-from earful.audio.suffixes import AUDIO_SUFFIXES
+from earful.audio.members import ByteRange, reading
+from earful.audio.names import AUDIO_SUFFIXES
 from earful.data.manifest import Cut, read_manifest
 from earful.errors import UserError
 from earful.io.json_lines import parse_json
-from earful.prepare import lhotse_cuts
 from earful.prepare.corpus import NO_AUDIO, Corpus
-from earful.prepare.shards import pack_cuts
-from earful.prepare.shards.records import roles_of, utterance_of
+from earful.prepare.packing import CUTS_SUFFIX, SplitCuts, parse_description
+from earful.prepare.readers.columns import roles_of, utterance_of_record
+from earful.prepare.readers.lhotse_manifests import parts_of, utterance_of
 from earful.text.files import LONGEST_LINE, TextReader
 
 DAMAGED = "it is a damaged shard"
@@ -61,7 +61,7 @@ class CheckedHeader(tarfile.TarInfo):
 
 
 @contextmanager
-def noting_damage(path: Path, rejected: dict[str, str]) -> Iterator[None]:
+def rejecting_damage(path: Path, rejected: dict[str, str]) -> Iterator[None]:
     """What was read before the damage is kept."""
     try:
         yield
@@ -76,10 +76,10 @@ def is_compressed(path: Path) -> bool:
     return head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) and b"ustar" not in head
 
 
-def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -> pack_cuts.Described:
+def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -> SplitCuts:
     """Into `found`. The cuts that a pack describes are returned instead."""
     described = []
-    for audio, sidecars in _members(path, (*_SIDECARS, pack_cuts.SUFFIX), found.rejected):
+    for audio, sidecars in _members(path, (*_SIDECARS, CUTS_SUFFIX), found.rejected):
         clips, by_key, paired = Counter(map(_key, audio)), defaultdict(list), set()
         for name in sidecars:
             by_key[_key(name), name.rpartition(".")[2]].append(name)
@@ -91,13 +91,13 @@ def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -
                 choices = [name + suffix, stem + suffix, _key(name) + suffix, *others * (len(others) == 1)]
                 if sidecar := next(filter(sidecars.__contains__, choices), None):
                     own[sidecar] = sidecars[sidecar]
-            paired.update([*own, stem + pack_cuts.SUFFIX])
-            if description := sidecars.get(stem + pack_cuts.SUFFIX):
-                with noting_damage(path, found.rejected), reading(str(description)) as lines:
-                    described += pack_cuts.parse_description(lines, address)
+            paired.update([*own, stem + CUTS_SUFFIX])
+            if description := sidecars.get(stem + CUTS_SUFFIX):
+                with rejecting_damage(path, found.rejected), reading(str(description)) as lines:
+                    described += parse_description(lines, address)
             else:
                 roles = _roles_in(own, reader, found.rejected) | {"member": name}
-                found.utterances.append(utterance_of(roles, stem.rpartition("/")[2], address, split))
+                found.utterances.append(utterance_of_record(roles, stem.rpartition("/")[2], address, split))
         for name in sidecars.keys() - paired if audio else ():
             found.rejected[f"{path}, {name}"] = NO_AUDIO
     return described
@@ -123,16 +123,16 @@ def list_shar(path: Path, cuts: Path, split: str, found: Corpus) -> None:
             return []
         source = {"type": "file", "source": left.popleft()}
         sources = [each | source for each in fields["recording"]["sources"]]
-        return lhotse_cuts.parts_of(fields | {"recording": fields["recording"] | {"sources": sources}})
+        return parts_of(fields | {"recording": fields["recording"] | {"sources": sources}})
 
     try:
         for cut in chain.from_iterable(read_manifest(cuts, parse)):
-            found.utterances.append(lhotse_cuts.utterance_of(cut, cut.path, split or "train"))
+            found.utterances.append(utterance_of(cut, cut.path, split or "train"))
     except UserError as error:
         found.rejected[str(cuts)] = f"{DAMAGED} ({str(error).partition('. ')[0]})"
 
 
-def _roles_in(sidecars: dict[str, Stretch], reader: TextReader, rejected: dict[str, str]) -> dict[str, Any]:
+def _roles_in(sidecars: dict[str, ByteRange], reader: TextReader, rejected: dict[str, str]) -> dict[str, Any]:
     roles: dict[str, Any] = {}
     for name, member in sidecars.items():
         text = _text_of(member, f"{member.file}, {name}", reader)
@@ -146,7 +146,7 @@ def _roles_in(sidecars: dict[str, Stretch], reader: TextReader, rejected: dict[s
     return roles
 
 
-def _text_of(member: Stretch, name: str, reader: TextReader) -> str:
+def _text_of(member: ByteRange, name: str, reader: TextReader) -> str:
     text = io.StringIO()
     with reading(str(member)) as file:
         for _, line in reader.lines_of(file, name):
@@ -158,14 +158,14 @@ def _text_of(member: Stretch, name: str, reader: TextReader) -> str:
 
 def _members(
     path: Path, wanted: tuple[str, ...], rejected: dict[str, str]
-) -> list[tuple[dict[str, str], dict[str, Stretch]]]:
+) -> list[tuple[dict[str, str], dict[str, ByteRange]]]:
     """By name, the addresses of its audio and the places of the members with the `wanted` suffixes.
 
     Where a name comes again, as in shards that were merged, a new part begins.
     """
-    parts = [(audio := dict[str, str](), contents := dict[str, Stretch]())]
+    parts = [(audio := dict[str, str](), contents := dict[str, ByteRange]())]
     with (
-        noting_damage(path, rejected),
+        rejecting_damage(path, rejected),
         path.open("rb") as file,
         tarfile.open(None, "r:", file, tarinfo=CheckedHeader) as tar,
     ):
@@ -182,9 +182,9 @@ def _members(
             if name.endswith(AUDIO_SUFFIXES) and (not member.isreg() or member.issparse()):
                 rejected[f"{path}, {member.name}"] = "it is a link or a sparse file in its shard"
             elif name.endswith(AUDIO_SUFFIXES):
-                audio[name] = str(Stretch(str(path), member.offset_data, member.size))
+                audio[name] = str(ByteRange(str(path), member.offset_data, member.size))
             elif name.endswith(wanted) and member.isreg():
-                contents[name] = Stretch(str(path), member.offset_data, member.size)
+                contents[name] = ByteRange(str(path), member.offset_data, member.size)
         # tarfile takes any header that it cannot read for the end.
         file.seek(tar.offset)
         if size < tar.offset + tarfile.BLOCKSIZE:

@@ -12,11 +12,11 @@ from earful.batch import SAMPLE_RATE
 from earful.data.manifest import Cut, Transcribed, parse_cut, parse_cuts, read_manifest
 from earful.data.supervisions import Fields, cuts_of_supervisions, supervisions_of
 from earful.errors import UserError, some_of
-from earful.prepare.columns import roles_among
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, tidy, transcript
-from earful.prepare.locator import Locator
-from earful.prepare.pieces import LONGEST_UNCUT
-from earful.prepare.split_names import split_named
+from earful.prepare.audit import LONGEST_UNCUT
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, clean_text, clean_transcript
+from earful.prepare.readers.columns import roles_among
+from earful.prepare.readers.files import Locator
+from earful.prepare.splits import split_named
 
 logger = logging.getLogger(__name__)
 
@@ -145,10 +145,10 @@ def utterance_of(cut: Cut, path: str, split: str) -> Utterance:
         cut.id,
         path,
         split,
-        tidy(cut.speaker),
-        transcript(cut.text) if cut.transcript == Transcribed.YES else None,
+        clean_text(cut.speaker),
+        clean_transcript(cut.text) if cut.transcript == Transcribed.YES else None,
         (cut.start / SAMPLE_RATE, (cut.start + cut.samples) / SAMPLE_RATE),
         cut.channel,
         cut.recording,
-        language=tidy(cut.language),
+        language=clean_text(cut.language),
     )

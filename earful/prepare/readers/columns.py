@@ -1,0 +1,170 @@
+"""What the columns of a list or a shard mean, and how their channels and times are written."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import soundfile
+
+from earful.audio.reading import ALL_CHANNELS
+from earful.errors import UserError
+from earful.prepare.corpus import Utterance, clean_text, clean_transcript
+from earful.prepare.splits import split_named
+
+# Where a list has two columns for one role, the earlier name wins.
+NAMES = {
+    "path": "audio_filepath file_name path audio audio_path audio_file file_path file wav "
+    "wav_filename wav_path wav_file audio_filename",
+    "text": "text sentence transcription transcript normalized_text raw_transcription wrd words "
+    "text_normalized normalized_transcription normalized_transcript text_original original_text raw_text "
+    "annotation",
+    "speaker": "speaker speaker_id client_id spk_id spk speaker_name",
+    "id": "id utt_id utterance_id segment_id",
+    "language": "language locale lang",
+    "split": "split data_split split_name",
+    "subset": "subset set partition",  # These may hold splits, or something else.
+    "channel": "channel channel_id channel_selector",
+    "start": "offset start start_time begin begin_time tmin",
+    "end": "end end_time stop stop_time tmax",
+    "duration": "duration dur",
+}
+TIMES = ("start", "end", "duration")
+_UNITS = {
+    **dict.fromkeys(["", "s", "sec", "secs", "seconds"], 1.0),
+    **dict.fromkeys(["ms", "milliseconds"], 1e-3),
+}
+_ELAN_UNITS = {"ssmsec": 1.0, "hhmmssms": 1.0, "msec": 1e-3}  # An export may have each time in all of them.
+_KNOWN = {
+    name.replace("_", "") + unit: (role, rank, seconds)
+    for role, names in NAMES.items()
+    for rank, name in enumerate(names.split())
+    for unit, seconds in (_UNITS.items() if role in TIMES else [("", 1.0)])
+} | {
+    name + unit: (role, len(NAMES[role].split()) + rank, seconds)
+    for role, name in zip(TIMES, ["begintime", "endtime", "duration"], strict=True)
+    for rank, (unit, seconds) in enumerate(_ELAN_UNITS.items())
+}
+
+_ROLES = ("id", "text", "speaker", "language", "split")
+
+_CHANNEL_NAMES = {
+    **dict.fromkeys(["", "all", "both", "mix", "mono", "stereo", "average"], ALL_CHANNELS),
+    **{"left": 0, "l": 0, "right": 1, "r": 1},
+    **{letter: number for number, letter in enumerate("abcdefgh")},
+}
+_CHANNEL_NUMBER = re.compile(r"(?:ch(?:annel)?[ _]?)?([0-9]{1,2})(?:[.,]0+)?")
+
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)(?: ?s| ?secs?)?")
+_COULD_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+
+
+@cache
+def _meaning(name: str) -> tuple[str, int, float] | None:
+    return _KNOWN.get(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()))
+
+
+def roles_among(names: Iterable[str]) -> set[str]:
+    return {meaning[0] for name in names if (meaning := _meaning(name))}
+
+
+def names_audio(roles: Collection[str]) -> bool:
+    """Without a column of paths, the ids are the files' names."""
+    return "path" in roles or ("id" in roles and ("text" in roles or "split" in roles))
+
+
+def unit_of(name: str) -> float:
+    """Seconds per unit of a column of times."""
+    return (_meaning(name) or ("", 0, 1.0))[2]
+
+
+@cache
+def assign_roles(names: tuple[str, ...]) -> dict[str, str]:
+    """role -> the name of its column"""
+    ranked: dict[tuple[str, int], str] = {}
+    for name in names:
+        if meaning := _meaning(name):
+            if meaning[:2] in ranked:
+                raise UserError(
+                    f"both {ranked[meaning[:2]]} and {name} are a column of {meaning[0]}s. Keep one."
+                )
+            ranked[meaning[:2]] = name
+    return {role: name for (role, _), name in sorted(ranked.items(), reverse=True)}
+
+
+def roles_of(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """An id that is a number may count rows or sentences, and is not taken."""
+    plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
+    roles = assign_roles(tuple(name for name in plain if name != "words" or isinstance(plain[name], str)))
+    found = {role: plain[roles[role]] for role in _ROLES if role in roles}
+    if "subset" in roles and split_named(subset := str(plain[roles["subset"]]), expected=True):
+        found.setdefault("split", subset)
+    return {role: str(value) for role, value in found.items() if role != "id" or isinstance(value, str)}
+
+
+def utterance_of_record(roles: Mapping[str, Any], usual_id: str, address: str, split: str) -> Utterance:
+    """`split` is the shard's. `describe_members` weighs it against the clip's own."""
+    return Utterance(
+        clean_text(roles.get("id")) or usual_id,
+        address,
+        split or "train",
+        clean_text(roles.get("speaker")),
+        clean_transcript(roles.get("text")),
+        language=clean_text(roles.get("language")),
+        member=roles.get("member") or usual_id,
+        stated_split=clean_text(roles.get("split")) or "",
+    )
+
+
+def channels_of(listing: Path, cells: Sequence[str], files: Sequence[str]) -> list[int]:
+    """For each row. A column that names no channels, such as those of a broadcaster, is not read."""
+    cells = [cell.lower() for cell in cells]
+    numbers = {cell: int(found[1]) for cell in set(cells) if (found := _CHANNEL_NUMBER.fullmatch(cell))}
+    unknown = set(cells) - numbers.keys() - _CHANNEL_NAMES.keys()
+    if 2 * len(unknown) > len(set(cells) - {""}):
+        return [ALL_CHANNELS] * len(cells)
+    if unknown:
+        raise UserError(
+            f"{listing} has the channel {min(unknown)}. Write 0 and 1, A and B, or left and right."
+        )
+    if numbers and 0 not in numbers.values():
+        highest = max(numbers, key=numbers.__getitem__)
+        if numbers[highest] < _count_channels(files[cells.index(highest)]):
+            raise UserError(
+                f"The channels in {listing} may count from 0 or from 1. Write A for the first, B for the "
+                "second, and so on."
+            )
+        numbers = {cell: number - 1 for cell, number in numbers.items()}
+    channels = _CHANNEL_NAMES | numbers
+    return [channels[cell] for cell in cells]
+
+
+def _count_channels(file: str) -> int:
+    with suppress(soundfile.LibsndfileError):
+        return int(soundfile.info(file).channels)
+    return 2
+
+
+class TimeParser:
+    def __init__(self, texts: Iterable[str]) -> None:
+        """`texts` holds all the times of one file, which show what its commas mean."""
+        self._has_decimal_commas = any(
+            "," in text and not _COULD_BE_THOUSANDS.fullmatch(text) for text in texts
+        )
+
+    def __call__(self, text: str) -> float:
+        if _COULD_BE_THOUSANDS.fullmatch(text) and not self._has_decimal_commas:
+            raise UserError(
+                f"{text} may be {text.replace(',', '.')} or {text.replace(',', '')}. Write one of those."
+            )
+        match = _TIME.fullmatch(unicodedata.normalize("NFKC", text))
+        hours, minutes, seconds = match.groups("0") if match else ("0", "0", "nan")
+        if not math.isfinite(
+            time := 3600 * float(hours) + 60 * float(minutes) + float(seconds.replace(",", "."))
+        ):
+            raise UserError(f"{text[:40]!r} is not a time. Write seconds, as in 1.5, or 0:00:01.5.")
+        return time

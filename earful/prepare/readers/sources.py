@@ -1,0 +1,207 @@
+"""From the arguments of `earful prepare` to corpora: each source goes to the reader of its kind."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from earful.audio.members import file_of
+from earful.audio.names import AUDIO_SUFFIXES
+from earful.errors import UserError, some_of
+from earful.prepare.config import PrepareConfig
+from earful.prepare.copies import is_copy
+from earful.prepare.corpus import (
+    Corpus,
+    ReadOptions,
+    ambiguous_names,
+    finalize_splits,
+    join,
+    refuse_ambiguous,
+    slug,
+    take_unlisted,
+)
+from earful.prepare.download import DEFAULT_MIRROR, DOWNLOADS, download_corpus, unpack_sample
+from earful.prepare.moves import NAMED_CORPORA, origin_of
+from earful.prepare.readers.folder import read_folder
+from earful.prepare.readers.layout import split_above, splits_of_listed
+from earful.prepare.readers.librispeech import read_librispeech
+from earful.prepare.readers.parts import corpus_name, name_for_split, read_parts, with_splits
+from earful.prepare.readers.shards import as_shard, bare_name, one_shard, read_shards
+from earful.prepare.splits import (
+    UNNAMED,
+    SplitRule,
+    has_train_and_held_out,
+    is_certain,
+    is_held_out,
+    is_plain_split,
+    is_split,
+    kind_of,
+    split_or_ambiguous,
+    strictest,
+)
+from earful.prepare.summary import counts_by_reason
+from earful.text.files import TextReader
+
+logger = logging.getLogger(__name__)
+
+
+def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
+    """By the name of each corpus, its parts by their origin."""
+    if DOWNLOADS.keys().isdisjoint(sources):
+        config.refuse(["mirror"], "a corpus to download")
+    if set(NAMED_CORPORA).isdisjoint(sources):
+        config.refuse(["download_dir"], "a corpus to download")
+    options = ReadOptions(TextReader(config.encoding), config.audio_root, SplitRule(config.split))
+    rule, by_name = options.splits, dict[str, dict[str, Corpus]]()
+    paths = {source: _path_of(source) for source in sources if source not in NAMED_CORPORA}
+    splits = splits_of_sources(paths.values(), rule)
+    read = {
+        source: _read_path(source, paths[source], splits[paths[source]], config, options)
+        if source in paths
+        else _read_named(source, config, options)
+        for source in dict.fromkeys(sources)
+    }
+    corpora = list(read.values())
+    take_unlisted(corpora, rule)
+    _refuse_ambiguous_in_all(read)
+    for source, corpus in read.items():
+        corpus.rule = rule
+        finalize_splits(corpus, source)
+        if corpus.utterances or corpus.shards:
+            by_name.setdefault(corpus.name, {})[origin_of(source)] = corpus
+        if corpus.shards:
+            rule.unlisted_corpora.add(corpus.name)
+    if not by_name:
+        raise UserError(f"All the audio of {some_of(sources)} is left out. Check --split.")
+    rule.refuse_unused_answers()
+    if not options.text.files_read and not any(corpus.shards for corpus in corpora):
+        config.refuse(["encoding"], "a list or a transcript to read")
+    if not any(corpus.has_lists for corpus in corpora):
+        config.refuse(["audio_root"], "a list that names the audio")
+    return by_name
+
+
+def _refuse_ambiguous_in_all(read: dict[str, Corpus]) -> None:
+    """Of all sources in one message."""
+    doubts = {source: ambiguous_names(corpus.splits) for source, corpus in read.items()}
+    refuse_ambiguous(set().union(*doubts.values()), some_of([source for source in read if doubts[source]]))
+
+
+def _read_named(source: str, config: PrepareConfig, options: ReadOptions) -> Corpus:
+    store = (config.download_dir or config.manifest_dir / "download").resolve()
+    if source == "sample":
+        logger.info("The sample is synthetic speech: it shows that the recipe runs, not what it is worth.")
+        return read_librispeech("sample", unpack_sample(store), options.text)
+    splits = download_corpus(source, store, config.mirror or DEFAULT_MIRROR)
+    return read_librispeech("librispeech", splits, options.text)
+
+
+def _path_of(source: str) -> Path:
+    path = Path(source)
+    if not (path.is_dir() or path.is_file()):
+        raise UserError(
+            f"{source} does not exist. Give a folder, a list, shards, or one of: {', '.join(NAMED_CORPORA)}."
+        )
+    # A list that is a link, as in the hub's cache, still names audio beside the link.
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _read_path(source: str, path: Path, beside: str, config: PrepareConfig, options: ReadOptions) -> Corpus:
+    root = config.manifest_dir.resolve()
+    holds_root = root.is_relative_to(path)
+    corpus = read_source(path, options, lambda file: holds_root and is_copy(file, root), beside)
+    if path.is_dir():  # The manifests may be inside it.
+        corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
+    if not corpus.utterances and not corpus.shards:
+        raise UserError(
+            f"{source} holds or names no audio file.{counts_by_reason(list(corpus.rejected.items()))}"
+        )
+    command = next(
+        (each.path for each in corpus.utterances + corpus.unlisted if each.path.endswith("|")), None
+    )
+    if command and not config.allow_commands:
+        raise UserError(
+            f"{source} gets audio from shell commands, as in: {command.partition(' && ')[2][:200]} "
+            "If you trust them, give --allow-commands 1."
+        )
+    return corpus
+
+
+def splits_of_sources(sources: Collection[Path], rule: SplitRule) -> dict[Path, str]:
+    """What each name means beside those of the other sources from its folder."""
+    own, beside = {source: _name_of(source) for source in sources}, defaultdict(set)
+    for source, name in own.items():
+        beside[source.parent].add(name)
+    splits = {folder: rule.among(group, folder) for folder, group in beside.items()}
+    return {source: splits[source.parent][name] for source, name in own.items()}
+
+
+def _name_of(source: Path) -> str:
+    if source.is_dir():
+        return source.name
+    return bare_name(shard) if (shard := as_shard(source)) else name_for_split(source)
+
+
+def read_source(source: Path, options: ReadOptions, is_ours: Callable[[str], bool], beside: str) -> Corpus:
+    """`beside` is its split by `splits_of_sources`."""
+    corpus = _read_kind(source, options, is_ours, expected=is_split(beside))
+    if kind_of(beside) == UNNAMED and not any(corpus.splits):
+        _add_split(corpus, options.splits.answered(beside, _name_of(source), source))
+    return corpus
+
+
+def _read_kind(source: Path, options: ReadOptions, is_ours: Callable[[str], bool], expected: bool) -> Corpus:
+    if source.name == "wav.scp":
+        return _read_listed(source.parent, options)
+    if (source / "wav.scp").is_file() and not any(source.glob("[!.]*/wav.scp")):
+        return _read_listed(source, options)
+    if source.is_dir():
+        return _named_by_folder(read_folder(source, options, is_ours), source, options, expected)
+    if source.name.lower().endswith(AUDIO_SUFFIXES):
+        raise UserError(f"{source} is one audio file. Name its folder, or a list of files.")
+    if shard := as_shard(source):
+        return one_shard(shard, options.splits)
+    return _read_listed(source, options)
+
+
+def _read_listed(source: Path, options: ReadOptions) -> Corpus:
+    rule, parts = options.splits, []
+    for part in read_parts(source, options):
+        split = strictest(rule.of(part.name, part.path, expected=True), split_above(source, rule))
+        # The folder of our copies is named after their corpus, and says nothing of their splits.
+        files = {row.path for row in part.corpus.utterances if not is_copy(row.path, source.parent)}
+        by_folder = splits_of_listed(files, source.parent, rule)
+        parts.append(with_splits(part._replace(split=split), by_folder))
+    corpus = join(corpus_name(parts[0].path), (part.corpus for part in parts))
+    if not any(row.path.endswith("|") or Path(file_of(row.path)).is_file() for row in corpus.utterances):
+        tars = sorted(filter(None, map(as_shard, source.parent.glob("[!.]*.tar*"))))
+        if tars and corpus.utterances:  # The list names their members.
+            sharded = read_shards(source.parent, tars, rule)
+            return replace(sharded, members=corpus.utterances, rejected=corpus.rejected, only_members=True)
+    return corpus
+
+
+def _named_by_folder(corpus: Corpus, folder: Path, options: ReadOptions, expected: bool) -> Corpus:
+    rule, name = options.splits, folder.name
+    is_tree, is_sharded = corpus.name == "librispeech", bool(corpus.shards) and not corpus.utterances
+    inner = corpus.splits | {row.split for row in corpus.members}
+    own = split_or_ambiguous(name, expected or is_plain_split(name) or is_tree or is_sharded)
+    if is_tree and is_split(own) and name.startswith(kind_of(own)):
+        own = name
+    elif own.startswith("train") and not (is_plain_split(name) or is_tree or is_sharded):
+        own = ""  # The folder's name is that of its corpus.
+    if has_train_and_held_out(inner) or (not is_certain(name) and any(map(is_split, inner))):
+        own = ""
+    if not (is_tree or is_sharded) and (is_plain_split(name) or is_held_out(own)):
+        corpus.name = slug(folder.parent.name) or "audio"
+    own = rule.answered(own, name, folder)
+    _add_split(corpus, own or ("" if has_train_and_held_out(inner) else split_above(folder, rule)))
+    return corpus
+
+
+def _add_split(corpus: Corpus, split: str) -> None:
+    if split:
+        for rows in (corpus.utterances, corpus.unlisted):
+            rows[:] = [replace(row, split=strictest(row.split, split)) for row in rows]
+        corpus.shards = [shard._replace(split=strictest(shard.split, split)) for shard in corpus.shards]

@@ -1,1 +1,0 @@
-"""Corpora in WebDataset tars, lhotse Shar and Parquet, which are read in place."""
