@@ -23,7 +23,7 @@ from earful.objectives.masking import span_mask
 from earful.progress import ForwardContext, Progress
 from earful.runtime.device import choose_dtype, tune_for_training
 from earful.runtime.world import World
-from earful.training.step import Outcome, StepConfig, Stepper
+from earful.training.step import StepConfig, Stepper, UpdateResult
 from earful.training.trial import synthetic_batch
 
 Update = Callable[[], object]
@@ -85,7 +85,7 @@ def updates(stepper: Stepper, load: Workload) -> Update:
 def updates_on(stepper: Stepper, batch: Batch, progress: Progress) -> Update:
     seeds = count()
 
-    def update() -> Outcome:
+    def update() -> UpdateResult:
         outcome = stepper.update([replace(batch, seed=next(seeds))], batch.targets.count, progress, 0.01)
         stepper.after_update(Progress(1))
         return outcome

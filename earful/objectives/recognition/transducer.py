@@ -107,7 +107,7 @@ class TransducerHead(nn.Module):
             queries = {}
             for row, answer in answers.items():
                 try:
-                    frames, contexts = searches[row].to_device(answer)  # type: ignore[arg-type]
+                    frames, contexts = searches[row].send(answer)  # type: ignore[arg-type]
                     queries[row] = [starts[row] + frame for frame in frames], contexts
                 except StopIteration as end:
                     results[row] = end.value
