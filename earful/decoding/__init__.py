@@ -1,1 +1,1 @@
-"""From a fine-tuned checkpoint to words, and their error rate."""
+"""From a recogniser's outputs to words: the searches, language models and word times."""

@@ -70,9 +70,11 @@ def _load(path: Path, listed: list[str], order: int) -> Loaded:
 
 def _load_binary(path: Path) -> Loaded:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if (start := content.rfind(b"<unk>\0")) <= _ORDER_BYTE:  # Its words end the file, from <unk> on.
+        start = content.rfind(b"<unk>\0")  # Its words end the file, from <unk> on.
+        if start <= _ORDER_BYTE:
             raise UserError(f"--lm {path} was built without its words. Give the ARPA file.")
-        listed, order = content[start:].decode(errors="replace").split("\0"), content[_ORDER_BYTE]
+        listed = content[start:].decode(errors="replace").split("\0")
+        order = content[_ORDER_BYTE]
     _check_order(path, order)
     return _load(path, listed, order)
 
@@ -90,7 +92,8 @@ def _load_arpa(path: Path) -> Loaded:
         with suppress(RuntimeError, UnicodeDecodeError):  # Its error may quote bytes.
             return _load(path, listed, order)
     with tempfile.TemporaryDirectory(prefix="earful-") as folder:
-        with atomic.naming(copy := Path(folder, "lm.arpa")), copy.open("w", encoding="utf-8") as file:
+        copy = Path(folder, "lm.arpa")
+        with atomic.naming(copy), copy.open("w", encoding="utf-8") as file:
             file.writelines(_in_kenlms_dialect(path, order))
         return _load(copy, listed, order)
 
@@ -112,7 +115,8 @@ def _in_kenlms_dialect(path: Path, order: int) -> Iterator[str]:
         yield f"\n\\{n}-grams:\n"
         for log, words, backoff in _read_section(path, lines, n, count):
             # IRSTLM's rounding leaves some probabilities above 1.
-            yield f"{min(log, 0)}\t{' '.join(words)}" + f"\t{backoff}" * (n < order) + "\n"
+            entry = f"{min(log, 0)}\t{' '.join(words)}"
+            yield f"{entry}\t{backoff}\n" if n < order else f"{entry}\n"
     yield "\n\\end\\\n"
 
 
@@ -152,7 +156,9 @@ def _read_section(path: Path, lines: Lines, n: int, count: int) -> Iterator[_Ent
     for number, line in _until_heading(lines):
         first, *rest = _FIELD.findall(line)
         try:
-            log, backoff = (max(float(text), NEVER) for text in (first, *(rest[n:] or ["0"])))
+            log = max(float(first), NEVER)
+            (backoff_text,) = rest[n:] or ["0"]
+            backoff = max(float(backoff_text), NEVER)
         except ValueError:
             log = backoff = math.nan
         if len(rest) < n or not math.isfinite(log + backoff):

@@ -1,4 +1,4 @@
-"""CTC's searches, over one utterance's log probabilities."""
+"""CTC's prefix beam search (Hannun et al., 2014), with or without a language model."""
 
 import heapq
 import math
@@ -16,8 +16,8 @@ from earful.text.vocabulary import BLANK
 Candidates = dict[int, float]  # A frame's likely tokens, the best first, and the blank.
 BEAM_WIDTH_NATS = 12.0  # What scores this much below the best is dropped.
 _MOST_CANDIDATES = 50
-_MARGIN = 2.0  # Nats below the beam from which a guide, or other alignments, may still lift a prefix.
-_UNGUIDED = ((None, 0.0),)
+_MARGIN = 2.0  # Nats below the beam from which the scorer, or other alignments, may still lift a prefix.
+_WITHOUT_SCORER = ((None, 0.0),)  # One next state, which adds nothing.
 
 
 class Scorer(Protocol):
@@ -34,12 +34,16 @@ class Scorer(Protocol):
 @dataclass(slots=True)
 class _Prefix:
     state: Hashable
-    bonus: float  # From the guide.
+    bonus: float  # From the scorer.
     last: Emission
     before: Any  # The emissions before the last, as nested pairs.
     on_blank: float = -math.inf  # The log probability of its alignments that end in a blank,
     on_token: float = -math.inf  # in its last token,
     total: float = -math.inf  # and in either.
+
+    @property
+    def score(self) -> float:
+        return self.total + self.bonus
 
 
 def ctc_beam_search(head: CtcHead, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
@@ -48,6 +52,7 @@ def ctc_beam_search(head: CtcHead, rows: Sequence[Tensor], beam: int) -> list[li
 
 
 def candidates(scores: np.ndarray, beam: int) -> Iterator[Candidates]:
+    """`scores` is one utterance's (frames, tokens) log probabilities."""
     for frame in scores:
         likely = np.flatnonzero(frame > frame.max() - BEAM_WIDTH_NATS)
         likely = likely[np.argsort(-frame[likely])[: min(beam, _MOST_CANDIDATES)]]
@@ -56,12 +61,9 @@ def candidates(scores: np.ndarray, beam: int) -> Iterator[Candidates]:
 
 def prefix_search(frames: Iterable[Candidates], beam: int, scorer: Scorer | None = None) -> list[Emission]:
     """A hypothesis scores the sum over its alignments. Only the beam is kept, so memory does not grow."""
-    # A hash of its tokens and states stands for a prefix.
-    prefixes = {
-        0: _Prefix(
-            scorer.start if scorer else None, 0.0, Emission(BLANK, 0, 0, 0.0), None, on_blank=0.0, total=0.0
-        )
-    }
+    empty = _Prefix(scorer.start if scorer else None, 0.0, Emission(BLANK, 0, 0, 0.0), None)
+    empty.on_blank = empty.total = 0.0
+    prefixes = {0: empty}  # By a hash of each one's tokens and states.
     for time, frame in enumerate(frames):
         grown = {key: _held(prefix, frame, time) for key, prefix in prefixes.items()}
         if len(frame) > 1:
@@ -69,9 +71,10 @@ def prefix_search(frames: Iterable[Candidates], beam: int, scorer: Scorer | None
             grown = _prune(grown, beam, recombine=scorer is not None)
         prefixes = grown
     best = max(
-        prefixes.values(), key=lambda prefix: _score(prefix) + (scorer.finish(prefix.state) if scorer else 0)
+        prefixes.values(), key=lambda prefix: prefix.score + (scorer.finish(prefix.state) if scorer else 0)
     )
-    found, before = [best.last], best.before
+    found = [best.last]
+    before = best.before
     while before:
         before, last = before
         found.append(last)
@@ -80,7 +83,8 @@ def prefix_search(frames: Iterable[Candidates], beam: int, scorer: Scorer | None
 
 def _held(prefix: _Prefix, frame: Candidates, time: int) -> _Prefix:
     """One frame later, with no new token."""
-    last, on_blank = prefix.last, prefix.total + frame[BLANK]
+    last = prefix.last
+    on_blank = prefix.total + frame[BLANK]
     if last.token not in frame or prefix.on_token == -math.inf:
         return _Prefix(prefix.state, prefix.bonus, last, prefix.before, on_blank, -math.inf, on_blank)
     score = frame[last.token]
@@ -101,7 +105,7 @@ def _extend(
     scorer: Scorer | None,
 ) -> None:
     """Add each prefix with each token to `grown`, unless it has no chance of a place in the beam."""
-    rivals = sorted(prefix.total + prefix.bonus for prefix in grown.values())  # A heap, of the best so far.
+    rivals = sorted(prefix.score for prefix in grown.values())  # A heap, of the best so far.
     rivals[:0] = [-math.inf] * (beam - len(rivals))
     floor = rivals[-1] - BEAM_WIDTH_NATS
     tokens = [(token, score) for token, score in frame.items() if token != BLANK]
@@ -110,32 +114,33 @@ def _extend(
             if prefix.total + prefix.bonus + score < max(floor, rivals[0] - _MARGIN):
                 break
             mass = (prefix.on_blank if token == prefix.last.token else prefix.total) + score
-            for state, gain in scorer.steps(prefix.state, token) if scorer else _UNGUIDED:
-                longer = grown.get(name := hash((key, token, state)))
+            for state, gain in scorer.steps(prefix.state, token) if scorer else _WITHOUT_SCORER:
+                longer_key = hash((key, token, state))
+                longer = grown.get(longer_key)
                 if longer is None:
-                    if (value := mass + prefix.bonus + gain) <= max(floor, rivals[0]):
+                    value = mass + prefix.bonus + gain
+                    if value <= max(floor, rivals[0]):
                         continue
-                    longer = grown[name] = _Prefix(state, prefix.bonus + gain, prefix.last, None)
+                    longer = _Prefix(state, prefix.bonus + gain, prefix.last, None)
+                    grown[longer_key] = longer
                     heapq.heapreplace(rivals, value)
                     floor = max(floor, value - BEAM_WIDTH_NATS)
                 if mass > longer.total:  # The likelier alignments give the times.
-                    longer.last, longer.before = Emission(token, time, 1, score), (prefix.before, prefix.last)
-                longer.on_token, longer.total = _add(longer.on_token, mass), _add(longer.total, mass)
+                    longer.last = Emission(token, time, 1, score)
+                    longer.before = (prefix.before, prefix.last)
+                longer.on_token = _add(longer.on_token, mass)
+                longer.total = _add(longer.total, mass)
 
 
 def _prune(prefixes: dict[int, _Prefix], beam: int, recombine: bool) -> dict[int, _Prefix]:
     """The best first. Of prefixes with the same future only one can win, so the others make room."""
-    ranked = sorted(((_score(prefix), key) for key, prefix in prefixes.items()), reverse=True)
+    ranked = sorted(((prefix.score, key) for key, prefix in prefixes.items()), reverse=True)
     kept: dict[Hashable, int] = {}
     for score, key in ranked:
         if len(kept) == beam or score < ranked[0][0] - BEAM_WIDTH_NATS:
             break
         kept.setdefault((prefixes[key].state, prefixes[key].last.token) if recombine else key, key)
     return {key: prefixes[key] for key in kept.values()}
-
-
-def _score(prefix: _Prefix) -> float:
-    return prefix.total + prefix.bonus
 
 
 def _add(first: float, second: float) -> float:

@@ -21,17 +21,18 @@ from earful.text.spacing import UNSPACED_LETTER
 from earful.text.vocabulary import BLANK, Vocabulary
 
 _LARGEST_TRELLIS = 10**9  # Frames × tokens: about 20 minutes of speech, and 2 GB.
-_TOKENS_AT_ONCE, _SURE_RUN = 2000, 8  # A longer text is split amid so many tokens that were heard as written.
+_TOKENS_AT_ONCE = 2000  # A longer text is split,
+_SURE_RUN = 8  # in the middle of so many tokens on which the greedy hypothesis agrees with it.
 _WILDCARD_COST = 0.01  # Nats a frame, so that a wildcard takes only what its neighbours do not want.
 _LETTERS_PER_DIGIT = 15  # As in 777,777: room to say a numeral, and not a sentence.
-_UNEXPLAINED = 5.0  # Nats for each further letter that is heard there.
+_UNEXPLAINED = 5.0  # Nats for each further letter of the greedy hypothesis there.
 _NUMERAL_OR_NOT = re.compile(r"[-+$€£]*\d(?:[\d.,:]*\d)?%?|(?:(?![-+$€£]?\d).)+")
 
 
 class Aligned(NamedTuple):
-    misfit: float  # Nats per token by which the transcript is less likely than what the model hears.
+    misfit: float  # Nats per token by which the transcript is less likely than the greedy hypothesis.
     words: list[Word]
-    heard: str
+    hypothesis: str  # The greedy one.
 
 
 def is_numeral(word: str) -> bool:
@@ -39,33 +40,39 @@ def is_numeral(word: str) -> bool:
 
 
 def align_text(scores: Tensor, text: str, vocabulary: Vocabulary) -> Aligned:
-    """A word that the model cannot spell, such as 14, gets a wildcard token, which fits whatever is heard."""
+    """A word that the model cannot spell, such as 14, gets a wildcard token, which fits any frames."""
     best = scores.max(-1)
     best_path, best_scores = best.indices.numpy(), best.values.numpy()
-    heard, wildcard = emissions_along(best_path, best_scores), scores.shape[1]
-    heard_text = vocabulary.decode(tokens_of(heard))
+    greedy = emissions_along(best_path, best_scores)
+    hypothesis = vocabulary.decode(tokens_of(greedy))
+    wildcard = scores.shape[1]
     spelt = list(_spelt_words(text, vocabulary, wildcard))
     tokens = [token for _, spelling in spelt for token in spelling]
     scores = torch.cat([scores, best.values[:, None] - _WILDCARD_COST], 1)
-    if (path := _best_path(scores, tokens, heard)) is None:
-        return Aligned(math.inf, [], heard_text)
-    own = scores.numpy()[np.arange(len(path)), path]
-    loss = float((best_scores - own)[path != wildcard].sum())
-    emissions, timed = iter(emissions_along(path, own)), []
+    path = _best_path(scores, tokens, greedy)
+    if path is None:
+        return Aligned(math.inf, [], hypothesis)
+
+    path_scores = scores.numpy()[np.arange(len(path)), path]
+    loss = float((best_scores - path_scores)[path != wildcard].sum())
+    emissions = iter(emissions_along(path, path_scores))
+    timed = []
     for word, spelling in spelt:
         found = list(islice(emissions, len(spelling)))
         if spelling[0] == wildcard:
             frames = slice(found[0].frame, found[0].frame + found[0].frames)
             parts = words_of(emissions_along(best_path[frames], best_scores[frames]), vocabulary)
-            room = _LETTERS_PER_DIGIT * len(word) * is_numeral(word)
+            room = _LETTERS_PER_DIGIT * len(word) if is_numeral(word) else 0
             loss += _UNEXPLAINED * max(0, sum(len(part.text) for part in parts) - room)
             confidence = min((part.confidence for part in parts), default=0)
             timed.append(Word(word, frames.start / FRAME_RATE, frames.stop / FRAME_RATE, confidence))
-        elif len(parts := words_of(found, vocabulary)) > 1 and UNSPACED_LETTER.search(word):
+            continue
+        parts = words_of(found, vocabulary)
+        if len(parts) > 1 and UNSPACED_LETTER.search(word):
             timed += parts
         else:  # Of a word that a long pause splits, the larger part gives the times.
             timed.append(replace(max(parts, key=lambda part: len(part.text)), text=word))
-    return Aligned(loss / max(len(tokens), len(heard), 1), timed, heard_text)
+    return Aligned(loss / max(len(tokens), len(greedy), 1), timed, hypothesis)
 
 
 def _spelt_words(text: str, vocabulary: Vocabulary, wildcard: int) -> Iterator[tuple[str, list[int]]]:
@@ -87,10 +94,10 @@ def _spell(word: str, vocabulary: Vocabulary, wildcard: int) -> list[int]:
     return [wildcard, *(token for token in known[-1:] if vocabulary.spellings[token] == b" ")]
 
 
-def _best_path(scores: Tensor, tokens: list[int], heard: list[Emission]) -> np.ndarray | None:
-    """Each frame's token. `None` if they do not fit, or are many and nowhere like what was heard."""
+def _best_path(scores: Tensor, tokens: list[int], greedy: list[Emission]) -> np.ndarray | None:
+    """Each frame's token. `None` if they do not fit, or are many and nowhere like the greedy hypothesis."""
     path = np.full(len(scores), BLANK)
-    joins = [(0, 0), *_joins(tokens, heard), (len(scores), len(tokens))]
+    joins = [(0, 0), *_joins(tokens, greedy), (len(scores), len(tokens))]
     for (start, first), (end, last) in pairwise(joins):
         part = tokens[first:last]
         if frames_needed(part) > end - start or len(part) * (end - start) > _LARGEST_TRELLIS:
@@ -100,14 +107,16 @@ def _best_path(scores: Tensor, tokens: list[int], heard: list[Emission]) -> np.n
     return path
 
 
-def _joins(tokens: list[int], heard: list[Emission]) -> Iterator[tuple[int, int]]:
+def _joins(tokens: list[int], greedy: list[Emission]) -> Iterator[tuple[int, int]]:
     """Frames, and the tokens that surely begin there. The trellis of a whole hour would not fit in memory."""
     if len(tokens) <= _TOKENS_AT_ONCE:
         return
     previous = 0
-    for said, matched, same in stretches(tokens, tokens_of(heard)):
-        for offset in range(_SURE_RUN // 2, len(said) - _SURE_RUN // 2 + 1) if same else ():
-            place = said[offset]
+    for ref, hyp, same in stretches(tokens, tokens_of(greedy)):
+        if not same:
+            continue
+        for offset in range(_SURE_RUN // 2, len(ref) - _SURE_RUN // 2 + 1):
+            place = ref[offset]
             if place - previous >= _TOKENS_AT_ONCE and tokens[place] != tokens[place - 1]:
-                yield heard[matched[offset]].frame, place
+                yield greedy[hyp[offset]].frame, place
                 previous = place

@@ -24,6 +24,7 @@ _LEAST_UNKNOWN, _MOST_UNKNOWN = 1e-4, 0.3
 _ROUNDING = 1e-4  # Of a sum of KenLM's scores.
 _DISTINCTIVE = 3  # Times the order: so many units are known even in the midst of a longer line.
 _CACHED = 2**17
+_SPELLING_ORDER, _MOST_SPELLINGS = 4, 50_000
 
 Context = tuple[int, ...]
 
@@ -35,29 +36,32 @@ class LanguageModel:
         self.rule = vocabulary.rule
         self._kenlm, words, self._order, self._comments = load_model(path)
         self.start: Context = (words.index(START),)
-        self._end, self._score = words.index(END), lru_cache(_CACHED)(self._ask_kenlm)
-        self._alone = [self._ask_kenlm((), id) for id in range(len(words))]
-        spoken = {
+        self._end = words.index(END)
+        self._score = lru_cache(_CACHED)(self._ask_kenlm)
+        self._unigrams = [self._ask_kenlm((), id) for id in range(len(words))]
+        real_words = {
             id: word
             for id, word in enumerate(words)
-            if word not in (UNKNOWN, START, END, *_SPACES[:3]) and self._alone[id] > _IMPOSSIBLE
+            if word not in (UNKNOWN, START, END, *_SPACES[:3]) and self._unigrams[id] > _IMPOSSIBLE
         }
-        self.of_characters = all(len(word) == 1 or word.startswith("<") for word in spoken.values())
+        self.of_characters = all(len(word) == 1 or word.startswith("<") for word in real_words.values())
         # Of several spellings that the rule makes alike, the commonest stands for all.
-        by_rarity = sorted(spoken, key=self._alone.__getitem__)
+        by_rarity = sorted(real_words, key=self._unigrams.__getitem__)
         convert = self.rule.letters if self.of_characters else self.rule
-        self._ids = {unit: id for id in by_rarity if (unit := convert(spoken[id])) and " " not in unit}
+        ids = {convert(real_words[id]): id for id in by_rarity}
+        self._ids = {unit: id for unit, id in ids.items() if unit and " " not in unit}
         self._check_spelling(path, vocabulary)
-        if self.of_characters and (space := next(filter(words.__contains__, _SPACES), None)):
-            self._ids[" "] = words.index(space)
+        spaces = [word for word in _SPACES if word in words]
+        if self.of_characters and spaces:
+            self._ids[" "] = words.index(spaces[0])
 
-        logs = np.array([self._alone[id] for id in self._ids.values()])
+        logs = np.array([self._unigrams[id] for id in self._ids.values()])
         self._any_unknown = math.log10(_share_of_unknown(logs))
-        self._spelling = SpellingModel([unit for unit in self._ids if unit != " "])
-        self._beginnings: dict[str, float] = defaultdict(float)
+        self._spelling = _SpellingModel([unit for unit in self._ids if unit != " "])
+        self._prefixes: dict[str, float] = defaultdict(float)
         for unit, probability in zip(self._ids, (10**logs).tolist(), strict=True):
             for length in range(1, len(unit) + 1):
-                self._beginnings[unit[:length]] += probability
+                self._prefixes[unit[:length]] += probability
 
     def knows(self, unit: str) -> bool:
         return unit in self._ids
@@ -65,24 +69,26 @@ class LanguageModel:
     def score(self, context: Context, unit: str) -> tuple[Context, float]:
         id = self._ids.get(unit, 0)
         score = self._score(context, id)
-        # A recording may hold many sentences, and nothing tells where one ends.
-        if context != self.start and (anew := self.finish(context) + self._score(self.start, id)) > score:
-            context, score = self.start, anew
-        if (
-            self.of_characters
-        ):  # The recogniser knows how common each is. Counted twice, rare ones would vanish.
-            score -= self._alone[id]
+        if context != self.start:
+            # A recording may hold many sentences, and nothing tells where one ends.
+            as_new_sentence = self.finish(context) + self._score(self.start, id)
+            if as_new_sentence > score:
+                context = self.start
+                score = as_new_sentence
+        if self.of_characters:
+            # The recogniser knows how common each is. Counted twice, rare ones would vanish.
+            score -= self._unigrams[id]
         elif not id:  # <unk> gives only the cost of backing off: toolkits make its own probability up.
-            score += self._any_unknown + self._spelling.whole(unit) - self._alone[id]
+            score += self._any_unknown + self._spelling.whole(unit) - self._unigrams[id]
         return (*context, id)[1 - self._order :], score
 
     def finish(self, context: Context) -> float:
         return self._score(context, self._end)
 
-    def foresee(self, beginning: str) -> tuple[float | None, float]:
+    def look_ahead(self, prefix: str) -> tuple[float | None, float]:
         """The scores of all known words that begin so, if there are any, and of all unknown ones."""
-        known = self._beginnings.get(beginning)
-        return math.log10(known) if known else None, self._any_unknown + self._spelling.beginning(beginning)
+        known = self._prefixes.get(prefix)
+        return math.log10(known) if known else None, self._any_unknown + self._spelling.prefix(prefix)
 
     def unknown_share(self, texts: Iterable[str]) -> float:
         units = [unit for text in texts for unit in self._units(text) if unit != " "]
@@ -102,7 +108,8 @@ class LanguageModel:
             # A recording may hold many sentences.
             anew = {self.start for context in contexts if context and self._lists(context, self._end)}
             contexts = {(*each, id)[1 - self._order :] for each in contexts | anew if self._lists(each, id)}
-            contexts |= anew if id == self._ids.get(" ") else set()
+            if id == self._ids.get(" "):
+                contexts |= anew
         return any(inside or self._lists(context, self._end) for context in contexts)
 
     def _units(self, text: str) -> list[str]:
@@ -115,23 +122,21 @@ class LanguageModel:
         """A word that is not listed after a context pays for backing off from it, as <s> always does."""
         if not context:
             return True
-        own, backoff = (
-            self._score(context, each) - self._score(context[1:], each) for each in (id, *self.start)
-        )
-        return abs(own - backoff) > _ROUNDING
+        gain = self._score(context, id) - self._score(context[1:], id)
+        backoff = self._score(context, self.start[0]) - self._score(context[1:], self.start[0])
+        return abs(gain - backoff) > _ROUNDING
 
     def _ask_kenlm(self, context: Context, id: int) -> float:
-        opens = context[:1] == self.start
-        state = self._kenlm.start(not opens)
-        for earlier in context[opens:]:
+        begins_sentence = context[:1] == self.start
+        state = self._kenlm.start(not begins_sentence)
+        for earlier in context[1:] if begins_sentence else context:
             state, _ = self._kenlm.score(state, earlier)
         return self._kenlm.score(state, id)[1]
 
     def _check_spelling(self, path: Path, vocabulary: Vocabulary) -> None:
         unspellable = [unit for unit in reversed(self._ids) if vocabulary.encode(unit) is None]
-        lost, total = (
-            sum(10 ** self._alone[self._ids[unit]] for unit in units) for units in (unspellable, self._ids)
-        )
+        lost = sum(10 ** self._unigrams[self._ids[unit]] for unit in unspellable)
+        total = sum(10 ** self._unigrams[id] for id in self._ids.values())
         if 2 * lost >= total:
             raise UserError(
                 f"The recogniser can spell only {len(self._ids) - len(unspellable)} words of --lm {path}, "
@@ -149,32 +154,32 @@ def _share_of_unknown(logs: np.ndarray) -> float:
     logs = np.sort(logs)
     below = np.append(0, (10**logs).cumsum())
     ends = logs.searchsorted(logs + _AS_RARE)
-    sizes, shares = ends - np.arange(len(logs)), below[ends] - below[:-1]
+    sizes = ends - np.arange(len(logs))
+    shares = below[ends] - below[:-1]
     largest = np.argmax(sizes * (shares >= _LEAST_UNKNOWN))
     return float(np.clip(shares[largest], _LEAST_UNKNOWN, _MOST_UNKNOWN))
 
 
-_ORDER, _MOST_WORDS = 4, 50_000
-
-
-class SpellingModel:
-    """Scores are log10 probabilities."""
+class _SpellingModel:
+    """The log10 probability of an unknown word, from an n-gram model of the known words' letters."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        model = Ngrams.estimate(words[:: len(words) // _MOST_WORDS + 1], _ORDER)
+        model = Ngrams.estimate(words[:: len(words) // _MOST_SPELLINGS + 1], _SPELLING_ORDER)
         self._entries = {name: (log, backoff) for level in model.entries() for name, log, backoff in level}
-        self._next, self.beginning = lru_cache(2**16)(self._look_up), lru_cache(2**16)(self._beginning)
+        self._next = lru_cache(2**16)(self._look_up)
+        self.prefix = lru_cache(2**16)(self._prefix)
 
-    def _beginning(self, text: str) -> float:
-        return self.beginning(text[:-1]) + self._next(text[-_ORDER:-1], text[-1]) if text else 0.0
+    def _prefix(self, text: str) -> float:
+        return self.prefix(text[:-1]) + self._next(text[-_SPELLING_ORDER:-1], text[-1]) if text else 0.0
 
     def whole(self, word: str) -> float:
-        return self.beginning(word) + self._next(word[1 - _ORDER :], END)
+        return self.prefix(word) + self._next(word[1 - _SPELLING_ORDER :], END)
 
     def _look_up(self, before: str, letter: str) -> float:
-        context, cost = [START, *before][1 - _ORDER :], 0.0
+        context = [START, *before][1 - _SPELLING_ORDER :]
         letter = letter if letter in self._entries else UNKNOWN
-        while (name := " ".join([*context, letter])) not in self._entries:
-            cost += self._entries.get(" ".join(context), (0, 0))[1]
+        backoff = 0.0
+        while " ".join([*context, letter]) not in self._entries:
+            backoff += self._entries.get(" ".join(context), (0, 0))[1]
             context = context[1:]
-        return cost + self._entries[name][0]
+        return backoff + self._entries[" ".join([*context, letter])][0]

@@ -22,7 +22,7 @@ class Weights(NamedTuple):
 class _State(NamedTuple):
     context: Context
     word: str = ""  # What is written of the next one. Among characters, a space that is yet to be scored.
-    unfinished: bytes = b""  # Of a letter.
+    unfinished: bytes = b""  # The first bytes of a letter.
 
 
 class LmScorer:
@@ -30,26 +30,26 @@ class LmScorer:
         self, model: LanguageModel, vocabulary: Vocabulary, weights: Weights, unspaced: bool
     ) -> None:
         """In `unspaced` text a word may end anywhere."""
-        self._model, self._spellings, self._weights, self._unspaced = (
-            model,
-            vocabulary.spellings,
-            weights,
-            unspaced,
-        )
+        self._model = model
+        self._spellings = vocabulary.spellings
+        self._weights = weights
+        self._unspaced = unspaced
         self.start: Hashable = _State(model.start)
-        self.steps, self._advance = lru_cache(_CACHED)(self._steps), lru_cache(_CACHED)(self._advance_on)
+        self.steps = lru_cache(_CACHED)(self._steps)
+        self._look_ahead = lru_cache(_CACHED)(self._look_ahead_of)
         self._letters = lru_cache(_CACHED)(self._letters_of)
         self._follow = self._after_character if model.of_characters else self._after_letter
 
     def finish(self, state: _State) -> float:
-        context, gain = (
-            (state.context, 0.0) if self._model.of_characters else self._close(state.context, state.word)
-        )
-        return gain + self._weights.lm_weight * self._model.finish(context) - self._advance(state.word)
+        context = state.context
+        gain = 0.0
+        if not self._model.of_characters:
+            context, gain = self._close(context, state.word)
+        return gain + self._weights.lm_weight * self._model.finish(context) - self._look_ahead(state.word)
 
     def _steps(self, state: _State, token: int) -> list[tuple[_State, float]]:
-        (letters, unfinished), before = self._letters(state.unfinished, token), self._advance(state.word)
-        ways = [(state.context, state.word, -before)]
+        letters, unfinished = self._letters(state.unfinished, token)
+        ways = [(state.context, state.word, -self._look_ahead(state.word))]
         for letter in letters:
             ways = [
                 (*way, gain + more)
@@ -57,10 +57,10 @@ class LmScorer:
                 for way, more in self._follow(context, word, letter)
             ]
             if len(ways) > _MOST_WAYS:
-                ways = sorted(ways, key=lambda way: way[2] + self._advance(way[1]))[-_MOST_WAYS:]
+                ways = sorted(ways, key=lambda way: way[2] + self._look_ahead(way[1]))[-_MOST_WAYS:]
         # Of ways to one state, the best comes last.
         gains = {
-            _State(context, word, unfinished): gain + self._advance(word)
+            _State(context, word, unfinished): gain + self._look_ahead(word)
             for context, word, gain in sorted(ways)
         }
         return list(gains.items())
@@ -84,7 +84,8 @@ class LmScorer:
         self, context: Context, space: str, letter: str
     ) -> Iterator[tuple[tuple[Context, str], float]]:
         if letter == " ":  # It counts only between words.
-            yield (context, " " * (self._model.knows(" ") and context != self._model.start)), 0.0
+            counts = self._model.knows(" ") and context != self._model.start
+            yield (context, " " if counts else ""), 0.0
             return
         total = 0.0
         for character in space + letter:
@@ -97,17 +98,18 @@ class LmScorer:
         return self._unit(context, unit) if unit else (context, 0.0)
 
     def _unit(self, context: Context, unit: str) -> tuple[Context, float]:
-        weights, (context, score) = self._weights, self._model.score(context, unit)
-        return context, weights.lm_weight * score + weights.word_score + weights.unknown_score * (
-            not self._model.knows(unit)
-        )
+        context, score = self._model.score(context, unit)
+        gain = self._weights.lm_weight * score + self._weights.word_score
+        if not self._model.knows(unit):
+            gain += self._weights.unknown_score
+        return context, gain
 
-    def _advance_on(self, word: str) -> float:
+    def _look_ahead_of(self, word: str) -> float:
         """What a word that has begun is likely to cost. Otherwise a hypothesis would gain by ending none."""
         if not word.strip():
             return 0.0
-        weights, (known, unknown) = self._weights, self._model.foresee(word)
-        as_unknown = weights.lm_weight * unknown + weights.unknown_score
-        return weights.word_score + (
-            as_unknown if known is None else max(as_unknown, weights.lm_weight * known)
-        )
+        known, unknown = self._model.look_ahead(word)
+        best = self._weights.lm_weight * unknown + self._weights.unknown_score
+        if known is not None:
+            best = max(best, self._weights.lm_weight * known)
+        return self._weights.word_score + best

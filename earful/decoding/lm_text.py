@@ -84,8 +84,9 @@ def _column(path: Path, lines: Iterable[str], header: _Header) -> Iterator[str]:
                 f"{path} has {len(header.names)} columns, but {len(cells)} in the row "
                 f"{header.separator.join(cells)[:80]!r}. Save it as CSV, with such text in double quotes."
             )
-        if (text := _unquoted("".join(cells[column : column + 1]).strip())).lower() != header.names[column]:
-            yield text  # Joined files repeat their header.
+        text = _unquoted(cells[column].strip()) if column < len(cells) else ""
+        if text.lower() != header.names[column]:  # Joined files repeat their header.
+            yield text
 
 
 def _unquoted(cell: str) -> str:
@@ -101,7 +102,7 @@ def _only_cell(path: Path, line: str) -> str:
 
 def _without_ids(path: Path, sample: list[str], lines: Iterable[str]) -> Iterator[str]:
     for pattern in _IDS:
-        ids = {found[0].strip() for line in sample if (found := pattern.search(line))}
+        ids = {found[0].strip() for found in map(pattern.search, sample) if found}
         if len(ids) > max(1, _NEARLY_ALL * len(sample)):
             logger.info("The lines of %s have ids, such as %s, which are left out.", path, min(ids))
             sample = [pattern.sub("", line) for line in sample]

@@ -10,9 +10,8 @@ import numpy as np
 UNKNOWN, START, END = "<unk>", "<s>", "</s>"
 _START_ID, _END_ID = 1, 2
 NEVER = -99.0  # ARPA's log10 of 0.
-_USUAL_DISCOUNTS = np.array(
-    [0, 0.5, 1, 1.5]
-)  # For text that is too little, or too regular, to estimate them.
+# For text that is too little, or too regular, to estimate them.
+_USUAL_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
 
 
 @dataclass
@@ -35,11 +34,13 @@ class Ngrams:
 
     @classmethod
     def estimate(cls, sentences: Iterable[Sequence[str]], order: int) -> Self:
-        ids, text = {UNKNOWN: 0, START: _START_ID, END: _END_ID}, array("i")
+        ids = {UNKNOWN: 0, START: _START_ID, END: _END_ID}
+        text = array("i")
         for sentence in sentences:
             text.extend([_START_ID, *(ids.setdefault(word, len(ids)) for word in sentence), _END_ID])
         levels = _count(np.frombuffer(text, np.int32), len(ids), order)
-        probabilities, backoffs = list[np.ndarray](), list[np.ndarray]()
+        probabilities = []
+        backoffs = []
         lower = np.array([1 / (len(ids) - 1)])  # Below the unigrams, all words but <s> are alike.
         for level, longer in zip(levels, [*levels[1:], None], strict=True):
             count = level.count
@@ -48,9 +49,8 @@ class Ngrams:
             count = np.where(level.word == _START_ID, 0, count)
             discount = _discounts(count)[count.clip(max=3)]
             total = np.bincount(level.context, count, len(lower))
-            spare = np.divide(
-                np.bincount(level.context, discount, len(lower)), total, np.ones(len(lower)), where=total > 0
-            )
+            discounted = np.bincount(level.context, discount, len(lower))
+            spare = np.divide(discounted, total, np.ones(len(lower)), where=total > 0)
             lower = (count - discount) / total[level.context] + spare[level.context] * lower[level.suffix]
             probabilities.append(lower)
             backoffs.append(spare)
@@ -84,17 +84,19 @@ class Ngrams:
 
 
 def _count(text: np.ndarray, size: int, order: int) -> list[_Level]:
-    every, none = np.arange(size), np.zeros(size, np.int64)
+    every = np.arange(size)
+    none = np.zeros(size, np.int64)
     levels = [_Level(none, every, none, np.bincount(text, minlength=size), every == _START_ID)]
     rows = text.astype(np.int64)  # Of the n-gram that ends at each place; -1 if its sentence is too short.
     while len(levels) < order:
         places = np.flatnonzero((rows[:-1] >= 0) & (text[1:] != _START_ID)) + 1
         if not len(places):
             break
-        keys, first, found, count = np.unique(rows[places - 1] * size + text[places], True, True, True)
-        levels.append(
-            _Level(keys // size, keys % size, rows[places[first]], count, levels[-1].opens[keys // size])
+        keys, first, found, count = np.unique(
+            rows[places - 1] * size + text[places], return_index=True, return_inverse=True, return_counts=True
         )
+        context, word = np.divmod(keys, size)
+        levels.append(_Level(context, word, rows[places[first]], count, levels[-1].opens[context]))
         rows = np.full(len(text), -1)
         rows[places] = found
     return levels

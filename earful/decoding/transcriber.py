@@ -1,12 +1,11 @@
 """A recogniser and a search, from clips to words."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,17 +26,23 @@ from earful.settings import Settings, setting
 from earful.text.spacing import is_unspaced
 from earful.text.vocabulary import BLANK
 
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0
-_WITH_LM = ("--lm", lambda settings: settings.lm)
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0  # Seconds
+_BEAM, _BEAM_WITH_LM = 8, 20
+_UNTUNED = Weights(lm_weight=1.0, word_score=0.0, unknown_score=0.0)
+
+
+def _lm_setting(help: str, untuned: float, **rules: Any) -> Any:
+    help = f"{help}; none: as --tune-on chooses, or else {untuned:g}"
+    return setting(None, help, needs=("--lm", lambda settings: settings.lm), **rules)
 
 
 @dataclass(frozen=True)
 class SearchConfig(Settings):
     """The search"""
 
-    decoding_method: str = setting(
-        "greedy_search",
-        "the last is icefall's name for beam_search, which --lm implies",
+    decoding_method: str | None = setting(
+        None,
+        "none: greedy_search, or beam_search with --lm; the last is icefall's name for beam_search",
         choices=("greedy_search", "beam_search", "modified_beam_search"),
     )
     head: str | None = setting(
@@ -45,16 +50,16 @@ class SearchConfig(Settings):
     )
     beam_size: int | None = setting(
         None,
-        "hypotheses kept; none: 8, or 20 with --lm",
+        f"hypotheses kept; none: {_BEAM}, or {_BEAM_WITH_LM} with --lm",
         at_least=1,
-        needs=("--decoding-method beam_search", lambda settings: settings.decoding_method != "greedy_search"),
+        needs=("--decoding-method beam_search", lambda settings: settings.method != "greedy_search"),
     )
     lm: Path | None = setting(
         None, "a language model of words or characters, for the CTC head: an ARPA file or a KenLM binary"
     )
-    lm_weight: float = setting(1.0, "weight of its log10 probabilities", at_least=0, needs=_WITH_LM)
-    word_score: float = setting(0.0, "added for each of its words or characters", needs=_WITH_LM)
-    unknown_score: float = setting(0.0, "added for each that it does not know", needs=_WITH_LM)
+    lm_weight: float | None = _lm_setting("weight of its log10 probabilities", _UNTUNED.lm_weight, at_least=0)
+    word_score: float | None = _lm_setting("added for each of its words or characters", _UNTUNED.word_score)
+    unknown_score: float | None = _lm_setting("added for each that it does not know", _UNTUNED.unknown_score)
     chunk_duration: float | None = setting(
         None,
         "longer audio is run in chunks of at most so many seconds; none: as long as the longest "
@@ -62,10 +67,18 @@ class SearchConfig(Settings):
         at_least=1,
     )
 
-    @classmethod
-    def from_flags(cls, given: Mapping[str, Any]) -> Self:
-        implied = {"decoding_method": "beam_search", "head": "ctc"} if given.get("lm") else {}
-        return super().from_flags({**implied, **given})
+    @property
+    def method(self) -> str:
+        return self.decoding_method or ("beam_search" if self.lm else "greedy_search")
+
+    @property
+    def beam(self) -> int:
+        return self.beam_size or (_BEAM_WITH_LM if self.lm else _BEAM)
+
+    @property
+    def fixed_weights(self) -> dict[str, float]:
+        """Those that have a value, which tuning leaves alone."""
+        return {name: getattr(self, name) for name in Weights._fields if getattr(self, name) is not None}
 
     def check(self) -> None:
         if self.lm and (self.head == "transducer" or self.decoding_method == "greedy_search"):
@@ -80,37 +93,41 @@ class Transcriber:
     ) -> None:
         self.search = search
         device = join(Place(), inference.device).device
-        self._recogniser = recogniser = load_recogniser(checkpoint, path).to(device)
-        self.head = search.head or next(iter(recogniser.heads))
-        if self.head not in recogniser.heads:
+        self._recogniser = load_recogniser(checkpoint, path).to(device)
+        self.head = "ctc" if search.lm else search.head or next(iter(self._recogniser.heads))
+        if self.head not in self._recogniser.heads:
             raise UserError(
                 f"{path} has no {self.head} head. Fine-tune with --use-{self.head} 1, or leave the flag out."
             )
-        self.vocabulary = recogniser.vocabulary
+        self.vocabulary = self._recogniser.vocabulary
         self.lm = LanguageModel(search.lm, self.vocabulary) if search.lm else None
-        self.weights = Weights(search.lm_weight, search.word_score, search.unknown_score)
+        self.weights = _UNTUNED._replace(**search.fixed_weights)
+        # A scorer remembers what it has looked up, so each serves many utterances.
         self._scorer = lru_cache(2)(partial(LmScorer, self.lm, self.vocabulary)) if self.lm else None
         longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
-        self._inference = Inference(recogniser.backbone, inference, device, chunk)
+        self._inference = Inference(self._recogniser.backbone, inference, device, chunk)
 
     def transcribe(self, clips: Iterable[Clip]) -> Iterator[str]:
         return (self.vocabulary.decode(tokens_of(found)) for found in self.emissions(clips))
 
     def emissions(self, clips: Iterable[Clip]) -> Iterator[list[Emission]]:
+        """Each clip's best hypothesis."""
         if self.lm:
-            yield from (self.lm_search(frames, self.weights) for frames in self.candidates(clips))
-            return
+            for frames in self.candidates(clips):
+                yield self.lm_search(frames, self.weights, self.search.beam)
+        else:
+            for rows in self._inference.features_by_batch(clips):
+                yield from self._search_without_lm(rows)
+
+    @torch.no_grad()
+    def _search_without_lm(self, rows: list[Tensor]) -> list[list[Emission]]:
         head = self._recogniser.heads[self.head]
-        for rows in self._inference.features_by_batch(clips):
-            with torch.no_grad():
-                if self.search.decoding_method == "greedy_search":
-                    found = head.greedy_search(rows)
-                elif isinstance(head, CtcHead):
-                    found = ctc_beam_search(head, rows, self.search.beam_size or 8)
-                else:
-                    found = transducer_beam_search(head, rows, self.search.beam_size or 8)
-            yield from found
+        if self.search.method == "greedy_search":
+            return head.greedy_search(rows)
+        if isinstance(head, CtcHead):
+            return ctc_beam_search(head, rows, self.search.beam)
+        return transducer_beam_search(head, rows, self.search.beam)
 
     def log_probabilities(self, clips: Iterable[Clip]) -> Iterator[Tensor]:
         """Of the CTC head. Tokens that write nothing count as the blank, which one of them may really be."""
@@ -122,22 +139,17 @@ class Transcriber:
                 batch = head.log_probabilities(rows)
             for scores in batch:
                 blank = scores[:, silent].logsumexp(-1)
-                scores[:, silent], scores[:, BLANK] = -torch.inf, blank
+                scores[:, silent] = -torch.inf
+                scores[:, BLANK] = blank
                 yield scores
 
     def candidates(self, clips: Iterable[Clip]) -> Iterator[list[Candidates]]:
         """All that `lm_search` needs of each clip."""
-        return (list(candidates(scores.numpy(), self._lm_beam)) for scores in self.log_probabilities(clips))
+        for scores in self.log_probabilities(clips):
+            yield list(candidates(scores.numpy(), self.search.beam))
 
-    def lm_search(
-        self, frames: list[Candidates], weights: Weights, widest: float = math.inf
-    ) -> list[Emission]:
+    def lm_search(self, frames: list[Candidates], weights: Weights, beam: int) -> list[Emission]:
         assert self._scorer
-        greedy = self.vocabulary.decode(token for token, _ in groupby(next(iter(frame)) for frame in frames))
-        return prefix_search(
-            frames, int(min(self._lm_beam, widest)), self._scorer(weights, is_unspaced(greedy))
-        )
-
-    @property
-    def _lm_beam(self) -> int:
-        return self.search.beam_size or 20
+        best_path = (next(iter(frame)) for frame in frames)
+        greedy = self.vocabulary.decode(token for token, _ in groupby(best_path))
+        return prefix_search(frames, beam, self._scorer(weights, is_unspaced(greedy)))

@@ -1,4 +1,4 @@
-"""Choosing a language model's weights on dev cuts. The recogniser runs once, and the search often."""
+"""Choosing a language model's weights on dev cuts, so that no cut is scored with weights tuned on it."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_SECONDS = 1800
 _BEAM = 8  # There are some forty searches.
-_STEPS = {
+_GRID = {
     "unknown_score": (-16.0, -8.0, -4.0, -2.0, 0.0, 2.0, 4.0),
     "lm_weight": (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0),
     "word_score": (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0, 6.0),
@@ -34,44 +34,54 @@ _REACH = 2  # Steps that are tried on either side, after a first round that trie
 
 
 def tune(transcriber: Transcriber, cuts: CutTable, rule: Callable[[str], str]) -> Weights:
-    """One weight at a time moves while that lowers the errors. One that was typed stays."""
-    order = np.argsort(cuts.numbers("id_key"))
-    order = order[: np.searchsorted(cuts.samples[order].cumsum(), _MOST_SECONDS * SAMPLE_RATE) + 1]
-    cuts, vocabulary = (
-        cuts.take(order[np.argsort(-cuts.samples[order], kind="stable")]),
-        transcriber.vocabulary,
-    )
+    """Coordinate descent over the weights that are not fixed. The recogniser runs only once."""
+    cuts = _subset(cuts)
     logger.info("Tuning the language model's weights on %s.", cuts.describe())
     references = [rule(text) for text in cuts.texts]
     utterances = list(transcriber.candidates(map(cuts.clip, range(len(cuts)))))
     by_letters = is_unspaced(" ".join(references))
+    errors, total = ("letter_errors", "letters") if by_letters else ("errors", "words")
+    beam = min(_BEAM, transcriber.search.beam)
 
     @cache
     def error_rate(weights: Weights) -> float:
-        found = (tokens_of(transcriber.lm_search(frames, weights, _BEAM)) for frames in utterances)
-        counts = count_errors(zip(references, map(rule, map(vocabulary.decode, found)), strict=True))
-        errors, total = ("letter_errors", "letters") if by_letters else ("errors", "words")
+        found = (transcriber.lm_search(frames, weights, beam) for frames in utterances)
+        hypotheses = (rule(transcriber.vocabulary.decode(tokens_of(each))) for each in found)
+        counts = count_errors(zip(references, hypotheses, strict=True))
         return counts[errors] / max(1, counts[total])
 
-    best, before = transcriber.weights, None
-    while best != before:
-        before, reach = best, _REACH if before else math.inf
-        for name, steps in _STEPS.items():
-            if name not in transcriber.search.typed:
-                place = steps.index(getattr(best, name))
-                near = sorted(
-                    range(len(steps)), key=lambda other: abs(other - place)
-                )  # A tie goes to the nearer.
-                tried = (
-                    best._replace(**{name: steps[other]}) for other in near if abs(other - place) <= reach
-                )
-                best = min(tried, key=error_rate)
+    free = [name for name in _GRID if name not in transcriber.search.fixed_weights]
+    best = transcriber.weights
+    reach = math.inf
+    while True:
+        before = best
+        for name in free:
+            best = min(_neighbours(best, name, reach), key=error_rate)
+        if best == before:
+            break
+        reach = _REACH
     flags = " ".join(f"{flag(name)} {value:g}" for name, value in best._asdict().items())
     logger.info(
         f"Chose {flags}: {'CER' if by_letters else 'WER'} {error_rate(best):.2%} on those cuts, and "
         f"{error_rate(transcriber.weights):.2%} before."
     )
     return best
+
+
+def _subset(cuts: CutTable) -> CutTable:
+    """At most about `_MOST_SECONDS`, chosen by the hashes of their ids, with the longest first."""
+    rows = np.argsort(cuts.numbers("id_key"))
+    rows = rows[: np.searchsorted(cuts.samples[rows].cumsum(), _MOST_SECONDS * SAMPLE_RATE) + 1]
+    return cuts.take(rows[np.argsort(-cuts.samples[rows], kind="stable")])
+
+
+def _neighbours(weights: Weights, name: str, reach: float) -> list[Weights]:
+    """With that weight moved along its grid. The nearest come first, so that they win a tie."""
+    grid = _GRID[name]
+    place = grid.index(getattr(weights, name))
+    distances = {value: abs(other - place) for other, value in enumerate(grid)}
+    values = sorted(grid, key=distances.__getitem__)
+    return [weights._replace(**{name: value}) for value in values if distances[value] <= reach]
 
 
 class Fold(NamedTuple):
@@ -89,7 +99,8 @@ def choose_folds(cuts: CutTable, manifest: Path, dev: CutTable, dev_manifest: Pa
         found = {cut.id for cut in read_manifest_cuts(dev_manifest) if held_out.repeated_by(cut)}
         return np.array([id in found for id in dev.ids])
 
-    if not (shared := repeats(cuts)).any():
+    shared = repeats(cuts)
+    if not shared.any():
         return [Fold(cuts, dev)]
     for key in ("group_key", "id_key"):  # The cuts of a single speaker are halved one by one.
         first = _first_half(cuts.numbers(key), cuts.samples)
@@ -97,8 +108,8 @@ def choose_folds(cuts: CutTable, manifest: Path, dev: CutTable, dev_manifest: Pa
             continue
         folds = []
         for half in (cuts.take(first), cuts.take(~first)):
-            barred = repeats(half) | np.isin(dev.numbers(key), half.numbers(key))
-            folds.append(Fold(half, dev.take(~barred)))
+            excluded = repeats(half) | np.isin(dev.numbers(key), half.numbers(key))
+            folds.append(Fold(half, dev.take(~excluded)))
         if all(any(fold.tuned_on.texts) for fold in folds):
             return folds
     if any(dev.texts[~shared]):
@@ -113,7 +124,8 @@ def _first_half(keys: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """The longest group first, each goes to the half that has less audio."""
     _, of_cut = np.unique(keys, return_inverse=True)
     lengths = np.bincount(of_cut, samples)
-    is_first, lead = np.zeros(len(lengths), bool), 0.0
+    is_first = np.zeros(len(lengths), bool)
+    lead = 0.0  # Of the first half over the second.
     for group in np.argsort(-lengths, kind="stable"):
         is_first[group] = lead <= 0
         lead += lengths[group] if is_first[group] else -lengths[group]

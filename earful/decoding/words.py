@@ -1,4 +1,4 @@
-"""From a search's tokens to words with their times."""
+"""From a search's tokens to words with their times, and from those to text, CTM and subtitles."""
 
 import codecs
 import html
@@ -18,6 +18,9 @@ _LONGEST_TOKEN, _LONGEST_GAP, _LONGEST_WORD = 1.0, 1.0, 5.0  # Seconds
 # Spaces separate a CTM's fields, and ;; begins a comment. %XX would read as an escape.
 _ACTIVE_IN_CTM = re.compile(r"\s|^;(?=;)|%(?=[0-9A-Fa-f]{2})")
 
+_LINE, _LINES = 42, 2  # Columns, of which a Han character takes two.
+_LONGEST_CUE, _PAUSE, _SHORTEST_CUE = 7.0, 0.6, 0.02  # Seconds
+
 
 @dataclass
 class Word:
@@ -28,12 +31,17 @@ class Word:
     spaced: bool = True  # Whether a space comes before it.
 
 
+Cue = list[list[Word]]  # One subtitle, by its lines.
+
+
 def words_of(emissions: Iterable[Emission], vocabulary: Vocabulary) -> list[Word]:
     """In a script without spaces, each character is a word. So is each part of one that a pause splits."""
-    words, spaced = list[Word](), True
+    words: list[Word] = []
+    spaced = True
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     for token, frame, frames, log_probability in emissions:
-        start, sure = frame / FRAME_RATE, math.exp(log_probability)
+        confidence = math.exp(log_probability)
+        start = frame / FRAME_RATE
         end = (frame + min(frames, _LONGEST_TOKEN * FRAME_RATE)) / FRAME_RATE  # A held note can hold a token.
         for letter in decoder.decode(vocabulary.spellings[token]):
             if letter.isspace():
@@ -47,26 +55,23 @@ def words_of(emissions: Iterable[Emission], vocabulary: Vocabulary) -> list[Word
             ):
                 if words:  # A transducer may emit several words in one frame.
                     words[-1].end = max(words[-1].start, min(words[-1].end, start))
-                words.append(Word("", start, end, sure, spaced))
-            word, spaced = words[-1], False
-            word.text, word.end, word.confidence = word.text + letter, end, min(word.confidence, sure)
+                words.append(Word("", start, end, confidence, spaced))
+            word = words[-1]
+            word.text += letter
+            word.end = end
+            word.confidence = min(word.confidence, confidence)
+            spaced = False
     return words
 
 
 def as_text(words: Iterable[Word]) -> str:
-    return "".join(" " * word.spaced + word.text for word in words).lstrip()
+    return "".join(f" {word.text}" if word.spaced else word.text for word in words).lstrip()
 
 
 def as_ctm(id: str, words: Iterable[Word]) -> str:
     """A space in the id is spelt %20, as in a URL, so that distinct ids stay so."""
     id = _ACTIVE_IN_CTM.sub(lambda found: quote(found[0]), id)
     return "".join(f"{id} 1 {w.start:.2f} {w.end - w.start:.2f} {w.text} {w.confidence:.3f}\n" for w in words)
-
-
-_LINE, _LINES = 42, 2  # Columns, of which a Han character takes two.
-_LONGEST_CUE, _PAUSE, _SHORTEST_CUE = 7.0, 0.6, 0.02  # Seconds
-
-Cue = list[list[Word]]  # Its lines.
 
 
 def as_srt(words: list[Word]) -> str:

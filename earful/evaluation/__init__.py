@@ -1,1 +1,1 @@
-"""Measuring the layers of a frozen encoder."""
+"""Word error rates, and probes of a frozen encoder's layers."""

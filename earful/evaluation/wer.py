@@ -1,19 +1,22 @@
-"""Which of a manifest's cuts can be scored, and a count of the others."""
+"""Word and character error rates: which cuts are scored, the totals, and their confidence interval."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from earful.data.balance import Groups
 from earful.data.cuts import CutTable
 from earful.data.manifest import Transcribed
 from earful.errors import UserError, some_of
 from earful.text.rule import is_ignored
 
 logger = logging.getLogger(__name__)
+
+_RESAMPLES, _COVERAGE = 1000, 0.95
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class References:
 
     @classmethod
     def of(cls, cuts: CutTable, manifest: Path, remedy: str) -> Self:
-        """An empty transcript is one too: words that are heard there are insertions."""
+        """An empty transcript is one too: a hypothesis's words there are insertions."""
         kinds = cuts.numbers("transcript")
         reasons = {
             "no transcript": kinds == Transcribed.NO,
@@ -46,16 +49,39 @@ class References:
         return size(*self.left_out.values()) | {"reasons": reasons}
 
 
-_RESAMPLES, _COVERAGE = 1000, 0.95
+def error_rates(counts: Mapping[str, dict[str, int]], cuts: CutTable) -> dict[str, Any]:
+    """The totals and rates of these cuts. `counts` has the result of `count_errors` for each id."""
+    rows = [counts[id] for id in cuts.ids]
+    totals = {name: sum(row[name] for row in rows) for name in rows[0]}
+    return {
+        "wer": totals["errors"] / totals["words"],
+        "wer_interval": bootstrap_interval([row["errors"] for row in rows], [row["words"] for row in rows]),
+        "cer": totals["character_errors"] / totals["characters"],
+        "cer_without_spaces": totals["letter_errors"] / totals["letters"],
+        **totals,
+        "utterances": len(cuts),
+    }
+
+
+def by_language(counts: Mapping[str, dict[str, int]], cuts: CutTable) -> dict[str, CutTable]:
+    """The cuts of each language that has words to score. Empty unless there are several languages."""
+    groups = Groups.of(cuts, "language")
+    if len(groups) < 2:
+        return {}
+    return {
+        name: cuts.take(rows)
+        for name, rows in zip(groups.names, groups.rows(), strict=True)
+        if any(counts[id]["words"] for id in cuts.ids[rows])
+    }
 
 
 def bootstrap_interval(errors: Sequence[float], totals: Sequence[float]) -> tuple[float, float] | None:
     """95%, of sum(errors) / sum(totals), by resampling the utterances. One utterance gives none."""
     if len(errors) < 2:
         return None
-    rng, both = np.random.default_rng(0), np.array([errors, totals])
+    rng = np.random.default_rng(0)
+    both = np.array([errors, totals])
     sums = np.array([both[:, rng.integers(len(errors), size=len(errors))].sum(1) for _ in range(_RESAMPLES)])
-    low, high = np.quantile(
-        sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1), [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2]
-    )
+    rates = sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], 1)
+    low, high = np.quantile(rates, [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2])
     return float(low), float(high)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from earful.data.cuts import read_cuts
-from earful.decoding.forced_alignment import align_text, is_numeral
+from earful.data.cuts import CutTable, read_cuts
+from earful.decoding.forced_alignment import Aligned, align_text, is_numeral
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.words import as_ctm
 from earful.errors import UserError, some_of
@@ -23,7 +23,8 @@ from earful.text.cells import spreadsheet_row, tab_separated
 
 logger = logging.getLogger(__name__)
 
-_FILES = ("words.ctm", "fit.tsv")
+_TIMES, _FIT = "words.ctm", "fit.tsv"
+_COLUMNS = ("id", "misfit", "transcript", "heard")  # The last is the greedy hypothesis.
 
 
 @dataclass(frozen=True)
@@ -31,40 +32,46 @@ class AlignConfig(Settings):
     """Aligning"""
 
     cuts: Path | None = setting(None, "the manifest whose transcripts are aligned")
-    out_dir: Path | None = setting(None, f"for {' and '.join(_FILES)}; none: in align/ beside the model")
+    out_dir: Path | None = setting(None, f"for {_TIMES} and {_FIT}; none: in align/ beside the model")
 
 
 def align(model: Path, config: AlignConfig, inference: InferenceConfig) -> None:
     if config.cuts is None:
         raise UserError("Name the manifest to align with --cuts.")
-    cuts = References.of(
+    references = References.of(
         read_cuts([config.cuts]), config.cuts, "Use `earful transcribe` for such audio."
-    ).cuts
+    )
+    cuts = references.cuts
     transcriber = Transcriber(open_model(model), model, SearchConfig(head="ctc"), inference)
     folder = config.out_dir or home_of(locate(model)) / "align" / config.cuts.name.partition(".json")[0]
-    (files := OwnFiles(folder, "--out-dir")).check(_FILES)
-    vocabulary, order = transcriber.vocabulary, np.argsort(-cuts.samples, kind="stable").tolist()
-    said = {id: keeping_numbers(vocabulary.rule, text) for id, text in zip(cuts.ids, cuts.texts, strict=True)}
-    words = (word for text in said.values() for word in text.split() if not is_numeral(word))
-    if strangers := vocabulary.strangers(words):
-        logger.warning("The model lacks these characters, which are passed over: %s.", some_of(strangers, 30))
-    stream = tqdm(
-        transcriber.log_probabilities(map(cuts.clip, order)), "Aligning", len(cuts), disable=None, leave=False
-    )
-    found = {
-        id: align_text(scores, said[id], vocabulary)
-        for id, scores in zip(cuts.ids[order], stream, strict=True)
-    }
-    ranked = sorted(found, key=lambda id: (found[id].misfit, id))
-    if failed := [id for id in ranked if found[id].misfit == math.inf]:
+    files = OwnFiles(folder, "--out-dir")
+    files.check([_TIMES, _FIT])
+    rule = transcriber.vocabulary.rule
+    texts = {id: keeping_numbers(rule, text) for id, text in zip(cuts.ids, cuts.texts, strict=True)}
+    aligned = _align_cuts(cuts, texts, transcriber)
+
+    ranked = sorted(aligned, key=lambda id: (aligned[id].misfit, id))
+    if failed := [id for id in ranked if aligned[id].misfit == math.inf]:
         logger.warning(
             "The transcripts of these cuts do not fit their audio, and have no times: %s.", some_of(failed)
         )
-    rows = [("id", "misfit", "transcript", "heard")]
-    rows += [(id, f"{found[id].misfit:.3f}", said[id], found[id].heard) for id in ranked]
-    ctm = "".join(as_ctm(id, found[id].words) for id in cuts.ids)
-    files.write(dict(zip(_FILES, (ctm, "".join(spreadsheet_row(*row) + "\n" for row in rows)), strict=True)))
-    worst = "".join(f"\n  {tab_separated(*row[:2])}" for row in rows[1:][-5:])
-    logger.info(
-        "Wrote %s and %s. The worst fits, the very worst last:%s", *(folder / name for name in _FILES), worst
-    )
+    rows = [(id, f"{aligned[id].misfit:.3f}", texts[id], aligned[id].hypothesis) for id in ranked]
+    table = "".join(spreadsheet_row(*row) + "\n" for row in [_COLUMNS, *rows])
+    ctm = "".join(as_ctm(id, aligned[id].words) for id in cuts.ids)
+    files.write({_TIMES: ctm, _FIT: table})
+    worst = "".join(f"\n  {tab_separated(*row[:2])}" for row in rows[-5:])
+    logger.info(f"Wrote {folder / _TIMES} and {folder / _FIT}. The worst fits, the very worst last:{worst}")
+
+
+def _align_cuts(cuts: CutTable, texts: dict[str, str], transcriber: Transcriber) -> dict[str, Aligned]:
+    vocabulary = transcriber.vocabulary
+    words = (word for text in texts.values() for word in text.split() if not is_numeral(word))
+    if unknown := vocabulary.unknown_characters(words):
+        logger.warning("The model lacks these characters, which are passed over: %s.", some_of(unknown, 30))
+    order = np.argsort(-cuts.samples, kind="stable").tolist()  # Similar lengths share a batch.
+    all_scores = transcriber.log_probabilities(map(cuts.clip, order))
+    all_scores = tqdm(all_scores, "Aligning", len(cuts), disable=None, leave=False)
+    return {
+        id: align_text(scores, texts[id], vocabulary)
+        for id, scores in zip(cuts.ids[order], all_scores, strict=True)
+    }

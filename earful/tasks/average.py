@@ -1,4 +1,4 @@
-"""`earful average`: averaged weights, as a checkpoint of their own."""
+"""`earful average`, and the choice of weights that it shares with `earful decode`, as in icefall."""
 
 import logging
 from collections.abc import Sequence
@@ -71,10 +71,8 @@ def average(source: Sequence[Path] | WeightsConfig, config: AverageConfig) -> No
     checkpoint = read_weights(source)[0] if isinstance(source, WeightsConfig) else mean_of(source)
     weights = {name: weight.float() for name, weight in checkpoint["model"].items()}
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_checkpoint(
-        out,
-        {key: checkpoint[key] for key in _KEPT if key in checkpoint} | {"model": weights, "averaged": what},
-    )
+    kept = {key: checkpoint[key] for key in _KEPT if key in checkpoint}
+    write_checkpoint(out, kept | {"model": weights, "averaged": what})
     logger.info("Wrote %s, the average of %s.", out, what)
 
 
@@ -93,24 +91,31 @@ def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:
     before, *averaged = (
         config.exp_dir / f"epoch-{n}.pt" for n in range(config.epoch - config.avg, config.epoch + 1)
     )
-    last = read_checkpoint(averaged[-1])
     if config.use_averaged_model:
-        first: Checkpoint = {"model_avg_samples": 0}
-        if config.epoch > config.avg:
-            first = read_checkpoint(before)
-        early, late = first["model_avg_samples"], last["model_avg_samples"]
-        if late > early:
-            # Both are means since the run began, so the stretch between them follows by subtraction.
-            weights = {
-                name: (mean.double() * late - (first["model_avg"][name].double() * early if early else 0))
-                / (late - early)
-                for name, mean in last["model_avg"].items()
-            }
-            return last | {"model": weights}, averaged[-1]
+        checkpoint = _running_average(before if config.epoch > config.avg else None, averaged[-1])
+        if checkpoint:
+            return checkpoint, averaged[-1]
         logger.warning(
             "The running average has no sample in these epochs, so their checkpoints are averaged."
         )
     return mean_of(averaged), averaged[-1]
+
+
+def _running_average(start: Path | None, end: Path) -> Checkpoint | None:
+    """Both hold a mean since the run began, so the mean between them follows by subtraction."""
+    last = read_checkpoint(end)
+    samples = last["model_avg_samples"]
+    if not samples:
+        return None
+    sums = {name: mean.double() * samples for name, mean in last["model_avg"].items()}
+    first = read_checkpoint(start) if start else None
+    if first and first["model_avg_samples"]:
+        samples -= first["model_avg_samples"]
+        for name, mean in first["model_avg"].items():
+            sums[name] -= mean.double() * first["model_avg_samples"]
+    if samples <= 0:
+        return None
+    return last | {"model": {name: total / samples for name, total in sums.items()}}
 
 
 def mean_of(paths: Sequence[Path]) -> Checkpoint:
@@ -123,7 +128,8 @@ def mean_of(paths: Sequence[Path]) -> Checkpoint:
     last = open_model(paths[-1])
     sums = {name: weight.to(torch.float64, copy=True) for name, weight in last["model"].items()}
     for path in paths[:-1]:
-        if kind(other := open_model(path)) != kind(last):
+        other = open_model(path)
+        if kind(other) != kind(last):
             raise UserError(
                 f"{path} and {paths[-1]} differ in their architecture or tokens. Average those of one run."
             )

@@ -1,7 +1,7 @@
 """`earful decode`: transcribe a manifest, and score the result."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from earful.config.components import COMPONENTS
 from earful.config.model import ModelSettings
-from earful.data.balance import Groups
 from earful.data.cuts import CutTable, read_cuts
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import Weights
@@ -21,7 +20,7 @@ from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.tuning import Fold, choose_folds, tune
 from earful.errors import UserError
 from earful.evaluation.scoring_rule import ScoringRule
-from earful.evaluation.wer import References, bootstrap_interval
+from earful.evaluation.wer import References, by_language, error_rates
 from earful.experiment.folder import LAST
 from earful.experiment.scores import SCORES, SCORES_VERSION, caveats, read_scores
 from earful.inference import InferenceConfig
@@ -29,23 +28,27 @@ from earful.interop.sources import home_of
 from earful.io import locks
 from earful.io.identity import digest_of, file_digest
 from earful.io.ownership import OwnFiles
-from earful.settings import Settings, setting, spell
+from earful.settings import Settings, refuse_idle, setting, spell
 from earful.tasks.average import WeightsConfig, read_weights
 from earful.text.cells import tab_separated
 from earful.text.edits import aligned_errors, count_errors
-from earful.text.rule import AS_WRITTEN, TextRule
+from earful.text.rule import AS_WRITTEN
 
 logger = logging.getLogger(__name__)
 
+# Those that differ from their defaults are in the name of the results' folder.
 _AFFECT_THE_RESULT = (
     "avg use_averaged_model beam_size lm lm_weight word_score unknown_score chunk_duration precision"
 )
 
 
-FILES = ("hypotheses.txt", "errors.txt", SCORES)
+HYPOTHESES, ERRORS = "hypotheses.txt", "errors.txt"
+FILES = (HYPOTHESES, ERRORS, SCORES)
 
 
 class Input(NamedTuple):
+    """A file that the result depends on."""
+
     path: Path
     identity: str | None
 
@@ -57,7 +60,7 @@ class DecodeConfig(Settings):
     cuts: Path | None = setting(None, "the manifest to decode")
     tune_on: Path | None = setting(
         None,
-        "a dev manifest, on which to choose those weights of --lm that are not given; if its cuts are also "
+        "a dev manifest, on which to choose those weights of --lm that are none; if its cuts are also "
         "scored, each half of the speakers gets the weights of the other",
     )
     out_dir: Path | None = setting(None, "none: in decode/ beside the checkpoint, named after the flags")
@@ -71,8 +74,8 @@ def decode(
 ) -> None:
     if config.cuts is None:
         raise UserError("Name the manifest to decode with --cuts.")
-    if config.tune_on and (not search.lm or search.typed >= set(Weights._fields)):
-        config.refuse(["tune_on"], "--lm, and one of its weights left out")
+    if config.tune_on and (not search.lm or len(search.fixed_weights) == len(Weights._fields)):
+        refuse_idle("tune_on", "--lm, and one of its weights left out")
     cuts = read_cuts([config.cuts])
     references = References.of(cuts, config.cuts, "Use `earful transcribe` for such audio.")
     scored = references.cuts
@@ -84,7 +87,8 @@ def decode(
         inputs["tune_on"] = _input(config.tune_on, dev, rule)
         folds = choose_folds(cuts, config.cuts, dev, config.tune_on)
     checkpoint, path = read_weights(weights)
-    if config.encoder not in (None, encoder := ModelSettings.of(checkpoint).choices.encoder):
+    encoder = ModelSettings.of(checkpoint).choices.encoder
+    if config.encoder not in (None, encoder):
         raise UserError(
             f"{path} has a {encoder}, not a {config.encoder}. Use `earful decode`, which takes either."
         )
@@ -92,35 +96,75 @@ def decode(
     if search.lm:
         inputs["lm"] = Input(search.lm, file_digest(search.lm))
 
-    method = _method(path, transcriber, weights, search, inference) + "-tuned" * bool(folds)
+    method = _name_method(path, transcriber, weights, search, inference) + ("-tuned" if folds else "")
     with writing_results(config.out_dir or usual_folder(home_of(path) / "decode", method, inputs)) as files:
-        settings = describe_settings(config, weights, search) | {"head": transcriber.head}
         tuned = [tune(transcriber, fold.tuned_on, rule) for fold in folds]
-        heard = {} if folds else _transcribe(cuts, transcriber)
+        hypotheses = {} if folds else _transcribe(cuts, transcriber)
         for fold, chosen in zip(folds, tuned, strict=True):
             transcriber.weights = chosen
-            heard |= _transcribe(fold.scored, transcriber)
-        if folds:
-            settings |= tuned[0]._asdict() if len(set(tuned)) == 1 else dict.fromkeys(Weights._fields)
-        pairs = {id: (rule(text), rule(heard[id])) for id, text in zip(scored.ids, scored.texts, strict=True)}
+            hypotheses |= _transcribe(fold.scored, transcriber)
+
+        settings = describe_settings(config, weights, search)
+        settings |= {"head": transcriber.head, "decoding_method": search.method}
+        # Where the folds have different weights, only `tuning` has them.
+        settings |= dict.fromkeys(Weights._fields) if len(set(tuned)) > 1 else transcriber.weights._asdict()
+        pairs = _pairs(scored, hypotheses, rule)
+        own_rule = transcriber.vocabulary.rule  # It gives validation's counts, which differ between models.
+        own_counts = count_errors(_pairs(scored, hypotheses, own_rule).values())
         scores = {
             "format_version": SCORES_VERSION,
             "scoring_rule": rule.name,
             "update": checkpoint.get("progress", {}).get("updates"),
-            **_scores_by_language(pairs, scored, transcriber.lm, cuts.texts),
+            **_score(pairs, scored, transcriber.lm, cuts.texts),
             "seconds": round(scored.seconds, 2),
             "left_out": references.count_left_out(),
-            "under_text_rule": _under_text_rule(scored, heard, transcriber.vocabulary.rule),
-            "tuning": [_describe_fold(*both) for both in zip(folds, tuned, strict=True)],
+            "under_text_rule": {"name": own_rule.name, **own_counts},
+            "tuning": [_describe_fold(fold, chosen) for fold, chosen in zip(folds, tuned, strict=True)],
             "settings": settings,
             **describe_inputs(inputs),
         }
         errors = {id: aligned_errors(*pair) for id, pair in pairs.items()}
-        tables = [
-            "".join(tab_separated(*row) + "\n" for row in sorted(rows.items())) for rows in (heard, errors)
-        ]
-        files.write(dict(zip(FILES, (*tables, scores), strict=True)))
-    _announce(scores, transcriber, files.folder)
+        files.write({HYPOTHESES: _by_id(hypotheses), ERRORS: _by_id(errors), SCORES: scores})
+    _log_scores(scores, transcriber, files.folder)
+
+
+def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:
+    order = np.argsort(-cuts.samples, kind="stable").tolist()  # Similar lengths share a batch.
+    texts = transcriber.transcribe(map(cuts.clip, order))
+    texts = tqdm(texts, "Decoding", len(cuts), disable=None, leave=False)
+    return dict(zip(cuts.ids[order], texts, strict=True))
+
+
+def _pairs(
+    cuts: CutTable, hypotheses: dict[str, str], rule: Callable[[str], str]
+) -> dict[str, tuple[str, str]]:
+    """Each cut's reference and hypothesis under the rule."""
+    return {id: (rule(text), rule(hypotheses[id])) for id, text in zip(cuts.ids, cuts.texts, strict=True)}
+
+
+def _score(
+    pairs: dict[str, tuple[str, str]], cuts: CutTable, lm: LanguageModel | None, transcripts: Iterable[str]
+) -> dict[str, Any]:
+    """`transcripts` are all those of the manifest."""
+    counts = {id: count_errors([pair]) for id, pair in pairs.items()}
+    if lm:
+        # Where words are few, other sentences may happen to have all the n-grams of one that was left out.
+        in_doubt = not lm.was_built_without(transcripts)
+        for id, text in zip(cuts.ids, cuts.texts, strict=True):
+            counts[id]["references_seen_by_lm"] = int(in_doubt and lm.has_seen(text))
+
+    def score(part: CutTable) -> dict[str, Any]:
+        rates = error_rates(counts, part)
+        return rates | {"unknown_share": lm.unknown_share(part.texts)} if lm else rates
+
+    scores = score(cuts)
+    if languages := by_language(counts, cuts):
+        scores["languages"] = {name: score(part) for name, part in languages.items()}
+    return scores
+
+
+def _by_id(texts: dict[str, str]) -> str:
+    return "".join(tab_separated(id, text) + "\n" for id, text in sorted(texts.items()))
 
 
 def _input(manifest: Path, cuts: CutTable, rule: ScoringRule) -> Input:
@@ -133,14 +177,15 @@ def _describe_fold(fold: Fold, weights: Weights) -> dict[str, float]:
     return {"cuts_scored": len(fold.scored), "cuts_to_tune_on": len(fold.tuned_on), **weights._asdict()}
 
 
-def _announce(scores: dict[str, Any], transcriber: Transcriber, folder: Path) -> None:
+def _log_scores(scores: dict[str, Any], transcriber: Transcriber, folder: Path) -> None:
     if transcriber.lm:
         units = "characters" if transcriber.lm.of_characters else "words"
         logger.info(
             f"{scores['unknown_share']:.1%} of the references' {units} are unknown to the language model."
         )
-    rule, own = transcriber.vocabulary.rule, scores["under_text_rule"]
+    rule = transcriber.vocabulary.rule
     if rule.name == AS_WRITTEN or rule.keep:  # Its signs or its capitals may be letters.
+        own = scores["under_text_rule"]
         logger.info(
             f"With the model's own signs and case: {own['errors']:,} errors in {own['words']:,} words."
         )
@@ -150,69 +195,25 @@ def _announce(scores: dict[str, Any], transcriber: Transcriber, folder: Path) ->
 
 
 def _describe(scores: dict[str, Any]) -> str:
-    margin = "; 95% interval {:.2%} to {:.2%}".format(*bounds) if (bounds := scores["wer_interval"]) else ""
-    return (
-        f"WER {scores['wer']:.2%} ({scores['errors']:,} errors in {scores['words']:,} words{margin}), "
-        f"CER {scores['cer']:.2%}, and {scores['cer_without_spaces']:.2%} without spaces"
-    ) + "".join(f"; {caveat}" for caveat in caveats(scores))
+    counts = f"{scores['errors']:,} errors in {scores['words']:,} words"
+    if scores["wer_interval"]:
+        counts += "; 95% interval {:.2%} to {:.2%}".format(*scores["wer_interval"])
+    cer = f"CER {scores['cer']:.2%}, and {scores['cer_without_spaces']:.2%} without spaces"
+    return "; ".join([f"WER {scores['wer']:.2%} ({counts}), {cer}", *caveats(scores)])
 
 
-def _scores_by_language(
-    pairs: dict[str, tuple[str, str]], cuts: CutTable, lm: LanguageModel | None, transcripts: Iterable[str]
-) -> dict[str, Any]:
-    """`transcripts` are all those of the manifest."""
-    counts = {id: count_errors([pair]) for id, pair in pairs.items()}
-    if lm:
-        # Where words are few, other sentences may happen to have all the n-grams of one that was left out.
-        in_doubt = not lm.was_built_without(transcripts)
-        for id, text in zip(cuts.ids, cuts.texts, strict=True):
-            counts[id]["references_seen_by_lm"] = int(in_doubt and lm.has_seen(text))
-    scores = _scores(counts, cuts, lm)
-    if len(groups := Groups.of(cuts, "language")) > 1:
-        scores["languages"] = {
-            name: _scores(counts, cuts.take(rows), lm)
-            for name, rows in zip(groups.names, groups.rows(), strict=True)
-            if any(counts[id]["words"] for id in cuts.ids[rows])
-        }
-    return scores
-
-
-def _scores(by_id: dict[str, dict[str, int]], cuts: CutTable, lm: LanguageModel | None) -> dict[str, Any]:
-    each = [by_id[id] for id in cuts.ids]
-    counts = {name: sum(one[name] for one in each) for name in each[0]}
-    scores = {
-        "wer": counts["errors"] / counts["words"],
-        "wer_interval": bootstrap_interval(*([one[name] for one in each] for name in ("errors", "words"))),
-        "cer": counts["character_errors"] / counts["characters"],
-        "cer_without_spaces": counts["letter_errors"] / counts["letters"],
-        **counts,
-        "utterances": len(cuts),
+def _name_method(checkpoint: Path, transcriber: Transcriber, *sections: Settings) -> str:
+    """Two decodings that may give different results get different names."""
+    parts = [transcriber.head, transcriber.search.method]
+    if checkpoint.name != LAST:
+        parts.append(checkpoint.stem)
+    changed = {
+        name: spell(getattr(section, name))
+        for section in sections
+        for name, default in section.defaults().items()
+        if getattr(section, name) != default
     }
-    if lm:
-        scores["unknown_share"] = lm.unknown_share(cuts.texts)
-    return scores
-
-
-def _under_text_rule(cuts: CutTable, heard: dict[str, str], rule: TextRule) -> dict[str, Any]:
-    """The counts as validation has them. They do not compare between models."""
-    pairs = ((rule(text), rule(heard[id])) for id, text in zip(cuts.ids, cuts.texts, strict=True))
-    return {"name": rule.name, **count_errors(pairs)}
-
-
-def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:
-    order = np.argsort(-cuts.samples, kind="stable").tolist()  # Like lengths share a batch.
-    texts = tqdm(
-        transcriber.transcribe(map(cuts.clip, order)), "Decoding", len(cuts), disable=None, leave=False
-    )
-    return dict(zip(cuts.ids[order], texts, strict=True))
-
-
-def _method(checkpoint: Path, transcriber: Transcriber, *asked: Settings) -> str:
-    """Says whatever was asked for that affects the result."""
-    parts = [transcriber.head, transcriber.search.decoding_method]
-    parts += [checkpoint.stem] * (checkpoint.name != LAST)
-    typed = {name: spell(getattr(part, name)) for part in asked for name in part.typed}
-    parts += [f"{name}-{Path(typed[name]).name}" for name in _AFFECT_THE_RESULT.split() if name in typed]
+    parts += [f"{name}-{Path(changed[name]).name}" for name in _AFFECT_THE_RESULT.split() if name in changed]
     return "-".join(parts)
 
 
@@ -238,7 +239,9 @@ def _place(path: Path) -> str:
 def usual_folder(home: Path, method: str, inputs: dict[str, Input]) -> Path:
     """Named after the split. If other inputs have that folder, also after the corpus, or else their hash."""
     corpus, _, split = inputs["cuts"].path.name.partition(".jsonl")[0].rpartition("_cuts_")
-    names = [f"{split}-{method}", *([f"{corpus}-{split}-{method}"] if corpus else [])]
+    names = [f"{split}-{method}"]
+    if corpus:
+        names.append(f"{corpus}-{split}-{method}")
     names.append(f"{names[-1]}-{digest_of(each.identity for each in inputs.values())[:8]}")
     return next((home / name for name in names if _is_for(home / name, inputs)), home / names[-1])
 

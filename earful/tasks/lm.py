@@ -26,7 +26,7 @@ from earful.text.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _MOST_CHARACTERS = 200_000_000  # About 35 million words, or 10 GB of memory.
-_PROBES = 1000
+_SAMPLE_LINES = 1000  # They tell whether the text has spaces between its words.
 _RUN_OF_WORDS, _RUN_OF_CHARACTERS = 8, 24  # So long a run is in two texts only if one quotes the other.
 _LEAST_SHARE_OF_RUN = 0.5  # A shorter sentence among others, such as "Yes.", tells nothing.
 _SENTENCE_END = re.compile(r"[.!?…؟।]\W*\s|[。！？]")  # noqa: RUF001
@@ -56,13 +56,7 @@ class LmConfig(TextConfig):
 def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
     if config.out is None or config.out.suffix == ".gz":
         raise UserError("Name the ARPA file to write with --out, without .gz.")
-    inherited = None
-    if config.checkpoint:
-        if not (stored := open_model(config.checkpoint, verify=False)["data"].get("vocabulary")):
-            raise UserError(
-                f"{config.checkpoint} is no recogniser. Name a fine-tuned one, or leave the flag out."
-            )
-        inherited = Vocabulary.of_stored(stored).rule
+    inherited = _rule_of_recogniser(config.checkpoint) if config.checkpoint else None
     held_out = _held_out_manifests(sources, config.manifest_dir)
     learnt = [source for source in sources if source.resolve() not in held_out]
     if not learnt:
@@ -73,16 +67,18 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
     if all(map(_is_manifest, learnt)):
         config.refuse(["encoding"], "a text file")
     texts = list(_texts(learnt, TextReader(config.encoding or "utf-8")))
-    (files := OwnFiles(config.out.parent, "--out")).check([config.out.name])
+    files = OwnFiles(config.out.parent, "--out")
+    files.check([config.out.name])
     rule = config.choose_rule(lambda: TextRule.for_texts(texts), inherited)
     survey(texts, rule)
     transcripts = [list(read_cuts([manifest]).texts) for manifest in held_out]
     if held_out:
         names = some_of([manifest.name for manifest in held_out])
         texts = _without_held_out(texts, chain(*transcripts), names, rule)
-    if not (texts := [text for text in map(rule, texts) if text]):
+    texts = [text for text in map(rule, texts) if text]
+    if not texts:
         raise UserError(f"There are no words in {', '.join(map(str, sources))}. Name a file with text.")
-    unspaced = is_unspaced(" ".join(texts[:: len(texts) // _PROBES + 1]))
+    unspaced = is_unspaced(" ".join(texts[:: len(texts) // _SAMPLE_LINES + 1]))
     units = config.units or ("characters" if unspaced else "words")
     if units == "words":
         sentences = ([word for word in text.split() if word not in (UNKNOWN, START, END)] for text in texts)
@@ -99,6 +95,13 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
         f"Wrote {config.out}: order {len(model.levels)}, {len(model.words) - 3:,} distinct {units} from "
         f"{len(texts):,} lines. Expect about {model.share_of_singletons:.1%} of new text to be unknown."
     )
+
+
+def _rule_of_recogniser(model: Path) -> TextRule:
+    stored = open_model(model, verify=False)["data"].get("vocabulary")
+    if not stored:
+        raise UserError(f"{model} is no recogniser. Name a fine-tuned one, or leave the flag out.")
+    return Vocabulary.of_stored(stored).rule
 
 
 def _is_manifest(source: Path) -> bool:
@@ -129,14 +132,17 @@ def _without_held_out(texts: list[str], held_out: Iterable[str], names: str, rul
 def _runs(text: str, rule: TextRule) -> Iterator[str]:
     """Its runs of words. A text that is shorter than a run is one, and so is such a sentence in it."""
     sentences = _SENTENCE_END.split(text)
-    for place, part in enumerate([text, *sentences] if len(sentences) > 1 else sentences):
-        units, size = _LETTERS_ONLY.letters(rule(part)).split(), _RUN_OF_WORDS
+    parts = [text, *sentences] if len(sentences) > 1 else [text]
+    for place, part in enumerate(parts):
+        units = _LETTERS_ONLY.letters(rule(part)).split()
+        size = _RUN_OF_WORDS
         if is_unspaced(" ".join(units)):
-            units, size = list("".join(units)), _RUN_OF_CHARACTERS
-        if units and (not place or len(units) >= _LEAST_SHARE_OF_RUN * size):
-            yield from (
-                "".join(units[start : start + size]) for start in range(max(1, len(units) - size + 1))
-            )
+            units = list("".join(units))
+            size = _RUN_OF_CHARACTERS
+        is_whole_text = place == 0
+        if units and (is_whole_text or len(units) >= _LEAST_SHARE_OF_RUN * size):
+            for start in range(max(1, len(units) - size + 1)):
+                yield "".join(units[start : start + size])
 
 
 def _texts(sources: Sequence[Path], reader: TextReader) -> Iterator[str]:
@@ -144,7 +150,8 @@ def _texts(sources: Sequence[Path], reader: TextReader) -> Iterator[str]:
     for source in sources:
         before = size
         for text in read_cuts([source]).texts if _is_manifest(source) else read_sentences(source, reader):
-            if (size := size + len(text)) > _MOST_CHARACTERS:
+            size += len(text)
+            if size > _MOST_CHARACTERS:
                 raise UserError(
                     f"With {source} the text has more than {_MOST_CHARACTERS:,} characters. Build so large a "
                     "model with KenLM's lmplz, which works on disk."

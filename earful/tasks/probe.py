@@ -1,4 +1,4 @@
-"""`earful probe`: what each layer of a frozen model knows."""
+"""`earful probe`: measures of each layer of frozen models."""
 
 import logging
 from collections.abc import Sequence
@@ -53,19 +53,20 @@ def probe(models: Sequence[Path], config: ProbeConfig, inference: InferenceConfi
         OwnFiles(out.parent, "--out").check([out.name])
     for note in sample.notes:
         logger.warning("%s", note)
-    prober, results = Prober(sample, inference, join(Place(), inference.device).device), []
+    prober = Prober(sample, inference, join(Place(), inference.device).device)
+    results = []
     for model, out in zip(models, outs, strict=True):
         checkpoint = open_model(locate(model))
-        backbone = untrained_like(checkpoint) if config.untrained else load_backbone(checkpoint)
+        backbone = _untrained_like(checkpoint) if config.untrained else load_backbone(checkpoint)
         updates = 0 if config.untrained else checkpoint.get("progress", {}).get("updates")
         results.append(prober.report(model, backbone, out) | {"updates": updates})
-        together = {"format_version": FORMAT_VERSION, "models": results}
-        OwnFiles(out.parent, "--out").write(
-            {out.name: together if config.out and len(models) > 1 else results[-1]}
-        )
+        content = results[-1]
+        if config.out and len(models) > 1:
+            content = {"format_version": FORMAT_VERSION, "models": results}
+        OwnFiles(out.parent, "--out").write({out.name: content})
     logger.info("Wrote %s.", ", ".join(map(str, dict.fromkeys(outs))))
 
 
-def untrained_like(checkpoint: Checkpoint) -> Backbone:
+def _untrained_like(checkpoint: Checkpoint) -> Backbone:
     torch.manual_seed(LoopConfig.seed)
     return BackboneSettings.of(checkpoint).build().eval()

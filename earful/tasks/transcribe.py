@@ -53,11 +53,14 @@ def transcribe(
     if config.format in ("srt", "vtt") and len(paths) > 1 and not config.out_dir:
         raise UserError(f"One {config.format} file is for one recording. For several, give --out-dir.")
     transcriber = Transcriber(open_model(model), model, search, inference)
-    names = {id: file_name(id, config.format.replace("text", "txt")) for id in ids_of_paths(paths)}
+    ids = list(ids_of_paths(paths))
+    suffix = "txt" if config.format == "text" else config.format
+    names = {id: file_name(id, suffix) for id in ids}
     with clips_of(paths) as clips:
-        if files := config.out_dir and OwnFiles(config.out_dir, "--out-dir"):
+        files = OwnFiles(config.out_dir, "--out-dir") if config.out_dir else None
+        if files:
             files.check(names.values())
-        for path, id, found in zip(paths, ids_of_paths(paths), transcriber.emissions(clips), strict=True):
+        for path, id, found in zip(paths, ids, transcriber.emissions(clips), strict=True):
             output = _FORMATS[config.format](path, id, words_of(found, transcriber.vocabulary))
             if files:
                 files.write({names[id]: output})

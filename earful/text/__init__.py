@@ -1,1 +1,1 @@
-"""Reading text files, the text rule, vocabularies and scoring."""
+"""Reading text files, the text rule, vocabularies and edit distances."""

@@ -20,6 +20,14 @@ _BYTE, _SPECIAL = re.compile("<0x[0-9A-F]{2}>"), re.compile("<.+>")
 _RULE_FIELD, _RULE_MARK = b"\xc2\x0c", b"earful text rule "  # Field 200, of bytes.
 
 
+def _spelling(token: str) -> bytes:
+    if _BYTE.fullmatch(token):
+        return bytes.fromhex(token[3:5])
+    if _SPECIAL.fullmatch(token):
+        return b""
+    return token.replace(BOUNDARY, " ").encode()
+
+
 def earlier_bpe_model(path: Path, identity: str) -> Path:
     """Where `earful bpe` keeps the model with these tokens, once it has replaced it."""
     return path.parent / EARLIER / f"bpe-{identity}.model"
@@ -68,10 +76,8 @@ class Vocabulary:
     ) -> tuple[Self, list[int]]:
         """Another toolkit's CTC tokens. Also returns their id for each of ours."""
         order = sorted(range(len(tokens)), key=lambda id: tokens[id] != blank)
-        spelling = {token: f"<{token.strip('<>[]')}>" for token in silent} | {
-            blank: "<blank>",
-            boundary: BOUNDARY,
-        }
+        spelling = {token: f"<{token.strip('<>[]')}>" for token in silent}
+        spelling |= {blank: "<blank>", boundary: BOUNDARY}
         vocabulary = cls([spelling.get(tokens[id], tokens[id]).replace(" ", BOUNDARY) for id in order])
         return replace(vocabulary, rule=vocabulary.default_rule()), order
 
@@ -93,14 +99,7 @@ class Vocabulary:
     @cached_property
     def spellings(self) -> list[bytes]:
         """Each token's text, in UTF-8. <unk> and its like have none, and <0xE2> is a part of a letter."""
-        return [
-            bytes.fromhex(token[3:5])
-            if _BYTE.fullmatch(token)
-            else b""
-            if _SPECIAL.fullmatch(token)
-            else token.replace(BOUNDARY, " ").encode()
-            for token in self.tokens
-        ]
+        return [_spelling(token) for token in self.tokens]
 
     @property
     def alphabet(self) -> set[str]:
@@ -121,10 +120,11 @@ class Vocabulary:
     def extended(self, texts: Iterable[str]) -> Self:
         """With a token for each character of `texts` that it cannot spell. The old ones keep their ids."""
         words = {word for text in texts for word in re.findall(r"\S+| ", text)}
-        space = [BOUNDARY] * (" " in words and BOUNDARY not in self.tokens and not self.bpe_model)
-        return replace(self, tokens=[*self.tokens, *space, *self.strangers(words - {" "})])
+        needs_space = " " in words and BOUNDARY not in self.tokens and not self.bpe_model
+        space = [BOUNDARY] if needs_space else []
+        return replace(self, tokens=[*self.tokens, *space, *self.unknown_characters(words - {" "})])
 
-    def strangers(self, words: Iterable[str]) -> list[str]:
+    def unknown_characters(self, words: Iterable[str]) -> list[str]:
         """The characters of these words that it cannot spell."""
         parts = {part for word in set(words) for part in self._split(word)}
         return [part for part in sorted(parts) if self.encode(part) is None]
@@ -146,10 +146,13 @@ class Vocabulary:
         if self.bpe_model:
             parts = self._pieces.encode(text, out_type=str)  # An unknown piece comes as its text.
         else:
-            end = BOUNDARY * (BOUNDARY in self._ids)
+            end = BOUNDARY if BOUNDARY in self._ids else ""
             parts = [part for word in text.split() for part in self._split(word + end)]
         for part in parts:
-            yield from [self._ids[part]] if part in self._ids else (self._ids.get(c, BLANK) for c in part)
+            if part in self._ids:
+                yield self._ids[part]
+            else:
+                yield from (self._ids.get(character, BLANK) for character in part)
 
     def _split(self, word: str) -> Sequence[str]:
         """Into the fewest tokens, of the ways that leave the fewest characters without one."""
@@ -164,7 +167,8 @@ class Vocabulary:
                 if start == end - 1 or word[start:end] in self._long_tokens
             )
             best.append(min(ways))
-        parts, end = [], len(word)
+        parts = []
+        end = len(word)
         while end:
             parts.append(word[best[end][2] : end])
             end = best[end][2]

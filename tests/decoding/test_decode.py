@@ -164,6 +164,19 @@ def test_an_average_is_a_checkpoint_for_every_command(cli, finetune, run, cuts, 
     assert "holds no run to resume" in finetune(tmp_path / "a", fails=True).err
 
 
+def test_a_flag_at_its_default_changes_nothing(cli, planted, tmp_path):
+    test = planted([("do re", "do mi/do re")])
+    arpa = write_arpa(tmp_path / "lm.arpa", ["do re"] * 9 + ["mi"])
+    results = []
+    for flags in ([], ["--precision", "auto", "--word-score", "none", "--decoding-method", "none"]):
+        cli("decode", "--checkpoint", test.model, "--cuts", test.cuts, "--lm", arpa, *flags)
+        (scores,) = test.model.parent.glob("decode/*/scores.json")
+        results.append(json.loads(scores.read_text()))
+    assert results[0] == results[1] and results[0]["errors"] == 0
+    settings = results[0]["settings"]
+    assert (settings["decoding_method"], settings["lm_weight"]) == ("beam_search", 1)
+
+
 def test_mistakes(cli, train, run, cuts, corpus, exp, tmp_path):
     train(max_updates=1)
     foreign = write_arpa(tmp_path / "lm.arpa", ["да нет"])

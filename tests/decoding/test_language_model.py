@@ -87,6 +87,8 @@ def test_weights_are_tuned_from_one_pass(cli, planted, lm):
     result = test.decode("--lm", arpa, "--tune-on", dev.cuts)
     assert (result.errors, result.settings["lm_weight"], len(test.passes)) == (0, 0, 3) and not result.err
     assert test.decode("--lm", arpa, "--tune-on", dev.cuts, "--lm-weight", 0.7).settings["lm_weight"] == 0.7
+    at_default = test.decode("--lm", arpa, "--tune-on", dev.cuts, "--lm-weight", "none")
+    assert at_default.settings == result.settings
     on_itself = ["--checkpoint", test.model, "--cuts", test.cuts, "--lm", arpa, "--tune-on", test.cuts]
     assert "too few" in cli("decode", *on_itself, fails=True).err
 
@@ -210,7 +212,7 @@ def test_words_at_a_floor_leave_unknown_words_their_share(tmp_path, floor):
     usual = write_arpa(tmp_path / "usual.arpa", ["DO RE", "DO MI"])
     (tmp_path / "other.arpa").write_text(with_words(usual.read_text(), floor))
     models = (LanguageModel(path, Vocabulary.of_characters(["DO RE MI"])) for path in tmp_path.glob("*.arpa"))
-    assert len({round(model.foresee("")[1], 4) for model in models}) == 1
+    assert len({round(model.look_ahead("")[1], 4) for model in models}) == 1
 
 
 @pytest.mark.parametrize(

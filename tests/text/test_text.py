@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 
 from earful.evaluation.wer import bootstrap_interval
-from earful.text import edits, scoring
+from earful.text import edits
 from earful.text.edits import aligned_errors, count_errors
 from earful.text.rule import TextRule
 from earful.text.vocabulary import Vocabulary
@@ -102,7 +102,7 @@ def test_a_long_transcript_has_its_exact_errors_without_a_large_table(monkeypatc
     monkeypatch.setattr(
         kaldialign, "edit_distance", lambda a, b: cells.append(len(a) * len(b)) or align(a, b)
     )
-    monkeypatch.setattr(scoring, "_LARGEST_TABLE", 10**4)
+    monkeypatch.setattr(edits, "_LARGEST_TABLE", 10**4)
     monkeypatch.setattr(edits, "_WINDOW", 4 * window)
     pair = " ".join(said), " ".join(heard)
     counts = count_errors([pair])

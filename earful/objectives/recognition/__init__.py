@@ -1,1 +1,1 @@
-"""The objective of fine-tuning, with its two heads and their searches."""
+"""The objective of fine-tuning, with its two heads and their greedy searches."""
