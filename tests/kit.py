@@ -215,7 +215,7 @@ def quota(size):
 @contextmanager
 def holding(lock, kind="LOCK_EX"):
     """Another process has this lock."""
-    code = f"import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a+'), fcntl.{kind}); print(); input()"
+    code = f"import fcntl, sys; fcntl.flock(f := open(sys.argv[1], 'a+'), fcntl.{kind}); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uSc", code, lock], **pipes) as process:
         process.stdout.readline()

@@ -3,7 +3,6 @@
 The file holds each column, then its layout and a checksum. Deleting it costs only time.
 """
 
-import fcntl
 import io
 import json
 import logging
@@ -20,8 +19,9 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from earful.io import atomic
+from earful.io import atomic, locks
 from earful.io.identity import digest_of, stamp
+from earful.io.journal import Journal
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,8 @@ class Columns:
 class Writer:
     def __init__(self, file: IO[bytes], scratch: Callable[[], IO[bytes]]) -> None:
         self.scratch = scratch  # Opens a file for a column that grows, until the writing ends.
-        self._file, self.layout = file, dict[str, Any]()
+        self.layout: dict[str, Any] = {}
+        self._file = file
 
     def add(self, name: str, content: Any) -> None:
         """A buffer of numbers, one of the scratch files, or a dictionary that JSON can hold."""
@@ -76,8 +77,9 @@ Fill = Callable[[Writer], None]
 def open_columns(path: Path | None, inputs: str, fill: Fill, title: str) -> Columns:
     """They are kept in `path` until `inputs` changes. Without one, they are in memory."""
     if path is None:
-        _write(small := io.BytesIO(), inputs, fill, io.BytesIO)
-        return _columns_of(small.getvalue())
+        buffer = io.BytesIO()
+        _write(buffer, inputs, fill, io.BytesIO)
+        return _columns_of(buffer.getvalue())
     try:
         return _open_kept(path, inputs, fill, title)
     except OSError as error:
@@ -90,16 +92,14 @@ def open_columns(path: Path | None, inputs: str, fill: Fill, title: str) -> Colu
 def _open_kept(path: Path, inputs: str, fill: Fill, title: str) -> Columns:
     def current() -> Columns | None:
         with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-            if (columns := _columns_of(_map(file), path)).layout["inputs"] == inputs and _is_intact(
-                file, path
-            ):
+            columns = _columns_of(_map(file), path)
+            if columns.layout["inputs"] == inputs and _is_intact(file, path):
                 return columns
         return None
 
     if columns := current():
         return columns
-    with path.with_suffix(".lock").open("a") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)  # One rank builds it, and the others find it built.
+    with locks.file_lock(path.with_suffix(".lock")):  # One rank builds it, and the others find it built.
         if columns := current():
             return columns
         logger.info("Indexing %s, once.", title)
@@ -109,13 +109,15 @@ def _open_kept(path: Path, inputs: str, fill: Fill, title: str) -> Columns:
 
 
 def _is_intact(file: IO[bytes], path: Path) -> bool:
-    size, note, state = file.seek(0, os.SEEK_END), path.with_suffix(".verified"), digest_of([stamp(path)])
-    if size > _ALWAYS_VERIFIED and note.exists() and note.read_bytes() == state.encode():
+    size = file.seek(0, os.SEEK_END)
+    journal = Journal(path.with_suffix(".verified"))
+    key = digest_of([stamp(path)])
+    if size > _ALWAYS_VERIFIED and journal.finished([key]):
         return True
     intact = _checksum(file, size - _CHECKSUM_BYTES) == file.read()
     if intact and size > _ALWAYS_VERIFIED:
         with suppress(OSError):  # It only saves time.
-            note.write_text(state)
+            journal.finish(key)
     return intact
 
 
@@ -142,6 +144,7 @@ def _columns_of(content: mmap.mmap | bytes, path: Path | None = None) -> Columns
 
 def _write(file: IO[bytes], inputs: str, fill: Fill, scratch: Callable[[], IO[bytes]]) -> None:
     with ExitStack() as stack:
-        fill(writer := Writer(file, lambda: stack.enter_context(scratch())))
+        writer = Writer(file, lambda: stack.enter_context(scratch()))
+        fill(writer)
     file.write(json.dumps(writer.layout | {"inputs": inputs}).encode().ljust(_LAYOUT_BYTES))
     file.write(_checksum(file, file.tell()))

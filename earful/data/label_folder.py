@@ -20,6 +20,7 @@ from earful.io import atomic
 from earful.io.identity import digest_of, stamp
 from earful.io.json_lines import fits, parse_json
 from earful.io.ownership import EARLIER, OwnFiles
+from earful.migrations.ownership import is_label_file
 
 logger = logging.getLogger(__name__)
 
@@ -43,15 +44,7 @@ class BadLabels(UserError):
 
 
 def own_files(folder: Path) -> OwnFiles:
-    known = stored_info(folder) or any(folder.glob(f"{UNFINISHED}*")) or _index_fits(folder)
-    return OwnFiles(folder, "--label-dir", FILES, bool(known))
-
-
-def _index_fits(folder: Path) -> bool:
-    with suppress(OSError, ValueError, TypeError, AttributeError):
-        count = sum(parse_json((folder / _INDEX).read_bytes()).values())
-        return count * DTYPE.itemsize == (folder / _LABELS).stat().st_size
-    return False
+    return OwnFiles(folder, "--label-dir", together=FILES, unlisted=is_label_file)
 
 
 def write_labels(

@@ -4,7 +4,6 @@ import logging
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from earful.experiment.portable import RUN_CHECKPOINT
 from earful.io import atomic, locks
 from earful.io.identity import file_digest
 from earful.io.json_lines import append_line, parse_json
-from earful.io.ownership import refuse_foreign
+from earful.io.ownership import OwnFiles
 from earful.io.space import shortage
 from earful.progress import Progress
 from earful.settings import Settings, setting
@@ -74,8 +73,7 @@ class Experiment:
         """Also refuses a folder in which someone else's files have our names."""
         with locks.exclusive(self.folder / LOCK, "run", "--exp-dir"):
             if not self._checkpoints() and not any(self.folder.glob("log/log-train-*")):
-                for name in _OTHER_FILES:
-                    refuse_foreign(self.folder / name, "--exp-dir")
+                OwnFiles(self.folder, "--exp-dir").refuse_foreign(_OTHER_FILES)
             yield
 
     def peek(self) -> Checkpoint | None:
@@ -169,14 +167,13 @@ class Experiment:
     def write_config(self, text: str) -> None:
         """A file that the user has written or edited in its place is kept, under another name."""
         path = self.folder / CONFIG
-        if path.exists() and not _is_as_written(path.read_bytes()):
-            kept = path.with_name(f"config-{file_digest(path)}.toml")
-            atomic.link(path, kept)
+        files = OwnFiles(self.folder, "--exp-dir")
+        if path.is_file() and files.is_foreign(CONFIG):
+            kept = path.replace(path.with_name(f"config-{file_digest(path)}.toml"))
             logger.info(
                 "This run's settings replace %s, so your version of it is kept as %s.", path, kept.name
             )
-        body = f"\n{text}".encode(errors="backslashreplace")
-        atomic.write(path, _config_heading(body) + body)
+        files.write({CONFIG: f"# The settings of this run, for --config.\n\n{text}"})
 
     def begin(self, progress: Progress, **facts: object) -> None:
         self.record("started", progress, **facts)
@@ -265,12 +262,3 @@ class Experiment:
         for path in later:
             path.rename(aside / path.name)
         logger.info("Moved %d later checkpoints to %s.", len(later), aside)
-
-
-def _config_heading(body: bytes) -> bytes:
-    checksum = zlib.crc32(body)
-    return f"# The settings of this run, for --config. Written by Earful ({checksum:08x}).\n".encode()
-
-
-def _is_as_written(config: bytes) -> bool:
-    return config.startswith(_config_heading(config.partition(b"\n")[2]))

@@ -3,40 +3,36 @@
 from pathlib import Path
 from typing import Any
 
-from earful.io.json_lines import fits, parse_json
+from earful.io.json_lines import fits, read_json
+from earful.migrations.scores import upgrade
 
 SCORES = "scores.json"
-SCORES_VERSION = 2  # 1 has no such key, and names neither its rule nor its update.
+SCORES_VERSION = 2
 
 
 def read_scores(path: Path) -> dict[str, Any] | None:
     """`None` if it is absent, damaged or someone else's."""
-    try:
-        scores = parse_json(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    scores = read_json(path)
+    if not fits(scores, wer=(int, float), cer=(int, float), errors=int, words=int):
         return None
-    return scores if fits(scores, wer=(int, float), cer=(int, float), errors=int, words=int) else None
+    return upgrade(scores)
 
 
 def describe_rule(scores: dict[str, Any]) -> str:
-    return str(scores.get("scoring_rule", "the model's own"))
+    return str(scores.get("scoring_rule"))
 
 
 def caveats(scores: dict[str, Any]) -> list[str]:
     """What must be said wherever its WER is shown."""
     found = []
-    if fits(left_out := scores.get("left_out", {}), cuts=int, seconds=(int, float)) and left_out["cuts"]:
+    left_out = scores.get("left_out", {})
+    if fits(left_out, cuts=int, seconds=(int, float)) and left_out["cuts"]:
         found.append(f"{left_out['cuts']:,} cuts of {left_out['seconds']:,.0f} s in all are left out")
     if fits(scores, references_seen_by_lm=int, utterances=int) and scores["references_seen_by_lm"]:
         found.append(
             f"the language model has seen {scores['references_seen_by_lm']:,} of the "
             f"{scores['utterances']:,} references, to judge by its n-grams"
         )
-    if "format_version" not in scores and _was_tuned_on_itself(scores):
+    if scores.get("tuned_on_scored_cuts"):
         found.append("the weights were tuned on the same cuts, which flatters it")
     return found
-
-
-def _was_tuned_on_itself(scores: dict[str, Any]) -> bool:
-    tables = (scores.get(name, {}) for name in ("inputs", "settings"))
-    return any(fits(table, cuts=str, tune_on=str) and table["cuts"] == table["tune_on"] for table in tables)

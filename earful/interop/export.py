@@ -18,7 +18,7 @@ from earful.interop.hf_names import NORMALISATION_EPS
 from earful.interop.onnx_export import write_onnx
 from earful.interop.sources import open_model
 from earful.io import atomic
-from earful.io.ownership import refuse_foreign
+from earful.io.ownership import OwnFiles
 from earful.objectives.recognition.recogniser import RecogniserConfig
 from earful.settings import Settings, setting
 
@@ -71,8 +71,8 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
         if config.check_quiet_audio:
             difference = max(difference, _check_quiet_audio(model, run, format))
         written = list(Path(scratch).iterdir())  # Very large ONNX weights get a file of their own.
-        for path in written if format == "onnx" else ():
-            refuse_foreign(out.with_name(path.name), "OUT")
+        if format == "onnx":
+            OwnFiles(out.parent, "OUT").refuse_foreign([path.name for path in written])
         for path in written:
             for part in list(path.iterdir()) if out.is_dir() else [path]:
                 shutil.move(part, out if out.is_dir() else out.with_name(part.name))

@@ -15,6 +15,8 @@ from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
 from earful.interop.pickles import read_pickle
+from earful.io.ownership import OwnFiles
+from earful.migrations.ownership import is_import
 from earful.settings import setting
 from earful.text.rule import TextConfig
 from earful.text.vocabulary import Vocabulary
@@ -81,10 +83,10 @@ def announce_exceptions(checkpoint: Checkpoint) -> None:
 
 
 def import_model(source: Path, out: Path, config: ImportConfig) -> None:
-    if out.exists() and (out.is_dir() or "imported" not in _own_or_empty(out)):
-        raise UserError(f"{out} exists, and is not an earlier import. Name another file.")
+    files = OwnFiles(out.parent, "OUT", unlisted=is_import)
+    files.refuse_foreign([out.name])
     checkpoint = open_model(source, backbone_only=config.backbone_only)
-    if "imported" not in checkpoint or _own_or_empty(locate(source)):
+    if "imported" not in checkpoint or _is_our_checkpoint(locate(source)):
         raise UserError(f"{source} is an Earful checkpoint already. Use it as it is.")
     if stored := checkpoint["data"].get("vocabulary"):
         vocabulary = Vocabulary.of_stored(stored)
@@ -94,18 +96,19 @@ def import_model(source: Path, out: Path, config: ImportConfig) -> None:
     else:
         config.refuse(TextConfig.rules(), "a recogniser")
     announce_exceptions(checkpoint)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_checkpoint(out, checkpoint)
+    with files.replacing([out.name]) as scratch:
+        write_checkpoint(scratch[out.name], checkpoint)
     choices = ModelSettings.of(checkpoint).choices
     size = sum(weight.numel() for weight in checkpoint["model"].values())
     logger.info(f"Wrote {out}: {choices.objective} with a {choices.encoder}, {size:,} parameters.")
 
 
-def _own_or_empty(path: Path) -> Checkpoint:
+def _is_our_checkpoint(path: Path) -> bool:
     try:
-        return read_checkpoint(path, verify=False)
+        read_checkpoint(path, verify=False)
     except UserError:
-        return {}
+        return False
+    return True
 
 
 def _read_file(path: Path, backbone_only: bool) -> ForeignModel:

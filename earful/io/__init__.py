@@ -1,1 +1,1 @@
-"""The rules for all files: whole writes, whose they are, locks, identity and free space."""
+"""The rules for all files: atomic writes, ownership, finished steps, locks, identity and free space."""

@@ -1,6 +1,5 @@
 """Writes that either finish or leave the earlier file as it was."""
 
-import fcntl
 import io
 import json
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import lock_descriptor
 
 from earful.errors import UserError, system_error
 
@@ -40,9 +40,10 @@ def _claiming(lock: Path) -> Iterator[bool]:
     with ExitStack() as stack:
         try:
             file = stack.enter_context(lock.open("a"))
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            alone = os.path.samestat(os.fstat(file.fileno()), lock.stat())  # Its holder may just have left.
-        except (BlockingIOError, FileNotFoundError):
+            locked = lock_descriptor(file.fileno(), blocking=False)
+            # Its holder may just have left, and deleted the file that was opened here.
+            alone = locked and os.path.samestat(os.fstat(file.fileno()), lock.stat())
+        except FileNotFoundError:
             alone = False
         except OSError:  # The disk has no locks, or the write will fail too, and say why.
             alone = True
@@ -89,8 +90,9 @@ def _moving(scratches: Sequence[Path], paths: Sequence[Path]) -> Iterator[None]:
             elif len(paths) > 1:
                 path.unlink(missing_ok=True)
     except OSError as error:
-        if real := dict(zip(map(str, scratches), paths, strict=True)).get(str(error.filename)):
-            error.filename = str(real)
+        for scratch, path in zip(scratches, paths, strict=True):
+            if str(error.filename) == str(scratch):
+                error.filename = str(path)  # The user knows only this name.
         raise
     finally:
         for scratch in scratches:
@@ -107,7 +109,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def as_bytes(content: Content) -> bytes:
     """Text as UTF-8, an array as .npy, a dictionary as JSON. `np.save` to a file would hide a full disk."""
     if isinstance(content, np.ndarray):
-        np.save(buffer := io.BytesIO(), content)
+        buffer = io.BytesIO()
+        np.save(buffer, content)
         return buffer.getvalue()
     if isinstance(content, dict):
         content = json.dumps(content, indent=2) + "\n"

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from earful.io import atomic
 
+Stamp = tuple[int, int, int]  # A file's size, and the times when its content and its inode last changed.
+
 
 def digest_of(parts: Iterable[object]) -> str:
     """Of plain values, such as strings, numbers and tuples of them."""
@@ -23,7 +25,7 @@ def file_digest(path: Path | str) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
-def stamp(path: Path | str) -> tuple[int, int, int] | None:
+def stamp(path: Path | str) -> Stamp | None:
     """While it stays the same, so does the file. A new one proves nothing, and only calls for a look."""
     try:
         status = Path(path).stat()

@@ -1,4 +1,4 @@
-"""Files of one JSON value per line, which a job appends to until it ends or is killed."""
+"""Reading JSON that may be damaged, and files of one JSON value per line, which a job appends to."""
 
 import json
 import os
@@ -20,6 +20,14 @@ def parse_json(text: str | bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
+def read_json(path: Path) -> Any:
+    """`None` if the file is absent, or is not JSON."""
+    try:
+        return parse_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
 def fits(value: object, **kinds: type | tuple[type, ...]) -> bool:
     """Whether it is an object that has these keys, with values of these types."""
     return isinstance(value, dict) and all(isinstance(value.get(key), kind) for key, kind in kinds.items())
@@ -36,4 +44,5 @@ def read_lines(path: Path) -> Iterator[Any]:
 def append_line(path: Path, line: object) -> None:
     with atomic.naming(path), path.open("ab+") as file:
         last = os.pread(file.fileno(), 1, max(0, file.tell() - 1))
-        file.write(b"\n" * (last not in b"\n") + json.dumps(line).encode() + b"\n")  # After half a line too.
+        start = b"" if last in (b"", b"\n") else b"\n"  # A killed job may have left half a line.
+        file.write(start + json.dumps(line).encode() + b"\n")

@@ -1,6 +1,5 @@
-"""Locks on folders. The system lifts one when its process ends, however it ends."""
+"""Locks on folders. The system releases one when its process ends, however it ends."""
 
-import errno
 import fcntl
 import logging
 import os
@@ -8,11 +7,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from earful.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_TAKEN = (errno.EACCES, errno.EAGAIN)
+_PATIENCE = 0.2  # Seconds. `is_free` holds a lock for an instant, which must not turn a command away.
+
+
+def file_lock(path: Path, timeout: float = -1) -> FileLock:
+    """By default it waits. filelock's fallback is off, as that would outlive a killed process."""
+    return FileLock(path, timeout=timeout, fallback_to_soft=False)
 
 
 @contextmanager
@@ -22,13 +28,9 @@ def exclusive(lock: Path, holder: str, flag: str) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(lock.open("a"))
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in _TAKEN:
-                    raise
-                raise UserError(f"Another {holder} is using {folder}. Stop it, or change {flag}.") from None
+            stack.enter_context(file_lock(lock, _PATIENCE))
+        except Timeout:
+            raise UserError(f"Another {holder} is using {folder}. Stop it, or change {flag}.") from None
         except OSError as error:
             if os.access(folder, os.W_OK):  # In a read-only folder there is nothing to protect.
                 logger.warning(
@@ -39,21 +41,24 @@ def exclusive(lock: Path, holder: str, flag: str) -> Iterator[None]:
 
 @contextmanager
 def shared(lock: Path) -> Iterator[None]:
-    """Show `is_free` that this process is alive. It needs no permission to write."""
+    """Show `is_free` that this process is alive.
+
+    filelock's own shared lock must be able to write, and a run may read a colleague's corpus. So this
+    takes the system lock that `FileLock` takes, in its shared mode.
+    """
     with ExitStack() as stack:
         with suppress(OSError):
-            fcntl.lockf(stack.enter_context(lock.open()), fcntl.LOCK_SH)
+            file = stack.enter_context(lock.open())
+            fcntl.flock(file, fcntl.LOCK_SH)
         yield
 
 
-def is_free(lock: Path, of_readers: bool = False) -> bool:
-    """Whether the lock exists and, as far as this host can see, no other process holds it."""
-    try:
-        with lock.open("r+" if of_readers else "r") as file:
-            if of_readers:  # Testing shows only writers.
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            else:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-    except OSError:
+def is_free(lock: Path) -> bool:
+    """Whether the lock exists and, as far as this host can see, nobody holds it."""
+    if not lock.exists():
         return False
-    return True
+    try:
+        with file_lock(lock, timeout=0):
+            return True
+    except OSError:  # `Timeout` is one.
+        return False

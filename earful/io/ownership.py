@@ -1,6 +1,7 @@
-"""Earful replaces only what it made, and keeps what a run may need."""
+"""Who owns a file. Earful replaces only what it wrote, and what nobody has edited since."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,40 +12,53 @@ from earful.io.identity import file_digest
 from earful.io.json_lines import append_line, read_lines
 
 EARLIER = "earlier"  # The folder, beside a replaced result, that keeps it for the runs that began with it.
-_RECORD = ".earful-files"
-
-
-def refuse_foreign(path: Path, flag: str, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
-    """Call it before `path` is replaced. An empty file has nothing to lose."""
-    if path.is_dir() or (path.exists() and path.stat().st_size and not is_ours(path)):
-        raise UserError(
-            f"{path} was not written by Earful, or was edited. Move it away, or choose another {flag}."
-        )
-
-
-def begins_with(opening: str) -> Callable[[Path], bool]:
-    def test(path: Path) -> bool:
-        with path.open("rb") as file:
-            return file.read(len(opening.encode())) == opening.encode()
-
-    return test
+_LIST = ".earful-files"
 
 
 class OwnFiles:
-    """For files whose content cannot tell who wrote them, a hidden list of names and hashes does."""
+    """The files that Earful wrote into a folder. A hidden list there has their names and hashes."""
 
-    def __init__(self, folder: Path, flag: str, together: Sequence[str] = (), known: bool = False) -> None:
-        """Of files that are written `together`, any intact one vouches for the rest, so damage can be mended.
+    def __init__(
+        self,
+        folder: Path,
+        flag: str,
+        together: Sequence[str] = (),
+        unlisted: Callable[[Path], bool] = lambda path: False,
+    ) -> None:
+        """`flag` is the one that names the folder, for messages.
 
-        They may also be `known` to be ours without the list, which older folders lack.
+        Of files that are written `together`, any intact one vouches for the rest, so damage can be mended.
+        `unlisted`, from migrations/ownership.py, recognises a file whose name the list has never had.
         """
-        self.folder, self._flag = folder, flag
-        self._listed = self._read_list()
-        self._ours = set(together) if known or any(map(self._is_listed, reversed(together))) else set()
+        self.folder = folder
+        self._flag = flag
+        self._unlisted = unlisted
+        self._digests = self._read_list()
+        self._vouched_for = set(together) if any(map(self._is_intact, reversed(together))) else set()
+
+    def is_foreign(self, name: str) -> bool:
+        """Whether replacing it would lose someone else's work. An empty file has none to lose."""
+        path = self.folder / name
+        if path.is_dir():
+            return True
+        if name in self._vouched_for or not path.exists() or not path.stat().st_size:
+            return False
+        if self._is_intact(name):
+            return False
+        self._digests = self._read_list()  # Another command may have written it since.
+        return not self._is_intact(name)
+
+    def refuse_foreign(self, names: Collection[str]) -> None:
+        for name in names:
+            if self.is_foreign(name):
+                raise UserError(
+                    f"{self.folder / name} was not written by Earful, or was edited. Move it away, or "
+                    f"choose another {self._flag}."
+                )
 
     def check(self, names: Collection[str]) -> None:
-        """Refuse now what would fail after the work."""
-        self._refuse_foreign(names)
+        """Refuse now what would fail after the work: foreign files, and a folder that cannot be written."""
+        self.refuse_foreign(names)
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             with tempfile.TemporaryFile(dir=self.folder) as probe:
@@ -57,31 +71,33 @@ class OwnFiles:
     def replacing(self, names: Collection[str]) -> Iterator[dict[str, Path]]:
         """As `atomic.replacing_together`, with the scratch paths by name."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing_together([self.folder / name for name in names]) as scratches:
-            yield dict(zip(names, scratches, strict=True))
-            self._refuse_foreign(names)
-            digests = {name: file_digest(scratch) for name, scratch in zip(names, scratches, strict=True)}
-            if not self._listed.issuperset((name, str(digest)) for name, digest in digests.items()):
-                append_line(self.folder / _RECORD, digests)
-            self._ours.update(names)
+        with atomic.replacing_together([self.folder / name for name in names]) as paths:
+            scratches = dict(zip(names, paths, strict=True))
+            yield scratches
+            self.refuse_foreign(names)
+            digests = {name: file_digest(scratch) for name, scratch in scratches.items()}
+            if any(str(digest) not in self._digests.get(name, ()) for name, digest in digests.items()):
+                append_line(self.folder / _LIST, digests)
+            self._vouched_for.update(names)
 
     def write(self, contents: Mapping[str, atomic.Content]) -> None:
         with self.replacing(contents) as scratches:
             for name, content in contents.items():
                 atomic.fill(scratches[name], content)
 
-    def _refuse_foreign(self, names: Collection[str]) -> None:
-        for name in names:
-            if name not in self._ours:
-                refuse_foreign(self.folder / name, self._flag, lambda path: self._is_listed(path.name))
-
-    def _is_listed(self, name: str) -> bool:
-        if not (self.folder / _RECORD).exists() or not (digest := file_digest(self.folder / name)):
+    def _is_intact(self, name: str) -> bool:
+        path = self.folder / name
+        if not path.is_file():
             return False
-        if (name, digest) not in self._listed:  # Another command may have written it since.
-            self._listed = self._read_list()
-        return (name, digest) in self._listed
+        if name not in self._digests:
+            return self._unlisted(path)
+        return file_digest(path) in self._digests[name]
 
-    def _read_list(self) -> set[tuple[str, str]]:
-        tables = (line for line in read_lines(self.folder / _RECORD) if isinstance(line, dict))
-        return {(name, str(digest)) for table in tables for name, digest in table.items()}
+    def _read_list(self) -> dict[str, set[str]]:
+        """Every hash that each name has had, since a write may be killed after it is listed."""
+        digests = defaultdict(set)
+        for line in read_lines(self.folder / _LIST):
+            if isinstance(line, dict):
+                for name, digest in line.items():
+                    digests[name].add(str(digest))
+        return dict(digests)

@@ -12,16 +12,16 @@ def shortage(needs: Iterable[tuple[Path, float]]) -> str | None:
     folders: dict[int, tuple[Path, Path]] = {}
     for folder, size in needs:
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        totals[device := existing.stat().st_dev] += size
+        device = existing.stat().st_dev
+        totals[device] += size
         folders.setdefault(device, (folder, existing))
     for device, (folder, existing) in folders.items():
         usage = shutil.disk_usage(existing)
         if usage.total and usage.free < totals[device]:  # Some network mounts state no size.
-            return (
-                f"about {_spelt(totals[device])} on the disk of {folder}, which has {_spelt(usage.free)} free"
-            )
+            needed, free = _describe(totals[device]), _describe(usage.free)
+            return f"about {needed} on the disk of {folder}, which has {free} free"
     return None
 
 
-def _spelt(size: float) -> str:
+def _describe(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

@@ -1,12 +1,14 @@
 """`earful label`: make or import the labels of a manifest folder."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from earful.audio.members import file_of
 from earful.data.balance import BalanceConfig
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.label_folder import (
@@ -27,18 +29,22 @@ from earful.errors import UserError
 from earful.evaluation.phones import Alignments, phone_scores, read_alignments
 from earful.experiment.status import refuse_bad_run
 from earful.inference import InferenceConfig
-from earful.io import atomic, locks
+from earful.io import locks
+from earful.io.identity import Stamp, digest_of, file_digest, stamp
+from earful.io.journal import Journal
 from earful.labeling.best_layer import BEST, best_layer, parse_layer
 from earful.labeling.clustering import Clustering
 from earful.labeling.fairseq_labels import read_fairseq_labels
 from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
-from earful.labeling.fingerprint import audio_fingerprint, fingerprint_by_time
+from earful.migrations.labels import upgrade
 from earful.runtime.launch import launch
+from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place, World, join, leave
 from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 
+_MOST_SHARDS = 2**17  # Whose stamps are remembered, since each holds many cuts.
 _CLUSTERING = ("k-means, which --from-fairseq replaces", lambda settings: not settings.from_fairseq)
 
 
@@ -91,7 +97,9 @@ class LabelConfig(Settings):
 
     @property
     def feature_kind(self) -> str:
-        return "fairseq" if self.from_fairseq else "model" if self.checkpoint else "mfcc"
+        if self.from_fairseq:
+            return "fairseq"
+        return "model" if self.checkpoint else "mfcc"
 
 
 def label(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfig) -> None:
@@ -102,12 +110,12 @@ def label(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfi
     else:
         refuse_model_flags(inference, "--checkpoint")
     info = stored_info(config.label_dir)
-    there = info.get("source", {}).get("features")
-    if "label_dir" not in config.typed and there not in (None, config.feature_kind):
+    kind = info.get("source", {}).get("features")
+    if "label_dir" not in config.typed and kind not in (None, config.feature_kind):
         raise UserError(
-            f"{config.label_dir} holds {there} labels, which a run may need. Name a folder with --label-dir."
+            f"{config.label_dir} holds {kind} labels, which a run may need. Name a folder with --label-dir."
         )
-    if there == config.feature_kind and not config.from_fairseq:  # A run may depend on how those were made.
+    if kind == config.feature_kind and not config.from_fairseq:  # A run may depend on how those were made.
         config = config.with_defaults({"num_clusters": info["num_clusters"], **info["source"]})
         balance = balance if balance.typed else balance.with_defaults(info["source"])
     launch(partial(_run_rank, config, inference, balance), config.world_size, None)
@@ -170,42 +178,63 @@ def _cluster(
     world: World,
 ) -> None:
     folder = config.label_dir
-
-    def clustering(audio: str) -> Clustering:
-        source = {"cuts": cuts.identity(), "audio": audio, "fitted_on": train.identity()}
-        source |= balance.to_values() if balance.balances else {}
-        info = {
-            "num_clusters": config.num_clusters or (500 if config.checkpoint else 100),
-            "label_rate": features.rate,
-            "source": features.source | source | {"fit_duration": config.fit_duration, "seed": config.seed},
-        }
-        return Clustering(features, folder, info, world, balance)
-
-    audio = audio_fingerprint(cuts, folder / ".audio-fingerprint", place.readers()) if world.is_main else ""
-    job, centroids, done = clustering(world.gather(audio)[0]), None, False
+    audio = _audio_digest(cuts, folder, place.readers()) if world.is_main else ""
+    audio = world.gather(audio)[0]
+    source = features.source | {"cuts": cuts.identity(), "audio": audio, "fitted_on": train.identity()}
+    if balance.balances:
+        source |= balance.to_values()
+    info = {
+        "num_clusters": config.num_clusters or (500 if config.checkpoint else 100),
+        "label_rate": features.rate,
+        "source": source | {"fit_duration": config.fit_duration, "seed": config.seed},
+    }
+    centroids = None
+    done = False
     if world.is_main:
-        stored, former = stored_info(folder), clustering(fingerprint_by_time(cuts))
-        if any(each.info.items() <= stored.items() for each in (job, former)):
+        stored = upgrade(stored_info(folder), audio, _stamps(cuts))
+        if info.items() <= stored.items():
             with suppress(BadLabels):  # From the same centroids, damaged labels come out as they were.
                 centroids = read_centroids(folder)
                 done = bool(read_labels(folder))
         if done:
-            refresh(folder, job.info, cuts.numbers("audio_key"))
+            refresh(folder, info, cuts.numbers("audio_key"))
         else:
             own_files(folder).check(FILES)
-            if former.scratch.is_dir() and not job.scratch.exists():
-                former.scratch.rename(job.scratch)
     if world.gather(done)[0]:
         logger.info("The labels in %s are up to date.", folder)
     else:
-        job.run(train, cuts, centroids)
-        _announce(folder, job.info, cuts)
+        Clustering(features, folder, info, world, balance).run(train, cuts, centroids)
+        _announce(folder, info, cuts)
+
+
+def _audio_digest(cuts: CutTable, folder: Path, workers: int) -> str:
+    """Of the files' content. Reading them all is skipped for as long as none is touched."""
+    journal = Journal(folder / ".audio-fingerprint")
+    key = digest_of(zip(cuts.paths, _stamps(cuts), strict=True))
+    if known := journal.finished([key]):
+        return known[key]
+    logger.info("Reading the audio, to tell whether it is new.")
+    files = dict.fromkeys(map(file_of, cuts.paths))
+    digests = dict(zip(files, prefetch(file_digest, files, workers), strict=True))
+
+    def digest_of_clip(path: str) -> str | None:
+        file = file_of(path)
+        return digests[file] if file == path else f"{digests[file]}{path.removeprefix(file)}"
+
+    digest = digest_of(map(digest_of_clip, cuts.paths))
+    with suppress(OSError):  # It only saves time.
+        journal.finish(key, digest)
+    return digest
+
+
+def _stamps(cuts: CutTable) -> Iterator[Stamp | None]:
+    return map(lru_cache(_MOST_SHARDS)(stamp), map(file_of, cuts.paths))
 
 
 def _score(folder: Path, alignments: Alignments) -> None:
     store = read_labels(folder)
     scores = phone_scores(store, alignments)
-    atomic.write(folder / INFO, store.info | scores)
+    own_files(folder).write({INFO: store.info | scores})
     logger.info(
         "PNMI %(pnmi).3f and phone purity %(phone_purity).3f, on %(aligned_cuts)d aligned cuts.", scores
     )

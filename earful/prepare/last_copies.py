@@ -122,7 +122,7 @@ def delete_unused_copies(ledger: Ledger, corpora: Collection[str]) -> None:
             "copies of their audio. Move them to a folder of your own and prepare that, or delete them."
         )
     paths = [root / name for name in unused - last if name in recorded or _is_left_over(root / name)]
-    if paths and not locks.is_free(root / READERS_LOCK, of_readers=True):
+    if paths and not locks.is_free(root / READERS_LOCK):
         logger.info(f"{len(paths):,} copies that no manifest names stay, as a run may be reading them.")
         return
     for path in paths:

@@ -11,9 +11,9 @@ from earful.errors import UserError, some_of
 from earful.io import atomic
 from earful.io.identity import digest_of, file_digest, stamp
 from earful.io.json_lines import parse_json
-from earful.io.ownership import refuse_foreign
+from earful.migrations.ledger import upgrade
 from earful.prepare.manifests import split_of
-from earful.prepare.summary import Notes, check_notes, write_notes
+from earful.prepare.summary import Notes, own_files, write_notes
 
 FORMAT_VERSION = 3
 SEPARATOR = ", "  # Between the sources of one corpus.
@@ -46,14 +46,10 @@ class Ledger:
         stored: dict[str, Any]
         try:
             stored = parse_json(path.read_bytes()) if path.exists() else {"format_version": FORMAT_VERSION}
-            if (version := stored.pop("format_version")) > FORMAT_VERSION:
+            if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
-            if version == 1:
-                stored["rejected"] = list(stored["rejected"].items())
-            if version < 3:
-                sources = (stored["source"] or "").split(SEPARATOR)
-                stored["origins"] = dict.fromkeys(stored["manifests"], sources)
-                stored["packing"] = any(copy.endswith(".tar") for copy in stored.get("copies", []))
+            stored = upgrade(stored)
+            del stored["format_version"]
             return cls(path, **stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Delete it and its corpus's manifests.") from error
@@ -105,10 +101,8 @@ class Ledger:
         )
 
     def refuse_others_files(self, names: Collection[str]) -> None:
-        for name in set(names).difference(self.all_manifests):
-            refuse_foreign(self.path.with_name(name), "--manifest-dir")
-        for name in TABLES:
-            check_notes(self.path.with_name(name))
+        unclaimed = sorted(set(names).difference(self.all_manifests))
+        own_files(self.path.parent).refuse_foreign([*unclaimed, *TABLES])
 
     def claim(self, source: str, origins: Mapping[str, list[str]], replaced: Collection[str]) -> None:
         """An interrupted run must know its own files, and must not pass as finished."""

@@ -14,8 +14,8 @@ from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.manifest import find_manifests
 from earful.errors import UserError, some_of
-from earful.io import atomic
-from earful.io.ownership import begins_with, refuse_foreign
+from earful.io.ownership import OwnFiles
+from earful.migrations.ownership import is_notes_table
 from earful.prepare.audit import AuditResult
 from earful.prepare.naming import Piece
 from earful.text.rule import TextRule
@@ -84,15 +84,15 @@ def review_folder(folder: Path, corpora: Collection[str]) -> None:
                 )
 
 
-def check_notes(path: Path) -> None:
-    refuse_foreign(path, "--manifest-dir", begins_with("path\treason\n"))
+def own_files(manifest_dir: Path) -> OwnFiles:
+    return OwnFiles(manifest_dir, "--manifest-dir", unlisted=is_notes_table)
 
 
 def write_notes(path: Path, notes: Iterable[Sequence[str]]) -> None:
     """No cell begins with text of the user's, so a spreadsheet takes none for a formula."""
     with (
-        atomic.replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        own_files(path.parent).replacing([path.name]) as scratch,
+        scratch[path.name].open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file, delimiter="\t", lineterminator="\n")
         table.writerow(["path", "reason"])

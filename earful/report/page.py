@@ -10,8 +10,8 @@ from pathlib import Path
 from earful.experiment.metrics import by_group
 from earful.experiment.quality import MEASURES, with_margin
 from earful.experiment.scores import describe_rule
-from earful.io import atomic
-from earful.io.ownership import begins_with, refuse_foreign
+from earful.io.ownership import OwnFiles
+from earful.migrations.ownership import is_report
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
 from earful.report.verdicts import Verdict, judge
@@ -42,7 +42,8 @@ _CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
 def write_report(folders: list[Path], out: Path | None = None) -> None:
     runs = find_runs(folders)
     out = out or folders[0] / "report.html"
-    refuse_foreign(out, "--out", begins_with(_OPENING))
+    files = OwnFiles(out.parent, "--out", unlisted=is_report)
+    files.refuse_foreign([out.name])
     verdicts = [judge(run) for run in runs]
     style = Path(__file__).with_name("page.css").read_text()
     parts = [
@@ -57,8 +58,7 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
         *(_health(number, run, verdicts[number]) for number, run in enumerate(runs)),
         "</div></html>\n",
     ]
-    out.parent.mkdir(parents=True, exist_ok=True)
-    atomic.write(out, "\n".join(parts))
+    files.write({out.name: "\n".join(parts)})
     logger.info("Report: %s", out)
 
 

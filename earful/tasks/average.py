@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +14,8 @@ from earful.experiment.folder import LAST
 from earful.experiment.portable import without_folders
 from earful.experiment.status import refuse_bad_run
 from earful.interop.sources import locate, open_model
+from earful.io.ownership import OwnFiles
+from earful.migrations.ownership import is_average
 from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
@@ -66,20 +67,14 @@ def average(source: Sequence[Path] | WeightsConfig, config: AverageConfig) -> No
         what = ", ".join(map(without_folders, source))
     if out is None:
         raise UserError("Name the checkpoint to write with --out.")
-    if out.exists() and not _is_an_average(out):
-        raise UserError(f"{out} exists, and is not an earlier average. Name another file with --out.")
+    files = OwnFiles(out.parent, "--out", unlisted=is_average)
+    files.check([out.name])
     checkpoint = read_weights(source)[0] if isinstance(source, WeightsConfig) else mean_of(source)
     weights = {name: weight.float() for name, weight in checkpoint["model"].items()}
-    out.parent.mkdir(parents=True, exist_ok=True)
     kept = {key: checkpoint[key] for key in _KEPT if key in checkpoint}
-    write_checkpoint(out, kept | {"model": weights, "averaged": what})
+    with files.replacing([out.name]) as scratch:
+        write_checkpoint(scratch[out.name], kept | {"model": weights, "averaged": what})
     logger.info("Wrote %s, the average of %s.", out, what)
-
-
-def _is_an_average(path: Path) -> bool:
-    with suppress(UserError):
-        return "averaged" in read_checkpoint(path, verify=False)
-    return False
 
 
 def read_weights(config: WeightsConfig) -> tuple[Checkpoint, Path]:

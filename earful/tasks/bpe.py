@@ -13,7 +13,9 @@ from earful.data.manifest import find_manifests
 from earful.errors import UserError
 from earful.io import atomic
 from earful.io.identity import digest_of, file_digest
-from earful.io.ownership import refuse_foreign
+from earful.io.journal import Journal
+from earful.io.ownership import OwnFiles
+from earful.migrations.ownership import is_bpe_model
 from earful.settings import setting
 from earful.text.rule import TextConfig, TextRule, is_ignored
 from earful.text.vocabulary import Vocabulary, earlier_bpe_model, with_rule
@@ -40,9 +42,11 @@ def train_bpe(config: BpeConfig) -> None:
     if (needed := len(set("".join(texts)) | {" "}) + 1) > config.vocab_size:
         raise UserError(f"The characters alone need {needed} pieces. Raise --vocab-size.")
     path = config.bpe_model
-    inputs, stamp = digest_of([config.vocab_size, rule, *texts]), path.with_name(f"{path.name}.inputs")
-    refuse_foreign(path, "--bpe-model", lambda _: stamp.exists())
-    if stamp.exists() and stamp.read_bytes() == digest_of([inputs, file_digest(path)]).encode():
+    journal = f"{path.name}.inputs"
+    files = OwnFiles(path.parent, "--bpe-model", together=(path.name, journal), unlisted=is_bpe_model)
+    files.refuse_foreign([path.name, journal])
+    inputs = digest_of([config.vocab_size, rule, *texts])
+    if Journal(path.with_name(journal)).finished([inputs]) == {inputs: file_digest(path)}:
         logger.info("%s is up to date.", path)
         return
     model = io.BytesIO()
@@ -59,13 +63,12 @@ def train_bpe(config: BpeConfig) -> None:
         eos_id=-1,
         minloglevel=2,
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    stamp.touch()
-    with atomic.replacing(path) as scratch:
-        scratch.write_bytes(with_rule(model.getvalue(), rule))
-        if file_digest(path) not in (None, file_digest(scratch)):
+    with files.replacing([path.name, journal]) as scratch:
+        atomic.fill(scratch[path.name], with_rule(model.getvalue(), rule))
+        digest = file_digest(scratch[path.name])
+        Journal(scratch[journal]).finish(inputs, digest)
+        if file_digest(path) not in (None, digest):
             _keep(path)
-    atomic.write(stamp, digest_of([inputs, file_digest(path)]))
     logger.info("Wrote %s.", path)
 
 

@@ -27,7 +27,9 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import home_of
 from earful.io import locks
 from earful.io.identity import digest_of, file_digest
+from earful.io.json_lines import fits
 from earful.io.ownership import OwnFiles
+from earful.migrations.ownership import is_decoding_result
 from earful.settings import Settings, refuse_idle, setting, spell
 from earful.tasks.average import WeightsConfig, read_weights
 from earful.text.cells import tab_separated
@@ -249,24 +251,17 @@ def usual_folder(home: Path, method: str, inputs: dict[str, Input]) -> Path:
 def _is_for(folder: Path, inputs: dict[str, Input]) -> bool:
     """An input that was moved is the same, and so is one that was changed in its place."""
     scores = read_scores(folder / SCORES)
-    if not scores or "settings" not in scores:
+    if not scores or not fits(scores, inputs=dict, places=dict):
         return True
     for name, (path, identity) in inputs.items():
-        before = Path(scores["settings"].get(name) or "")
-        # Older files have no identities, and paths for places.
-        moved = scores["inputs"].get(name) == identity if "inputs" in scores else before.name == path.name
-        if not moved and scores.get("places", {}).get(name, _place(before)) != _place(path):
+        if scores["inputs"].get(name) != identity and scores["places"].get(name) != _place(path):
             return False
     return True
 
 
 @contextmanager
 def writing_results(folder: Path) -> Iterator[OwnFiles]:
-    scores = folder / SCORES  # Where the report looks for it, even a damaged one is ours.
-    known = "settings" in (read_scores(scores) or {}) or (
-        folder.parent.name == "decode" and all((folder / name).exists() for name in FILES)
-    )
-    files = OwnFiles(folder, "--out-dir", FILES, known)
+    files = OwnFiles(folder, "--out-dir", together=FILES, unlisted=is_decoding_result)
     files.check(FILES)
     with locks.exclusive(folder / ".decode.lock", "`earful decode`", "--out-dir"):
         yield files

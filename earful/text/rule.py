@@ -10,7 +10,8 @@ from typing import Self
 
 from earful.settings import Settings, setting
 
-DEFAULT, AS_WRITTEN, UPPER_CASE = "default", "as-written", "upper-case"
+DEFAULT, AS_WRITTEN = "default", "as-written"
+UPPER_CASE = "upper-case"  # No flag chooses it. A model that was trained under it keeps it.
 BOUNDARY = "\N{LOWER ONE EIGHTH BLOCK}"  # It begins sentencepiece's words, and ends a word of characters.
 TAG = re.compile(r"<[^\s<>](?:[^<>]{0,40}[^\s<>])?>|\[[^][]{1,80}\]")
 
@@ -166,9 +167,8 @@ class TextConfig(Settings):
 
     text_rule: str | None = setting(
         None,
-        "default: one case, without punctuation and tags; upper-case: the rule of older checkpoints; "
-        "none: that of the model, or else default",
-        choices=(DEFAULT, AS_WRITTEN, UPPER_CASE),
+        "default: one case, without punctuation and tags; none: that of the model, or else default",
+        choices=(DEFAULT, AS_WRITTEN),
     )
     keep_signs: str | None = setting(
         None,

@@ -156,7 +156,7 @@ def test_an_average_is_a_checkpoint_for_every_command(cli, finetune, run, cuts, 
     finetune(tmp_path / "wider", max_updates=1, encoder_embed_dim=48)
     for arguments, message in (
         ([model, tmp_path / "wider/last.pt", "--out", tmp_path / "x.pt"], "differ in their architecture"),
-        ([model, model, "--out", run / "last.pt"], "not an earlier average"),
+        ([model, model, "--out", run / "last.pt"], "last.pt"),
         (["--exp-dir", run], "Name either"),
     ):
         assert message in cli("average", *arguments, fails=True).err

@@ -256,7 +256,7 @@ def test_a_pickle_cannot_run_a_command(cli, tmp_path, zipped):
 
 def test_an_import_replaces_no_other_file(cli, peer, save, tmp_path):
     peer()
-    assert "is not an earlier import" in cli("import", tmp_path / "hf", save(), fails=True).err
+    assert "saved.pt" in cli("import", tmp_path / "hf", save(), fails=True).err
     assert "Earful checkpoint already" in cli("import", save(), tmp_path / "out.pt", fails=True).err
 
 

@@ -142,7 +142,7 @@ def test_with_a_teacher_the_lowest_loss_is_not_called_the_best(tmp_path):
 
 
 def test_a_killed_run_is_told_from_a_live_one(tmp_path):
-    hold = "import fcntl; f = open('.lock', 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
+    hold = "import fcntl; f = open('.lock', 'a'); fcntl.flock(f, fcntl.LOCK_EX); print(flush=True); input()"
     with Popen([sys.executable, "-c", hold], cwd=write_run(tmp_path), stdin=PIPE, stdout=PIPE) as holder:
         holder.stdout.readline()
         assert find_runs([tmp_path])[0].status == "running"
