@@ -58,11 +58,15 @@ class TargetDrawer:
 
     def __call__(self, audio: np.ndarray, annotations: Sequence[Any], rng: np.random.Generator) -> Targets:
         """`audio` is (rows, samples), and `annotations` has each row's labels or transcript."""
-        needs, (rows, samples) = self.needs, audio.shape
-        labels, transcripts = (annotations if needed else () for needed in (needs.labels, needs.transcripts))
-        return self.draw(
-            Examples(rows, samples, labels, transcripts, list(audio) if needs.audio else ()), rng
+        rows, samples = audio.shape
+        examples = Examples(
+            rows,
+            samples,
+            labels=annotations if self.needs.labels else (),
+            transcripts=annotations if self.needs.transcripts else (),
+            audio=list(audio) if self.needs.audio else (),
         )
+        return self.draw(examples, rng)
 
 
 @dataclass(frozen=True)

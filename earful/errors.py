@@ -69,7 +69,8 @@ def without_tracebacks() -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if (message := explain(error)) is None:
+        message = explain(error)
+        if message is None:
             raise
         print(f"Error: {message}", file=sys.stderr)
         raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None

@@ -43,7 +43,8 @@ class Objective(nn.Module, ABC):
     def after_update(self, progress: Progress, sums: dict[str, Tensor]) -> None:
         """Called on every rank, once after each applied update, which `progress` counts.
 
-        `sums` holds the totals of `Loss.sums` over all ranks and micro-batches of that update.
+        `sums` holds the totals of `Loss.sums` over all ranks and micro-batches of that update. An EMA
+        teacher or a codebook moves here.
         """
 
     def adopt_backbone(self) -> None:
@@ -66,5 +67,5 @@ class Objective(nn.Module, ABC):
         return {name: float(mean) for name, mean in means.items() if mean.ndim == 0}
 
     def collapse(self, metrics: dict[str, float]) -> str | None:
-        """If these figures look like a collapse, say how and give the likely cause."""
+        """If these metrics look like a collapse, say how and give the likely cause."""
         return None

@@ -35,6 +35,5 @@ class ForwardContext:
     costliest: bool | None = None
 
 
-AFTER_TRAINING = ForwardContext(
-    Progress(audio_seconds=math.inf)
-)  # Whatever is scheduled has its final value.
+# Whatever is scheduled has its final value.
+AFTER_TRAINING = ForwardContext(Progress(audio_seconds=math.inf))

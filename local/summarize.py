@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from earful.errors import without_tracebacks
+from earful.experiment.health import final_problems
 from earful.experiment.quality import MEASURES, with_margin
 from earful.experiment.scores import describe_rule
 from earful.report.page import write_report
@@ -67,7 +68,7 @@ def summarize(corpus: str, exp_dir: Path) -> None:
             for name in filter(run.caveats, run.scores):
                 print(f"* About the WER of {run.name}, {name}: {'; '.join(run.caveats(name))}.")
         for run in runs:
-            for warning in run.shortfalls.values() if run.has_ended else ():
+            for warning in final_problems(run.lines).values() if run.has_ended else ():
                 print(f"Warning about {run.name}: {warning}")
         write_report([exp_dir])
 

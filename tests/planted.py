@@ -266,9 +266,9 @@ if plant := os.environ.get("PLANT"):
     globals()[name](*arguments)
 
     @wrap(Stepper, "update")
-    def _(update, self, batches, count, progress, rate_factor):
+    def _(update, self, batches, count, progress, lr_factor):
         now["update"] = progress.updates + 1
-        return update(self, batches, count, progress, rate_factor)
+        return update(self, batches, count, progress, lr_factor)
 
 
 if __name__ == "__main__":

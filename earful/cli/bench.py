@@ -4,9 +4,9 @@ from earful.data.balance import BalanceConfig
 from earful.data.label_source import LabelSource
 from earful.data.splits import SplitConfig
 from earful.experiment.folder import CheckpointConfig
+from earful.experiment.health import HealthConfig
 from earful.tasks.bench import BenchConfig, bench
 from earful.tasks.resolution import resolve
-from earful.training.monitor import HealthConfig
 from earful.training.probing import ProbingConfig
 from earful.training.trainer import LoopConfig
 

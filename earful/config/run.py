@@ -15,10 +15,10 @@ from earful.data.plan import CropConfig, PlanConfig
 from earful.data.splits import SplitConfig
 from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import CheckpointConfig
+from earful.experiment.health import HealthConfig
 from earful.models.backbone import BackboneConfig
 from earful.runtime.device import DeviceConfig
 from earful.settings import AUTO, Settings, Tree, Values
-from earful.training.monitor import HealthConfig
 from earful.training.probing import ProbingConfig
 from earful.training.step import StepConfig
 from earful.training.trainer import LoopConfig

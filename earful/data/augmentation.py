@@ -79,13 +79,16 @@ class Augmenter:
         if not (noises or config.rir_cuts or config.mix_prob):
             return None
         speech = {path.resolve() for path in trained_on}
-        for path in (path for path in (*noises, *config.rir_cuts) if path.resolve() in speech):
-            raise UserError(
-                f"{path} would also be trained on as speech. Prepare it into a --manifest-dir of its own."
-            )
+        for path in (*noises, *config.rir_cuts):
+            if path.resolve() in speech:
+                raise UserError(
+                    f"{path} would also be trained on as speech. Prepare it into a --manifest-dir of its own."
+                )
         tables = [read_cuts(paths) if paths else None for paths in (noises, config.rir_cuts)]
-        for gone in filter(None, (table.missing_audio() for table in filter(None, tables))):
-            raise UserError(f"Most of the noises or rooms are gone, such as {gone}. Prepare them again.")
+        for table in filter(None, tables):
+            gone = table.missing_audio()
+            if gone:
+                raise UserError(f"Most of the noises or rooms are gone, such as {gone}. Prepare them again.")
         return cls(config, *tables)
 
     def __call__(self, rows: list[np.ndarray], rng: np.random.Generator) -> dict[str, str]:
@@ -111,9 +114,11 @@ class Augmenter:
 
     def _overlay(self, row: np.ndarray, rows: list[np.ndarray], rng: np.random.Generator) -> None:
         if self.noises and rng.random() < self.config.mix_noise_prob:
-            other, snr = _excerpt(self.noises, len(row), rng), rng.uniform(*_NOISE_SNR)
+            other = _excerpt(self.noises, len(row), rng)
+            snr = rng.uniform(*_NOISE_SNR)
         else:
-            other, snr = rows[rng.integers(len(rows))], rng.uniform(*_SPEECH_SNR)
+            other = rows[rng.integers(len(rows))]
+            snr = rng.uniform(*_SPEECH_SNR)
         length = min(int(rng.integers(len(row) // 2 + 1)), len(other))
         source, target = (rng.integers(len(each) - length + 1) for each in (other, row))
         row[target : target + length] += _gain(snr, row, other) * other[source : source + length]
@@ -121,9 +126,10 @@ class Augmenter:
 
 def reverberated(row: np.ndarray, response: np.ndarray) -> np.ndarray:
     """As loud as before, and with the direct sound in its old place."""
-    direct, size = int(np.abs(response).argmax()), 1 << (len(row) + len(response)).bit_length()
-    heard = np.fft.irfft(np.fft.rfft(row, size) * np.fft.rfft(response, size))[direct : direct + len(row)]
-    return _gain(0, row, heard) * heard if response.any() else row
+    direct = int(np.abs(response).argmax())
+    size = 1 << (len(row) + len(response)).bit_length()
+    wet = np.fft.irfft(np.fft.rfft(row, size) * np.fft.rfft(response, size))[direct : direct + len(row)]
+    return _gain(0, row, wet) * wet if response.any() else row
 
 
 def _gain(snr: float, signal: np.ndarray, other: np.ndarray) -> float:
@@ -136,7 +142,8 @@ def _excerpt(
     cuts: CutTable, most: int | None, rng: np.random.Generator, lowest_channel: int = ALL_CHANNELS
 ) -> np.ndarray:
     """At most so many samples of any cut: a noise may last for minutes."""
-    clip = cuts.clip(row := int(rng.integers(len(cuts))))
+    row = int(rng.integers(len(cuts)))
+    clip = cuts.clip(row)
     samples = min(most or clip.samples, clip.samples)
     start = clip.start + int(rng.integers(clip.samples - samples + 1))
     try:

@@ -69,7 +69,8 @@ class Groups:
     @classmethod
     def of(cls, cuts: CutTable, by: str) -> Self:
         """A cut without a language goes by its corpus."""
-        origins, of_cut = cuts.index.value("origins"), cuts.numbers("origin")
+        origins = cuts.index.value("origins")
+        of_cut = cuts.numbers("origin")
         named = [
             (own or corpus).casefold() for own, corpus in zip(origins[by], origins["corpus"], strict=True)
         ]
@@ -107,11 +108,13 @@ class Groups:
         """`None` without balancing, or with nothing to balance."""
         if not config.balances or len(self) == 1:
             return None
-        weights, listed = config.weights(), f"By {self.by} there are {some_of(self.names, 30)}."
+        weights = config.weights()
+        listed = f"By {self.by} there are {some_of(self.names, 30)}."
         for name in weights.keys() - set(self.names):
             hint = suggestion(name, self.names)
             raise UserError(f"--corpus-weight names {name}, which has no training cuts.{hint} {listed}")
-        if config.corpus_temperature is None and (unnamed := [n for n in self.names if n not in weights]):
+        unnamed = [name for name in self.names if name not in weights]
+        if config.corpus_temperature is None and unnamed:
             raise UserError(
                 f"--corpus-weight leaves out {some_of(unnamed)}. Name all, or add --corpus-temperature 1, "
                 "with which a weight multiplies a group's own share."

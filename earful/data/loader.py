@@ -1,7 +1,7 @@
 """Turning the plan into micro-batches, and dealing those out to the ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice, tee
@@ -38,7 +38,7 @@ class Loader(ABC):
     _: KW_ONLY
     augmenter: Augmenter | None = None
     groups: Groups | None = None  # Only if there are several.
-    balance: Balance | None = None  # Validation takes every cut once, and weighs the groups' figures by it.
+    balance: Balance | None = None  # Validation takes every cut once, and weighs the groups' metrics by it.
     workers = 0
     pin_memory = False
 
@@ -54,15 +54,20 @@ class Loader(ABC):
         """For validation: always the same crops and masks. A single group has no name."""
         if self.groups is None:
             return {"": self.plan(0, 0)}
-        plans = ((rows, plan_epoch(self.lengths[rows], self.config, 0, 0)) for rows in self.groups.rows())
-        return dict(
-            zip(self.groups.names, (replace(plan, rows=rows[plan.rows]) for rows, plan in plans), strict=True)
-        )
+        plans = {}
+        for name, rows in zip(self.groups.names, self.groups.rows(), strict=True):
+            plan = plan_epoch(self.lengths[rows], self.config, 0, 0)
+            plans[name] = replace(plan, rows=rows[plan.rows])
+        return plans
+
+    def batches(self, plan: Sequence[PlannedBatch]) -> Iterator[Batch]:
+        """All micro-batches of the plan, on this rank alone."""
+        return (update.batches[0] for update in self.updates(plan))
 
     def updates(
         self, plan: Sequence[PlannedBatch], rank: int = 0, ranks: int = 1, accum: int = 1
     ) -> Generator[RankBatches, None, None]:
-        """Yield this rank's share of each update. An update takes the next `ranks * accum` micro-batches."""
+        """Yield this rank's part of each update. An update takes the next `ranks * accum` micro-batches."""
         return self.updates_of_epochs([plan], rank, ranks, accum)
 
     def updates_of_epochs(
@@ -90,7 +95,8 @@ class Loader(ABC):
 
     def _load(self, planned: PlannedBatch) -> tuple[Batch | None, dict[str, str]]:
         rng = np.random.default_rng(planned.seed)
-        examples, unreadable = [], {}
+        examples = []
+        unreadable = {}
         for row in planned.rows.tolist():
             try:
                 examples.append((self.cuts.ids[row], *self._example(row, planned.samples, rng)))
@@ -151,10 +157,12 @@ class PaddingLoader(Loader):
     def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Transcript]:
         audio = self.cuts.audio(row)
         transcript = self.transcribe(self.cuts.texts[row], len(audio))
-        if self.speeds and (speed := rng.choice(self.speeds)) != 1:
-            played = soxr.resample(audio, SAMPLE_RATE * speed, SAMPLE_RATE)
-            if len(played) <= samples and self.fits(changed := replace(transcript, samples=len(played))):
-                return played, changed
+        speed = rng.choice(self.speeds) if self.speeds else 1
+        if speed != 1:
+            perturbed = soxr.resample(audio, SAMPLE_RATE * speed, SAMPLE_RATE)
+            changed = replace(transcript, samples=len(perturbed))
+            if len(perturbed) <= samples and self.fits(changed):
+                return perturbed, changed
         return audio, transcript
 
     def _filler_labels(self) -> Transcript:

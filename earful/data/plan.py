@@ -50,7 +50,8 @@ class CropConfig(PlanConfig):
     def batch_lengths(self, lengths: np.ndarray) -> np.ndarray:
         """What each cut is cropped to."""
         longest = min(self.max_sample_size, int(self.max_duration * SAMPLE_RATE))
-        frames, most = (lengths - _OVERHANG) // FRAME_HOP, (longest - _OVERHANG) // FRAME_HOP
+        frames = (lengths - _OVERHANG) // FRAME_HOP
+        most = (longest - _OVERHANG) // FRAME_HOP
         step = _grid_step(frames)
         return np.where(frames >= most, most, frames // step * step) * FRAME_HOP + _OVERHANG
 
@@ -99,15 +100,17 @@ def plan_epoch(
     lengths: np.ndarray, config: PlanConfig, seed: int, epoch: int, balance: Balance | None = None
 ) -> Plan:
     """Without `balance`, every cut appears once. Every seed and epoch has as many micro-batches."""
-    rng, budget = np.random.default_rng([seed, epoch]), int(config.max_duration * SAMPLE_RATE)
+    rng = np.random.default_rng([seed, epoch])
+    budget = int(config.max_duration * SAMPLE_RATE)
     rounded = np.concatenate(
         [config.batch_lengths(lengths[n : n + _BLOCK]) for n in range(0, len(lengths), _BLOCK)]
     )
     buckets = {samples: np.flatnonzero(rounded == samples) for samples in np.unique(rounded).tolist()}
-    rows, batches, first = [], [], 0
-    for samples, bucket in (
-        _balanced(buckets, balance, balance.repeats(rounded), seed, epoch) if balance else buckets.items()
-    ):
+    taken = _balanced(buckets, balance, balance.repeats(rounded), seed, epoch) if balance else buckets.items()
+    rows = []
+    batches = []
+    first = 0
+    for samples, bucket in taken:
         rng.shuffle(bucket)
         count = math.ceil(len(bucket) / (budget // samples))
         sizes = len(bucket) // count + (np.arange(count) < len(bucket) % count)
@@ -117,7 +120,7 @@ def plan_epoch(
         )
         rows.append(bucket)
         first += len(bucket)
-    del rounded, buckets
+    del rounded, buckets, taken
     listed = np.concatenate(batches)
     return Plan(np.concatenate(rows), listed[rng.permutation(len(listed))])
 
@@ -126,14 +129,17 @@ def _balanced(
     buckets: dict[int, np.ndarray], balance: Balance, repeats: np.ndarray, seed: int, epoch: int
 ) -> Iterator[tuple[int, np.ndarray]]:
     """A group's cuts of one length stand in a ring, and each epoch goes on where the one before stopped."""
-    rng, owed = np.random.default_rng([seed]), np.zeros(len(repeats))
+    rng = np.random.default_rng([seed])
+    owed = np.zeros(len(repeats))
     for samples, bucket in buckets.items():
-        of_cut, taken = balance.groups.of_cut[bucket], []
+        of_cut = balance.groups.of_cut[bucket]
+        taken = []
         rings = np.split(bucket[of_cut.argsort(kind="stable")], np.bincount(of_cut).cumsum()[:-1])
         for group, ring in enumerate(rings):
             if len(ring):
                 owed[group] += repeats[group] * len(ring)
-                owed[group] -= (count := max(1, round(owed[group])))  # No cut may be left out for good.
+                count = max(1, round(owed[group]))  # No cut may be left out for good.
+                owed[group] -= count
                 taken.append(rng.permutation(ring)[(epoch * count + np.arange(count)) % len(ring)])
         yield samples, np.concatenate(taken)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from earful.errors import UserError
 from earful.experiment.folder import LAST, METRICS, STATUS
-from earful.experiment.health import UNUSABLE, shortfalls
+from earful.experiment.health import UNUSABLE, final_problems
 from earful.experiment.metrics import read_metrics
 
 _LONGEST_TRIAL = 200  # Updates. So short a run tries the commands out, and nobody expects it to learn.
@@ -41,5 +41,5 @@ def _is_trial(folder: Path) -> bool:
 
 
 def _faults(folder: Path) -> dict[str, str]:
-    found = shortfalls(read_metrics(folder / METRICS))
+    found = final_problems(read_metrics(folder / METRICS))
     return {name: warning for name, warning in found.items() if name in UNUSABLE}

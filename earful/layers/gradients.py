@@ -32,7 +32,8 @@ class _PenaliseBeyond(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, limit: float, slope: Number) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.limit, ctx.slope = limit, slope
+        ctx.limit = limit
+        ctx.slope = slope
         return x.view_as(x)
 
     @staticmethod
@@ -47,6 +48,6 @@ class _PenaliseBeyond(torch.autograd.Function):
 def penalise_beyond(x: Tensor, limit: float, slope: Number) -> Tensor:
     """Return `x`, and train as if the loss included slope · Σ max(0, |x| − limit).
 
-    To mean the same at any batch size and loss scale, `slope` must include `Clock.loss_weight`.
+    To mean the same at any batch size and loss scale, `slope` must include `ForwardContext.loss_weight`.
     """
     return _PenaliseBeyond.apply(x, limit, slope) if x.requires_grad else x

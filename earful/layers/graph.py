@@ -44,5 +44,6 @@ def marked_methods(owner: type) -> dict[str, Mark]:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """The host does not wait for the copy."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

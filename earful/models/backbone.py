@@ -129,9 +129,8 @@ class Backbone(nn.Module):
         time_mask: Tensor | None = None,
     ) -> Embedded:
         if self.config.do_normalize:
-            waveforms = standardise_over_time(waveforms[..., None], lengths, self.config.normalize_eps)[
-                ..., 0
-            ]
+            normed = standardise_over_time(waveforms[..., None], lengths, self.config.normalize_eps)
+            waveforms = normed[..., 0]
         frames: Frames = self.frontend(waveforms, lengths, context, time_mask)
         raw = scale_grad(frames.features, self.config.feature_grad_mult)
         normed = self.norm(raw)

@@ -136,7 +136,8 @@ class ConvBlock(nn.Module):
         return F.gelu(self.norm(x).to(x.dtype))
 
     def _convolve(self, x: Tensor) -> Tensor:
-        conv, (kernel,), (stride,) = self.conv, self.conv.kernel_size, self.conv.stride
+        conv = self.conv
+        (kernel,), (stride,) = conv.kernel_size, conv.stride
         spare = aligned(kernel, _TAP_TILE, x.device) - kernel
         if conv.in_channels > 1 or not spare:
             return convolve_time(x, conv.weight, conv.bias, stride)

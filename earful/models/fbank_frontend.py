@@ -109,7 +109,8 @@ class FbankFrontend(Frontend):
     def __init__(self, config: FbankFrontendConfig, encoder_dim: int) -> None:
         super().__init__()
         self.config = config
-        self.output_dim, self.target_dim = encoder_dim, config.num_mel_bins
+        self.output_dim = encoder_dim
+        self.target_dim = config.num_mel_bins
         self.count_frames = _count_frames
         self.schedules = schedules = Schedules(config)
         first, second, third = config.fbank_channels
@@ -141,7 +142,7 @@ class FbankFrontend(Frontend):
         if time_mask is not None:
             targets = standardise_over_time(mel[:, ::2], None if lengths is None else _count_frames(lengths))
             mel = mel.masked_fill(_overlapping_mel_frames(time_mask)[:, : mel.size(1), None], 0)
-        x = self._subsample(mel, lengths, self.schedules.read(mel, self.training, context))
+        x = self._subsample(mel, lengths, self.schedules.draw(mel, self.training, context))
         return Frames(dropout_over_time(x, self.config.fbank_dropout, self.training), targets)
 
     @one_graph()
@@ -152,7 +153,8 @@ class FbankFrontend(Frontend):
             scaled = number == 0 and self.config.regularisers
             x = swoosh_r(balance(scale_grad(conv(x), 0.2 if scaled else 1), state))
         frame_lengths = None if lengths is None else _count_frames(lengths)
-        if (padding := padding_mask(frame_lengths, x.size(1))) is not None:
+        padding = padding_mask(frame_lengths, x.size(1))
+        if padding is not None:
             x = x.masked_fill(padding[..., None, None], 0)
         # Flattened frequency first, which needs no copy; icefall puts the channel first.
         return self.norm(self.whiten(self.out(self.convnext(x, state).flatten(2)), state), state)

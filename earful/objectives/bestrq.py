@@ -48,7 +48,8 @@ class BestRq(Objective):
 
     def __init__(self, config: BestRqConfig, backbone: Backbone) -> None:
         super().__init__()
-        self.config, self.backbone = config, backbone
+        self.config = config
+        self.backbone = backbone
         self.log_mel = LogMel(_MEL_BINS)
         count, size, width = config.num_codebooks, config.codebook_size, config.codebook_dim
         projections = [
@@ -69,7 +70,8 @@ class BestRq(Objective):
         return Targets({"time_mask": torch.from_numpy(mask), "groups": groups}, groups.numel())
 
     def forward(self, batch: Batch, context: ForwardContext) -> Loss:
-        mask, groups = batch.targets.tensors["time_mask"], batch.targets.tensors["groups"]
+        mask = batch.targets.tensors["time_mask"]
+        groups = batch.targets.tensors["groups"]
         hidden = self.backbone.encode(
             self.backbone.embed(batch.waveforms, context, time_mask=mask), context, mask
         )

@@ -1,4 +1,4 @@
-"""data2vec 2.0 (Baevski et al., 2023): regress on a teacher's layers, from masked copies of a clip."""
+"""data2vec 2.0 (Baevski et al., 2023): regress on an EMA teacher's layers, from masked copies of a clip."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ _LEAST_DEVIATION = {"target_deviation": 0.1, "prediction_deviation": 0.01}
 class Data2Vec2Config(EmaTeacherConfig):
     """data2vec 2.0"""
 
-    num_masks: int = setting(8, "masked copies of each clip, which share the teacher's pass", at_least=1)
+    num_masks: int = setting(8, "masked copies of each clip, which share the EMA teacher's pass", at_least=1)
     mask_prob: float = setting(0.5, "share of the frames that is masked, exactly", above=0, below=1)
     mask_length: int = setting(5, "frames per masked span", at_least=1)
     mask_prob_adjust: float = setting(
@@ -58,7 +58,8 @@ class Data2Vec2Config(EmaTeacherConfig):
 class Decoder(nn.Module):
     def __init__(self, config: Data2Vec2Config, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.config, width = config, config.decoder_dim
+        self.config = config
+        width = config.decoder_dim
         self.groups = config.decoder_groups or math.gcd(_USUAL_GROUPS, inputs, width)
         if inputs % self.groups or width % self.groups:
             raise UserError(f"--decoder-groups {self.groups} must divide the widths {inputs} and {width}.")
@@ -85,7 +86,8 @@ class Decoder(nn.Module):
 class Data2Vec2(SelfDistillation):
     def __init__(self, config: Data2Vec2Config, backbone: Backbone) -> None:
         super().__init__(config, backbone)
-        self.config, encoder = config, backbone.encoder
+        self.config = config
+        encoder = backbone.encoder
         self.decoder = Decoder(config, encoder.output_dim, max(self.target_dims))
         # Convolutions and downsampling inside a Zipformer need every frame, so there masked ones stay.
         if isinstance(encoder, Transformer):
@@ -97,8 +99,10 @@ class Data2Vec2(SelfDistillation):
             nn.init.zeros_(backbone.mask_vector).requires_grad_(False)
 
     def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
-        config, frames = self.config, self.backbone.frontend.count_frames(examples.samples)
-        rows, span = examples.rows * config.num_masks, config.mask_length
+        config = self.config
+        frames = self.backbone.frontend.count_frames(examples.samples)
+        rows = examples.rows * config.num_masks
+        span = config.mask_length
         centres = rng.integers(
             frames, size=(rows, int(frames * (config.mask_prob + config.mask_prob_adjust) / span), 1)
         )
@@ -111,8 +115,12 @@ class Data2Vec2(SelfDistillation):
         return Targets(drawn, drawn["masked"].numel())
 
     def forward(self, batch: Batch, context: ForwardContext) -> Loss:
-        backbone, drawn, count = self.backbone, batch.targets.tensors, batch.targets.count
-        mask, masked, waveforms = drawn["time_mask"], drawn["masked"], batch.waveforms
+        backbone = self.backbone
+        drawn = batch.targets.tensors
+        count = batch.targets.count
+        mask = drawn["time_mask"]
+        masked = drawn["masked"]
+        waveforms = batch.waveforms
         if backbone.frontend.reads_mask:
             embedded = backbone.embed(
                 waveforms.repeat_interleave(self.config.num_masks, 0), context, None, mask
@@ -143,12 +151,14 @@ class Data2Vec2(SelfDistillation):
         """The loss, the signs that agree, and each channel's first two moments of targets and predictions."""
         clips = stack_layers(standardised(layers)).mean(2)
         owners = torch.arange(len(masked), device=masked.device)[:, None] // self.config.num_masks
-        targets, predicted = clips[owners, masked].flatten(0, 1), predicted.flatten(0, 1).float()
-        width, guesses = targets.size(1), predicted.detach()
+        targets = clips[owners, masked].flatten(0, 1)
+        predicted = predicted.flatten(0, 1).float()
+        width = targets.size(1)
+        detached = predicted.detach()
         return (
             F.mse_loss(predicted, targets, reduction="sum") / math.sqrt(width),
-            (guesses * targets > 0).sum() / width,
-            torch.stack([part.sum(0) for part in (targets, guesses, targets.square(), guesses.square())]),
+            (detached * targets > 0).sum() / width,
+            torch.stack([part.sum(0) for part in (targets, detached, targets.square(), detached.square())]),
         )
 
     def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""DinoSR (Liu et al., 2023): predict the clusters of a teacher's layers, which are found as the run goes."""
+"""DinoSR (Liu et al., 2023): predict the clusters of an EMA teacher's layers, which are found online."""
 
 from dataclasses import dataclass, replace
 
@@ -32,7 +32,7 @@ class DinoSrConfig(EmaTeacherConfig, MaskConfig):
     codebook_size: int = setting(
         256, "entries in each target layer's codebook", at_least=2, architecture=True
     )
-    codebook_decay: float = setting(0.9, "share of itself that an entry keeps in an update", above=0, below=1)
+    codebook_decay: float = setting(0.9, "EMA decay of the codebooks' entries", above=0, below=1)
     dinosr_heads: str = setting(
         "final",
         "what each head reads: the student's output or, as in SpidR, its own layer",
@@ -40,7 +40,7 @@ class DinoSrConfig(EmaTeacherConfig, MaskConfig):
         architecture=True,
     )
     settle_after: int = setting(
-        200_000, "updates after which the teacher and the front end no longer change", at_least=1
+        200_000, "updates after which the EMA teacher and the front end no longer change", at_least=1
     )
 
 
@@ -52,7 +52,8 @@ class DinoSr(SelfDistillation):
 
     def __init__(self, config: DinoSrConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
-        self.config, size = config, config.codebook_size
+        self.config = config
+        size = config.codebook_size
         self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
         entries = [standardise_over_time(torch.randn(1, size, width), None) for width in self.target_dims]
         self.register_buffer("sums", stack_layers(entries)[0].transpose(0, 1).contiguous())
@@ -66,9 +67,10 @@ class DinoSr(SelfDistillation):
         return Targets(drawn, drawn["masked"].numel())
 
     def forward(self, batch: Batch, context: ForwardContext) -> Loss:
-        backbone, drawn = self.backbone, batch.targets.tensors
+        backbone = self.backbone
+        drawn = batch.targets.tensors
         embedded = backbone.embed(batch.waveforms, context, time_mask=drawn["time_mask"])
-        if self._settled(context.progress.updates + 1):
+        if self._is_frozen(context.progress.updates + 1):
             embedded = replace(embedded, normed=embedded.normed.detach())
         x = backbone.encoder_input(embedded, drawn["time_mask"], drawn.get("channel_mask"))
         output, taps = backbone.encoder.tap(x, context, self.target_layers if self.per_layer else 0)
@@ -96,14 +98,11 @@ class DinoSr(SelfDistillation):
 
     @one_graph()
     def _predict(self, labels: Tensor, masked: Tensor, *hidden: Tensor) -> tuple[Tensor, ...]:
-        x, heads = (
-            stack_layers([gather_frames(each, masked) for each in hidden]).flatten(0, 1),
-            self.counts.shape,
-        )
+        x = stack_layers([gather_frames(each, masked) for each in hidden]).flatten(0, 1)
+        heads = self.counts.shape
         if self.per_layer:
-            logits = torch.einsum(
-                "nkd,kvd->nkv", x, self.head.weight.unflatten(0, heads)
-            ) + self.head.bias.view(heads)
+            weight = self.head.weight.unflatten(0, heads)
+            logits = torch.einsum("nkd,kvd->nkv", x, weight) + self.head.bias.view(heads)
         else:
             logits = self.head(x[:, 0]).unflatten(1, heads)
         return score_codes(logits, labels.flatten(0, 1))
@@ -115,15 +114,15 @@ class DinoSr(SelfDistillation):
         self.counts.lerp_(sums["counts"], step)
 
     def ema_decay(self, progress: Progress) -> float:
-        return 1.0 if self._settled(progress.updates) else super().ema_decay(progress)
+        return 1.0 if self._is_frozen(progress.updates) else super().ema_decay(progress)
 
     def frozen_parameters(self, progress: Progress) -> list[Tensor]:
-        if not self._settled(progress.updates + 1):
+        if not self._is_frozen(progress.updates + 1):
             return []
         parts = self.backbone.frontend, self.backbone.norm, self.backbone.projection
         return [parameter for part in parts for parameter in part.parameters()]
 
-    def _settled(self, update: int) -> bool:
+    def _is_frozen(self, update: int) -> bool:
         return update > self.config.settle_after
 
     def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:

@@ -18,24 +18,26 @@ from earful.objective import Objective
 from earful.progress import ForwardContext, Progress
 from earful.settings import Settings, setting
 
-LIKELY_CAUSE = "The likely cause is a high learning rate, a low --teacher-decay, or silent audio."
+LIKELY_CAUSE = "The likely cause is a high learning rate, a low EMA decay (--teacher-decay), or silent audio."
 
 
 @dataclass(frozen=True)
 class EmaTeacherConfig(Settings):
     target_layers: int | None = setting(
         None,
-        "the teacher's top layers that give targets; none: two thirds of them",
+        "the EMA teacher's top layers that give targets; none: two thirds of them",
         at_least=1,
         architecture=True,
     )
     teacher_decay: tuple[float, ...] = setting(
         (0.999, 0.9999),
-        "share of itself that the teacher keeps in an update: at first, and in the end",
+        "EMA decay, the share of its weights that the teacher keeps in an update: at first, and in the end",
         at_least=0,
         at_most=1,
     )
-    teacher_decay_updates: int = setting(30_000, "updates from the one to the other", at_least=1)
+    teacher_decay_updates: int = setting(
+        30_000, "updates over which the EMA decay rises linearly", at_least=1
+    )
 
     def check(self) -> None:
         if len(self.teacher_decay) != 2:
@@ -43,7 +45,7 @@ class EmaTeacherConfig(Settings):
 
 
 class EmaTeacher(nn.Module):
-    """It has no dropout, LayerDrop or gradient."""
+    """A copy of the student's encoder. It has no dropout, LayerDrop or gradient."""
 
     def __init__(self, student: Encoder) -> None:
         super().__init__()
@@ -54,13 +56,17 @@ class EmaTeacher(nn.Module):
 
 
 class SelfDistillation(Objective):
+    """The student sees masked audio, and predicts what its EMA teacher makes of the unmasked audio."""
+
     copied: tuple[str, ...] = ()  # Parts of the encoder that the teacher takes over as they are.
     tags = ("teacher",)
     loss_shows_quality = False  # The targets move, and are easiest to predict when they collapse.
 
     def __init__(self, config: EmaTeacherConfig, backbone: Backbone) -> None:
         super().__init__()
-        self.backbone, self.teacher, self._schedule = backbone, EmaTeacher(backbone.encoder), config
+        self.backbone = backbone
+        self.teacher = EmaTeacher(backbone.encoder)
+        self._ema = config
         layers = backbone.encoder.num_layers
         self.target_layers = config.target_layers or round(2 * layers / 3)
         if self.target_layers > layers:
@@ -68,13 +74,14 @@ class SelfDistillation(Objective):
         self.target_dims = backbone.encoder.layer_dims[-self.target_layers :]
 
     def ema_decay(self, progress: Progress) -> float:
-        first, last = self._schedule.teacher_decay
-        return first + (last - first) * min(1, progress.updates / self._schedule.teacher_decay_updates)
+        first, last = self._ema.teacher_decay
+        return first + (last - first) * min(1, progress.updates / self._ema.teacher_decay_updates)
 
     @torch.no_grad()
     def teacher_layers(self, waveforms: Tensor, embedded: Embedded, context: ForwardContext) -> list[Tensor]:
         """The teacher's top layers for the unmasked audio. `embedded` is the student's view of it."""
-        backbone, frontend = self.backbone, self.backbone.frontend
+        backbone = self.backbone
+        frontend = self.backbone.frontend
         if frontend.reads_mask:
             training = frontend.training
             try:
@@ -86,7 +93,9 @@ class SelfDistillation(Objective):
         return self.teacher.encoder.tap(x, context, self.target_layers)[1]
 
     def after_update(self, progress: Progress, sums: dict[str, Tensor]) -> None:
-        if (decay := self.ema_decay(progress)) < 1:
+        """The EMA update: teacher = decay · teacher + (1 − decay) · student."""
+        decay = self.ema_decay(progress)
+        if decay < 1:
             averaged, copied = self._pairs
             torch._foreach_lerp_(*averaged, 1 - decay)
             if copied[0]:
@@ -101,12 +110,13 @@ class SelfDistillation(Objective):
     @cached_property
     def _pairs(self) -> list[tuple[list[Tensor], list[Tensor]]]:
         """The teacher's and the student's weights: those that are averaged, and those that are copied."""
-        pairs: list[tuple[list[Tensor], list[Tensor]]] = [([], []), ([], [])]
+        averaged: tuple[list[Tensor], list[Tensor]] = ([], [])
+        copied: tuple[list[Tensor], list[Tensor]] = ([], [])
         for name, weight in self.teacher.encoder.named_parameters():
-            teacher, student = pairs[name.startswith(self.copied)]
+            teacher, student = copied if name.startswith(self.copied) else averaged
             teacher.append(weight)
             student.append(self.backbone.encoder.get_parameter(name))
-        return pairs
+        return [averaged, copied]
 
 
 def stack_layers(layers: Sequence[Tensor]) -> Tensor:

@@ -15,8 +15,8 @@ from earful.layers.precision import without_autocast
 from earful.models.backbone import Backbone
 from earful.objective import LabelledConfig
 from earful.objectives.masked_prediction import (
+    CAUSE_OF_CONSTANT_PREDICTIONS,
     LEAST_PERPLEXITY,
-    ONE_GUESS,
     MaskedPrediction,
     MaskedPredictionConfig,
     histogram,
@@ -113,7 +113,8 @@ class Hubert(MaskedPrediction):
     def _predict(self, hidden: Tensor, labels: Tensor, frames: Tensor) -> tuple[Tensor, ...]:
         """At `frames`: the summed loss, the right answers, and histograms of labels and predictions."""
         logits = self.head(gather_frames(hidden, frames)).flatten(0, 1).float() / self.config.logit_temp
-        labels, predicted = labels.gather(1, frames).flatten(), logits.argmax(1)
+        labels = labels.gather(1, frames).flatten()
+        predicted = logits.argmax(1)
         return (
             F.cross_entropy(logits, labels, reduction="sum"),
             (predicted == labels).sum(),
@@ -128,12 +129,13 @@ class Hubert(MaskedPrediction):
         }
 
     def collapse(self, metrics: dict[str, float]) -> str | None:
-        if (spread := metrics["prediction_perplexity"]) >= LEAST_PERPLEXITY:
+        spread = metrics["prediction_perplexity"]
+        if spread >= LEAST_PERPLEXITY:
             return None
         cause = (
             "Nearly all frames have one label: check the audio, and run `earful label` again."
             if metrics["trivial_accuracy"] > 0.9
-            else ONE_GUESS
+            else CAUSE_OF_CONSTANT_PREDICTIONS
         )
         return f"The model predicts one label everywhere (prediction_perplexity {spread:.2f}). {cause}"
 
@@ -144,4 +146,7 @@ class WavLmConfig(HubertConfig):
 
 
 class WavLm(Hubert):
-    """The encoder has the bias and the data workers do the mixing, so any objective can use either."""
+    """HuBERT with a gated position bias, on audio that others talk over.
+
+    The encoder has the bias and the data workers do the mixing, so any objective can use either.
+    """

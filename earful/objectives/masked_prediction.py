@@ -16,7 +16,9 @@ from earful.progress import ForwardContext
 from earful.settings import setting
 
 LEAST_PERPLEXITY = 1.5
-ONE_GUESS = "The likely cause is a high learning rate, a short warm-up or little audio per update."
+CAUSE_OF_CONSTANT_PREDICTIONS = (
+    "The likely cause is a high learning rate, a short warm-up or little audio per update."
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ def score_codes(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     The loss is summed over the targets, and averaged over the codebooks.
     """
     _, count, size = logits.shape
-    predicted, firsts = logits.argmax(2), torch.arange(0, count * size, size, device=logits.device)
+    predicted = logits.argmax(2)
+    firsts = torch.arange(0, count * size, size, device=logits.device)
     return (
         F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum") / count,
         (predicted == labels).sum() / count,
@@ -86,8 +89,13 @@ def code_metrics(means: dict[str, np.ndarray]) -> dict[str, float]:
 
 
 def code_collapse(metrics: dict[str, float], cause_of_one_code: str) -> str | None:
-    if (spread := metrics["code_perplexity"]) < LEAST_PERPLEXITY:
-        return f"Nearly all frames have one code (code_perplexity {spread:.2f}). {cause_of_one_code}"
-    if (spread := metrics["prediction_perplexity"]) < LEAST_PERPLEXITY:
-        return f"The model predicts one code everywhere (prediction_perplexity {spread:.2f}). {ONE_GUESS}"
+    codes = metrics["code_perplexity"]
+    predictions = metrics["prediction_perplexity"]
+    if codes < LEAST_PERPLEXITY:
+        return f"Nearly all frames have one code (code_perplexity {codes:.2f}). {cause_of_one_code}"
+    if predictions < LEAST_PERPLEXITY:
+        return (
+            f"The model predicts one code everywhere (prediction_perplexity {predictions:.2f}). "
+            f"{CAUSE_OF_CONSTANT_PREDICTIONS}"
+        )
     return None

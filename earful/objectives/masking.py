@@ -71,7 +71,9 @@ class Masker:
 
     def __call__(self, examples: Examples, rng: np.random.Generator) -> dict[str, Tensor]:
         """Draw `time_mask`, its indices `masked`, and `channel_mask` if that is on."""
-        config, rows, frames = self.config, examples.rows, self.count_frames(examples.samples)
+        config = self.config
+        rows = examples.rows
+        frames = self.count_frames(examples.samples)
         mask = span_mask(rows, frames, config.mask_prob, config.mask_length, 2, rng)
         drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask)}
         if config.mask_channel_prob:

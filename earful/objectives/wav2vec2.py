@@ -37,6 +37,8 @@ def gumbel_noise(like: Tensor) -> Tensor:
 
 
 class GumbelQuantiser(nn.Module):
+    """A product quantiser, which picks an entry of each group by Gumbel-softmax."""
+
     def __init__(self, input_dim: int, groups: int, entries: int, width: int) -> None:
         super().__init__()
         self.scorer = nn.Linear(input_dim, groups * entries)
@@ -80,7 +82,8 @@ class Wav2Vec2Config(MaskedPredictionConfig):
     dropout_features: float = probability(0.1, "dropout on the quantiser's input")
 
     def check(self) -> None:
-        if (width := self.latent_dim or self.final_dim) % self.latent_groups:
+        width = self.latent_dim or self.final_dim
+        if width % self.latent_groups:
             name = "--latent-dim" if self.latent_dim else "--final-dim"
             raise UserError(f"{name} {width} must be a multiple of --latent-groups {self.latent_groups}.")
         if len(self.latent_temp) != 3 or self.latent_temp[2] > 1:
@@ -113,7 +116,9 @@ class Wav2Vec2(MaskedPrediction):
         return max(floor, start * factor**progress.updates)
 
     def forward(self, batch: Batch, context: ForwardContext) -> Loss:
-        config, drawn, count = self.config, batch.targets.tensors, batch.targets.count
+        config = self.config
+        drawn = batch.targets.tensors
+        count = batch.targets.count
         embedded, hidden, penalty = self.masked_pass(batch, context)
         features = dropout(
             gather_frames(embedded.targets, drawn["masked"]), config.dropout_features, self.training

@@ -33,10 +33,11 @@ def adamw(config: AdamWConfig, groups: list[dict[str, nn.Parameter]]) -> torch.o
     first, second = config.adam_betas
     parts: list[dict[str, Any]] = []
     for group in groups:
-        for spared, decay in ((False, config.weight_decay), (True, 0.0)):
-            if named := [
-                (n, p) for n, p in group.items() if spared == (p.dim() < 2 and not config.decay_vectors)
-            ]:
+        spared = {name for name, p in group.items() if p.dim() < 2 and not config.decay_vectors}
+        decayed = [(name, p) for name, p in group.items() if name not in spared]
+        undecayed = [(name, p) for name, p in group.items() if name in spared]
+        for named, decay in ((decayed, config.weight_decay), (undecayed, 0.0)):
+            if named:
                 parts.append({"params": named, "weight_decay": decay})
     return torch.optim.AdamW(
         parts,

@@ -111,9 +111,11 @@ class ScaledAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        packing, state = self._packing, self._packed or self._pack_state()
+        packing = self._packing
+        state = self._packed or self._pack_state()
         step = int(state["step"])
-        grads, weights = packing.in_parts([parameter.grad for parameter in self._parameters]), self._weights
+        grads = packing.in_parts([parameter.grad for parameter in self._parameters])
+        weights = self._weights
         squares, products = packing.squares_and_products(grads(), weights)
         rate = torch.cat(
             [weights.new_full((len(group["params"]),), group["lr"]) for group in self.param_groups]
@@ -131,7 +133,8 @@ class ScaledAdam(torch.optim.Optimizer):
             rate * root * torch.where(self._is_scalar, _SCALAR_RATE, state["rms"].clamp(min=_MIN_RMS))
         )
         for rows, grad in grads():
-            clipped, momentum = grad.mul_(clipping), state["momentum"][rows].mul_(_BETA1)
+            clipped = grad.mul_(clipping)
+            momentum = state["momentum"][rows].mul_(_BETA1)
             if growth is not None:
                 momentum.addcmul_(weights[rows], growth[rows], value=1 - _BETA1)
             second_moment = (
@@ -146,18 +149,20 @@ class ScaledAdam(torch.optim.Optimizer):
 
     def _growth(self, rate: Tensor, correction: float) -> Tensor:
         """The relative change of each tensor's size."""
-        rms, gradients = self._packed["rms"], self._packed["size_gradients"]
+        rms = self._packed["rms"]
+        gradients = self._packed["size_gradients"]
         moment = self._packed["size_moment"].lerp_(gradients.square().mean(1), 1 - _BETA2**_SIZE_PERIOD)
         growth = -rate * (_SCALAR_RATE * correction**0.5) * gradients.sum(1) / (moment.sqrt() + _EPSILON)
         growth = growth.masked_fill(rms < _MIN_RMS, 0).clamp(-0.1, 0.1).minimum((_MAX_RMS - rms) / rms)
         return growth.masked_fill(self._is_scalar, 0)
 
     def _clipping_factor(self, squares: Tensor, step: int) -> Tensor:
-        norms, median = self._packed["norms"], self._packed["median_norm"]
+        norms = self._packed["norms"]
+        median = self._packed["median_norm"]
         weight = torch.where(self._is_scalar, _SCALAR_RATE, self._packed["rms"])
         norm = (weight.square() * squares).sum().sqrt()
         norms[step % _CLIPPING_PERIOD] = norm
-        if step in _EARLY_THRESHOLDS:  # Doubled, as so few norms are a poor guide.
+        if step in _EARLY_THRESHOLDS:  # Doubled, as so few norms give a poor estimate.
             median.copy_(2 * norms[1 : step + 1].sort().values[_EARLY_THRESHOLDS[step]])
         elif step % _CLIPPING_PERIOD == 0:
             median.copy_(norms.sort().values[_CLIPPING_PERIOD // 2])

@@ -97,8 +97,8 @@ class Eden(Settings):
     def factor(self, progress: Progress) -> float:
         update = progress.updates + 1
         decay = (1 + (update / self.lr_batches) ** 2) * (1 + (progress.epochs / self.lr_epochs) ** 2)
-        warmth = update / self.warmup_batches if update < self.warmup_batches else 1
-        return decay**-0.25 * (self.warmup_start + (1 - self.warmup_start) * warmth)
+        warm_up = update / self.warmup_batches if update < self.warmup_batches else 1
+        return decay**-0.25 * (self.warmup_start + (1 - self.warmup_start) * warm_up)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ class ThreeStageSchedule(Settings):
         return self.total_updates
 
     def factor(self, progress: Progress) -> float:
-        done, warmed, held = min(1, progress.updates / self.total_updates), *accumulate(self.stage_shares)
+        done = min(1, progress.updates / self.total_updates)
+        warmed, held = accumulate(self.stage_shares)
         if done < warmed:
             return 0.01 + 0.99 * done / warmed
         return self.final_lr_factor ** max(0, (done - held) / (1 - held))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
+from earful.experiment.health import Verdict, judge
 from earful.experiment.metrics import by_group
 from earful.experiment.quality import MEASURES, with_margin
 from earful.experiment.scores import describe_rule
@@ -14,7 +15,6 @@ from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_report
 from earful.report.chart import Curve, chart
 from earful.report.run import Run, find_runs
-from earful.report.verdicts import Verdict, judge
 
 logger = logging.getLogger(__name__)
 

@@ -12,31 +12,22 @@ from typing import Any
 
 from earful.errors import UserError
 from earful.experiment.folder import BEST, BEST_PROBE, LAST, LOCK, METRICS
-from earful.experiment.health import shortfalls
+from earful.experiment.history import History
 from earful.experiment.metrics import read_metrics
 from earful.experiment.quality import PROBE, Metrics, choose_layer, read_probe
 from earful.experiment.scores import SCORES, caveats, read_scores
 from earful.experiment.status import read_status
 from earful.io import locks
-from earful.io.json_lines import Line
 from earful.report.events import read_events
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(History):
     name: str
     folder: Path
-    status: str
-    lines: list[Line]
-    events: list[Line]  # Of all its starts.
     scores: dict[str, dict[str, Any]]  # By the name of the decoding.
-    probe: dict[str, Any] | None  # Of its last.pt.
-
-    @cached_property
-    def shortfalls(self) -> dict[str, str]:
-        return shortfalls(self.lines)
 
     @cached_property
     def layers(self) -> list[Metrics]:
@@ -53,49 +44,6 @@ class Run:
     def best_layer(self) -> Metrics | None:
         best = choose_layer(self.layers)["best_layer"] if self.layers else None
         return next((metrics for metrics in self.layers if metrics["layer"] == best), None)
-
-    def latest_line(self, split: str) -> Line:
-        return next((line for line in reversed(self.lines) if line["split"] == split), {})
-
-    def series(self, split: str, figure: str) -> list[tuple[int, float]]:
-        lines = (line for line in self.lines if line["split"] == split)
-        return [(line["update"], line[figure]) for line in lines if line.get(figure) is not None]
-
-    def latest(self, figure: str) -> float | None:
-        """From validation, if that has it."""
-        points = self.series("valid", figure) or self.series("train", figure)
-        return points[-1][1] if points else None
-
-    @property
-    def ends_non_finite(self) -> bool:
-        """Such a loss is stored as null, which `series` leaves out."""
-        return None in {line["split"]: line.get("loss", 0) for line in self.lines}.values()
-
-    def every(self, kind: str) -> list[Line]:
-        return [event for event in self.events if event["event"] == kind]
-
-    def since_start(self, kind: str) -> Line | None:
-        """The last such event, unless the run was started again after it."""
-        events = [event for event in self.events if event["event"] in (kind, "started")]
-        return events[-1] if events and events[-1]["event"] == kind else None
-
-    @property
-    def failure(self) -> str | None:
-        failed = self.since_start("failed") or {}
-        return failed.get("message", "See its log.") if self.status == "failed" else None
-
-    @cached_property
-    def updates(self) -> int:
-        return max((line["update"] for line in self.lines), default=0)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.status in ("finished", "unusable")
-
-    @cached_property
-    def has_teacher(self) -> bool:
-        """Its targets then move with the model, and its loss is lowest when they collapse."""
-        return any("teacher_decay" in line for line in self.lines)
 
     def caveats(self, decoding: str) -> list[str]:
         """What must be said beside that WER."""
@@ -171,5 +119,11 @@ def _read(name: str, folder: Path) -> Run:
     if (probe := read_probe(folder / PROBE)) is None and (folder / PROBE).exists():
         logger.warning("%s is damaged, or not of this run alone, and is left out.", folder / PROBE)
     return Run(
-        name, folder, _status(folder), read_metrics(folder / METRICS), read_events(folder), scores, probe
+        name,
+        folder,
+        scores,
+        status=_status(folder),
+        lines=read_metrics(folder / METRICS),
+        events=read_events(folder),
+        probe=probe,
     )

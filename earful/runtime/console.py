@@ -23,7 +23,8 @@ class _Console(logging.Handler):
         stream = sys.stderr if is_warning else sys.stdout
         try:
             if record.levelno < logging.ERROR:  # The command line prints errors itself, once per job.
-                text, encoding = "Warning: " * is_warning + record.getMessage(), stream.encoding or "utf-8"
+                text = f"Warning: {record.getMessage()}" if is_warning else record.getMessage()
+                encoding = stream.encoding or "utf-8"
                 tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
                 stream.flush()
         except OSError:  # A closed terminal or pipe must not cost the checkpoint that is about to be saved.

@@ -97,7 +97,8 @@ def uses_gpu(device: str, local_rank: int = 0) -> bool:
             _check_kernels(local_rank % torch.cuda.device_count())
             return True
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDING
-    if not hidden and (name := _ask_driver("name")):
+    name = "" if hidden else _ask_driver("name")
+    if name:
         driver = _ask_driver("driver_version")
         build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
         problem = f"torch {torch.__version__}, {build}, cannot use this machine's {name} with driver {driver}"

@@ -38,7 +38,8 @@ def outer_place() -> Place | None:
             int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, int(env.get("LOCAL_WORLD_SIZE", per_node))
         )
     # SLURM_NTASKS would not do: a batch script has it too, and is only one process.
-    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and not _in_sruns_shell():
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1 and not _in_sruns_shell():
         return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node)
     return None
 
@@ -57,13 +58,15 @@ def _in_sruns_shell() -> bool:
 
 def silence_other_ranks() -> None:
     """Under torchrun or srun, every process would print the same notes."""
-    if (place := outer_place()) and place.rank:
+    place = outer_place()
+    if place and place.rank:
         log_to_console(silent=True)
 
 
 def outer_world_size(given: int | None) -> dict[str, int]:
     """The --world-size that torchrun or srun dictates, as a setting."""
-    if (place := outer_place()) is None:
+    place = outer_place()
+    if place is None:
         return {}
     if given not in (None, place.size):
         raise UserError(f"--world-size is {given}, but the job has {place.size} processes. Leave it out.")
@@ -138,7 +141,7 @@ def _spawn(job: Job, places: list[Place]) -> None:
 
 
 def _supervise(ranks: dict[Connection, BaseProcess]) -> None:
-    """Return when all have finished, or raise the first failure. The later ones are its echoes."""
+    """Return when all have finished, or raise the first failure. Later ones are caused by it."""
     running = dict(ranks)
     while running:
         failures = []

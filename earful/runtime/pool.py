@@ -18,13 +18,16 @@ _Order = tuple[Callable[[Any], Any], list[Any]]
 class WorkerPool:
     def __init__(self, world: World, workers: int) -> None:
         """`workers` are this rank's threads."""
-        self._world, self._workers, self._in_round = world, workers, False
+        self._world = world
+        self._workers = workers
+        self._in_round = False
 
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], per_thread: int
     ) -> Generator[Result, None, None]:
         """On the first rank. The work, items and results are pickled. A round has `per_thread` items each."""
-        size, items = self._world.size, iter(items)
+        size = self._world.size
+        items = iter(items)
         if size == 1:
             yield from prefetch(work, items, self._workers, per_thread * self._workers, writes=True)
         while taken := list(islice(items, size * self._workers * per_thread)):
@@ -52,7 +55,8 @@ class WorkerPool:
 
     def _round(self, orders: list[_Order] | list[None] | None) -> list[Any] | None:
         """Each rank's results or its failure, on the first rank. `None` at the end."""
-        world, self._in_round = self._world, True
+        world = self._world
+        self._in_round = True
         mine: list[Any] = [None]
         dist.scatter_object_list(mine, orders, group=world.control)
         if mine[0] is None:

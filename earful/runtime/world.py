@@ -1,8 +1,9 @@
-"""The processes of a job, and the little they say to each other besides gradients."""
+"""The processes of a job, and what they exchange besides gradients."""
 
 import os
 import socket
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -14,13 +15,13 @@ from earful.errors import UserError, some_of
 from earful.runtime.device import uses_gpu
 
 Value = TypeVar("Value")
-_PATIENCE = timedelta(minutes=30)
+_TIMEOUT = timedelta(minutes=30)
 _FEWEST_READERS, _MOST_READERS = 2, 8  # Eight read FLAC three times as fast as an H100 trains on it.
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a process stands in its job."""
+    """A process's rank in its job, and on its machine."""
 
     rank: int = 0
     size: int = 1
@@ -33,7 +34,7 @@ class Place:
         return min(max(self.cores() - 1, _FEWEST_READERS), _MOST_READERS)
 
     def cores(self) -> int:
-        """This process's share."""
+        """The cores that this process has to itself."""
         machine = os.cpu_count() or 1
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
         # srun gives each task its own cores. Ranks that torchrun or Earful started share their parent's.
@@ -61,6 +62,9 @@ class World:
         dist.all_reduce(totals, group=self.control)
         return totals.tolist()
 
+    def barrier(self) -> None:
+        self.sum(0)
+
     def sum_on_device(self, tensor: torch.Tensor) -> None:
         """In place, by the way that gradients take. The host does not wait for it."""
         if self.size > 1:
@@ -72,6 +76,10 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.control)
         return values
+
+    def from_main(self, compute: Callable[[], Value]) -> Value:
+        """The main rank alone calls `compute`, and every rank gets the result."""
+        return self.gather(compute() if self.is_main else None)[0]  # type: ignore[return-value]
 
     def with_long_timeout(self) -> Self:
         """The same world, for work that may keep a rank away for hours. Every rank must call it."""
@@ -96,7 +104,7 @@ def connect(place: Place, device: torch.device) -> World:
         {"store": dist.FileStore(path, place.size)} if scheme == "file" else {"init_method": place.rendezvous}
     )
     dist.init_process_group(backend, rank=place.rank, world_size=place.size, **meeting)
-    world = World(device, place.rank, place.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    world = World(device, place.rank, place.size, dist.new_group(backend="gloo", timeout=_TIMEOUT))
     if device.type == "cuda":  # NCCL starts with its first collective, and would fail there or hang.
         refuse_shared_gpus(
             world.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
@@ -118,7 +126,7 @@ def refuse_shared_gpus(gpus: list[tuple[str, str]]) -> None:
 def leave(world: World) -> None:
     """For a clean end only. In an error path a collective would hide the cause, and hang."""
     if world.control is not None:
-        world.sum(0)
+        world.barrier()
         dist.destroy_process_group()
 
 

@@ -77,7 +77,7 @@ def _describe_model(run: Run, stepper: Stepper) -> None:
         f"{choices.preset}; {parameters / 1e6:.{1 if parameters > 1e7 else 2}f} M parameters "
         f"({parameters:,}); {str(stepper.dtype).removeprefix('torch.')} on {device}."
     )
-    logger.info(f"Optimiser: {choices.optimizer} at {stepper.base_rate:g}, {choices.scheduler} schedule.")
+    logger.info(f"Optimiser: {choices.optimizer} at {stepper.base_lr:g}, {choices.scheduler} schedule.")
     if run.step.deterministic and device == "cpu" and run.step.compile is not True:
         logger.info("--deterministic 1 changes nothing here: eager runs on a CPU are exact anyway.")
     if run.model.backbone.common.feature_grad_mult == 0:

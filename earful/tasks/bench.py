@@ -45,9 +45,12 @@ def bench(job: Job, config: BenchConfig) -> None:
 
 
 def _bench(job: Job, config: BenchConfig) -> None:
-    model, crop = job.run.model.with_classes(_USUAL_CLASSES), job.run.plan
-    classes, start = model.num_classes or _USUAL_CLASSES, Progress()
-    objective, world = model.build(), join(Place(), job.run.hardware.device)
+    model = job.run.model.with_classes(_USUAL_CLASSES)
+    crop = job.run.plan
+    classes = model.num_classes or _USUAL_CLASSES
+    start = Progress()
+    objective = model.build()
+    world = join(Place(), job.run.hardware.device)
     stepper = Stepper(job.run.step, objective, model.build_optimizer(), world)
     samples = int(crop.batch_lengths(np.array([round(config.clip_duration * SAMPLE_RATE)]))[0])
 
@@ -61,7 +64,8 @@ def _bench(job: Job, config: BenchConfig) -> None:
             job.run.loop, samples / SAMPLE_RATE, math.inf, lambda s: fits(stepper, [noise(s)]), stepper
         )
         job = job.with_max_duration(chosen)
-    loop, max_duration = job.run.loop, job.run.plan.max_duration
+    loop = job.run.loop
+    max_duration = job.run.plan.max_duration
     full = noise(max_duration)
     rows = len(full.waveforms)
     if should_compile(job.run, world):
@@ -89,9 +93,10 @@ def _bench(job: Job, config: BenchConfig) -> None:
         stepper.accumulate(batches, batch.targets.count * stepper.scale, start)  # So fp16 does not overflow.
         wait_for(world.device)
         passes.append(time.perf_counter() - began)
-        if not (norm := stepper.gradient_norm()).isfinite():
+        norm = stepper.gradient_norm()
+        if not norm.isfinite():
             raise UserError("The gradient is not finite. Try another --precision.")
-        stepper.apply(norm, rate_factor=1e-3)
+        stepper.apply(norm, lr_factor=1e-3)
         stepper.after_update(Progress(seed + 1))
         wait_for(world.device)
         steps.append(time.perf_counter() - began - passes[-1])

@@ -21,13 +21,17 @@ def assign_groups(train: Loader, valid: Loader, config: BalanceConfig) -> dict[s
     """Returns an entry for the checkpoint's `data`, if the plan depends on the groups."""
     groups = Groups.chosen(train.cuts, config)
     validated = Groups.of(valid.cuts, groups.by)
-    train.groups, valid.groups = (each if len(each) > 1 else None for each in (groups, validated))
-    if (shares := groups.shares(config)) is None:
+    train.groups = groups if len(groups) > 1 else None
+    valid.groups = validated if len(validated) > 1 else None
+    shares = groups.shares(config)
+    if shares is None:
         return {}
-    train.balance, by_name = Balance(groups, shares), dict(zip(groups.names, shares, strict=True))
+    train.balance = Balance(groups, shares)
+    by_name = dict(zip(groups.names, shares, strict=True))
     if unseen := [name for name in groups.names if name not in validated.names]:
-        logger.info("Validation has no figures of their own for %s.", some_of(unseen, 10))
-    if valid.groups and (weights := np.array([by_name.get(name, 0) for name in validated.names])).any():
+        logger.info("Validation has no metrics of their own for %s.", some_of(unseen, 10))
+    weights = np.array([by_name.get(name, 0) for name in validated.names])
+    if valid.groups and weights.any():
         valid.balance = Balance(validated, weights / weights.sum())
     identity = hashlib.sha256(groups.of_cut.astype("<i4").data).hexdigest()[:16]
     return {"groups": {"identity": identity, "description": f"{len(groups)}, by {groups.by}"}}
@@ -35,7 +39,8 @@ def assign_groups(train: Loader, valid: Loader, config: BalanceConfig) -> dict[s
 
 def describe_groups(train: Loader, plan: Plan) -> None:
     """From the plan itself, so crops count with their own length."""
-    if (groups := train.groups) is None:
+    groups = train.groups
+    if groups is None:
         return
     of_row = groups.of_cut[plan.rows]
     samples = np.minimum(train.config.batch_lengths(train.lengths), train.cuts.samples)[plan.rows]

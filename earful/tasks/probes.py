@@ -21,7 +21,8 @@ Item = TypeVar("Item")
 
 
 def probe_sample(run: Run) -> Sample | None:
-    if not (config := run.probing) or not config.probe_cuts:
+    config = run.probing
+    if not config or not config.probe_cuts:
         return None
     sample = Sample.read(config.probe_cuts, config.probe_phones, config.probe_duration)
     sample.cuts.audio(0)  # Fail now if the audio is gone.
@@ -37,7 +38,8 @@ def probe_sample(run: Run) -> Sample | None:
 
 def probing(run: Run, sample: Sample, state: RunState, stop_request: StopRequest) -> Probing:
     assert run.probing
-    backbone, device = state.stepper.objective.backbone, state.stepper.world.device
+    backbone = state.stepper.objective.backbone
+    device = state.stepper.world.device
     assert isinstance(backbone, Backbone)
     inference = InferenceConfig(max_duration=run.plan.max_duration)  # That much is known to fit.
 

@@ -18,8 +18,8 @@ from earful.data.loader import Loader
 from earful.data.manifest import READERS_LOCK
 from earful.data.plan import largest_batches, typical_batches
 from earful.errors import UserError, explain
-from earful.experiment.folder import BEST, BEST_PROBE, Experiment, Start
-from earful.experiment.health import UNUSABLE, shortfalls
+from earful.experiment.folder import BEST, BEST_PROBE, Experiment
+from earful.experiment.health import UNUSABLE, final_problems
 from earful.experiment.metrics import read_metrics
 from earful.io import locks
 from earful.runtime.console import log_to_file
@@ -48,75 +48,96 @@ _SHAPES_ON_A_CPU = 4  # A pass takes long there, and no kernel is planned per sh
 def train(job: Job) -> None:
     run = job.run
     if run.loop.dry_run or run.health.print_diagnostics:
-        inspect(job)
+        _inspect(job)
     else:
         launch(partial(_run_rank, job), run.loop.world_size, run.loop.master_port)
 
 
 def _run_rank(job: Job, place: Place) -> None:
-    stop_request, experiment = StopRequest(), Experiment(job.run.loop.exp_dir, job.run.checkpoints)
+    """What each process does, from joining the others to leaving them."""
+    stop_request = StopRequest()
+    experiment = Experiment(job.run.loop.exp_dir, job.run.checkpoints)
     with ExitStack() as stack:
         if job.run.step.deterministic:
             stack.enter_context(deterministic_algorithms())
         world = join(place, job.run.hardware.device)  # It may wait long, and a signal must still end that.
         stack.enter_context(handling(STOP_SIGNALS, stop_request.receive))
-        task, state = assemble(job, place, world)
-        sample = probe_sample(task.run)
+
+        task, state = assemble(job, place, world)  # The data, the model and the optimiser.
+        run = task.run
+        sample = probe_sample(run)
         for folder in {manifest.parent for manifest in task.manifests}:
             stack.enter_context(locks.shared(folder / READERS_LOCK))
         if world.is_main:
             stack.enter_context(experiment.locked())
-        start = world.gather(experiment.find_start() if world.is_main else Start(None))[0]
-        _begin(experiment, start, job, task, state)
+        _begin_or_resume(experiment, job, task, state)
         if world.is_main:
             stack.enter_context(_recording_failure(experiment, state))
-        run, train = task.run, task.train
         if run.health.sanity_check:
-            try_largest_batches(state, train)
-        saver, schedule = Saver(experiment, state), run.model.build_schedule()
-        health = HealthMonitor(run.health, state, saver, train.cuts)
-        probes = probing(run, sample, state, stop_request) if sample else None
-        trainer = Trainer(run.loop, state, schedule, train, task.valid, saver, health, stop_request, probes)
-        if world.is_main and not trainer.ending():
+            _try_largest_batches(state, task.train)
+
+        saver = Saver(experiment, state)
+        trainer = Trainer(
+            config=run.loop,
+            state=state,
+            schedule=run.model.build_schedule(),
+            train=task.train,
+            valid=task.valid,
+            saver=saver,
+            monitor=HealthMonitor(run.health, state, saver, task.train.cuts),
+            stop_request=stop_request,
+            probing=probing(run, sample, state, stop_request) if sample else None,
+        )
+        if world.is_main and not trainer.limit_reached():
             experiment.check_space(state.checkpoint_bytes(), trainer.last_epoch())
-        if should_compile(run, world) and not trainer.ending():
-            compile_for(state, train, experiment.folder / "compile-cache", stop_request)
+        if should_compile(run, world) and not trainer.limit_reached():
+            _compile(state, task.train, experiment.folder / "compile-cache", stop_request)
+
         began_at = state.progress
         finished = trainer.run()
+
+        updates = state.progress.updates
         if not finished:
-            logger.info("Stopped on request at update %d. The same command resumes.", state.progress.updates)
+            logger.info("Stopped on request at update %d. The same command resumes.", updates)
         elif state.progress == began_at:
-            logger.info("Finished at update %d before this start, so nothing is trained.", began_at.updates)
+            logger.info("Finished at update %d before this start, so nothing is trained.", updates)
         else:
-            logger.info("Finished at update %d, as %s is reached.", state.progress.updates, trainer.ending())
+            logger.info("Finished at update %d, as %s is reached.", updates, trainer.limit_reached())
         if world.is_main:
             _record_end(experiment, state, finished)
         leave(world)
 
 
-def _begin(experiment: Experiment, start: Start, job: Job, task: Task, state: RunState) -> None:
+def _begin_or_resume(experiment: Experiment, job: Job, task: Task, state: RunState) -> None:
     """Nothing in the folder changes until every rank has read the checkpoint and accepted it."""
     world = state.stepper.world
+    start = world.from_main(experiment.find_start)
     checkpoint = take_up(start, task, state)
-    world.sum(0)
+    world.barrier()
     if world.is_main:
-        log_to_file(log := experiment.folder / "log" / time.strftime("log-train-%Y-%m-%d-%H-%M-%S"))
+        log = experiment.folder / "log" / time.strftime("log-train-%Y-%m-%d-%H-%M-%S")
+        log_to_file(log)
         flags = " ".join(f"{flag(name)} {spell(value)}" for name, value in task.run.to_values().items())
         logger.debug("Earful %s, torch %s. Settings: %s", __version__, torch.__version__, flags)
         experiment.commit(start, checkpoint)
         experiment.write_config(job.to_config(task.run))
         experiment.begin(state.progress, log=log.name, manifests=[path.name for path in task.manifests])
-    if not world.gather((experiment.folder / BEST).exists())[0]:
+    # If the best checkpoint has been deleted, the next one takes its place.
+    if not world.from_main((experiment.folder / BEST).exists):
         state.best_valid_loss = None
-    if not world.gather((experiment.folder / BEST_PROBE).exists())[0]:
+    if not world.from_main((experiment.folder / BEST_PROBE).exists):
         state.probed.pop("best", None)
 
 
 def _record_end(experiment: Experiment, state: RunState, finished: bool) -> None:
-    found = shortfalls(read_metrics(experiment.metrics)) if finished else {}
-    status = "stopped" if not finished else "unusable" if found.keys() & UNUSABLE else "finished"
-    experiment.end(status, state.progress, **({"warnings": list(found.values())} if found else {}))
-    for warning in found.values():
+    if not finished:
+        experiment.end("stopped", state.progress)
+        return
+    problems = final_problems(read_metrics(experiment.metrics))
+    status = "unusable" if problems.keys() & UNUSABLE else "finished"
+    facts = {"warnings": list(problems.values())} if problems else {}
+    experiment.end(status, state.progress, **facts)
+    for warning in problems.values():
         logger.warning("%s", warning)
 
 
@@ -131,35 +152,35 @@ def _recording_failure(experiment: Experiment, state: RunState) -> Iterator[None
         raise
 
 
-def inspect(job: Job) -> None:
+def _inspect(job: Job) -> None:
+    """--dry-run and --print-diagnostics. They run in one process, and write nothing."""
     task, state = assemble(job, Place(), join(Place(), job.run.hardware.device))
-    run, train = task.run, task.train
+    run = task.run
     probe_sample(run)
     take_up(Experiment(run.loop.exp_dir, run.checkpoints).find_start(), task, state)
     if run.health.sanity_check:
-        try_largest_batches(state, train)
-    shares = list(
-        islice(train.updates(train.plan(run.loop.seed, state.progress.epochs + 1)), _INSPECTED_BATCHES)
-    )
-    unreadable = [problem for share in shares for problem in share.unreadable.values()]
-    if not any(share.batches[0].targets.count for share in shares):
+        _try_largest_batches(state, task.train)
+    plan = task.train.plan(run.loop.seed, state.progress.epochs + 1)
+    updates = list(islice(task.train.updates(plan), _INSPECTED_BATCHES))
+    batches = [update.batches[0] for update in updates]
+    unreadable = [problem for update in updates for problem in update.unreadable.values()]
+    if not any(batch.targets.count for batch in batches):
         raise UserError(
             f"{unreadable[0]}; nor can any other file tried. If the audio moved, run `earful prepare` again."
         )
     for problem in unreadable:
         logger.warning("%s.", problem)
     if run.health.print_diagnostics:
-        batches = [share.batches[0] for share in shares]
         logger.info("%s", diagnostics_table(state.stepper, batches, state.progress))
     else:
         logger.info("The dry run is done: the run can start.")
 
 
-def try_largest_batches(state: RunState, train: Loader) -> None:
+def _try_largest_batches(state: RunState, loader: Loader) -> None:
     stepper = state.stepper
     with reserving_update_memory(stepper):
-        for share in train.updates(largest_batches(train.plan(0, 0))):
-            trial_pass(stepper, share.batches[0], unfrozen(stepper, state.progress))
+        for batch in loader.batches(largest_batches(loader.plan(0, 0))):
+            trial_pass(stepper, batch, unfrozen(stepper, state.progress))
     release_memory()
     logger.info("The largest micro-batches fit in memory.")
 
@@ -170,10 +191,10 @@ def should_compile(run: Run, world: World) -> bool:
     return world.device.type == "cuda" and run.model.choices.preset in FULL_SIZE and not run.health.inf_check
 
 
-def compile_for(state: RunState, train: Loader, cache: Path, stop_request: StopRequest) -> None:
-    plan = typical_batches(train.plan(0, 0))
+def _compile(state: RunState, loader: Loader, cache: Path, stop_request: StopRequest) -> None:
+    plan = typical_batches(loader.plan(0, 0))
     if state.stepper.world.device.type == "cpu":
         plan = [*plan[: -1 : max(1, len(plan) // (_SHAPES_ON_A_CPU - 1))], plan[-1]]
     sample = replace(plan[0], rows=plan[0].rows[: max(2, len(plan[0].rows) // 3)])
-    batches = (share.batches[0] for share in train.updates([sample, *plan]))
+    batches = loader.batches([sample, *plan])
     compile_model(state.stepper, next(batches), batches, state.progress, cache, stop_request)

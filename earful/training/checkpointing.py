@@ -25,7 +25,7 @@ _LONGEST_WRITE = 300  # Seconds. A rank that holds the claim for longer is taken
 
 
 class ModelAverage:
-    """The mean of the weights, sampled every `period` updates since the run began. It lives on the CPU."""
+    """icefall's running average: the mean of the weights, sampled every `period` updates, on the CPU."""
 
     def __init__(self, period: int) -> None:
         self.period = period
@@ -52,7 +52,6 @@ class RunState:
     progress: Progress = Progress()
     best_valid_loss: float | None = None
     awaiting_validation: list[str] | None = None  # The names that this state gets once it is validated.
-    health: dict[str, Any] = field(default_factory=dict)  # What the health checks remember.
     probed: dict[str, Any] = field(default_factory=dict)  # The probes' sample, latest update and best merit.
 
     def to_checkpoint(self) -> Checkpoint:
@@ -69,7 +68,6 @@ class RunState:
             "model_avg_samples": self.average.samples,
             "best_valid_loss": self.best_valid_loss,
             "awaiting_validation": self.awaiting_validation,
-            "health": self.health,
             "probed": self.probed,
         }
 
@@ -77,7 +75,8 @@ class RunState:
         """About: the weights, the optimiser's two moments, and the average."""
         weights, trained = self.stepper.objective.state_dict().values(), self.stepper.parameters.values()
         moments = 2 * sum(parameter.nbytes for parameter in trained)
-        return moments + (1 + bool(self.average.period)) * sum(weight.nbytes for weight in weights)
+        copies = 2 if self.average.period else 1
+        return moments + copies * sum(weight.nbytes for weight in weights)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         stepper = self.stepper
@@ -95,7 +94,7 @@ class RunState:
         self.average.weights, self.average.samples = checkpoint["model_avg"], checkpoint["model_avg_samples"]
         self.best_valid_loss = checkpoint["best_valid_loss"]
         self.awaiting_validation = checkpoint["awaiting_validation"]
-        self.health, self.probed = checkpoint["health"], checkpoint.get("probed", {})
+        self.probed = checkpoint.get("probed", {})
         # Another --max-duration makes another plan. Go on from the same share of the epoch.
         batches = checkpoint["progress"]["batches"] * self.plan_length // checkpoint["plan_length"]
         self.progress = Progress(**checkpoint["progress"] | {"batches": batches})
@@ -135,7 +134,8 @@ class Saver:
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
-        if failure := self._failure:
+        failure = self._failure
+        if failure:
             self._failure = None
             raise failure
 

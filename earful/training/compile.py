@@ -5,8 +5,8 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from itertools import chain, product
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -20,11 +20,10 @@ from earful.runtime.signals import StopRequest
 from earful.runtime.world import World
 from earful.training.graphs import Graphs, Stopped, graphs_compiled
 from earful.training.step import Stepper
-from earful.training.trial import release_memory, reserving_update_memory, trial_pass, unfrozen, wait_for
+from earful.training.trial import release_memory, reserving_update_memory, trial_pass, unfrozen
 
 logger = logging.getLogger(__name__)
 
-_TIMED_ROUNDS = 3
 _MOST_SETS_OF_GRAPHS = 3  # Single rows need a set of their own. A set for each length would take hours.
 _LONGEST_CAUSE = 400
 _ROUNDING_MARGIN = 4
@@ -49,18 +48,21 @@ def compile_model(
 
     Every rank must call it. A later batch that fits no graph runs eagerly, so the compiler cannot end a run.
     """
-    required, world = stepper.config.compile is True, stepper.world.with_long_timeout()
-    began, before = time.monotonic(), graphs_compiled()
-    cached = cache and cache / f"{world.device.type}-{world.device.index or 0}.bin"  # Keys name the device.
-    from_cache = cached is not None and _load(cached)
-    logger.info(
-        "Compiling the model%s.", f", with the cache in {cache}" if from_cache else ". It takes minutes"
-    )
-    stepper.graphs, graphs, problem, gain = None, Graphs(stepper.objective, stop_request), None, None
+    world = stepper.world.with_long_timeout()
+    began = time.monotonic()
+    graphs_before = graphs_compiled()
+    # One file per device, as the keys in it name the device.
+    cache_file = cache and cache / f"{world.device.type}-{world.device.index or 0}.bin"
+    if cache_file and _load_cache(cache_file):
+        logger.info("Compiling the model, with the cache in %s.", cache)
+    else:
+        logger.info("Compiling the model. It takes minutes.")
+    stepper.graphs = None
+    graphs = Graphs(stepper.objective, stop_request)
+    problem = None
     try:
         with reserving_update_memory(stepper):
-            timed = not (required or stepper.config.deterministic)
-            gain = _build(stepper, graphs, shapes, sample, progress, timed)
+            _build(stepper, graphs, shapes, sample, progress)
     except Stopped:
         pass
     except Exception as error:  # The compiler fails in many ways, and none may cost the run.
@@ -68,79 +70,60 @@ def compile_model(
         problem = _cause(error)
 
     release_memory()
-    problems, gains, stops = zip(*world.gather((problem, gain, bool(stop_request))), strict=True)
+    problems, stops = zip(*world.gather((problem, bool(stop_request))), strict=True)
     if any(stops):  # The trainer stops at once.
         return
     if failed := [rank for rank, problem in enumerate(problems) if problem]:
         where = f" on rank {failed[0]}" if world.size > 1 else ""
         message = f"Compiling failed{where}: {problems[failed[0]].rstrip('.')}."
-        if required:
+        if stepper.config.compile is True:
             raise UserError(f"{message} Use --compile 0, or --compile auto, which falls back to it.")
         logger.warning("%s Going on in eager mode, as with --compile 0.", message)
         return
-    if cached:
-        _store(cached, world)
+    if cache_file:
+        _store_cache(cache_file, world)
     logger.info(
-        f"Compiled {graphs_compiled() - before} graphs in {time.monotonic() - began:.0f} s. Their gradients "
-        "agree with the eager ones."
+        f"Compiled {graphs_compiled() - graphs_before} graphs in {time.monotonic() - began:.0f} s. Their "
+        "gradients agree with the eager ones."
     )
-    if gain is not None:
-        gain = statistics.median(gains)
-        logger.info(
-            f"They run at {gain:.2f} × the eager speed{'' if gain > 1 else ', so they are not used'}."
-        )
-    if gain is None or gain > 1:
-        stepper.graphs = graphs
+    stepper.graphs = graphs
 
 
 def _build(
-    stepper: Stepper, graphs: Graphs, shapes: Iterator[Batch], sample: Batch, progress: Progress, timed: bool
-) -> float | None:
-    largest, late = next(shapes), unfrozen(stepper, progress)
+    stepper: Stepper, graphs: Graphs, shapes: Iterator[Batch], sample: Batch, progress: Progress
+) -> None:
+    phases = dict.fromkeys([unfrozen(stepper, progress), progress])  # Fine-tuning begins partly frozen.
     counts = []
-    for batch in chain([largest], shapes):
-        known = graphs_compiled()
-        for phase, costliest in product(dict.fromkeys([late, progress]), (True, False)):
-            checked = graphs_compiled()
+    for number, batch in enumerate(shapes):
+        before_batch = graphs_compiled()
+        for phase, costliest in product(phases, (True, False)):
+            before_pass = graphs_compiled()
             with graphs.in_use():
                 trial_pass(stepper, batch, phase, costliest)
             # A pass that needed a new graph is the one that can check it.
-            needs_check = graphs_compiled() > checked or (batch is largest and costliest)
-            if needs_check and (found := find_difference(stepper, graphs, batch, sample, phase, costliest)):
-                raise UserError(found)
-        if new := graphs_compiled() - known:
+            if graphs_compiled() > before_pass or (number == 0 and costliest):
+                difference = find_difference(stepper, graphs, batch, sample, phase, costliest)
+                if difference:
+                    raise UserError(difference)
+        if new := graphs_compiled() - before_batch:
             counts.append(new)
             rows = len(batch.waveforms)
             logger.info("  %d graphs for micro-batches like %d × %.1f s", new, rows, batch.seconds / rows)
             if sum(counts) > _MOST_SETS_OF_GRAPHS * max(counts):
                 raise UserError(f"torch {torch.__version__} keeps compiling for new lengths")
     graphs.closed = True
-    return (
-        _seconds(stepper, None, largest, late) / _seconds(stepper, graphs, largest, late) if timed else None
-    )
-
-
-def _seconds(stepper: Stepper, graphs: Graphs | None, batch: Batch, progress: Progress) -> float:
-    laps = []
-    with graphs.in_use() if graphs else nullcontext():
-        for _ in range(_TIMED_ROUNDS):
-            began = time.perf_counter()
-            for costliest in (True, False):
-                trial_pass(stepper, batch, progress, costliest)
-            wait_for(stepper.world.device)
-            laps.append(time.perf_counter() - began)
-    return min(laps)
 
 
 def _cause(error: Exception) -> str:
     if is_out_of_memory(error):
         return "it ran out of memory, which a lower --max-duration would avoid"
     inner = getattr(error, "inner_exception", error)
-    text = explain(inner) or f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0]}"
+    first_line = str(inner).strip().partition("\n")[0]
+    text = explain(inner) or f"{type(inner).__name__}: {first_line}"
     return text[:_LONGEST_CAUSE]
 
 
-def _load(path: Path) -> bool:
+def _load_cache(path: Path) -> bool:
     """torch's own cache is in /tmp, which a requeued job loses. It ignores entries that do not apply."""
     try:
         return path.exists() and torch.compiler.load_cache_artifacts(path.read_bytes()) is not None
@@ -149,7 +132,7 @@ def _load(path: Path) -> bool:
         return False
 
 
-def _store(path: Path, world: World) -> None:
+def _store_cache(path: Path, world: World) -> None:
     if world.rank != (world.device.index or 0):  # The first machine writes for all.
         return
     try:
@@ -166,7 +149,9 @@ def find_difference(
 ) -> str | None:
     """Describe the worst gradient that differs in a training pass, for which the graphs must exist.
 
-    Both passes draw the same numbers. `sample` is small enough for a pass in float32.
+    Both passes draw the same numbers. In half precision they round differently, by an amount that depends on
+    the weights and on the layer. So eager passes over `sample`, which is small enough for float32, first
+    measure that amount, and the graphs may differ by a multiple of it.
     """
     with _without_dropout(stepper, graphs):
         rounding = _rounding(stepper, sample if sample.seconds < batch.seconds else batch, progress)
@@ -178,7 +163,8 @@ def find_difference(
 
 def _rounding(stepper: Stepper, sample: Batch, progress: Progress) -> dict[str, float]:
     """Each eager gradient's relative error, and no less than the median one. Empty in float32."""
-    if (precision := stepper.dtype) == torch.float32:
+    precision = stepper.dtype
+    if precision == torch.float32:
         return {}
     rounded, weight = _finite_gradients(stepper, sample, progress, True)
     try:
@@ -197,7 +183,8 @@ def _compare(compiled: Gradients, eager: Gradients, rounding: dict[str, float]) 
     floor = _NEGLIGIBLE * math.hypot(*sizes.values()) + torch.finfo().tiny
     excess = {}
     for name, size in sizes.items():
-        if not math.isfinite(error := _norm(compiled[name] - eager[name])):
+        error = _norm(compiled[name] - eager[name])
+        if not math.isfinite(error):
             return f"the compiled gradient of {name} is not finite"
         if error > (_ROUNDING_MARGIN * rounding.get(name, 0) + _TOLERANCE) * size + floor:
             excess[name] = error / (size + floor)

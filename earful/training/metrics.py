@@ -53,12 +53,8 @@ class MetricAccumulator:
                 earlier_total, earlier_count = self._sums.get(name, (0, 0))
                 self._sums[name] = (total.double() + earlier_total, count + earlier_count)
 
-    def take_means(self, world: World) -> dict[str, np.ndarray]:
-        """The means over all ranks since the last call. Every rank must call it."""
-        return means_of(self.take_sums(world))
-
     def take_sums(self, world: World) -> list[HostStatistics]:
-        """Each rank's, likewise."""
+        """Each rank's sums since the last call. Every rank must call it."""
         mine = {name: (total.cpu().numpy(), count) for name, (total, count) in self._sums.items()}
         self._sums = {}
         return world.gather(mine)
@@ -75,6 +71,11 @@ def means_of(sums: Iterable[HostStatistics]) -> dict[str, np.ndarray]:
     }
 
 
+def count_targets(sums: Iterable[HostStatistics]) -> int:
+    """The number of targets that the means of these sums are over."""
+    return int(sum(each["loss"][1] for each in sums if each))
+
+
 class Validation(NamedTuple):
     metrics: dict[str, float]  # Empty if no cut could be read.
     unreadable: dict[str, str]
@@ -83,40 +84,53 @@ class Validation(NamedTuple):
 def validate(
     loader: Loader, stepper: Stepper, progress: Progress, asked_to_stop: Callable[[], bool]
 ) -> Validation | None:
-    """`None` on a stop. Every rank must call it."""
-    world, unreadable, sums = stepper.world, dict[str, str](), dict[str, list[HostStatistics]]()
+    """The crops and masks are the same whatever the seed and the ranks.
+
+    Returns `None` if the run is asked to stop. Every rank must call it.
+    """
+    world = stepper.world
+    unreadable: dict[str, str] = {}
+    sums: dict[str, list[HostStatistics]] = {}  # For each group of cuts, those of every rank.
     for group, plan in loader.plans_by_group().items():
         accumulator = MetricAccumulator()
-        for share in loader.updates(plan, world.rank, world.size):
+        for mine in loader.updates(plan, world.rank, world.size):
             if asked_to_stop():
                 return None
             accumulator.add(
-                stepper.evaluate(batch, progress) for batch in share.batches if batch.targets.count
+                stepper.evaluate(batch, progress) for batch in mine.batches if batch.targets.count
             )
-            unreadable |= share.unreadable
+            unreadable |= mine.unreadable
         sums[group] = accumulator.take_sums(world)
-    by_group = {group: means for group, each in sums.items() if (means := means_of(each))}
-    if not by_group:
+    means = {group: means_of(each) for group, each in sums.items() if any(each)}
+    if not means:
         return Validation({}, unreadable)
-    means = _weighted(by_group, loader) or means_of(chain.from_iterable(sums.values()))
-    metrics = stepper.objective.metrics(means, progress)
-    for group, means in by_group.items() if loader.groups else ():
-        metrics |= of_group(group, stepper.objective.metrics(means, progress))
+    all_sums = list(chain.from_iterable(sums.values()))
+    metrics = stepper.objective.metrics(_balanced_means(means, loader) or means_of(all_sums), progress)
+    metrics["targets"] = count_targets(all_sums)
+    if loader.groups:
+        for group, own in means.items():
+            metrics |= of_group(group, stepper.objective.metrics(own, progress))
     return Validation(metrics, unreadable)
 
 
-def _weighted(by_group: dict[str, dict[str, np.ndarray]], loader: Loader) -> dict[str, np.ndarray]:
+def _balanced_means(means: dict[str, dict[str, np.ndarray]], loader: Loader) -> dict[str, np.ndarray]:
     """If the run is balanced, each group counts as it does in training, however large its dev split is."""
-    balance, parts = loader.balance, list[HostStatistics]()
-    shares = dict(zip(balance.groups.names, balance.shares, strict=True)) if balance else {}
-    total = sum(shares.get(group, 0) for group in by_group)
-    for group, means in by_group.items() if total else ():
+    if loader.balance is None:
+        return {}
+    shares = dict(zip(loader.balance.groups.names, loader.balance.shares, strict=True))
+    total = sum(shares.get(group, 0) for group in means)
+    if not total:
+        return {}
+    parts = []
+    for group, own in means.items():
         weight = shares[group] / total
-        parts.append({name: (weight * mean, weight) for name, mean in means.items()})
+        parts.append({name: (weight * mean, weight) for name, mean in own.items()})
     return means_of(parts)
 
 
 class MetricsLogger:
+    """Writes metrics.jsonl, TensorBoard's events and the log's lines, and draws the progress bar."""
+
     def __init__(self, start: Progress, total_updates: int | None) -> None:
         self.metrics: MetricsLog | None = None
         self._bar = tqdm(disable=True)
@@ -152,13 +166,16 @@ class MetricsLogger:
         if split == "train":
             speed = _speed(self._previous, progress)
             wait = self._waited / max(1e-9, time.monotonic() - self._previous[0])
-            self._previous, self._waited = (time.monotonic(), progress), 0.0
+            self._previous = (time.monotonic(), progress)
+            self._waited = 0.0
             metrics = metrics | {
                 "audio_seconds": progress.audio_seconds,
                 "audio_seconds_per_second": speed,
                 "data_wait": wait,
             }
-            parts += [f"{progress.skipped} skipped"] * bool(progress.skipped) + [f"{speed:,.0f} audio s/s"]
+            if progress.skipped:
+                parts.append(f"{progress.skipped} skipped")
+            parts.append(f"{speed:,.0f} audio s/s")
             parts.append(f"data wait {wait:.0%}")
             if self._total:
                 parts.append(f"{tqdm.format_interval(self._seconds_left(progress, self._total))} left")

@@ -6,7 +6,7 @@ All ranks see the same metrics, so they stop together.
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -16,51 +16,34 @@ from earful.data.cuts import CutTable, among
 from earful.data.index import key_of
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import write_checkpoint
+from earful.experiment.health import HealthConfig, collapsed_since
+from earful.experiment.metrics import read_metrics
 from earful.io import atomic
-from earful.settings import Settings, setting
 from earful.training.checkpointing import RunState, Saver
 from earful.training.diagnostics import NonFiniteProbe
 from earful.training.step import UpdateResult
 
 logger = logging.getLogger(__name__)
 
-_FAULT_WINDOW = 100
 _UPDATES_TO_GET_A_GRADIENT = 20
 
 
-@dataclass(frozen=True)
-class HealthConfig(Settings):
-    """Health"""
-
-    max_nonfinite: int = setting(
-        10,
-        f"stop at so many non-finite updates among the last {_FAULT_WINDOW}",
-        at_least=1,
-        at_most=_FAULT_WINDOW,
-    )
-    inf_check: bool = setting(
-        False,
-        "name the module behind every non-finite update; slow",
-        needs=("--compile 0", lambda s: not (s.compile is True and s.inf_check)),
-    )
-    collapse_patience: int = setting(
-        5000, "stop after so many collapsed updates in a row; 0 is never", at_least=0
-    )
-    max_unreadable: int = setting(100, "stop when more cuts than this cannot be read", at_least=0)
-    sanity_check: bool = setting(False, "try the largest micro-batches first, to run out of memory early")
-    print_diagnostics: bool = setting(False, "print the size of activations, weights and gradients, and stop")
-
-
 class HealthMonitor:
+    """Every rank has one, and must call each of its checks."""
+
     def __init__(self, config: HealthConfig, state: RunState, saver: Saver, cuts: CutTable) -> None:
-        self.config, self.state, self.saver, self.experiment = config, state, saver, saver.experiment
-        self.stepper, self.world = state.stepper, state.stepper.world
-        self._unreadable: set[str] = set()
+        self.config = config
+        self.state = state
+        self.saver = saver
+        self.experiment = saver.experiment
+        self.stepper = state.stepper
+        self.world = state.stepper.world
         self._cuts = cuts
-        self._unreadable_budget = min(config.max_unreadable, len(cuts) // 2)
-        self._faults: list[int] = []  # The attempts that failed.
+        self._unreadable: set[str] = set()
+        self._nonfinite: list[int] = []  # The numbers of the attempted updates that were skipped.
         self._updates_made = 0
         self._warned_of_collapse = False
+        self._collapsed_since = self.world.from_main(self._collapse_before_this_start)
 
     @contextmanager
     def watching(self) -> Iterator[NonFiniteProbe]:
@@ -70,35 +53,33 @@ class HealthMonitor:
             yield probe
 
     def check_update(
-        self, outcome: UpdateResult, probe: NonFiniteProbe, batches: Sequence[Batch], count: float
+        self, result: UpdateResult, probe: NonFiniteProbe, batches: Sequence[Batch], count: float
     ) -> None:
         """Called before the progress counts the update."""
-        if outcome.applied:
-            self._updates_made += not self.stepper.objective.partly_frozen(self.state.progress)
+        progress = self.state.progress
+        if result.applied:
+            if not self.stepper.objective.partly_frozen(progress):
+                self._updates_made += 1
             if self._updates_made == _UPDATES_TO_GET_A_GRADIENT and self.stepper.never_had_gradient:
                 names = some_of(sorted(self.stepper.never_had_gradient), 20)
                 logger.warning("These trainable parameters have had no gradient so far: %s.", names)
             return
 
-        attempt = self.state.progress.attempts
         place = next(filter(None, self.world.gather(probe.finding)), None)
-        logger.log(
-            logging.INFO if outcome.overflow_expected else logging.WARNING,
-            "Skipped a non-finite gradient after update %d.%s%s",
-            self.state.progress.updates,
-            f" It began in {place}." if place else "",
-            f" The loss scale is now {self.stepper.scale:g}." if self.stepper.loss_scale else "",
-        )
-        self._record("skipped", place=place, expected=outcome.overflow_expected)
-        if not outcome.overflow_expected:
-            self._faults = [earlier for earlier in self._faults if earlier > attempt - _FAULT_WINDOW] + [
-                attempt
-            ]
-            if len(self._faults) >= self.config.max_nonfinite:
-                raise UserError(self._autopsy(batches, count))
+        message = f"Skipped a non-finite gradient after update {progress.updates}."
+        if place:
+            message += f" It began in {place}."
+        if self.stepper.loss_scale:
+            message += f" The loss scale is now {self.stepper.scale:g}."
+        logger.log(logging.INFO if result.overflow_expected else logging.WARNING, "%s", message)
+        self._record("skipped", place=place, expected=result.overflow_expected)
+        if not result.overflow_expected:
+            self._nonfinite.append(progress.attempts)
+            if self.config.has_diverged(self._nonfinite):
+                raise UserError(self._diagnose_divergence(batches, count))
 
     def check_unreadable(self, mine: dict[str, str]) -> None:
-        """`mine` maps cut ids to what is wrong. Every rank must call it."""
+        """`mine` maps the ids of the cuts that this rank could not read to what is wrong."""
         known = len(self._unreadable)
         for failures in self.world.gather(mine):
             for cut_id in sorted(failures.keys() - self._unreadable):
@@ -107,9 +88,10 @@ class HealthMonitor:
                 self._record("unreadable", cut=cut_id, reason=failures[cut_id])
         if len(self._unreadable) == known:
             return
-        cuts, keys = self._cuts, np.array([key_of(cut_id) for cut_id in self._unreadable])
+        cuts = self._cuts
+        keys = np.array([key_of(cut_id) for cut_id in self._unreadable])
         share = cuts.take(among(cuts.numbers("id_key"), keys)).seconds / cuts.seconds
-        if len(self._unreadable) > self._unreadable_budget or share > 0.5:
+        if self.config.has_lost_its_audio(len(self._unreadable), len(cuts), share):
             raise UserError(
                 f"{len(self._unreadable)} cuts cannot be read: {some_of(sorted(self._unreadable))}. They "
                 f"hold {share:.1%} of the training audio. The limit is --max-unreadable "
@@ -117,34 +99,41 @@ class HealthMonitor:
                 "files that the log names, or raise the limit."
             )
 
-    def check_collapse(self, metrics: dict[str, float]) -> None:
-        """Warn at half the patience: young models pass through states that look the same."""
-        memory, updates = self.state.health, self.state.progress.updates
-        diagnosis = self.stepper.objective.collapse(metrics)
-        if diagnosis is None or not self.config.collapse_patience:
-            memory.pop("collapsed_since", None)
+    def check_collapse(self, diagnosis: str | None) -> None:
+        """Called with each log line. It warns only at half the patience, as young models look collapsed."""
+        updates = self.state.progress.updates
+        patience = self.config.collapse_patience
+        if diagnosis is None or not patience:
+            self._collapsed_since = None
             self._warned_of_collapse = False
             return
-        lasted = updates - memory.setdefault("collapsed_since", updates)
-        if lasted >= self.config.collapse_patience and self._warned_of_collapse:
+        if self._collapsed_since is None:
+            self._collapsed_since = updates
+        lasted = updates - self._collapsed_since
+        if lasted >= patience and self._warned_of_collapse:
             raise UserError(
-                f"Stopped, as the model has been collapsed since update {memory['collapsed_since']}. "
+                f"Stopped, as the model has been collapsed since update {self._collapsed_since}. "
                 f"{diagnosis} Go back to an earlier checkpoint with other flags, or train on with "
                 "--collapse-patience 0."
             )
-        if lasted >= self.config.collapse_patience / 2 and not self._warned_of_collapse:
+        if lasted >= patience / 2 and not self._warned_of_collapse:
             self._warned_of_collapse = True
             logger.warning("The model looks collapsed, and the run will stop if that lasts. %s", diagnosis)
-            self._record("collapsing", since=memory["collapsed_since"], diagnosis=diagnosis)
+            self._record("collapsing", since=self._collapsed_since, diagnosis=diagnosis)
+
+    def _collapse_before_this_start(self) -> int | None:
+        lines = read_metrics(self.experiment.metrics)
+        return collapsed_since([line for line in lines if line["update"] <= self.state.progress.updates])
 
     def _record(self, event: str, **facts: object) -> None:
         if self.world.is_main:
             self.experiment.record(event, self.state.progress, **facts)
 
-    def _autopsy(self, batches: Sequence[Batch], count: float) -> str:
-        """Replay the failed micro-batches under hooks, and save the evidence."""
-        folder, mine = self.experiment.folder, None
+    def _diagnose_divergence(self, batches: Sequence[Batch], count: float) -> str:
+        """Replay the failed micro-batches under hooks, save the evidence, and return the message."""
+        folder = self.experiment.folder
         self.saver.wait()
+        mine = None
         for batch in batches:
             with NonFiniteProbe().watching(self.stepper.objective) as probe:
                 self.stepper.accumulate([batch], count, self.state.progress, alone=True)
@@ -158,13 +147,12 @@ class HealthMonitor:
         if self.world.is_main:
             with atomic.replacing(folder / "bad-batch.pt") as scratch, scratch.open("wb") as file:
                 torch.save(asdict(batch), file)
-        healthy = self.world.gather(
-            self.experiment.way_back(self._faults[0]) if self.world.is_main else None
-        )[0]
+        first_failure = self._nonfinite[-self.config.max_nonfinite]
+        healthy = self.world.from_main(lambda: self.experiment.way_back(first_failure))
         self._record("diverged", place=place, cuts=batch.cut_ids)
         precision = "--precision bf16 or " if self.stepper.loss_scale else ""
         return (
-            f"Stopped, as {len(self._faults)} recent updates were non-finite. It begins in {place}.\n"
+            f"Stopped, as {self.config.max_nonfinite} recent updates were non-finite. It begins in {place}.\n"
             f"  Cuts: {some_of(batch.cut_ids, 20)}\n"
             f"  Saved: {folder / 'bad-model.pt'} and {folder / 'bad-batch.pt'}\n"
             f"  Last healthy checkpoint: {healthy}\n"

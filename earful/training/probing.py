@@ -46,35 +46,35 @@ class Probing:
 
     def __post_init__(self) -> None:
         self._world = self.state.stepper.world.with_long_timeout()
-        if self.state.probed.get("sample") != self.sample:  # Figures of other cuts do not compare.
+        if self.state.probed.get("sample") != self.sample:  # Results on other cuts do not compare.
             self.state.probed = {"sample": self.sample}
 
-    def run_if_due(self, ended: bool, reporter: MetricsLogger) -> list[str]:
-        """Returns the names that the state has earned. Every rank must call it."""
-        progress, memory = self.state.progress, self.state.probed
+    def run_if_due(self, ended: bool, metrics_logger: MetricsLogger) -> list[str]:
+        """Returns [BEST_PROBE] if the next checkpoint is to have that name. Every rank must call it."""
+        progress = self.state.progress
+        probed = self.state.probed
         due = ended or progress.updates % self.config.probe_interval == 0
-        if not due or memory.get("update", 0) == progress.updates:
+        if not due or probed.get("update", 0) == progress.updates:
             return []
-        if (layers := self._world.gather(self._try() if self._world.is_main else None)[0]) is None:
+        layers = self._world.from_main(self._try)
+        if layers is None:
             return []
-        memory["update"] = progress.updates
+        probed["update"] = progress.updates
         if not layers:
             return []
         choice = choose_layer(layers)
-        # Rank cannot compare layers, but within one it follows quality.
-        measure, judged = choice["chosen_by"] or "effective_rank", layers[(choice["best_layer"] or 0) - 1]
-        metrics = {name: judged[name] for name in MEASURES if name in judged}
-        metrics |= {"best_layer": choice["best_layer"]} if choice["best_layer"] else {}
-        metrics |= {
-            f"layer_{each['layer']}/{name}": each[name]
-            for each in layers
-            for name in MEASURES
-            if name in each
-        }
-        reporter.report("probe", progress, metrics)
-        if measure not in judged or (earned := merit(judged, measure)) <= memory.get("best", -math.inf):
+        # The effective rank cannot compare layers, but within the last one it follows quality.
+        measure = choice["chosen_by"] or "effective_rank"
+        chosen = layers[choice["best_layer"] - 1] if choice["best_layer"] else layers[-1]
+        metrics = {name: chosen[name] for name in MEASURES if name in chosen}
+        if choice["best_layer"]:
+            metrics["best_layer"] = choice["best_layer"]
+        for layer in layers:
+            metrics |= {f"layer_{layer['layer']}/{name}": layer[name] for name in MEASURES if name in layer}
+        metrics_logger.report("probe", progress, metrics)
+        if measure not in chosen or merit(chosen, measure) <= probed.get("best", -math.inf):
             return []
-        memory["best"] = earned
+        probed["best"] = merit(chosen, measure)
         return [BEST_PROBE]
 
     def _try(self) -> list[Metrics] | None:

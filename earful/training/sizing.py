@@ -36,7 +36,7 @@ def choose_max_duration(
         plan = trial.plan(0, 0)
         if seconds > usual and _LEAST_FILL * seconds * len(plan) > usual * usual_count:
             return False
-        return fits(stepper, (share.batches[0] for share in trial.updates(largest_batches(plan))))
+        return fits(stepper, trial.batches(largest_batches(plan)))
 
     # Within these bounds no cut is cropped differently, or newly left out or taken in.
     longest = max(int(part.config.batch_lengths(part.lengths).max()) for part in (train, valid))

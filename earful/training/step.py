@@ -31,7 +31,7 @@ Sums = dict[str, Tensor]
 
 @dataclass
 class LossScale:
-    """Halves on an overflow, down to 1, and doubles after a run of clean updates.
+    """fp16 loss scaling. It halves on an overflow, down to 1, and doubles after a run of clean updates.
 
     A small scale doubles much sooner: one bad stretch must not leave gradients underflowing for hours.
     """
@@ -49,7 +49,8 @@ class LossScale:
         if not finite:
             self.value = max(1.0, self.value / 2)
         elif self.clean_updates >= (_PATIENCE_WHEN_SMALL if self.value < _SMALL else _PATIENCE):
-            self.value, self.clean_updates = min(_HIGHEST, self.value * 2), 0
+            self.value = min(_HIGHEST, self.value * 2)
+            self.clean_updates = 0
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class StepConfig(Settings):
     compile: bool | str = setting(
         "auto",
         "compile the model before the first update, which takes minutes; auto: for base and large on a GPU, "
-        "if it works and is faster",
+        "unless compiling fails",
         automatic=True,
     )
     deterministic: bool = setting(
@@ -110,10 +111,13 @@ class _TensorOutput(nn.Module):
 
 
 class Stepper:
+    """Holds the objective and the optimiser. `update` is the whole training step."""
+
     def __init__(
         self, config: StepConfig, objective: Objective, optimizer: OptimizerFactory, world: World
     ) -> None:
-        self.config, self.world = config, world
+        self.config = config
+        self.world = world
         self.objective = objective.to(world.device)
         self.dtype = choose_dtype(config.precision, world.device)
         self.loss_scale = LossScale() if self.dtype == torch.float16 else None
@@ -122,12 +126,12 @@ class Stepper:
         self._grad_factors = factors_by_name("--grad-mult", config.grad_mult, self.parameters)
 
         groups: dict[float, dict[str, nn.Parameter]] = {}
-        rate_factors = factors_by_name("--lr-mult", config.lr_mult, self.parameters)
-        for name, factor in rate_factors.items():
+        lr_factors = factors_by_name("--lr-mult", config.lr_mult, self.parameters)
+        for name, factor in lr_factors.items():
             groups.setdefault(factor, {})[name] = self.parameters[name]
         self.optimizer = optimizer(list(groups.values()))
-        self.base_rate: float = self.optimizer.defaults["lr"]
-        self._rate_factors = [rate_factors[group["param_names"][0]] for group in self.optimizer.param_groups]
+        self.base_lr: float = self.optimizer.defaults["lr"]
+        self._lr_factors = [lr_factors[group["param_names"][0]] for group in self.optimizer.param_groups]
         self._sums: Sums = {}  # Over this rank's part of the latest update.
 
         self._local = _TensorOutput(objective)
@@ -135,7 +139,7 @@ class Stepper:
         tune_for_training(world.device)
 
     @cached_property
-    def _synchronised(self) -> nn.Module:
+    def _ddp_model(self) -> nn.Module:
         """Made for the first update, as DDP would take the gradients of earlier trials for that update's."""
         if self.world.control is None:
             return self._local
@@ -151,9 +155,12 @@ class Stepper:
         return self.loss_scale.value if self.loss_scale else 1.0
 
     def update(
-        self, batches: Sequence[Batch], count: float, progress: Progress, rate_factor: float
+        self, batches: Sequence[Batch], count: float, progress: Progress, lr_factor: float
     ) -> UpdateResult:
-        """`count` is the number of targets in the update, over all ranks."""
+        """Forward and backward passes, then the optimiser's step if the gradient is finite.
+
+        `count` is the number of targets in the update, over all ranks.
+        """
         try:
             statistics = self.accumulate(batches, count, progress)
         except (MemoryError, RuntimeError) as error:
@@ -163,13 +170,13 @@ class Stepper:
         norm = self.gradient_norm()
         overflow_expected = self.loss_scale is not None and not self.loss_scale.exhausted
         # The update's one wait for the device. All ranks have the same gradients, so all skip or none does.
-        outcome = UpdateResult(statistics, norm.item(), overflow_expected)
-        if outcome.applied:
+        result = UpdateResult(statistics, norm.item(), overflow_expected)
+        if result.applied:
             with _unchanged(self.objective.frozen_parameters(progress)):
-                self.apply(norm, rate_factor)
+                self.apply(norm, lr_factor)
         if self.loss_scale:
-            self.loss_scale.record(outcome.applied)
-        return outcome
+            self.loss_scale.record(result.applied)
+        return result
 
     @torch.no_grad()
     def after_update(self, progress: Progress) -> None:
@@ -192,17 +199,18 @@ class Stepper:
         `alone` is for inspection: it involves no other rank, and no compiled code that hooks cannot see into.
         `ForwardContext` explains `costliest`.
         """
-        model = self._local if alone else self._synchronised
+        model = self._local if alone else self._ddp_model
         weight = self.scale / count * (1 if alone else self.world.size)  # DDP divides by the world size.
         if not self.objective.training:  # A walk over a Zipformer's modules takes milliseconds.
             self.objective.train()
         self.clear_gradients()
-        statistics, self._sums = [], {}
+        statistics = []
+        self._sums = {}
         for number, batch in enumerate(batches, 1):
             context = ForwardContext(progress, weight if batch.targets.count else 0.0, costliest)
-            held_back = isinstance(model, DistributedDataParallel) and number < len(batches)
+            skips_sync = isinstance(model, DistributedDataParallel) and number < len(batches)
             with (
-                model.no_sync() if held_back else nullcontext(),  # type: ignore[operator]
+                model.no_sync() if skips_sync else nullcontext(),  # type: ignore[operator]
                 self.graphs.in_use() if self.graphs and not alone else nullcontext(),
                 # With one device per process, a thread for the backward pass only costs the host time.
                 torch.autograd.set_multithreading_enabled(False),
@@ -231,13 +239,14 @@ class Stepper:
                 parameter.grad.mul_(self._grad_factors[name])
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients()))) / self.scale
 
-    def apply(self, norm: Tensor, rate_factor: float) -> None:
+    def apply(self, norm: Tensor, lr_factor: float) -> None:
+        """Remove the loss scale, clip, and step the optimiser."""
         if self.config.clip_norm:
             torch._foreach_mul_(self._gradients(), (self.config.clip_norm / norm).clamp(max=1) / self.scale)
         elif self.scale != 1:
             torch._foreach_div_(self._gradients(), self.scale)
-        for group, factor in zip(self.optimizer.param_groups, self._rate_factors, strict=True):
-            group["lr"] = self.base_rate * rate_factor * factor
+        for group, factor in zip(self.optimizer.param_groups, self._lr_factors, strict=True):
+            group["lr"] = self.base_lr * lr_factor * factor
         self.optimizer.step()
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. `Trainer._train` reads the batches, and step.py makes each update of them."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import count as count_from
 from pathlib import Path
 
+from earful.batch import Batch
 from earful.data.loader import Loader, RankBatches
 from earful.data.plan import Plan
 from earful.errors import UserError
@@ -18,46 +19,12 @@ from earful.progress import Progress
 from earful.runtime.signals import StopRequest
 from earful.settings import AUTO, Settings, setting
 from earful.training.checkpointing import RunState, Saver
-from earful.training.metrics import MetricAccumulator, MetricsLogger, validate
+from earful.training.metrics import MetricAccumulator, MetricsLogger, count_targets, means_of, validate
 from earful.training.monitor import HealthMonitor
 from earful.training.probing import Probing
-from earful.training.step import BatchTooLarge
+from earful.training.step import BatchTooLarge, UpdateResult
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RunLength:
-    max_updates: int | None
-    num_epochs: int | None
-    schedule: Schedule
-
-    def reached(self, progress: Progress) -> str | None:
-        """The limit that ends the run here, if any."""
-        if self.max_updates and progress.updates >= self.max_updates:
-            return f"--max-updates {self.max_updates}"
-        if self.num_epochs and progress.epochs >= self.num_epochs:
-            return f"--num-epochs {self.num_epochs}"
-        if (end := self._end_of_schedule()) and progress.updates >= end:
-            return f"--total-updates {end}"
-        return None
-
-    def last_update(self, progress: Progress, plan_length: int, per_update: int) -> int | None:
-        """If none is skipped. An epoch has `plan_length` micro-batches, and an update takes `per_update`."""
-        limits = [self.max_updates, self._end_of_schedule()]
-        if self.num_epochs:
-            this_epoch, each_later = (
-                math.ceil(left / per_update) for left in (plan_length - progress.batches, plan_length)
-            )
-            limits.append(
-                progress.updates + this_epoch + (self.num_epochs - progress.epochs - 1) * each_later
-            )
-        return min(filter(None, limits), default=None)
-
-    def _end_of_schedule(self) -> int | None:
-        """Another limit may lead past it, unless the rate is 0 there."""
-        end, limited = self.schedule.length, self.max_updates or self.num_epochs
-        return end if end and (not limited or self.schedule.factor(Progress(end)) == 0) else None
 
 
 @dataclass(frozen=True)
@@ -112,80 +79,106 @@ class LoopConfig(Settings):
     dry_run: bool = setting(False, "check flags and data, describe the run, and stop")
 
 
+@dataclass(frozen=True)
+class RunLength:
+    """When a run ends."""
+
+    max_updates: int | None
+    num_epochs: int | None
+    schedule: Schedule
+
+    def reached(self, progress: Progress) -> str | None:
+        """The limit that ends the run here, if any."""
+        if self.max_updates and progress.updates >= self.max_updates:
+            return f"--max-updates {self.max_updates}"
+        if self.num_epochs and progress.epochs >= self.num_epochs:
+            return f"--num-epochs {self.num_epochs}"
+        end = self._end_of_schedule()
+        return f"--total-updates {end}" if end and progress.updates >= end else None
+
+    def last_update(self, progress: Progress, plan_length: int, per_update: int) -> int | None:
+        """If none is skipped. An epoch has `plan_length` micro-batches, and an update takes `per_update`."""
+        limits = [self.max_updates, self._end_of_schedule()]
+        if self.num_epochs:
+            in_this_epoch = math.ceil((plan_length - progress.batches) / per_update)
+            in_later_epochs = (self.num_epochs - progress.epochs - 1) * math.ceil(plan_length / per_update)
+            limits.append(progress.updates + in_this_epoch + in_later_epochs)
+        return min(filter(None, limits), default=None)
+
+    def _end_of_schedule(self) -> int | None:
+        """Another limit may lead past it, unless the learning rate is 0 there."""
+        end = self.schedule.length
+        has_other_limit = self.max_updates or self.num_epochs
+        return end if end and (not has_other_limit or self.schedule.factor(Progress(end)) == 0) else None
+
+
 @dataclass
 class Trainer:
+    """Every rank runs one. `names` are always the file names that the next checkpoint gets."""
+
     config: LoopConfig
     state: RunState
     schedule: Schedule
     train: Loader
     valid: Loader
     saver: Saver
-    health: HealthMonitor
+    monitor: HealthMonitor
     stop_request: StopRequest
     probing: Probing | None = None
 
     def __post_init__(self) -> None:
-        self.stepper, self.world = self.state.stepper, self.state.stepper.world
+        self.stepper = self.state.stepper
+        self.world = self.stepper.world
         self.experiment = self.saver.experiment
-        config, start = self.config, self.state.progress
-        self._length = RunLength(config.max_updates, config.num_epochs, self.schedule)
-        self._per_update = self.world.size * config.accum_grad
+        start = self.state.progress
+        self._length = RunLength(self.config.max_updates, self.config.num_epochs, self.schedule)
+        self._per_update = self.world.size * self.config.accum_grad  # Micro-batches
         self._last_update = self._length.last_update(start, self.state.plan_length, self._per_update)
-        self._reporter = MetricsLogger(start, self._last_update)
+        self._metrics_logger = MetricsLogger(start, self._last_update)
         self._while_saving = self.world.with_long_timeout()
         self._accumulator = MetricAccumulator()
-        self._latest_update: dict[str, float] = {}  # Figures that wait for the next log line.
+        self._latest_update: dict[str, float] = {}  # Its metrics, until the next log line has them.
         self._saved_at = time.monotonic()
 
     def run(self) -> bool:
         """Return whether the run reached its end, as opposed to being asked to stop."""
-        writing = self._reporter.writing_to(self.experiment.metrics, self.config.tensorboard)
+        writing = self._metrics_logger.writing_to(self.experiment.metrics, self.config.tensorboard)
         with writing if self.world.is_main else nullcontext(), self.saver.finishing():
-            self._catch_up()
-            finished = bool(self.ending()) or self._train()
-        self._while_saving.sum(0)
+            self._finish_interrupted_work()
+            finished = bool(self.limit_reached()) or self._train()
+        self._while_saving.barrier()
         return finished and not self._asked_to_stop()
 
-    def ending(self) -> str | None:
-        """The limit that the run has reached, if any."""
+    def limit_reached(self) -> str | None:
         return self._length.reached(self.state.progress)
 
     def last_epoch(self) -> int | None:
         per_epoch = math.ceil(self.state.plan_length / self._per_update)
         return self._last_update and math.ceil(self._last_update / per_epoch)
 
-    def _catch_up(self) -> None:
-        """On what a stop or a failure has interrupted."""
-        names = self._probe()
-        if self.state.awaiting_validation is not None:
-            self.state.awaiting_validation += names
-            self._validate_if_due()
-        elif names:
-            self._save(names)
-
     def _train(self) -> bool:
         world = self.world
-        shares = self.train.updates_of_epochs(self._plans(), world.rank, world.size, self.config.accum_grad)
-        with closing(shares):
-            for share in self._reporter.waiting_for(shares):
+        updates = self.train.updates_of_epochs(self._plans(), world.rank, world.size, self.config.accum_grad)
+        with closing(updates):
+            for mine in self._metrics_logger.waiting_for(updates):
                 self.saver.check()
-                # Whatever one rank alone knows is settled here, so all take the same branches below.
-                count, seconds, unreadable, stop, timer = world.sum(
-                    sum(batch.targets.count for batch in share.batches),
-                    sum(batch.seconds for batch in share.batches if batch.targets.count),
-                    len(share.unreadable),
+                # Whatever one rank alone knows is summed over all, so they take the same branches below.
+                targets, seconds, unreadable, stop, save_is_due = world.sum(
+                    sum(batch.targets.count for batch in mine.batches),
+                    sum(batch.seconds for batch in mine.batches if batch.targets.count),
+                    len(mine.unreadable),
                     bool(self.stop_request),
-                    world.is_main and self._timer_is_due(),
+                    world.is_main and self._timed_save_is_due(),
                 )
-                if stop or timer:
+                if stop or save_is_due:
                     self._save([f"checkpoint-{self.state.progress.updates}.pt"])
                 if stop:
                     return False
                 if unreadable:
-                    self.health.check_unreadable(share.unreadable)
-                applied = self._update(share, count, seconds)
-                self._keep_records(applied)
-                if self.ending():
+                    self.monitor.check_unreadable(mine.unreadable)
+                applied = self._update(mine, targets, seconds)
+                self._log_validate_and_save(applied)
+                if self.limit_reached():
                     break
         return True
 
@@ -196,64 +189,76 @@ class Trainer:
         for epoch in count_from(start.epochs + 2):
             yield self.train.plan(self.config.seed, epoch)
 
-    def _update(self, share: RankBatches, count: float, seconds: float) -> bool:
+    def _update(self, mine: RankBatches, targets: float, seconds: float) -> bool:
+        """`targets` and `seconds` are totals over all ranks. Returns whether the weights have changed."""
         before = self.state.progress
-        rate_factor = self.schedule.factor(before)
+        lr_factor = self.schedule.factor(before)
+        result = self._step(mine.batches, targets, lr_factor) if targets else None
+        after = replace(before, batches=before.batches + mine.taken)
+        if after.batches == self.state.plan_length:
+            after = replace(after, epochs=after.epochs + 1, batches=0)
+        if result is None or not result.applied:
+            self.state.progress = replace(after, skipped=after.skipped + 1)
+            return False
+        after = replace(after, updates=after.updates + 1, audio_seconds=after.audio_seconds + seconds)
+        self.state.progress = after
+        self.stepper.after_update(after)  # An EMA teacher moves here.
+        self._accumulator.add(result.statistics)
+        self._latest_update = {"lr": self.stepper.base_lr * lr_factor, "grad_norm": result.gradient_norm}
+        self.state.average.sample(self.stepper.objective, after.updates)
+        self._metrics_logger.advance(after)
+        return True
+
+    def _step(self, batches: list[Batch], targets: float, lr_factor: float) -> UpdateResult:
+        progress = self.state.progress
         try:
-            with self.health.watching() as probe:
-                outcome = self.stepper.update(share.batches, count, before, rate_factor) if count else None
+            with self.monitor.watching() as probe:
+                result = self.stepper.update(batches, targets, progress, lr_factor)
         except BatchTooLarge as error:
-            if before.updates:
-                self.saver.rescue([f"checkpoint-{before.updates}.pt"])
+            if progress.updates:
+                self.saver.rescue([f"checkpoint-{progress.updates}.pt"])
             raise UserError(
-                f"Out of memory after update {before.updates}, and nothing is lost. Lower --max-duration "
+                f"Out of memory after update {progress.updates}, and nothing is lost. Lower --max-duration "
                 f"from {self.train.config.max_duration:g} (--update-duration keeps the audio per update), or "
                 "set --checkpoint-activations 1."
             ) from error
-        if outcome:
-            self.health.check_update(outcome, probe, share.batches, count)
-        after = replace(before, batches=before.batches + share.taken)
-        if after.batches == self.state.plan_length:
-            after = replace(after, epochs=after.epochs + 1, batches=0)
-        if outcome is None or not outcome.applied:
-            self.state.progress = replace(after, skipped=after.skipped + 1)
-            return False
-        self.state.progress = replace(
-            after, updates=after.updates + 1, audio_seconds=after.audio_seconds + seconds
-        )
-        self.stepper.after_update(self.state.progress)
-        self._accumulator.add(outcome.statistics)
-        self._latest_update = {"lr": self.stepper.base_rate * rate_factor, "grad_norm": outcome.gradient_norm}
-        self.state.average.sample(self.stepper.objective, self.state.progress.updates)
-        self._reporter.advance(self.state.progress)
-        return True
+        self.monitor.check_update(result, probe, batches, targets)
+        return result
 
-    def _keep_records(self, applied: bool) -> None:
+    def _log_validate_and_save(self, applied: bool) -> None:
+        """Each of them, if it is due after this update."""
         progress = self.state.progress
 
         def every(interval: int) -> bool:
             return applied and interval > 0 and progress.updates % interval == 0
 
-        run_ended = self.ending() is not None
-        epoch_ended = progress.batches == 0 and (
-            run_ended or progress.epochs % self.config.epoch_interval == 0
-        )
-        names = [f"checkpoint-{progress.updates}.pt"] if every(self.experiment.config.save_every_n) else []
+        run_ended = self.limit_reached() is not None
+        epoch_is_due = run_ended or progress.epochs % self.config.epoch_interval == 0
+        epoch_ended = progress.batches == 0 and epoch_is_due
+        names = []
+        if every(self.experiment.config.save_every_n):
+            names.append(f"checkpoint-{progress.updates}.pt")
         if epoch_ended:
             names.append(f"epoch-{progress.epochs}.pt")
         if every(self.config.log_interval):
             self._log()
         names += self._probe()
         if epoch_ended or run_ended or every(self.config.valid_interval):
-            self.state.awaiting_validation = names
-            self._validate_if_due()
+            self._validate_and_save(names)
         elif names:
             self._save(names)
 
-    def _validate_if_due(self) -> None:
-        """The state is written afterwards, once, with the result. A failure or a stop writes it without."""
-        if (names := self.state.awaiting_validation) is None:
-            return
+    def _finish_interrupted_work(self) -> None:
+        """A stop or a failure may have come in the middle of a probe or of a validation."""
+        names = self._probe()
+        if self.state.awaiting_validation is not None:
+            self._validate_and_save(self.state.awaiting_validation + names)
+        elif names:
+            self._save(names)
+
+    def _validate_and_save(self, names: list[str]) -> None:
+        """The state is written once, with the result. A failure or a stop writes it without."""
+        self.state.awaiting_validation = names
         self._log()
         try:
             loss = self._validate()
@@ -264,51 +269,58 @@ class Trainer:
                 logger.warning("The run could not be saved: %s", error)
             raise
         if loss is not None:
-            self.state.awaiting_validation, best = None, self.state.best_valid_loss
+            self.state.awaiting_validation = None
+            best = self.state.best_valid_loss
             is_lowest = math.isfinite(loss) and (best is None or loss < best)
             if is_lowest and self.stepper.objective.loss_shows_quality:
-                self.state.best_valid_loss, names = loss, [*names, BEST]
-        if names or self.ending():
+                self.state.best_valid_loss = loss
+                names = [*names, BEST]
+        if names or self.limit_reached():
             self._save(names)
 
     def _probe(self) -> list[str]:
-        return self.probing.run_if_due(bool(self.ending()), self._reporter) if self.probing else []
+        if self.probing is None:
+            return []
+        return self.probing.run_if_due(bool(self.limit_reached()), self._metrics_logger)
 
     def _log(self) -> None:
         if not self._latest_update:
             return
-        means = self._accumulator.take_means(self.world)
-        metrics = self.stepper.objective.metrics(means, self.state.progress) | self._latest_update
-        metrics["collapsed"] = int(self.stepper.objective.collapse(metrics) is not None)
+        objective = self.stepper.objective
+        sums = self._accumulator.take_sums(self.world)
+        metrics = objective.metrics(means_of(sums), self.state.progress) | self._latest_update
+        diagnosis = objective.collapse(metrics)
+        metrics["collapsed"] = int(diagnosis is not None)
+        metrics["targets"] = count_targets(sums)
         metrics["skipped"] = self.state.progress.skipped
         if self.stepper.loss_scale:
             metrics["loss_scale"] = self.stepper.scale
         self._latest_update = {}
-        self._reporter.report("train", self.state.progress, metrics)
-        self.health.check_collapse(metrics)
+        self._metrics_logger.report("train", self.state.progress, metrics)
+        self.monitor.check_collapse(diagnosis)
 
     def _validate(self) -> float | None:
-        """The loss, or `None` on a stop."""
-        progress = self.state.progress
-        if (result := validate(self.valid, self.stepper, progress, self._asked_to_stop)) is None:
+        """The loss, or `None` if the run is asked to stop."""
+        result = validate(self.valid, self.stepper, self.state.progress, self._asked_to_stop)
+        if result is None:
             return None
-        self.health.check_unreadable(result.unreadable)
-        if not (metrics := result.metrics):
+        self.monitor.check_unreadable(result.unreadable)
+        if not result.metrics:
             return math.nan
-        self._reporter.report("valid", progress, metrics)
+        self._metrics_logger.report("valid", self.state.progress, result.metrics)
         for example in self.stepper.objective.take_examples():
             logger.info("  %s", example)
-        return metrics["loss"]
+        return result.metrics["loss"]
 
     def _save(self, names: list[str]) -> None:
         self._log()  # A resumed run could not log the updates since the last line.
         self.saver.save(names)
         # The write before this one may hold the main rank up for longer than NCCL would wait for gradients.
-        self._while_saving.sum(0)
+        self._while_saving.barrier()
         self._saved_at = time.monotonic()
 
     def _asked_to_stop(self) -> bool:
         return self.world.sum(bool(self.stop_request))[0] > 0
 
-    def _timer_is_due(self) -> bool:
+    def _timed_save_is_due(self) -> bool:
         return 0 < 60 * self.experiment.config.save_every_minutes <= time.monotonic() - self._saved_at

@@ -39,7 +39,11 @@ def reserving_update_memory(stepper: Stepper) -> Iterator[None]:
 
     That is the gradients of earlier micro-batches, DDP's buckets, and the moments if they do not exist yet.
     """
-    copies = 1 + (stepper.world.size > 1) + _COPIES_FOR_MOMENTS * (not stepper.optimizer.state)
+    copies = 1
+    if stepper.world.size > 1:
+        copies += 1
+    if not stepper.optimizer.state:
+        copies += _COPIES_FOR_MOMENTS
     held = [parameter.new_empty(copies, parameter.numel()) for parameter in stepper.parameters.values()]
     try:
         yield

@@ -8,9 +8,7 @@ from processes import finish, start
 
 from earful.evaluation import prober as probing
 from earful.evaluation import sample
-from earful.experiment.health import shortfalls
 from earful.experiment.quality import read_probe
-from earful.objectives.recognition.ctc import CtcHead
 from earful.training import probing as in_training
 
 
@@ -103,23 +101,6 @@ def test_a_long_probe_on_two_ranks_changes_no_bit(corpus, tunes, tmp_path):
     finish(start(flags, PLANT="slow_probe"))
     assert_same_weights(tmp_path / "plain/last.pt", tmp_path / "probed/last.pt")
     assert len(metrics(tmp_path / "probed", "probe")) == 3
-
-
-def test_a_run_of_little_use_ends_with_a_warning(train, finetune, tmp_path, monkeypatch):
-    assert "never clearly beat the trivial accuracy" in train(tmp_path / "a", max_updates=2, lr=1e-9).err
-    monkeypatch.setattr(CtcHead, "greedy_search", lambda self, rows: [[] for _ in rows])
-    assert "still emits only blanks" in finetune(tmp_path / "b", max_updates=1).err
-    said = train(tmp_path / "c", objective="wav2vec2", latent_vars=20_000, max_updates=1, max_duration=3).err
-    assert "of 40000 codes" in said and "--diversity-weight" in said
-    healthy = {
-        "accuracy": 0.3,
-        "trivial_accuracy": 0.1,
-        "code_perplexity": 13,
-        "codebook_size": 128,
-        "blank_share": 0.8,
-    }
-    assert shortfalls([{"split": "valid", **healthy}]) == {}
-    assert "fixed" in shortfalls([{"split": "valid", **healthy, "codebook_size": 8192}])["codes"]
 
 
 def test_the_few_aligned_speakers_of_a_large_corpus_all_get_into_the_sample(tunes, monkeypatch):

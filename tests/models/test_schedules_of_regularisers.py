@@ -50,7 +50,7 @@ def test_the_zipformer_and_its_front_end(late):
     ]
     for part, count, rows in ((frontend, 8, [(frontend.convnext.skip, (0.2, 0.126))]), (layer, 30, skips)):
         x = torch.ones(3, 1)
-        moments = [part.schedules.read(x, True, context) for _ in range(3000)]
+        moments = [part.schedules.draw(x, True, context) for _ in range(3000)]
         chances = list(published_chances(part))
         assert len(chances) == count
         for name, entry, published in chances:
@@ -91,7 +91,7 @@ def test_decisions_reach_the_gradients(compiled, monkeypatch):
     x = (9 + torch.randn(2, 5, 6, 2) * torch.tensor([1, 3])).requires_grad_()
     with Graphs(model if compiled else torch.nn.Identity()).in_use():
         for _ in range(1000):
-            (grad,) = torch.autograd.grad(model(x, model.schedules.read(x, True, context)).sum(), x)
+            (grad,) = torch.autograd.grad(model(x, model.schedules.draw(x, True, context)).sum(), x)
             for number, part in enumerate(grad.unbind(2)):
                 seen[number].append(bool((part != 1).any() if number < 4 else part[0, 0, 0] == 0))
     for number, published in enumerate([0.3125, 0.05, 0.25, 0.6, 0.1, 0.2]):

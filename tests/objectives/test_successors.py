@@ -25,6 +25,7 @@ from safetensors.torch import load_file
 import earful
 from earful.config.layers import Defaults
 from earful.config.model import ModelSettings
+from earful.experiment import health
 from earful.interop import fairseq, fairseq_data2vec
 from earful.interop.foreign import to_our_names
 from earful.interop.pickles import plain, read_pickle
@@ -32,6 +33,7 @@ from earful.interop.sources import open_model
 from earful.models.transformer.position import Alibi
 from earful.objectives.masking import positions
 from earful.progress import Progress
+from earful.report.run import find_runs
 
 UPDATE = Progress(15_000)
 
@@ -277,13 +279,15 @@ def test_a_collapse_is_diagnosed(name, dead, diagnosis):
     assert diagnosis in judge()
 
 
-def test_each_has_its_figures_and_verdict(cli, train, tmp_path):
+def test_each_has_its_metrics_and_verdicts(cli, train, tmp_path):
     for name in SUCCESSORS:
         train(tmp_path / name, objective=name, max_updates=2, max_keep_size=48_000)
     assert metrics(tmp_path / "data2vec2", "valid")[0]["target_deviation"] > 0.5
     cli("report", tmp_path)
-    page = (tmp_path / "report.html").read_text()
-    assert all(words in page for words in ("Its targets vary", "of 8 codes", "of 16 codes", "Deviation of"))
+    for run in find_runs([tmp_path]):
+        checks = {verdict.check for verdict in health.judge(run)}
+        assert "Collapse" in checks
+        assert ("Codebook" in checks) == (run.name in ("bestrq", "dinosr"))
 
 
 @pytest.mark.parametrize(

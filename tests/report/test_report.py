@@ -7,10 +7,10 @@ from subprocess import PIPE, Popen
 import pytest
 from kit import ROOT, metrics, stored
 
+from earful.experiment.health import judge
 from earful.io.json_lines import append_line
 from earful.report.chart import Curve, chart
 from earful.report.run import find_runs
-from earful.report.verdicts import judge
 from local.summarize import summarize
 
 
@@ -52,7 +52,7 @@ def write_run(folder, status="running", events=(), **late):
         ({"accuracy": 0.06}, {"Learning": "watch"}),
         ({"loss": 4}, {"Validation": "watch"}),
         ({"loss": 0.01, "collapsed": 1}, {"Collapse": "bad"}),
-        ({"code_perplexity": 9, "codebook_size": 128}, {"Collapse": "watch"}),
+        ({"code_perplexity": 9, "codebook_size": 128, "targets": 500}, {"Codebook": "watch"}),
         ({"loss_scale": 1}, {"Numerics": "bad"}),
         ({"skipped": 30}, {"Numerics": "watch"}),
         ({"grad_norm": 50}, {"Gradient": "watch"}),

@@ -153,12 +153,19 @@ def test_a_failure_is_an_error_if_compiling_was_asked_for(corpus, exp, tmp_path)
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize("gain", [0.5, 2])
-def test_auto_keeps_the_graphs_if_they_are_faster(train, monkeypatch, gain):
-    monkeypatch.setattr("earful.tasks.train.should_compile", lambda values, world: True)
-    monkeypatch.setattr("earful.training.compile._seconds", lambda _, graphs, *__: 1 if graphs else gain)
-    assert ("so they are not used" in train(max_updates=1, **SHORT).out) == (gain < 1)
-    assert "Compiling" not in train(max_updates=1, **SHORT).out  # The run is finished.
+def test_auto_trains_on_its_graphs_and_a_finished_run_compiles_none(train, monkeypatch):
+    def update(self, *arguments):
+        compiled.append(self.graphs is not None)
+        return plain_update(self, *arguments)
+
+    compiled = []
+    plain_update = Stepper.update
+    monkeypatch.setattr(Stepper, "update", update)
+    monkeypatch.setattr("earful.tasks.train.should_compile", lambda run, world: True)
+    train(max_updates=1, **SHORT)
+    assert compiled == [True]
+    monkeypatch.setattr("earful.tasks.train.compile_model", None)
+    train(max_updates=1, **SHORT)
 
 
 def test_compiling_for_each_length_is_given_up(train, monkeypatch):

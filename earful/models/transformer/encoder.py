@@ -35,8 +35,9 @@ _GATED = ("--position-bias gated", lambda settings: settings.position_bias == "g
 def attend(
     query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, bias: Tensor | None, dropout_p: float
 ) -> Tensor:
-    """All of shape (batch, heads, frames, size). `padding` is (batch, frames), and true where padded.
+    """Scaled dot-product attention, with the best kernel for the device.
 
+    All are (batch, heads, frames, size). `padding` is (batch, frames), and true where padded.
     `bias` is added to the scores, which are (batch, heads, frames, frames).
     """
     hidden = None if padding is None else padding[:, None, None, :]
@@ -58,7 +59,7 @@ def attend(
 
 
 class Linear(nn.Linear):
-    """For (batch, time, channels)."""
+    """For (batch, time, channels), with the best kernel for the device."""
 
     def forward(self, x: Tensor) -> Tensor:
         plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -152,7 +153,11 @@ class TransformerLayer(nn.Module):
         config = self.config
         projected = self.qkv(x).unflatten(-1, (3, config.encoder_attention_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
-        scores = self.gate(x, bias) if self.gate else bias.scores() if isinstance(bias, Distances) else None
+        scores = None
+        if self.gate:
+            scores = self.gate(x, bias)
+        elif isinstance(bias, Distances):
+            scores = bias.scores()
         mixed = attend(query, key, value, padding, scores, config.attention_dropout if self.training else 0)
         return dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), config.dropout, self.training)
 
@@ -188,7 +193,8 @@ class Transformer(Encoder):
         """A layer shows its feed-forward block's output, before the residual."""
         taps = []
         for output, branch in self._run(x, None, context, taps=count):  # noqa: B007
-            taps += [] if branch is None else [branch]
+            if branch is not None:
+                taps.append(branch)
         return self.finish([output]), taps
 
     def at_frames(self, x: Tensor, frames: Tensor, context: ForwardContext) -> Tensor:
@@ -203,7 +209,8 @@ class Transformer(Encoder):
         frames: Tensor | None = None,
         taps: int = 0,
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        config, bias = self.config, None
+        config = self.config
+        bias = None
         x = self.position(x, padding)
         if frames is not None:
             x = gather_frames(x, frames)
@@ -215,7 +222,8 @@ class Transformer(Encoder):
         drops = self.training and context.costliest is None
         recomputed = config.checkpoint_activations and self.training
         for number, layer in enumerate(self.layers):
-            tapped, branch = number >= len(self.layers) - taps, None
+            tapped = number >= len(self.layers) - taps
+            branch = None
             if tapped or not (drops and chance(config.encoder_layerdrop)):
                 inputs = x, padding, bias, tapped
                 x, branch = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)

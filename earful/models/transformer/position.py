@@ -59,9 +59,8 @@ class Distances(NamedTuple):
     slopes: Tensor  # (heads,)
 
     def scores(self) -> Tensor:
-        return (self.places[:, None, :, None] - self.places[:, None, None, :]).abs() * -self.slopes[
-            :, None, None
-        ]
+        distances = (self.places[:, None, :, None] - self.places[:, None, None, :]).abs()
+        return distances * -self.slopes[:, None, None]
 
 
 class Alibi(nn.Module):
@@ -89,7 +88,9 @@ class BucketBias(nn.Module):
     def __init__(self, heads: int, buckets: int, farthest: int) -> None:
         super().__init__()
         self.table = nn.Parameter(0.02 * torch.randn(buckets, heads))
-        offsets, side, exact = torch.arange(-farthest, farthest + 1, device="cpu"), buckets // 2, buckets // 4
+        offsets = torch.arange(-farthest, farthest + 1, device="cpu")
+        side = buckets // 2
+        exact = buckets // 4
         share = (offsets.abs().clamp(min=exact) / exact).log() / math.log(farthest / exact)
         far = (exact + share * (side - exact)).long().clamp(max=side - 1)
         bucket = torch.where(offsets.abs() < exact, offsets.abs(), far) + side * (offsets > 0)

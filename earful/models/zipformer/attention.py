@@ -50,11 +50,13 @@ class AttentionWeights(nn.Module):
         parts[1] = self.whiten_keys(self.balance_keys(parts[1], state), state)
         query, key, position_query = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         scores = query @ key.mT
-        if (omitted := state.acts(self.omit_positions)) is not True:
+        omitted = state.acts(self.omit_positions)
+        if omitted is not True:
             position_key = self.linear_pos(positions).unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
             position_key = position_key if omitted is False else position_key.masked_fill(omitted, 0)
             scores = scores + _by_key(position_query @ position_key)
-        if (acts := state.acts(self.penalise_scores)) is not False:
+        acts = state.acts(self.penalise_scores)
+        if acts is not False:
             scores = penalise_beyond(scores, _SCORE_LIMIT, _SCORE_PENALTY * state.loss_weight * acts)
         if padding is not None:
             scores = scores.masked_fill(padding[:, None, None, :], torch.finfo(scores.dtype).min)

@@ -64,7 +64,8 @@ class ZipformerConfig(RegulariserConfig):
     def check(self) -> None:
         count = len(self.downsampling_factor)
         for field in fields(StackSizes):
-            if (given := len(getattr(self, field.name))) not in (1, count):
+            given = len(getattr(self, field.name))
+            if given not in (1, count):
                 raise UserError(
                     f"{flag(field.name)} has {given} numbers, but --downsampling-factor makes {count} "
                     f"stacks. Give {count}, or one for all."

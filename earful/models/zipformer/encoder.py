@@ -52,7 +52,8 @@ class Stack(nn.Module):
         context: ForwardContext,
     ) -> Tensor:
         """`table` holds the position codes for the frames of `x`."""
-        factor, frames = self.sizes.downsampling_factor, x.size(1)
+        factor = self.sizes.downsampling_factor
+        frames = x.size(1)
         if x.size(2) != self.sizes.encoder_dim:
             x = F.pad(x, (0, self.sizes.encoder_dim - x.size(2)))  # Appends zeros, or drops channels.
         if factor == 1:
@@ -63,7 +64,7 @@ class Stack(nn.Module):
         table = table[torch.arange(frames - reduced.size(1), frames + reduced.size(1), device=x.device)]
         lengths = None if lengths is None else -(-lengths // factor)
         reduced = self._run_layers(reduced, lengths, table, kept_halves, context)
-        combined = self._upsample(groups, reduced, self.schedules.read(x, self.training, context))
+        combined = self._upsample(groups, reduced, self.schedules.draw(x, self.training, context))
         return combined.flatten(1, 2)[:, :frames].contiguous()  # Other strides would need other graphs.
 
     @one_graph()
@@ -84,13 +85,14 @@ class Stack(nn.Module):
         kept_halves: Tensor | None,
         context: ForwardContext,
     ) -> Tensor:
-        padding, mask = padding_mask(lengths, x.size(1)), self._feature_mask(kept_halves)
+        padding = padding_mask(lengths, x.size(1))
+        mask = self._feature_mask(kept_halves)
         positions = dropout(table, _POSITION_DROPOUT, self.training)
         x = x if mask is None else x * mask
         recomputed = self.config.checkpoint_activations and self.training
         for layer in self.layers:
             assert isinstance(layer, ZipformerLayer)
-            inputs = x, positions, padding, mask, layer.schedules.read(x, self.training, context)
+            inputs = x, positions, padding, mask, layer.schedules.draw(x, self.training, context)
             x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
         return x
 
@@ -111,7 +113,9 @@ class Zipformer(Encoder):
     def __init__(self, config: ZipformerConfig) -> None:
         super().__init__()
         widths = [stack.encoder_dim for stack in config.stacks()]
-        self.input_dim, self.output_dim, self.layer_dims = widths[0], max(widths), tuple(widths)
+        self.input_dim = widths[0]
+        self.output_dim = max(widths)
+        self.layer_dims = tuple(widths)
         self.config = config
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(widths)))
 

@@ -22,11 +22,13 @@ class Bypass(nn.Module):
 
     def __init__(self, width: int, schedules: Schedules, skip: Scheduled = 0) -> None:
         super().__init__()
-        self.limit, self.skip = SoftLimit(schedules, {0: 0.9, 20_000: 0.2}, 1), schedules.skip(skip)
+        self.limit = SoftLimit(schedules, {0: 0.9, 20_000: 0.2}, 1)
+        self.skip = schedules.skip(skip)
         self.scale = nn.Parameter(torch.full((width,), 0.5))
 
     def forward(self, old: Tensor, new: Tensor, state: PassState) -> Tensor:
-        scale, kept = self.limit(self.scale, state), state.kept_rows(self.skip, old)
+        scale = self.limit(self.scale, state)
+        kept = state.kept_rows(self.skip, old)
         return old.lerp(new, scale if kept is None else scale * kept)
 
 
@@ -70,7 +72,9 @@ class ZipformerLayer(nn.Module):
     def __init__(self, config: ZipformerConfig, sizes: StackSizes, skip: Scheduled) -> None:
         super().__init__()
         self.schedules = schedules = Schedules(config, together=True)
-        width, hidden, dropout = sizes.encoder_dim, sizes.feedforward_dim, config.feedforward_dropout
+        width = sizes.encoder_dim
+        hidden = sizes.feedforward_dim
+        dropout = config.feedforward_dropout
         self.self_attn_weights = AttentionWeights(sizes, config.pos_dim, schedules)
         self.feed_forward1 = FeedForward(width, 3 * hidden // 4, schedules, dropout)
         self.nonlin_attention = NonlinearAttention(width, schedules)
@@ -98,7 +102,7 @@ class ZipformerLayer(nn.Module):
     def forward(
         self, start: Tensor, positions: Tensor, padding: Tensor | None, mask: Tensor | None, state: PassState
     ) -> Tensor:
-        """`state` is a reading of this layer's timetable, and `mask` multiplies the output."""
+        """`state` is what this layer's `schedules` drew for the pass, and `mask` multiplies the output."""
         attends, conv1, conv2, ff2, ff3 = (state.kept_rows(skip, start) for skip in self.skips)
         weights = self.self_attn_weights(start, positions, padding, state)
         x = start + self.feed_forward1(start, state)

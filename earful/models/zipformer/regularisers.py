@@ -28,7 +28,9 @@ class _AlterGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, acts: Gate, rule: Callable[..., Tensor], settings: tuple) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.acts, ctx.rule, ctx.settings = acts, rule, settings
+        ctx.acts = acts
+        ctx.rule = rule
+        ctx.settings = settings
         return x.view_as(x)
 
     @staticmethod
@@ -54,10 +56,13 @@ def balanced_gradient(x: Tensor, grad: Tensor, positive: Range, magnitude: Range
     low, high = (0.8139535143 / 2 * _log((2 * p + 1e-10) / (2 - 2 * p + 1e-10)) for p in positive)
     rms_low, rms_high = (1.25331413732 * size for size in magnitude)
     x, axes = x.float(), tuple(range(x.dim() - 1))
-    mean, square = x.mean(axes), x.square().mean(axes)
-    rms, deviation = square.clamp(min=_TINY).sqrt(), (square - mean**2).clamp(min=_TINY).sqrt()
+    mean = x.mean(axes)
+    square = x.square().mean(axes)
+    rms = square.clamp(min=_TINY).sqrt()
+    deviation = (square - mean**2).clamp(min=_TINY).sqrt()
     ratio = mean / deviation
-    skewed, sized = _side(ratio, low, high), _side(rms, rms_low, rms_high)
+    skewed = _side(ratio, low, high)
+    sized = _side(rms, rms_low, rms_high)
 
     # The penalty's gradient is offset + slope · x in each channel. Both are scaled by deviation² / rms
     # here, which cancels below and keeps a constant channel from overflowing.
@@ -105,7 +110,8 @@ class Balancer(nn.Module):
 
     def forward(self, x: Tensor, state: PassState) -> Tensor:
         """Channels are the last axis."""
-        if (acts := state.acts(self.chance)) is False:
+        acts = state.acts(self.chance)
+        if acts is False:
             return x
         ranges = tuple((state.value(low), state.value(high)) for low, high in self.ranges)
         return _AlterGradient.apply(x, acts, balanced_gradient, ranges)
@@ -116,11 +122,14 @@ class Whiten(nn.Module):
         self, schedules: Schedules, limit: Scheduled, groups: int = 1, strength: float = 0.01
     ) -> None:
         super().__init__()
-        self.chance, self.limit = schedules.chance(_WHITEN_CHANCE, costly=True), schedules.value(limit)
-        self.groups, self.strength = groups, strength
+        self.chance = schedules.chance(_WHITEN_CHANCE, costly=True)
+        self.limit = schedules.value(limit)
+        self.groups = groups
+        self.strength = strength
 
     def forward(self, x: Tensor, state: PassState) -> Tensor:
-        if (acts := state.acts(self.chance)) is False:
+        acts = state.acts(self.chance)
+        if acts is False:
             return x
         settings = (self.groups, state.value(self.limit), self.strength)
         return _AlterGradient.apply(x, acts, whitened_gradient, settings)
@@ -130,9 +139,12 @@ class SoftLimit:
     """For a parameter."""
 
     def __init__(self, schedules: Schedules, low: Scheduled, high: float) -> None:
-        self.chance, self.low, self.high = schedules.chance(_SOFT_LIMIT_CHANCE), schedules.value(low), high
+        self.chance = schedules.chance(_SOFT_LIMIT_CHANCE)
+        self.low = schedules.value(low)
+        self.high = high
 
     def __call__(self, parameter: Tensor, state: PassState) -> Tensor:
-        if (acts := state.acts(self.chance)) is False:
+        acts = state.acts(self.chance)
+        if acts is False:
             return parameter
         return _AlterGradient.apply(parameter, acts, limited_gradient, (state.value(self.low), self.high))

@@ -15,7 +15,7 @@ _LEAK = 0.08
 
 
 class _Swoosh(torch.autograd.Function):
-    """Keeps only its input for the backward pass."""
+    """softplus(x − shift) − 0.08 x − offset. It keeps only its input for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shift: float, offset: float) -> Tensor:
@@ -68,6 +68,11 @@ def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) ->
 
 @torch.no_grad()
 def amplify(gains: dict[nn.Linear | nn.Conv1d | nn.Conv2d, float]) -> None:
+    """Larger initial weights, for a Zipformer without its regularisers.
+
+    Swoosh has a slope of 0.2 or less around 0, so the published weights pass on almost no signal, and it is
+    the Balancers that raise it. Without them a short run spends most of its updates on a plateau.
+    """
     for layer, gain in gains.items():
         layer.weight.mul_(gain)
 

@@ -82,23 +82,24 @@ class Schedules:
     """
 
     def __init__(self, config: RegulariserConfig, together: bool = False) -> None:
-        self.ref_duration, self.regularises = config.ref_duration, config.regularisers
+        self.ref_duration = config.ref_duration
+        self.regularises = config.regularisers
         self._together = together
         self._entries: list[tuple[str, Scheduled]] = []  # Drawn for in this order.
         self._skips = self._channels = 0
 
     def value(self, value: Scheduled) -> Entry | float:
-        return self._enter("value", value) if isinstance(value, dict) else value
+        return self._register("value", value) if isinstance(value, dict) else value
 
     def chance(self, probability: Scheduled, costly: bool = False) -> Entry | None:
         """One decision per pass."""
-        return self._enter("costly" if costly else "cheap", probability) if self.regularises else None
+        return self._register("costly" if costly else "cheap", probability) if self.regularises else None
 
     def skip(self, probability: Scheduled) -> int | None:
         """One decision per row."""
         if not (self.regularises and probability):
             return None
-        self._enter("skip", probability)
+        self._register("skip", probability)
         self._skips += 1
         return self._skips - 1
 
@@ -112,15 +113,16 @@ class Schedules:
     def current(self, value: Scheduled, progress: Progress) -> float:
         if not isinstance(value, dict):
             return value
-        time, times = progress.audio_seconds / self.ref_duration, list(value)
+        time = progress.audio_seconds / self.ref_duration
+        times = list(value)
         passed = bisect_right(times, time)
         if passed in (0, len(times)):
             return value[times[max(0, passed - 1)]]
         before, after = times[passed - 1 : passed + 1]
         return value[before] + (value[after] - value[before]) / (after - before) * (time - before)
 
-    def read(self, x: Tensor, training: bool, context: ForwardContext) -> PassState:
-        """For a pass over the rows of `x`."""
+    def draw(self, x: Tensor, training: bool, context: ForwardContext) -> PassState:
+        """The values and decisions for one pass over the rows of `x`."""
         if not training:
             return PassState()
         entries = [(kind, self.current(value, context.progress)) for kind, value in self._entries]
@@ -128,7 +130,10 @@ class Schedules:
         draws_of = {"value": 0, "cheap": 1, "costly": 1, "skip": len(x)}
         counts = [draws_of[kind] for kind, _ in entries]
         draws = torch.rand(sum(counts), device="cpu").numpy()
-        numbers, kept, costly, drawn = [context.loss_weight], [], False, 0
+        numbers = [context.loss_weight]
+        kept = []
+        costly = False
+        drawn = 0
         for (kind, value), count in zip(entries, counts, strict=True):
             if kind == "skip":
                 kept.append(draws[drawn : drawn + count] >= value)
@@ -152,6 +157,6 @@ class Schedules:
             return 1
         return chance(max(probabilities)) / max(probabilities)
 
-    def _enter(self, kind: str, value: Scheduled) -> Entry:
+    def _register(self, kind: str, value: Scheduled) -> Entry:
         self._entries.append((kind, value))
         return Entry(len(self._entries), kind == "costly")

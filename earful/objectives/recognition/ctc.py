@@ -29,7 +29,8 @@ class CtcHead(nn.Module):
     def loss(self, hidden: Tensor, tokens: Tensor, frames: list[int], token_counts: list[int]) -> Tensor:
         scores = self(hidden).transpose(0, 1)
         if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass adds in no fixed order.
-            scores, tokens = scores.cpu(), tokens.cpu()
+            scores = scores.cpu()
+            tokens = tokens.cpu()
         return ctc_loss(scores, tokens, frames, token_counts).to(hidden.device)
 
     def log_probabilities(self, rows: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -38,6 +39,7 @@ class CtcHead(nn.Module):
 
     def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
         """Each row is an utterance's (frames, width)."""
-        best, lengths = self(torch.cat(list(rows))).max(-1), [len(row) for row in rows]
+        best = self(torch.cat(list(rows))).max(-1)
+        lengths = [len(row) for row in rows]
         paths, scores = (part.detach().cpu().split(lengths) for part in (best.indices, best.values))
         return [emissions_along(path.numpy(), own.numpy()) for path, own in zip(paths, scores, strict=True)]

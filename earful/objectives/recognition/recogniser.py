@@ -62,8 +62,11 @@ class Recogniser(Objective):
 
     def __init__(self, config: RecogniserConfig, backbone: Backbone, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.config, self.backbone, self.vocabulary = config, backbone, vocabulary
-        width, size = backbone.encoder.output_dim, len(vocabulary.tokens)
+        self.config = config
+        self.backbone = backbone
+        self.vocabulary = vocabulary
+        width = backbone.encoder.output_dim
+        size = len(vocabulary.tokens)
         self.transducer = (
             TransducerHead(width, size, config.joiner_dim, config.context_size)
             if config.use_transducer
@@ -99,8 +102,10 @@ class Recogniser(Objective):
         return progress.updates < self.config.freeze_finetune_updates
 
     def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
-        config, transcripts = self.config, examples.transcripts
-        count_frames, channels = self.backbone.frontend.count_frames, self.backbone.encoder.input_dim
+        config = self.config
+        transcripts = examples.transcripts
+        count_frames = self.backbone.frontend.count_frames
+        channels = self.backbone.encoder.input_dim
         tokens = [torch.tensor(transcript.tokens) for transcript in transcripts]
         drawn = {
             "lengths": torch.tensor([transcript.samples for transcript in transcripts]),
@@ -156,7 +161,8 @@ class Recogniser(Objective):
         self._examples += [f"said: {said} | heard: {heard[: 2 * len(said)]}" for said, heard in pairs][
             : _EXAMPLES - len(self._examples)
         ]
-        counts, frames = count_errors(pairs), sum(map(len, rows))
+        counts = count_errors(pairs)
+        frames = sum(map(len, rows))
         spoken = sum(sum({each.frame: each.frames for each in heard}.values()) for heard in results)
         return {
             "wer": (torch.tensor(counts["errors"]), counts["words"]),
@@ -165,7 +171,8 @@ class Recogniser(Objective):
         }
 
     def take_examples(self) -> list[str]:
-        examples, self._examples = self._examples, []
+        examples = self._examples
+        self._examples = []
         return examples
 
     def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
