@@ -110,16 +110,16 @@ class Groups:
             return None
         weights = config.weights()
         listed = f"By {self.by} there are {some_of(self.names, 30)}."
-        for name in weights.keys() - set(self.names):
-            hint = suggestion(name, self.names)
-            raise UserError(f"--corpus-weight names {name}, which has no training cuts.{hint} {listed}")
+        for name in weights:
+            if name not in self.names:
+                hint = suggestion(name, self.names)
+                raise UserError(f"--corpus-weight names {name}, which has no training cuts.{hint} {listed}")
         unnamed = [name for name in self.names if name not in weights]
         if config.corpus_temperature is None and unnamed:
             raise UserError(
                 f"--corpus-weight leaves out {some_of(unnamed)}. Name all, or add --corpus-temperature 1, "
                 "with which a weight multiplies a group's own share."
             )
-        shares = self.hours ** (config.corpus_temperature or 0) * [
-            weights.get(name, 1) for name in self.names
-        ]
+        factors = [weights.get(name, 1) for name in self.names]
+        shares = self.hours ** (config.corpus_temperature or 0) * factors
         return shares / shares.sum()

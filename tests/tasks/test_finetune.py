@@ -40,7 +40,7 @@ def test_the_architecture_comes_from_the_checkpoint_and_the_freezing_does_not(
     finetune(max_updates=23, **flags)
     assert {"frontend", "encoder"} <= changed()
     assert {"wer", "cer", "blank_share", "accuracy"} <= metrics(exp, "valid")[-1].keys()
-    assert "said: " in result.out
+    assert "ref: " in result.out
 
 
 @pytest.mark.parametrize("heads", [{}, {"use_transducer": True}, {"use_transducer": True, "use_ctc": True}])
@@ -118,9 +118,9 @@ def test_the_rule_stays_with_the_run_and_its_model(finetune, retold, exp, tmp_pa
         "a f m s y" in result.out and "Removed 20 signs: $ 20." in result.out and "as-written" in result.err
     )
     finetune(manifest_dir=folder, max_updates=1, text_rule="as-written")
-    assert "said: Sayf sayf $ams" in finetune(manifest_dir=folder, max_updates=2).out
+    assert "ref: Sayf sayf $ams" in finetune(manifest_dir=folder, max_updates=2).out
     assert (
-        "said: Sayf sayf $ams"
+        "ref: Sayf sayf $ams"
         in finetune(tmp_path / "next", manifest_dir=folder, max_updates=1, pretrained_dir=exp / "last.pt").out
     )
     assert "transcripts differ" in finetune(manifest_dir=folder, text_rule="default", fails=True).err

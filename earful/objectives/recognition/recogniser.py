@@ -153,21 +153,21 @@ class Recogniser(Objective):
         return Loss(total + self.config.ctc_loss_scale * sum(auxiliary), statistics)
 
     def _score(self, rows: list[Tensor], transcripts: Sequence[Transcript]) -> Statistics:
-        results = next(iter(self.heads.values())).greedy_search(rows)
-        pairs = [
-            (said.text, self.vocabulary.rule(self.vocabulary.decode(tokens_of(heard))))
-            for said, heard in zip(transcripts, results, strict=True)
-        ]
-        self._examples += [f"said: {said} | heard: {heard[: 2 * len(said)]}" for said, heard in pairs][
-            : _EXAMPLES - len(self._examples)
-        ]
+        searched = next(iter(self.heads.values())).greedy_search(rows)
+        pairs = []
+        emitting = 0  # Frames that are not blank.
+        for transcript, emissions in zip(transcripts, searched, strict=True):
+            hypothesis = self.vocabulary.rule(self.vocabulary.decode(tokens_of(emissions)))
+            pairs.append((transcript.text, hypothesis))
+            emitting += sum({emission.frame: emission.frames for emission in emissions}.values())
+        for reference, hypothesis in pairs[: _EXAMPLES - len(self._examples)]:
+            self._examples.append(f"ref: {reference} | hyp: {hypothesis[: 2 * len(reference)]}")
         counts = count_errors(pairs)
         frames = sum(map(len, rows))
-        spoken = sum(sum({each.frame: each.frames for each in heard}.values()) for heard in results)
         return {
             "wer": (torch.tensor(counts["errors"]), counts["words"]),
             "cer": (torch.tensor(counts["character_errors"]), counts["characters"]),
-            "blank_share": (torch.tensor(frames - spoken), frames),
+            "blank_share": (torch.tensor(frames - emitting), frames),
         }
 
     def take_examples(self) -> list[str]:
