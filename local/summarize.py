@@ -15,7 +15,8 @@ from earful.runtime.console import log_to_console
 def pretraining_rows(runs: list[Run]) -> list[list[str]]:
     rows = []
     for run in runs:
-        if (losses := run.series("valid", "loss")) and run.series("valid", "trivial_accuracy"):
+        losses = run.series("valid", "loss")
+        if losses and run.series("valid", "trivial_accuracy"):
             loss = f"{losses[0][1]:.2f} -> {losses[-1][1]:.2f}"
             accuracies = [f"{run.latest(name):.1%}" for name in ("accuracy", "trivial_accuracy")]
             rows.append([run.name, str(run.updates), loss, *accuracies, str(run.folder / "last.pt")])
@@ -26,10 +27,11 @@ def probe_rows(runs: list[Run]) -> list[list[str]]:
     """A run has one only if its cuts allow the choice of a layer."""
     rows = []
     for run in runs:
-        if run.probe and (best := run.best_layer):
+        best = run.best_layer
+        if run.probe and best:
             name = run.probe["chosen_by"]
-            figures = (with_margin(each, name) for each in (best, run.probe["baseline"]))
-            rows.append([run.name, str(best["layer"]), MEASURES[name].title, *figures])
+            values = (with_margin(each, name) for each in (best, run.probe["baseline"]))
+            rows.append([run.name, str(best["layer"]), MEASURES[name].title, *values])
     return rows
 
 
@@ -37,7 +39,7 @@ def decoding_rows(runs: list[Run]) -> list[list[str]]:
     return [
         [
             run.name,
-            f"{scores['wer']:.1%}" + " *" * bool(run.caveats(name)),
+            f"{scores['wer']:.1%}" + (" *" if run.caveats(name) else ""),
             f"{scores['cer']:.1%}",
             str(scores["words"]),
             describe_rule(scores),
@@ -49,8 +51,11 @@ def decoding_rows(runs: list[Run]) -> list[list[str]]:
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
+    if not rows:
+        return
+    print()
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in [[""] * len(header), header, *rows] if rows else []:
+    for row in [header, *rows]:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 

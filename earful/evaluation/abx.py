@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,10 @@ from earful.batch import FRAME_RATE
 from earful.evaluation.linear import Rate
 from earful.evaluation.phones import Segment
 
-_MOST_ITEMS, _MOST_OTHER_SPEAKERS = 10, 5  # Of one triphone and speaker; of X.
-_LONGEST_ITEM, _LARGEST_GAP = 2 * FRAME_RATE, 0.011  # Frames; seconds between phones that still touch.
+_MOST_ITEMS = 10  # Of one triphone and speaker.
+_MOST_OTHER_SPEAKERS = 5  # Of X.
+_LONGEST_ITEM = 2 * FRAME_RATE
+_LARGEST_GAP = 0.011  # Seconds between phones that still touch.
 _NO_PHONES = {"sil", "sp", "spn", "nsn", "pau", "h#", "<eps>", "<unk>", "<sil>"}
 _FEWEST_TRIALS = 100
 _DISTANCES_AT_ONCE, _PAIRS_AT_ONCE = 2**24, 2**13
@@ -36,6 +38,16 @@ class _Block(NamedTuple):
     xs: list[Item]  # It begins with `own`.
 
 
+class _Trial(NamedTuple):
+    """One X, against the As of its phone and the Bs of one other."""
+
+    within: bool  # Whether X is of the speaker of A and B.
+    phones: tuple[str, str]  # Of X, and of B.
+    speaker: str  # Of A and B.
+    cell: tuple[int, str]  # The block, and the speaker of X.
+    row: int  # Of X.
+
+
 class AbxTask:
     def __init__(
         self, segments: Sequence[Sequence[Segment]], speakers: Sequence[str], frames: np.ndarray
@@ -43,33 +55,28 @@ class AbxTask:
         """Each has an entry per row. Rows of unknown speakers are left out."""
         groups: dict[tuple[str, str], dict[str, dict[str, list[Item]]]] = {}  # By context, phone, speaker.
         for context, item in _items(segments, speakers, frames):
-            groups.setdefault(context, {}).setdefault(item.phone, {}).setdefault(item.speaker, []).append(
-                item
-            )
+            by_speaker = groups.setdefault(context, {}).setdefault(item.phone, {})
+            by_speaker.setdefault(item.speaker, []).append(item)
         rng = np.random.default_rng(0)
         self._blocks = [block for of_context in groups.values() for block in _blocks(of_context, rng)]
         self._trials = [_trials(block) for block in self._blocks]
-        cells = [
-            (
-                x.speaker == block.own[0].speaker,
-                (x.phone, phone),
-                block.own[0].speaker,
-                (number, x.speaker),
-                x.row,
-            )
-            for number, (block, (is_a, phones, valid)) in enumerate(
-                zip(self._blocks, self._trials, strict=True)
-            )
-            for x, phone in ((block.xs[x], phones[b]) for x, b in np.argwhere(valid))
-        ]
+        trials = []
+        for number, (block, (_, phones, valid)) in enumerate(zip(self._blocks, self._trials, strict=True)):
+            speaker = block.own[0].speaker
+            for place, b in np.argwhere(valid):
+                x = block.xs[place]
+                trials.append(
+                    _Trial(x.speaker == speaker, (x.phone, phones[b]), speaker, (number, x.speaker), x.row)
+                )
         # kind -> which trials are its own, their weights, and the rows of their X
         self.kinds: dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         for kind in ("within", "across"):
-            own = np.array([cell[0] == (kind == "within") for cell in cells], dtype=bool)
-            if own.sum() >= _FEWEST_TRIALS:
-                kept = [cell for cell, is_own in zip(cells, own, strict=True) if is_own]
-                rows = np.unique([cell[4] for cell in kept], return_inverse=True)[1]
-                self.kinds[kind] = own, _weights([cell[1:4] for cell in kept]), rows
+            own = np.array([trial.within == (kind == "within") for trial in trials], dtype=bool)
+            kept = list(compress(trials, own))
+            if len(kept) >= _FEWEST_TRIALS:
+                _, rows = np.unique([trial.row for trial in kept], return_inverse=True)
+                weights = _weights([(trial.phones, trial.speaker, trial.cell) for trial in kept])
+                self.kinds[kind] = own, weights, rows
 
     def errors(self, frames: Tensor) -> dict[str, Rate]:
         """`frames` holds those of all rows. The intervals resample the utterances of X."""
@@ -94,10 +101,11 @@ class AbxTask:
 def _items(
     segments: Sequence[Sequence[Segment]], speakers: Sequence[str], frames: np.ndarray
 ) -> Iterator[tuple[tuple[str, str], Item]]:
-    for row, (phones, speaker, offset) in enumerate(
-        zip(segments, speakers, frames.cumsum() - frames, strict=True)
-    ):
-        for before, middle, after in zip(phones, phones[1:], phones[2:], strict=False) if speaker else ():
+    offsets = frames.cumsum() - frames
+    for row, (phones, speaker, offset) in enumerate(zip(segments, speakers, offsets, strict=True)):
+        if not speaker:
+            continue
+        for before, middle, after in zip(phones, phones[1:], phones[2:], strict=False):
             # Rounded, as a time of 0.07 is a little more or less than that.
             first = max(0, math.ceil(round(FRAME_RATE * before[0] - 0.5, 6)))
             end = min(frames[row], math.floor(round(FRAME_RATE * after[1] - 0.5, 6)) + 1)
@@ -117,14 +125,16 @@ def _blocks(groups: dict[str, dict[str, list[Item]]], rng: np.random.Generator) 
         return options if len(options) <= most else [options[n] for n in rng.permutation(len(options))[:most]]
 
     groups = {
-        phone: {who: some(items, _MOST_ITEMS) for who, items in said.items()}
-        for phone, said in groups.items()
+        phone: {speaker: some(items, _MOST_ITEMS) for speaker, items in by_speaker.items()}
+        for phone, by_speaker in groups.items()
     }
     for speaker in dict.fromkeys(chain(*groups.values())):
-        if len(spoken := [said for said in groups.values() if speaker in said]) > 1:
-            own = [item for said in spoken for item in said[speaker]]
+        spoken = [by_speaker for by_speaker in groups.values() if speaker in by_speaker]
+        if len(spoken) > 1:
+            own = [item for by_speaker in spoken for item in by_speaker[speaker]]
             others = (
-                some([said[who] for who in said if who != speaker], _MOST_OTHER_SPEAKERS) for said in spoken
+                some([items for other, items in by_speaker.items() if other != speaker], _MOST_OTHER_SPEAKERS)
+                for by_speaker in spoken
             )
             yield _Block(own, [*own, *chain.from_iterable(chain(*others))])
 
@@ -151,7 +161,9 @@ def _weights(trials: list[tuple]) -> np.ndarray:
 
 def _distances(frames: Tensor, blocks: list[_Block]) -> Iterator[np.ndarray]:
     """Each block's, (X, own). Many blocks are warped together, as one alone is mostly overhead."""
-    cosines, pairs, size = [], [], 0
+    cosines = []
+    pairs = []
+    size = 0
     for number, block in enumerate(blocks, 1):
         rows, columns = (np.array([len(item.frames) for item in part]) for part in (block.xs, block.own))
         xs = frames[torch.from_numpy(np.concatenate([item.frames for item in block.xs]))]
@@ -167,33 +179,35 @@ def _distances(frames: Tensor, blocks: list[_Block]) -> Iterator[np.ndarray]:
                 found[some] = _warp(angles, *table[:, some].to(frames.device)).cpu()
             for part, flat in zip(pairs, found.split([part[0].size for part in pairs]), strict=True):
                 yield flat.numpy().reshape(part.shape[1:])
-            cosines, pairs, size = [], [], 0
+            cosines.clear()
+            pairs.clear()
+            size = 0
 
 
 def _warp(angles: Tensor, corners: Tensor, strides: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """The mean distance along the cheapest path through each pair's rectangle, which lies flat in `angles`.
+    """Dynamic time warping: the mean distance along the cheapest path through each pair's rectangle.
 
-    It goes by anti-diagonals, whose cells do not depend on each other. Entry i + 1 is the cell in row i.
+    The rectangles lie flat in `angles`. It goes by anti-diagonals, whose cells do not depend on each other.
+    Entry i + 1 is the cell in row i.
     """
     i = torch.arange(int(rows.max()), device=angles.device)[:, None]
-    starts, last_diagonal = corners + i.minimum(rows - 1) * strides, rows + columns - 2
+    starts = corners + i.minimum(rows - 1) * strides
+    last_diagonal = rows + columns - 2
     cost = angles.new_full((len(i) + 1, len(corners)), math.inf)
-    earlier_cost, length, earlier_length = cost.clone(), torch.zeros_like(cost), torch.zeros_like(cost)
-    earlier_cost[0], found = 0, torch.zeros_like(cost[0])
+    length = torch.zeros_like(cost)
+    earlier_cost = cost.clone()
+    earlier_cost[0] = 0
+    earlier_length = torch.zeros_like(cost)
+    found = torch.zeros_like(cost[0])
     for diagonal in range(int(last_diagonal.max()) + 1):
         best, steps = earlier_cost[:-1], earlier_length[:-1]
         for neighbour in (slice(1, None), slice(None, -1)):  # To the left, and above.
-            steps, best = (
-                torch.where(cost[neighbour] < best, length[neighbour], steps),
-                best.minimum(cost[neighbour]),
-            )
+            steps = torch.where(cost[neighbour] < best, length[neighbour], steps)
+            best = best.minimum(cost[neighbour])
         earlier_cost, earlier_length = cost, length
         # A cell outside the rectangle reads any distance: no path to the last corner goes through it.
-        cost = F.pad(
-            best + angles.take(starts + (diagonal - i).clamp(min=0).minimum(columns - 1)),
-            (0, 0, 1, 0),
-            value=math.inf,
-        )
+        distance = angles.take(starts + (diagonal - i).clamp(min=0).minimum(columns - 1))
+        cost = F.pad(best + distance, (0, 0, 1, 0), value=math.inf)
         length = F.pad(steps + 1, (0, 0, 1, 0))
         found = torch.where(last_diagonal == diagonal, (cost / length).gather(0, rows[None])[0], found)
     return found

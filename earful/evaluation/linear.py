@@ -18,9 +18,10 @@ from earful.text.vocabulary import BLANK, Vocabulary
 _MOST_ROWS = 30_000
 _PENALTY, _ITERATIONS = 10.0, 30  # Of the logistic regression.
 _UPDATES, _BATCH_FRAMES = 100, 1500  # Of the CTC probe.
-_RATE, _MOMENTUM, _DECAY = 3.0, 0.8, 1e-3
-_BLANK_PENALTIES, _TRIAL_ROWS = (0, 0.5, 1, 1.5, 2, 3), 16
-_SHRINKAGE = 1.0
+_LR, _MOMENTUM, _WEIGHT_DECAY = 3.0, 0.8, 1e-3
+_BLANK_PENALTIES = (0, 0.5, 1, 1.5, 2, 3)
+_TUNING_ROWS = 16  # Of the training set, on which one of those is chosen.
+_SHRINKAGE = 1.0  # Added to each variance before whitening.
 
 
 class Rate(NamedTuple):
@@ -36,7 +37,8 @@ class Rate(NamedTuple):
 def whitener(rows: Tensor) -> Callable[[Tensor], Tensor]:
     """A linear probe can undo it, but converges in far fewer steps. The faintest directions stay faint."""
     rows = rows[:: len(rows) // _MOST_ROWS + 1]
-    mean, scale = rows.mean(0), 1 / rows.std(0).clamp(min=1e-6 * float(rows.abs().max()) + 1e-30)
+    mean = rows.mean(0)
+    scale = 1 / rows.std(0).clamp(min=1e-6 * float(rows.abs().max()) + 1e-30)
     standard = (rows - mean) * scale
     variances, directions = torch.linalg.eigh((standard.T @ standard / len(rows)).cpu().double())
     matrix = scale[:, None] * (directions * (variances + _SHRINKAGE).rsqrt()).to(rows)
@@ -48,7 +50,8 @@ def accuracy(train: Sequence[tuple[Tensor, Tensor]], test: Sequence[tuple[Tensor
     rows, classes = (torch.cat(part) for part in zip(*train, strict=True))
     step = len(rows) // _MOST_ROWS + 1
     whiten = whitener(rows)
-    rows, classes = whiten(rows[::step]), classes[::step]
+    rows = whiten(rows[::step])
+    classes = classes[::step]
     weight = rows.new_zeros(int(classes.max()) + 1, rows.size(1), requires_grad=True)
     bias = rows.new_zeros(len(weight), requires_grad=True)
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
@@ -78,20 +81,22 @@ def character_error_rate(train: Sequence[tuple[Tensor, str]], test: Sequence[tup
     def errors(utterances: Sequence[tuple[Tensor, str]], blank_penalty: float) -> tuple[list[int], list[int]]:
         bias[BLANK] = learnt - blank_penalty
         with torch.no_grad():
-            heard = head.greedy_search([whiten(frames) for frames, _ in utterances])
+            hypotheses = head.greedy_search([whiten(frames) for frames, _ in utterances])
         counts = [
             count_errors([(text, vocabulary.decode(tokens_of(found)))])
-            for (_, text), found in zip(utterances, heard, strict=True)
+            for (_, text), found in zip(utterances, hypotheses, strict=True)
         ]
         return [each["character_errors"] for each in counts], [each["characters"] for each in counts]
 
     # If a sound's frames all look alike, CTC spreads its letter thinly over them, and the blank wins each.
-    trial = train[:: len(train) // _TRIAL_ROWS + 1]
-    return Rate.of(*errors(test, min(_BLANK_PENALTIES, key=lambda penalty: sum(errors(trial, penalty)[0]))))
+    tuning = train[:: len(train) // _TUNING_ROWS + 1]
+    penalty = min(_BLANK_PENALTIES, key=lambda penalty: sum(errors(tuning, penalty)[0]))
+    return Rate.of(*errors(test, penalty))
 
 
 def _fit_ctc(rows: list[tuple[Tensor, list[int]]], size: int) -> CtcHead:
-    rows, (first, _) = sorted(rows, key=lambda row: len(row[0])), rows[0]
+    first, _ = rows[0]
+    rows = sorted(rows, key=lambda row: len(row[0]))
     with torch.device("meta"):
         head = CtcHead(first.size(1), size)
     weight, bias = head.to_empty(device=first.device).parameters()
@@ -100,21 +105,23 @@ def _fit_ctc(rows: list[tuple[Tensor, list[int]]], size: int) -> CtcHead:
     shares[BLANK] += max(0, sum(len(frames) - len(tokens) for frames, tokens in rows))
     weight.detach().zero_()
     bias.detach().copy_((shares / shares.sum()).log())
-    # Batches hold like lengths, and about as much audio whatever the corpus.
+    # Batches hold similar lengths, and about as much audio whatever the corpus.
     ends = np.cumsum([len(frames) for frames, _ in rows]) // _BATCH_FRAMES
     batches = [[rows[row] for row in np.flatnonzero(ends == number)] for number in np.unique(ends)]
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(len(batches)) for _ in range(_UPDATES // len(batches) + 1)])
-    groups: list[dict[str, Any]] = [{"params": [weight], "weight_decay": _DECAY}, {"params": [bias]}]
-    optimizer = torch.optim.SGD(groups, _RATE, _MOMENTUM)
+    groups: list[dict[str, Any]] = [{"params": [weight], "weight_decay": _WEIGHT_DECAY}, {"params": [bias]}]
+    optimizer = torch.optim.SGD(groups, _LR, _MOMENTUM)
     for update, number in enumerate(order[:_UPDATES]):
         frames, tokens = zip(*batches[number], strict=True)
         targets = pad_sequence([torch.tensor(each) for each in tokens], batch_first=True).to(first.device)
-        counts = [list(map(len, part)) for part in (frames, tokens)]
-        loss = head.loss(pad_sequence(list(frames), batch_first=True), targets, *counts)
+        lengths = list(map(len, frames))
+        loss = head.loss(
+            pad_sequence(list(frames), batch_first=True), targets, lengths, list(map(len, tokens))
+        )
         for group in optimizer.param_groups:
-            group["lr"] = _RATE * (1 - update / _UPDATES)
+            group["lr"] = _LR * (1 - update / _UPDATES)
         optimizer.zero_grad()
-        (loss / sum(counts[0])).backward()
+        (loss / sum(lengths)).backward()
         optimizer.step()
     return head

@@ -1,4 +1,4 @@
-"""All that a sample allows, measured on one layer's features."""
+"""A sample's features, and every measure of one layer that the sample allows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,18 +18,46 @@ from earful.experiment.quality import Metrics
 from earful.inference import EVERY_LAYER, Inference, InferenceConfig
 from earful.models.backbone import Backbone
 
+_CHUNK_SECONDS = 40.0
+_MEL_BINS = 80
+_MOST_ROWS = 20_000  # That the effective rank is computed from.
+
+
+def layers_of_cuts(
+    backbone: Backbone, sample: Sample, config: InferenceConfig, device: torch.device
+) -> Iterator[tuple[Tensor, ...]]:
+    """For each cut, each layer's (frames, width), on the host."""
+    features = Inference(backbone, config, device, _CHUNK_SECONDS, EVERY_LAYER).features(sample.clips())
+    for id, frames in zip(sample.cuts.ids, features, strict=True):
+        if not frames.isfinite().all():
+            raise UserError(f"The features of cut {id} are not finite, so the model cannot be probed.")
+        yield frames.cpu().split(list(backbone.encoder.layer_dims), dim=1)
+
+
+def filter_banks(sample: Sample) -> list[Tensor]:
+    """Every other frame of 100 Hz is centred where the model's are."""
+    return [
+        kaldi.fbank(
+            torch.from_numpy(clip.read())[None], num_mel_bins=_MEL_BINS, sample_frequency=SAMPLE_RATE
+        )[::2]
+        for clip in sample.clips()
+    ]
+
 
 def measure(sample: Sample, features: Sequence[Tensor], device: torch.device) -> Metrics:
     """`features` has each cut's (frames, width)."""
     frames = torch.cat(list(features)).to(device)
-    rows, clusters, metrics = frames.split(sample.frames.tolist()), cluster(frames), Metrics()
+    rows = frames.split(sample.frames.tolist())
+    clusters = cluster(frames)
+    metrics = Metrics()
     for name, matrix in (("effective_rank", frames), ("rankme_t", torch.stack([row.sum(0) for row in rows]))):
         if len(matrix) > matrix.size(1):  # Otherwise it would measure the sample.
             metrics[name] = effective_rank(matrix)
     metrics["cluster_use"] = cluster_use(clusters)
     if sample.has_phones:
         phones = np.concatenate(sample.phones)
-        count_pairs(joint := np.zeros((phones.max() + 1, CLUSTERS)), phones, clusters)
+        joint = np.zeros((phones.max() + 1, CLUSTERS))
+        count_pairs(joint, phones, clusters)
         metrics["pnmi"] = pnmi(joint)
     for name, rate in _rates(sample, frames, rows):
         metrics |= {name: rate.value, f"{name}_interval": rate.interval}
@@ -48,24 +76,17 @@ def _rates(sample: Sample, frames: Tensor, rows: Sequence[Tensor]) -> Iterator[t
         phones = torch.from_numpy(sample.phones[row]).to(frames.device)
         return rows[row][phones >= 0], phones[phones >= 0]
 
-    for name, split, examples in (
-        ("speaker_accuracy", sample.speaker_split, seconds_and_speaker),
-        ("phone_accuracy", sample.phone_split, frames_and_phones),
-    ):
-        if split:
-            yield name, accuracy(*(list(map(examples, part)) for part in split))
+    def frames_and_text(row: int) -> tuple[Tensor, str]:
+        return rows[row], sample.texts[row]
+
+    if sample.speaker_split:
+        yield "speaker_accuracy", accuracy(*sample.speaker_split.examples(seconds_and_speaker))
+    if sample.phone_split:
+        yield "phone_accuracy", accuracy(*sample.phone_split.examples(frames_and_phones))
     if sample.text_split:
-        yield (
-            "cer",
-            character_error_rate(
-                *([(rows[row], sample.texts[row]) for row in part] for part in sample.text_split)
-            ),
-        )
+        yield "cer", character_error_rate(*sample.text_split.examples(frames_and_text))
     if sample.abx:
         yield from ((f"abx_{kind}", rate) for kind, rate in sample.abx.errors(frames).items())
-
-
-_MOST_ROWS = 20_000
 
 
 def effective_rank(rows: Tensor) -> float:
@@ -91,28 +112,3 @@ def cluster(frames: Tensor) -> np.ndarray:
 def cluster_use(clusters: np.ndarray) -> float:
     """The perplexity of their sizes, as a share of their number."""
     return math.exp(entropy(np.bincount(clusters))) / CLUSTERS
-
-
-_CHUNK_SECONDS = 40.0
-_MEL_BINS = 80
-
-
-def layers_of_cuts(
-    backbone: Backbone, sample: Sample, config: InferenceConfig, device: torch.device
-) -> Iterator[tuple[Tensor, ...]]:
-    """For each cut, each layer's (frames, width), on the host."""
-    features = Inference(backbone, config, device, _CHUNK_SECONDS, EVERY_LAYER).features(sample.clips())
-    for id, frames in zip(sample.cuts.ids, features, strict=True):
-        if not frames.isfinite().all():
-            raise UserError(f"The features of cut {id} are not finite, so the model cannot be probed.")
-        yield frames.cpu().split(list(backbone.encoder.layer_dims), dim=1)
-
-
-def filter_banks(sample: Sample) -> list[Tensor]:
-    """Every other frame of 100 Hz is centred where the model's are."""
-    return [
-        kaldi.fbank(
-            torch.from_numpy(clip.read())[None], num_mel_bins=_MEL_BINS, sample_frequency=SAMPLE_RATE
-        )[::2]
-        for clip in sample.clips()
-    ]

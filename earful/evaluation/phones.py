@@ -18,7 +18,8 @@ Alignments = dict[str, list[Segment]]  # By cut id.
 
 
 def read_alignments(path: Path, cuts: CutTable) -> Alignments:
-    if (alignments := read_ctm(path)).keys().isdisjoint(cuts.ids):
+    alignments = read_ctm(path)
+    if alignments.keys().isdisjoint(cuts.ids):
         raise UserError(f"No id in {path} is that of a cut, such as {cuts.ids[0]}. Check the file.")
     return alignments
 
@@ -46,7 +47,8 @@ def phones_of_frames(
     segments: Iterable[Segment], frames: int, rate: float, names: Sequence[str]
 ) -> np.ndarray:
     """A frame has the phone at its centre, as an index into `names`, or else -1."""
-    centres, phones = np.arange(frames) / rate + FRAME_WINDOW / SAMPLE_RATE / 2, np.full(frames, -1)
+    centres = np.arange(frames) / rate + FRAME_WINDOW / SAMPLE_RATE / 2
+    phones = np.full(frames, -1)
     for start, end, phone in segments:
         phones[slice(*np.searchsorted(centres, (start, end)))] = names.index(phone)
     return phones
@@ -57,11 +59,8 @@ def phone_scores(labels: LabelStore, alignments: Alignments) -> dict[str, float]
     names = sorted({phone for cut_id in aligned for _, _, phone in alignments[cut_id]})
     joint = np.zeros((len(names), labels.num_clusters))
     for cut_id in aligned:
-        count_pairs(
-            joint,
-            phones_of_frames(alignments[cut_id], len(labels[cut_id]), labels.rate, names),
-            labels[cut_id],
-        )
+        phones = phones_of_frames(alignments[cut_id], len(labels[cut_id]), labels.rate, names)
+        count_pairs(joint, phones, labels[cut_id])
     if joint.any(1).sum() < 2:
         raise UserError("The --phones file gives the labelled frames fewer than two phones. Check its times.")
     return {
@@ -78,6 +77,7 @@ def count_pairs(joint: np.ndarray, phones: np.ndarray, clusters: np.ndarray) -> 
 
 
 def pnmi(joint: np.ndarray) -> float:
+    """Phone-normalised mutual information: I(phone; cluster) / H(phone)."""
     return 1 + (entropy(joint.sum(0)) - entropy(joint)) / entropy(joint.sum(1))
 
 

@@ -1,7 +1,7 @@
 """Measuring every layer of a frozen model, and printing the table."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,34 +45,33 @@ class Prober:
 
     def layers(self, backbone: Backbone) -> Iterator[Metrics]:
         cuts = layers_of_cuts(backbone, self.sample, self.inference, self.device)
-        by_layer = list(
-            zip(*tqdm(cuts, "Listening", len(self.sample.cuts), disable=None, leave=False), strict=True)
-        )
+        cuts = tqdm(cuts, "Extracting", len(self.sample.cuts), disable=None, leave=False)
+        by_layer = list(zip(*cuts, strict=True))
         for number, features in enumerate(tqdm(by_layer, "Measuring", disable=None, leave=False), 1):
             yield {"layer": number} | measure(self.sample, features, self.device)
 
     def report(self, model: Path, backbone: Backbone, earlier: Path) -> dict[str, Any]:
-        """Print the table as it fills. If `earlier` is of these weights and cuts, its figures stand."""
+        """Print the table as it fills. If `earlier` is of these weights and cuts, nothing is measured."""
         about = {"weights": weights_identity(backbone.state_dict().values()), "sample": self.sample.summary}
-        stored = read_probe(earlier) or {}
-        known = about.items() <= stored.items() if stored else False
-        logger.info("%s, on %s%s:", model, self.sample.describe(), f", as in {earlier}" * known)
-        baseline, layers, names = stored["baseline"] if known else self.baseline, list[Metrics](), list[str]()
-        for metrics in stored["layers"] if known else self.layers(backbone):
-            if not layers:
-                names = [name for name in MEASURES if name in metrics | baseline]
-                _print_row("Layer", {name: MEASURES[name].title for name in names})
-                _print_row("fbank", {name: with_margin(baseline, name) for name in names})
-            _print_row(metrics["layer"], {name: with_margin(metrics, name) for name in names})
-            layers.append(metrics)
+        stored = read_probe(earlier)
+        if stored and about.items() <= stored.items():
+            logger.info("%s, on %s, as in %s:", model, self.sample.describe(), earlier)
+            baseline = stored["baseline"]
+            layers = _print_table(baseline, stored["layers"])
+        else:
+            logger.info("%s, on %s:", model, self.sample.describe())
+            baseline = self.baseline
+            layers = _print_table(baseline, self.layers(backbone))
         result = {
             "format_version": FORMAT_VERSION,
             "model": without_folders(model),
             **about,
             **choose_layer(layers),
+            "layers": layers,
+            "baseline": baseline,
+            "notes": self.sample.notes,
         }
-        result |= {"layers": layers, "baseline": baseline, "notes": self.sample.notes}
-        _conclude(result)
+        _print_best_layer(result)
         return result
 
 
@@ -80,6 +79,19 @@ def probe_file_name(model: Path, untrained: bool = False) -> str:
     """Several checkpoints of one folder each get a file of their own."""
     name = f"untrained-{PROBE}" if untrained else PROBE
     return f"{model.stem}-{name}" if model.is_file() and model.name != LAST else name
+
+
+def _print_table(baseline: Metrics, layers: Iterable[Metrics]) -> list[Metrics]:
+    """Each row appears as soon as its layer is measured. Returns the layers."""
+    printed: list[Metrics] = []
+    for metrics in layers:
+        if not printed:
+            names = [name for name in MEASURES if name in metrics | baseline]
+            _print_row("Layer", {name: MEASURES[name].title for name in names})
+            _print_row("fbank", {name: with_margin(baseline, name) for name in names})
+        _print_row(metrics["layer"], {name: with_margin(metrics, name) for name in names})
+        printed.append(metrics)
+    return printed
 
 
 def _print_row(label: object, cells: dict[str, str]) -> None:
@@ -90,11 +102,12 @@ def _print_row(label: object, cells: dict[str, str]) -> None:
     logger.info("  %s", "  ".join([f"{label:<5}", *padded]))
 
 
-def _conclude(result: dict[str, Any]) -> None:
-    if not (name := result["chosen_by"]):
+def _print_best_layer(result: dict[str, Any]) -> None:
+    name = result["chosen_by"]
+    if not name:
         logger.info("No layer is chosen: that takes transcripts or phone alignments.")
         return
-    best, title = result["layers"][result["best_layer"] - 1], MEASURES[name].title
-    logger.info("The best layer is %d. %s: %s.", best["layer"], title, with_margin(best, name))
+    best = result["layers"][result["best_layer"] - 1]
+    logger.info("The best layer is %d. %s: %s.", best["layer"], MEASURES[name].title, with_margin(best, name))
     if merit(best, name) <= merit(result["baseline"], name):
         logger.info("That is no better than filter banks.")

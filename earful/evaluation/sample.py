@@ -1,11 +1,11 @@
 """The bounded sample of audio that is probed, and which measures it allows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -27,12 +27,17 @@ _SPEAKERS_AT_ONCE = 20  # Of thousands, a plain sample would have one cut each.
 _HELD_OUT, _MOST_HELD_OUT = 0.25, 0.4
 _FRAMES_PER_CELL = 2  # Of phones × clusters. With fewer, chance alone gives a high PNMI.
 
+Example = TypeVar("Example")
+
 
 class Split(NamedTuple):
     """Rows of the sample."""
 
     train: list[int]
     test: list[int]
+
+    def examples(self, of_row: Callable[[int], Example]) -> tuple[list[Example], list[Example]]:
+        return list(map(of_row, self.train)), list(map(of_row, self.test))
 
 
 @dataclass
@@ -52,17 +57,19 @@ class Sample:
         cuts = cuts.take(_order(cuts))
         aligned = np.array([id in alignments for id in cuts.ids]) if alignments else np.zeros(len(cuts), bool)
         transcribed = ~cuts.texts.empty & (cuts.samples <= LONGEST_CUT * SAMPLE_RATE)
-        lengths, taken = cuts.samples.clip(max=LONGEST_CUT * SAMPLE_RATE), np.zeros(len(cuts), bool)
+        lengths = cuts.samples.clip(max=LONGEST_CUT * SAMPLE_RATE)
+        taken = np.zeros(len(cuts), bool)
         for pool in (aligned & transcribed, aligned, transcribed, ~taken):
             rows = np.flatnonzero(pool & ~taken & (lengths >= SAMPLE_RATE // 10))
             rows = rows[_order(cuts.take(rows))]  # The few aligned speakers must take turns too.
             wanted = seconds * SAMPLE_RATE - lengths[pool & taken].sum()
             taken[rows[lengths[rows].cumsum() - lengths[rows] < wanted]] = True
-        if (total := lengths[taken].sum() / SAMPLE_RATE) < _LEAST_AUDIO:
+        total = lengths[taken].sum() / SAMPLE_RATE
+        if total < _LEAST_AUDIO:
             raise UserError(
                 f"Probing needs {_LEAST_AUDIO} s of audio, and has {total:.0f} s. Give it more cuts."
             )
-        # Like lengths share a batch.
+        # Similar lengths share a batch.
         return cls(cuts.take(np.flatnonzero(taken)[np.argsort(-lengths[taken], kind="stable")]), alignments)
 
     def __post_init__(self) -> None:
@@ -98,7 +105,7 @@ class Sample:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """Figures compare only if the `identity` is the same."""
+        """Measures compare only if the `identity` is the same."""
         cuts = self.cuts
         parts = chain(
             [cuts.identity(), cuts.audio_identity()], self.speakers, self.texts, map(str, self.segments)
@@ -111,9 +118,8 @@ class Sample:
         }
 
     def describe(self) -> str:
-        return "{cuts:,} cuts, {0}, of {speakers} known speakers".format(
-            describe_duration(self.summary["seconds"]), **self.summary
-        )
+        duration = describe_duration(self.summary["seconds"])
+        return f"{len(self.cuts):,} cuts, {duration}, of {self.summary['speakers']} known speakers"
 
     def _seconds(self, rows: Sequence[int]) -> float:
         return float(self.samples[list(rows)].sum()) / SAMPLE_RATE
@@ -128,7 +134,9 @@ class Sample:
         known = [row for row, speaker in enumerate(self.speakers) if speaker]
         groups = [rows for rows in self._rows_by(self.speakers, known) if len(rows) > 1]
         if len(groups) > 1:
-            return Split(*([row for rows in groups for row in rows[first::2]] for first in (0, 1)))
+            train = [row for rows in groups for row in rows[::2]]
+            test = [row for rows in groups for row in rows[1::2]]
+            return Split(train, test)
         if known:
             self.notes.append("There is no speaker accuracy: it needs two speakers with two cuts each.")
         return None
@@ -156,7 +164,8 @@ class Sample:
                 f"There is no {measure}: it is scored on unseen speakers, and there is only one."
             )
             return None
-        total, test = sum(map(self._seconds, groups)), list[int]()
+        total = sum(map(self._seconds, groups))
+        test: list[int] = []
         for group in groups:
             if (
                 self._seconds(test) < _HELD_OUT * total
@@ -178,10 +187,12 @@ class Sample:
 
     def _has_enough_phones(self) -> bool:
         phones = np.concatenate(self.phones)
-        kinds, frames = len(np.unique(phones[phones >= 0])), int((phones >= 0).sum())
+        kinds = len(np.unique(phones[phones >= 0]))
+        frames = int((phones >= 0).sum())
         if kinds < 2:
             raise UserError("The alignments give the cuts' frames fewer than two phones. Check their times.")
-        if frames < (needed := _FRAMES_PER_CELL * CLUSTERS * kinds):
+        needed = _FRAMES_PER_CELL * CLUSTERS * kinds
+        if frames < needed:
             self.notes.append(
                 f"There are no measures of phones: {kinds} phones need {needed / FRAME_RATE:.0f} s of "
                 f"aligned audio, and the sample has {frames / FRAME_RATE:.0f} s."

@@ -10,6 +10,7 @@ import numpy as np
 _WIDTH, _HEIGHT = 420, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 10, 26
 _MOST_POINTS = 400
+_STEEP_START = 0.2  # The share of a run in which its loss falls too fast to share an axis with the rest.
 
 
 class Curve(NamedTuple):
@@ -19,38 +20,54 @@ class Curve(NamedTuple):
 
 
 def chart(
-    curves: Sequence[Curve], along: str = "update", logarithmic: bool = False, percent: bool = False
+    curves: Sequence[Curve],
+    along: str = "update",
+    logarithmic: bool = False,
+    percent: bool = False,
+    zoom: bool = False,
 ) -> str:
-    """Empty if there is nothing to draw."""
+    """Empty if there is nothing to draw. With `zoom`, the axis spans only the later part of each curve."""
     kept = [(curve, [(x, y) for x, y in curve.points if y > 0 or not logarithmic]) for curve in curves]
     drawn = [(curve, np.array(points, dtype=float)) for curve, points in kept if points]
     if not drawn:
         return ""
-    everything = np.concatenate([points for _, points in drawn])
-    last, low, high = max(1, everything[:, 0].max()), everything[:, 1].min(), everything[:, 1].max()
-    y_ticks = _log_ticks(low, high) if logarithmic else _ticks(min(0, low), high)
+    last = max(1, *(points[:, 0].max() for _, points in drawn))
+    low = min(points[:, 1].min() for _, points in drawn)
+    if zoom:
+        later = (points[points[:, 0] >= _STEEP_START * points[:, 0].max()] for _, points in drawn)
+        high = max(points[:, 1].max() for points in later)
+        logarithmic = logarithmic or 0 < 10 * low < high  # A run that diverges must not flatten the others.
+    else:
+        high = max(points[:, 1].max() for _, points in drawn)
+    y_ticks = _log_ticks(low, high) if logarithmic else _ticks(low if zoom else min(0, low), high)
     scale = np.log if logarithmic else np.asarray
+    bottom, top = scale([y_ticks[0], y_ticks[-1]])
 
     def x_of(x: np.ndarray | float) -> np.ndarray:
         return np.asarray(np.interp(x, [0, last], [_LEFT, _WIDTH - _RIGHT]))
 
     def y_of(y: np.ndarray | float) -> np.ndarray:
-        return np.interp(scale(y), scale([y_ticks[0], y_ticks[-1]]), [_HEIGHT - _BOTTOM, _TOP])
+        """What lies above the axis leaves the picture, and does not run along its edge."""
+        share = np.minimum((scale(y) - bottom) / (top - bottom), 100)
+        return _HEIGHT - _BOTTOM - share * (_HEIGHT - _BOTTOM - _TOP)
 
     parts = []
     for tick in y_ticks:
         label = f"{100 * tick:g}%" if percent else _short(tick)
         parts.append(f'<path class="grid" d="M{_LEFT} {y_of(tick):.1f}H{_WIDTH - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y_of(tick) + 4:.1f}" text-anchor="end">{label}</text>')
-    for tick in (tick for tick in _ticks(0, last) if tick <= last and tick == int(tick)):
-        parts.append(
-            f'<text x="{x_of(tick):.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{_short(tick)}</text>'
-        )
+    for tick in _ticks(0, last):
+        if tick <= last and tick == int(tick):
+            place = f'x="{x_of(tick):.1f}" y="{_HEIGHT - 8}"'
+            parts.append(f'<text {place} text-anchor="middle">{_short(tick)}</text>')
     for curve, points in drawn:
         xs, ys = _thinned(points).T
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(x_of(xs), y_of(ys), strict=True))
         title = escape(f"{curve.label}: {ys[-1]:.4g} at {along} {xs[-1]:,.0f}")
-        classes, path = (f"{curve.classes} dot", f"{path}h0") if len(xs) == 1 else (curve.classes, path)
+        classes = curve.classes
+        if len(xs) == 1:
+            classes += " dot"
+            path += "h0"
         parts.append(f'<path class="curve {classes}" d="M{path}"><title>{title}</title></path>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
 
@@ -74,7 +91,8 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _log_ticks(low: float, high: float) -> list[float]:
-    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    first = math.floor(math.log10(low))
+    last = math.floor(math.log10(high)) + 1
     step = math.ceil((last - first) / 6)
     return [10.0**power for power in range(first, last + step, step)]
 

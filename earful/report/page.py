@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from earful.experiment.scores import describe_rule
 from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_report
 from earful.report.chart import Curve, chart
+from earful.report.differences import differences, read_settings
 from earful.report.run import Run, find_runs
 
 logger = logging.getLogger(__name__)
@@ -23,9 +24,9 @@ _SIGNS = {"good": "✓ good", "watch": "! watch", "bad": "✗ bad"}
 _OPENING = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Earful report</title>'
 # The folders of an absolute path, in a message. Their names may have spaces.
 _FOLDERS = re.compile(r"""(?<![^\s'"`(=:])/+(?:(?:(?![,:.] )[^/\n]){0,254}[^/\s'"`(]/+)+""")
-# title -> (figures, options of the chart)
+# title -> (metrics, options of the chart)
 _CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
-    "Loss, in nats per target": (["loss"], {}),
+    "Loss, in nats per target": (["loss"], {"zoom": True}),
     "Accuracy": (["accuracy"], {"percent": True}),
     "Share of the targets' variance that is explained": (["explained_variance"], {"percent": True}),
     "Deviation of targets and predictions": (["target_deviation", "prediction_deviation"], {}),
@@ -49,6 +50,7 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
     parts = [
         f'{_OPENING}<meta name="viewport" content="width=device-width"><style>{style}</style>',
         f"<h1>Earful report</h1><p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
+        _differences(runs),
         _overview(runs, verdicts),
         _recognition(runs),
         _groups(runs),
@@ -82,6 +84,28 @@ def _sign(grade: str) -> str:
     return f'<span class="sign {grade}">{_SIGNS[grade]}</span>'
 
 
+def _differences(runs: list[Run]) -> str:
+    if len(runs) < 2:
+        return ""
+    settings = [read_settings(run.folder) for run in runs]
+    rows = [
+        [f"<code>{escape(flag)}</code>", *(f"<span class=text>{escape(cell)}</span>" for cell in cells)]
+        for flag, cells in differences(settings).items()
+    ]
+    notes = []
+    if any("<span class=text></span>" in row for row in rows):
+        notes.append("An empty cell means that the run has no such setting.")
+    if not rows and len(runs) - settings.count(None) > 1:
+        notes.append("None of the settings that these runs share differs.")
+    if unknown := [run.name for run, own in zip(runs, settings, strict=True) if own is None]:
+        notes.append(f"The settings of {escape(', '.join(unknown))} are not known.")
+    table = (
+        _table(["Setting", *(_name(number, run) for number, run in enumerate(runs))], rows) if rows else ""
+    )
+    section = f"<h2>Settings that differ</h2><p class=note>{' '.join(notes)}</p>{table}"
+    return f"<section id=settings>{section}</section><h2>Runs</h2>"
+
+
 def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
     rows = []
     for number, run in enumerate(runs):
@@ -94,12 +118,11 @@ def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
         rows.append([_name(number, run), escape(run.status), f"{run.updates:,}", health, choice])
     table = _table(["Run", "State", "Updates", "Health", "Best checkpoint"], rows)
     manifests = (name for run in runs for start in run.every("started") for name in start["manifests"])
-    synthetic = any(str(name).startswith("sample_cuts_") for name in manifests)
-    return (
-        table
-        + "<p class=note>The bundled sample is synthetic speech: it only shows that the recipe runs.</p>"
-        * synthetic
-    )
+    if any(str(name).startswith("sample_cuts_") for name in manifests):
+        table += (
+            "<p class=note>The bundled sample is synthetic speech: it only shows that the recipe runs.</p>"
+        )
+    return table
 
 
 def _recognition(runs: list[Run]) -> str:
@@ -108,7 +131,7 @@ def _recognition(runs: list[Run]) -> str:
             _name(number, run),
             escape(name),
             f"{scores['update']:,}" if isinstance(scores.get("update"), int) else "unknown",
-            f"{scores['wer']:.2%}" + " *" * bool(run.caveats(name)),
+            f"{scores['wer']:.2%}" + (" *" if run.caveats(name) else ""),
             f"{scores['cer']:.2%}",
             f"{scores['errors']:,} in {scores['words']:,}",
             escape(describe_rule(scores)),
@@ -133,61 +156,57 @@ def _groups(runs: list[Run]) -> str:
         for group, own in by_group(run.latest_line("valid")).items()
     ]
     table = _table(["Run", "Group", "Loss", "Accuracy", "WER", "CER"], rows)
-    return f"<h2>Corpora and languages</h2><p class=note>At the latest validation.</p>{table}" * bool(rows)
+    return f"<h2>Corpora and languages</h2><p class=note>At the latest validation.</p>{table}" if rows else ""
 
 
 def _quality(runs: list[Run]) -> str:
-    """Losses do not compare between objectives, and these figures do."""
+    """Losses do not compare between objectives, and the probes do."""
     probed = {number: run for number, run in enumerate(runs) if run.layers}
-    names = [
-        name for name in MEASURES if any(name in layer for run in probed.values() for layer in run.layers)
-    ]
-    samples = {
-        number: run.probe["sample"].get("identity") if run.probe else number for number, run in probed.items()
-    }
-    rows, charts = [], []
-    for sample in dict.fromkeys(samples.values()):
-        group = {number: run for number, run in probed.items() if samples[number] == sample}
-        for number, run in group.items():
-            layer, updates = run.best_layer or run.layers[-1], (run.probe or {}).get("updates")
-            stale = (
-                f" <span class=note>at update {updates:,}</span>"
-                if isinstance(updates, int) and updates != run.updates
-                else ""
-            )
-            place = f"{layer['layer']}{'' if run.best_layer else ', the last'}"
-            rows.append([_name(number, run) + stale, place, *(with_margin(layer, name) for name in names)])
-        if run.probe:
-            rows.append(
-                [
-                    "<span class=note>filter banks</span>",
-                    "",
-                    *(with_margin(run.probe["baseline"], name) for name in names),
-                ]
-            )
-    for name in names:
-        by_layer = {
-            n: [(each["layer"], each[name]) for each in run.layers if name in each]
-            for n, run in probed.items()
-        }
-        over_time = {number: run.series("probe", name) for number, run in probed.items()}
-        for along, points in (("layer", by_layer), ("update", over_time)):
-            curves = [Curve(runs[n].name, f"run{n} colour{n % _COLOURS} valid", points[n]) for n in points]
-            if drawing := chart(curves, along, percent=MEASURES[name].is_share):
-                charts.append(
-                    f"<figure><figcaption>{MEASURES[name].title}, by {along}</figcaption>{drawing}</figure>"
-                )
+    if not probed:
+        return ""
+    layers = [layer for run in probed.values() for layer in run.layers]
+    names = [name for name in MEASURES if any(name in layer for layer in layers)]
+    by_sample: dict[object, dict[int, Run]] = {}
+    for number, run in probed.items():
+        sample = run.probe["sample"].get("identity") if run.probe else number
+        by_sample.setdefault(sample, {})[number] = run
+    rows = [row for group in by_sample.values() for row in _probe_rows(group, names)]
+    table = _table(["Run", "Layer", *(MEASURES[name].title for name in names)], rows)
+    charts = "".join(figure for name in names for figure in _probe_charts(probed, name))
     note = (
         "Each run's best layer, with half the 95% interval. The charts by update follow the best layer too."
     )
-    note += " These runs may have been probed on different cuts, and then do not compare." * (
-        len(set(samples.values())) > 1
-    )
-    table = _table(["Run", "Layer", *(MEASURES[name].title for name in names)], rows)
-    section = (
-        f"<h2>Frozen encoders</h2><p class=note>{note}</p>{table}<div class=charts>{''.join(charts)}</div>"
-    )
-    return f"<section id=quality>{section}</section>" if probed else ""
+    if len(by_sample) > 1:
+        note += " These runs may have been probed on different cuts, and then do not compare."
+    section = f"<h2>Frozen encoders</h2><p class=note>{note}</p>{table}<div class=charts>{charts}</div>"
+    return f"<section id=quality>{section}</section>"
+
+
+def _probe_rows(runs: dict[int, Run], names: list[str]) -> Iterator[list[str]]:
+    """The runs were probed on one sample, so they share the row of its filter banks."""
+    for number, run in runs.items():
+        label = _name(number, run)
+        updates = (run.probe or {}).get("updates")
+        if isinstance(updates, int) and updates != run.updates:
+            label += f" <span class=note>at update {updates:,}</span>"
+        layer = run.best_layer or run.layers[-1]
+        place = f"{layer['layer']}" if run.best_layer else f"{layer['layer']}, the last"
+        yield [label, place, *(with_margin(layer, name) for name in names)]
+    if run.probe:
+        cells = (with_margin(run.probe["baseline"], name) for name in names)
+        yield ["<span class=note>filter banks</span>", "", *cells]
+
+
+def _probe_charts(runs: dict[int, Run], name: str) -> Iterator[str]:
+    by_layer = {
+        number: [(layer["layer"], layer[name]) for layer in run.layers if name in layer]
+        for number, run in runs.items()
+    }
+    by_update = {number: run.series("probe", name) for number, run in runs.items()}
+    for along, points in (("layer", by_layer), ("update", by_update)):
+        curves = [Curve(runs[n].name, f"run{n} colour{n % _COLOURS} valid", points[n]) for n in runs]
+        if drawing := chart(curves, along, percent=MEASURES[name].is_share):
+            yield f"<figure><figcaption>{MEASURES[name].title}, by {along}</figcaption>{drawing}</figure>"
 
 
 def _curves(runs: list[Run]) -> str:
@@ -197,7 +216,7 @@ def _curves(runs: list[Run]) -> str:
         f"<style>body:has(#show{number}:not(:checked)) .run{number} {{ display: none }}</style>"
         for number, run in enumerate(runs)
     )
-    metrics = []
+    charts = []
     for title, (names, options) in _CHARTS.items():
         curves = [
             Curve(
@@ -210,10 +229,13 @@ def _curves(runs: list[Run]) -> str:
             for name in names
         ]
         if drawing := chart(curves, "update", **options):
-            metrics.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
-    note = "By update. Thin lines are training, thick ones validation. Other labels mean other losses."
+            charts.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
+    note = (
+        "By update. Thin lines are training, and thick ones validation. The loss axis leaves out each run's "
+        "steep start. Losses compare only between runs with the same objective and labels."
+    )
     heading = f"<h2>Curves</h2><p class=note>{note}</p><div class=legend>{boxes}</div>"
-    return f"{heading}<div class=charts>{''.join(metrics)}</div>"
+    return f"{heading}<div class=charts>{''.join(charts)}</div>"
 
 
 def _health(number: int, run: Run, verdicts: list[Verdict]) -> str:

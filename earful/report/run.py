@@ -50,8 +50,10 @@ class Run(History):
         update = self.scores[decoding].get("update")
         if not isinstance(update, int):
             return ["its update was not recorded", *caveats(self.scores[decoding])]
-        stale = f"it is of update {update:,}, and the run is at {self.updates:,}"
-        return [stale] * (update != self.updates) + caveats(self.scores[decoding])
+        found = caveats(self.scores[decoding])
+        if update != self.updates:
+            found.insert(0, f"it is of update {update:,}, and the run is at {self.updates:,}")
+        return found
 
     def best_checkpoint(self) -> tuple[Path, str] | None:
         """A recogniser's loss rises again while its WER still falls, so it is judged by that."""
@@ -59,11 +61,11 @@ class Run(History):
             reasons = {BEST_PROBE: "by its probe", LAST: "the latest: with a teacher, the loss does not tell"}
             found = ((self.folder / name, reason) for name, reason in reasons.items())
             return next(((path, reason) for path, reason in found if path.exists()), None)
-        figure = "wer" if self.series("valid", "wer") else "loss"
-        valid = [line for line in self.lines if line["split"] == "valid" and line.get(figure) is not None]
+        metric = "wer" if self.series("valid", "wer") else "loss"
+        valid = [line for line in self.lines if line["split"] == "valid" and line.get(metric) is not None]
         lowest = min(self.series("valid", "loss"), key=lambda point: point[1], default=(None,))[0]
         epoch_ends = {line["epoch"]: line["update"] for line in sorted(self.lines, key=itemgetter("update"))}
-        for line in sorted(valid, key=lambda line: (line[figure], -line["update"])):
+        for line in sorted(valid, key=lambda line: (line[metric], -line["update"])):
             update = line["update"]
             holders = {
                 BEST: update == lowest,
@@ -72,8 +74,9 @@ class Run(History):
                 LAST: update == self.updates and self.has_ended,
             }
             paths = (self.folder / name for name, may_hold in holders.items() if may_hold)
-            if path := next(filter(Path.exists, paths), None):
-                value = f"WER {line['wer']:.1%}" if figure == "wer" else f"loss {line['loss']:.3f}"
+            path = next(filter(Path.exists, paths), None)
+            if path:
+                value = f"WER {line['wer']:.1%}" if metric == "wer" else f"loss {line['loss']:.3f}"
                 return path, f"validation {value} at update {line['update']:,}"
         return (self.folder / LAST, "not validated yet") if (self.folder / LAST).exists() else None
 
@@ -100,7 +103,8 @@ def _is_run(folder: Path) -> bool:
 
 def _status(folder: Path) -> str:
     """A process that is killed, or hangs, leaves `running` in the file."""
-    if (status := read_status(folder)) != "running":
+    status = read_status(folder)
+    if status != "running":
         return status
     if locks.is_free(folder / LOCK):
         return "probably killed"
@@ -116,7 +120,8 @@ def _read(name: str, folder: Path) -> Run:
             scores[path.parent.name] = found
         else:
             logger.warning("%s is damaged, and is left out. Run its `earful decode` again.", path)
-    if (probe := read_probe(folder / PROBE)) is None and (folder / PROBE).exists():
+    probe = read_probe(folder / PROBE)
+    if probe is None and (folder / PROBE).exists():
         logger.warning("%s is damaged, or not of this run alone, and is left out.", folder / PROBE)
     return Run(
         name,

@@ -38,6 +38,7 @@ def test_features_that_are_the_phones(sample):
     assert figures["speaker_accuracy"] == pytest.approx(1 / 4, abs=0.1)
 
 
+@pytest.mark.slow
 def test_features_that_are_the_speaker(sample):
     figures = planted(sample, lambda phones, speaker: torch.full_like(phones, speaker))
     assert figures["speaker_accuracy"] == 1 and figures["cer"] > 0.5 and figures["pnmi"] < 0.02
@@ -46,6 +47,7 @@ def test_features_that_are_the_speaker(sample):
         assert figures[name] == pytest.approx(chance, abs=0.03) and low < figures[name] < high < low + 0.1
 
 
+@pytest.mark.slow
 def test_a_code_of_each_speakers_own_does_not_pass_for_content(sample):
     figures = planted(sample, lambda phones, speaker: phones + 5 * speaker)
     assert figures["abx_within"] == 0 and figures["abx_across"] > 0.4

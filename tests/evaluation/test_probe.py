@@ -12,6 +12,7 @@ from earful.experiment.quality import read_probe
 from earful.training import probing as in_training
 
 
+@pytest.mark.slow
 def test_a_model_is_probed_once_and_labels_take_its_best_layer(
     cli, train, exp, tunes, corpus, tmp_path, monkeypatch
 ):

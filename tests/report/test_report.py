@@ -1,5 +1,6 @@
 import html
 import json
+import re
 import shutil
 import sys
 from subprocess import PIPE, Popen
@@ -19,7 +20,7 @@ def grades(folder):
 
 
 def write_run(folder, status="running", events=(), **late):
-    """40 healthy lines, of which the last 10 take the figures in `late`, and half a line."""
+    """40 healthy lines, of which the last 10 take the metrics in `late`, and half a line."""
     healthy = {
         "loss": 3,
         "accuracy": 0.3,
@@ -131,6 +132,65 @@ def test_the_page_has_no_absolute_path(cli, tmp_path):
     page = html.unescape((runs[0] / "report.html").read_text())
     assert "Cannot read 'a.wav' or b.wav, at 3 MB/s. See docs/gpu.md." in page
     assert ">b/run<" in page and tmp_path.name not in page
+
+
+def settings_table(page):
+    """Each flag's cells, as a reader sees them."""
+    section = page.partition("<section id=settings>")[2].partition("</table>")[0]
+    rows = (row.split("<td>") for row in section.split("<tr><td>")[1:])
+    cells = ([html.unescape(re.sub("<.*?>", "", cell)) for cell in row] for row in rows)
+    return {flag: values for flag, *values in cells}
+
+
+def test_the_page_begins_with_the_settings_that_differ(cli, train, tmp_path):
+    train(tmp_path / "a", max_updates=1, lr=1e-3)
+    train(tmp_path / "b", max_updates=1, lr=2e-3, adam_betas="0.8,0.9")
+    cli("report", tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    table = settings_table(page)
+    assert table.keys() == {"--lr", "--adam-betas"} and table["--lr"] == ["0.001", "0.002"]
+    assert table["--adam-betas"][1] == "0.8,0.9" and page.index("--lr") < page.index("Best checkpoint")
+
+    for config in tmp_path.glob("*/config.toml"):  # First one run has only its checkpoint, and then both.
+        config.unlink()
+        cli("report", tmp_path)
+        assert settings_table((tmp_path / "report.html").read_text()) == table
+    cli("report", tmp_path / "a")
+    assert "id=settings" not in (tmp_path / "a/report.html").read_text()
+
+
+def test_differing_settings_stay_text_and_have_no_absolute_path(cli, tmp_path):
+    configs = {
+        "a": 'manifest-dir = "/secret/cy/m"\nkeep-signs = "/<b>"\nmine = ["/secret/x"]\nlatent-vars = 8',
+        "b": 'manifest-dir = "/secret/cs/m"\nkeep-signs = "none"\nmine = ["data/y"]',
+        "damaged": "lr = ",
+    }
+    for name, config in configs.items():
+        (write_run(tmp_path / name) / "config.toml").write_text(config)
+    assert "damaged/config.toml" in cli("report", tmp_path).err
+    page = (tmp_path / "report.html").read_text()
+    assert settings_table(page) == {
+        "--manifest-dir": ["m (path 1)", "m (path 2)", ""],
+        "--keep-signs": ["/<b>", "none", ""],
+        "--mine": ["x", "data/y", ""],
+    }
+    assert "secret" not in page and "<b>" not in page and "of damaged are not known" in page
+
+
+@pytest.mark.parametrize(("floors", "least_gap"), [((2.0, 2.05), 40), ((2.0, 3.0, 900.0), 10)])
+def test_the_loss_axis_shows_differences_late_in_a_run(cli, tmp_path, floors, least_gap):
+    for name, floor in zip("abc", floors, strict=False):
+        lines = [
+            {"split": "train", "update": n, "epoch": 1, "loss": floor + 9 * 0.7**n} for n in range(1, 101)
+        ]
+        (write_run(tmp_path / name) / "metrics.jsonl").write_text(
+            "".join(f"{json.dumps(x)}\n" for x in lines)
+        )
+    cli("report", tmp_path)
+    loss_chart = (tmp_path / "report.html").read_text().partition("Loss, in nats")[2].partition("</svg>")[0]
+    ends = [float(y) for y in re.findall(r',([-\d.]+)"><title>', loss_chart)]
+    assert len(ends) == len(floors) and all(0 < y < 230 for y in ends)
+    assert ends[0] - ends[1] > least_gap  # In pixels.
 
 
 def test_with_a_teacher_the_lowest_loss_is_not_called_the_best(tmp_path):
