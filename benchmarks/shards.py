@@ -24,7 +24,6 @@ _WRITERS: dict[str, Callable[..., None]] = {
     "WebDataset": write_tars,
     "Shar": write_shar,
     "Parquet, uncompressed": partial(write_parquet, compression="none"),
-    "Parquet, Snappy": write_parquet,
 }
 
 

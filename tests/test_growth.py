@@ -40,7 +40,9 @@ def test_a_long_record_is_parsed_once(monkeypatch, head, line, tail):
         tables, "_cells", lambda text, separator: parsed.append(len(text)) or cells(text, separator)
     )
     monkeypatch.setattr(
-        json.JSONDecoder, "raw_decode", lambda self, text: parsed.append(len(text)) or decode(self, text)
+        json.JSONDecoder,
+        "raw_decode",
+        lambda self, text, start: parsed.append(len(text) - start) or decode(self, text, start),
     )
     lines = [*head, *[line] * 2000, *tail]
     with pytest.raises(UserError, match="line 2 has") if not tail else nullcontext():

@@ -5,12 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from earful.errors import optional_package
-from earful.io.identity import stamp
 
 _ADDRESS = re.compile(r"(.*\.(?i:tar|parquet))#(?:bytes=(\d+)\+(\d+)|row=(\d+)\.(\d+),(.+))", re.S)
 _MOST_COPIED = 2**23  # Bytes. Of a longer recording, a crop is too small a part.
@@ -26,19 +24,17 @@ class ByteRange(NamedTuple):
 
 
 class ParquetCell(NamedTuple):
-    """Of a compressed Parquet file. To read it is to read its whole row group."""
+    """A clip of a compressed Parquet file. Stored manifests may have such addresses; new ones have none."""
 
     file: str
     group: int
     row: int
     column: str
 
-    def __str__(self) -> str:
-        return f"{self.file}#row={self.group}.{self.row},{self.column}"
-
 
 def member_at(path: str) -> ByteRange | ParquetCell | None:
-    if "#" not in path or not (parts := _ADDRESS.fullmatch(path)):
+    parts = _ADDRESS.fullmatch(path) if "#" in path else None
+    if not parts:
         return None
     if parts[2]:
         return ByteRange(parts[1], int(parts[2]), int(parts[3]))
@@ -46,22 +42,22 @@ def member_at(path: str) -> ByteRange | ParquetCell | None:
 
 
 def file_of(path: str) -> str:
-    return member.file if (member := member_at(path)) else path
+    member = member_at(path)
+    return member.file if member else path
 
 
 @contextmanager
-def reading(path: str, in_order: bool = True) -> Iterator[IO[bytes]]:
+def reading(path: str) -> Iterator[IO[bytes]]:
     """A file or a member. No shard stays open afterwards. Damage is an `OSError` or a `ValueError`."""
     member = member_at(path)
     if isinstance(member, ParquetCell):
-        read = _recent_row_group if in_order else _row_group
-        cells = read(member.file, stamp(member.file), member.group, member.column)
-        if member.row >= len(cells):
-            raise ValueError("its row is gone")
-        yield io.BytesIO(cells[member.row].as_py() or b"")
+        yield io.BytesIO(_read_cell(member))
+    elif member:
+        with io.FileIO(member.file) as shard:
+            yield io.BufferedReader(_Window(shard.fileno(), member))
     else:
-        with Path(file_of(path)).open("rb", buffering=0 if member else -1) as file:
-            yield io.BufferedReader(_Window(file.fileno(), member)) if member else file
+        with Path(path).open("rb") as file:
+            yield file
 
 
 @contextmanager
@@ -76,37 +72,38 @@ def decoder_input(path: str) -> Iterator[Any]:
             copy.seek(0)
             yield os.dup(copy.fileno())  # libsndfile closes it, also where it fails.
     else:
-        with reading(path, in_order=False) as file:
+        with reading(path) as file:
             yield file
 
 
 def size_of(file: IO[bytes]) -> int:
     """Leaves it at its start."""
-    return file.seek(0, os.SEEK_END) - file.seek(0)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return size
 
 
 def parquet_library() -> Any:
     return optional_package("pyarrow.parquet", "parquet", "Reading Parquet")
 
 
-def _row_group(file: str, state: object, group: int, column: str) -> Any:
-    parquet = parquet_library()
-    with Path(file).open("rb") as source:
+def _read_cell(cell: ParquetCell) -> bytes:
+    with Path(cell.file).open("rb") as file:
         try:
-            table = parquet.ParquetFile(source).read_row_group(group, [f"{column}.bytes"], use_threads=False)
-            return table.flatten().column(0)
-        except (OSError, IndexError) as error:  # pyarrow's errors about damage have no errno.
-            if getattr(error, "errno", None):
-                raise
-            raise ValueError(" ".join(str(error).split())) from error
-
-
-_recent_row_group = lru_cache(maxsize=2)(_row_group)
+            parquet = parquet_library().ParquetFile(file)
+            table = parquet.read_row_group(cell.group, [f"{cell.column}.bytes"], use_threads=False)
+            return table.flatten().column(0)[cell.row].as_py() or b""
+        except IndexError as error:
+            raise ValueError("its row is gone") from error
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, descriptor: int, stretch: ByteRange) -> None:
-        self._descriptor, self._stretch, self._place = descriptor, stretch, 0
+    """A range of an open file, as a file of its own."""
+
+    def __init__(self, descriptor: int, member: ByteRange) -> None:
+        self._descriptor = descriptor
+        self._member = member
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -115,11 +112,12 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = max(0, offset + (0, self._place, self._stretch.size)[whence])
-        return self._place
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._member.size}
+        self._position = max(0, origins[whence] + offset)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        wanted = memoryview(buffer)[: max(0, self._stretch.size - self._place)]
-        count = os.preadv(self._descriptor, [wanted], self._stretch.first + self._place)
-        self._place += count
+        wanted = memoryview(buffer)[: max(0, self._member.size - self._position)]
+        count = os.preadv(self._descriptor, [wanted], self._member.first + self._position)
+        self._position += count
         return count

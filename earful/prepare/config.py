@@ -27,7 +27,7 @@ class PrepareConfig(Settings):
     min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
     pack: bool | None = setting(
         None,
-        f"copy the audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",
+        f"copy all audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",
     )
     world_size: int = setting(1, "processes to share the work; torchrun and srun set it", at_least=1)
     num_workers: int | None = setting(

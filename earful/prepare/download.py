@@ -7,13 +7,13 @@ import logging
 import re
 import shutil
 import ssl
-import tarfile
+import sys
 import urllib.error
 import urllib.request
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import tenacity
 from tqdm import tqdm
@@ -24,6 +24,11 @@ from earful.batch import SAMPLE_RATE
 from earful.errors import UserError, some_of
 from earful.io import atomic, locks
 from earful.io.space import shortage
+
+if sys.version_info >= (3, 11, 4):
+    import tarfile
+else:  # Debian 12 has Python 3.11.2, whose tarfile has no filters.
+    from backports import tarfile
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +61,7 @@ _NETWORK_ERRORS = (
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)?")
 _UNPACKED = 1.05  # Times an archive's size: FLAC does not compress.
 
-SAMPLE_DATA = Path(__file__).with_name("sample_data")
+SAMPLE_DATA = Path(__file__).with_name("sample_data")  # Synthetic speech, from local/make_sample.py.
 
 
 def download_corpus(name: str, folder: Path, mirror: str) -> list[Path]:
@@ -64,12 +69,14 @@ def download_corpus(name: str, folder: Path, mirror: str) -> list[Path]:
     resource, names = DOWNLOADS[name]
     base = f"{mirror.rstrip('/')}/{resource}"
     splits = [folder / "LibriSpeech" / split for split in names]
-    if missing := {folder / f"{split.name}.tar.gz": split for split in splits if not split.is_dir()}:
+    missing = {folder / f"{split.name}.tar.gz": split for split in splits if not split.is_dir()}
+    if missing:
         with locks.exclusive(folder / ".download.lock", "`earful prepare`", "--download-dir"):
             splits[0].parent.mkdir(exist_ok=True)
             checksums = _read_checksums(f"{base}/md5sum.txt", folder / f"{name}.md5sum.txt", missing)
             sizes = [_size(archive) or _announced_size(f"{base}/{archive.name}") for archive in missing]
-            _require_space(folder, _UNPACKED * sum(sizes) + max(sizes) - sum(map(_size, map(_ours, missing))))
+            downloaded = sum(_size(_partial(archive)) for archive in missing)
+            _require_space(folder, _UNPACKED * sum(sizes) + max(sizes) - downloaded)
             for archive, split in missing.items():
                 _install(f"{base}/{archive.name}", archive, checksums[archive.name], split)
     return splits
@@ -77,18 +84,18 @@ def download_corpus(name: str, folder: Path, mirror: str) -> list[Path]:
 
 def _install(url: str, archive: Path, checksum: str, split: Path) -> None:
     """An archive under its plain name was put there by someone else, and is left as it is."""
-    path = archive if archive.exists() else _fetch(url, _ours(archive))
+    path = archive if archive.exists() else _fetch(url, _partial(archive))
     with atomic.naming(path), path.open("rb") as file:
         intact = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == checksum
     if intact:
         _unpack(path, split)
-    _ours(archive).unlink(missing_ok=True)
+    _partial(archive).unlink(missing_ok=True)
     if not intact:
         remedy = f"Move {archive} away, and run" if path == archive else "It is discarded. Run"
         raise UserError(f"{archive.name} has the wrong checksum. {remedy} the command again.")
 
 
-def _ours(archive: Path) -> Path:
+def _partial(archive: Path) -> Path:
     return archive.with_name(archive.name + ".part")
 
 
@@ -98,13 +105,10 @@ def _size(path: Path) -> int:
 
 def _announced_size(url: str) -> int:
     """0 if the server does not tell."""
-    with (
-        suppress(*_NETWORK_ERRORS, ValueError),
-        urllib.request.urlopen(
-            urllib.request.Request(url, method="HEAD"), timeout=_TIMEOUT_SECONDS
-        ) as answer,
-    ):
-        return int(answer.headers["Content-Length"] or 0)
+    with suppress(*_NETWORK_ERRORS, ValueError):
+        request = urllib.request.Request(url, method="HEAD")
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            return int(response.headers["Content-Length"] or 0)
     return 0
 
 
@@ -117,8 +121,8 @@ def _require_space(folder: Path, size: float) -> None:
 
 def _read_checksums(url: str, path: Path, archives: Collection[Path]) -> dict[str, str]:
     if not path.exists():
-        _ours(path).unlink(missing_ok=True)
-        _fetch(url, _ours(path)).replace(path)
+        _partial(path).unlink(missing_ok=True)
+        _fetch(url, _partial(path)).replace(path)
     lines = [line.split() for line in path.read_text(errors="replace").splitlines()]
     checksums = {Path(words[1].lstrip("*")).name: words[0].lower() for words in lines if len(words) == 2}
     if unlisted := [archive.name for archive in archives if archive.name not in checksums]:
@@ -129,7 +133,7 @@ def _read_checksums(url: str, path: Path, archives: Collection[Path]) -> dict[st
 
 def _fetch(url: str, path: Path) -> Path:
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(_ATTEMPTS),
         wait=tenacity.wait_exponential(),
         before_sleep=lambda state: logger.warning("%s is not answering well. Trying again.", url),
@@ -146,7 +150,7 @@ def _fetch(url: str, path: Path) -> Path:
     return path
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, urllib.error.HTTPError):
         return error.code >= 500 or error.code in (408, 429)
     if isinstance(error, urllib.error.URLError):  # Not an unknown host, or a bad certificate.
@@ -193,7 +197,8 @@ def _append_more(url: str, path: Path) -> bool:
 def _extent(response: http.client.HTTPResponse, asked: int) -> tuple[int, int | None]:
     """Where in the file the answer begins, and the size of the file if the server tells."""
     if response.status != http.HTTPStatus.PARTIAL_CONTENT:
-        return 0, int(length) if (length := response.headers["Content-Length"]) else None
+        length = response.headers["Content-Length"]
+        return 0, int(length) if length else None
     found = _CONTENT_RANGE.match(response.headers["Content-Range"] or "")
     first, total = (int(found[1]), found[2]) if found else (asked, None)
     if first > asked:
@@ -202,32 +207,23 @@ def _extent(response: http.client.HTTPResponse, asked: int) -> tuple[int, int | 
 
 
 def _unpack(archive: Path, split: Path) -> None:
-    """Takes only plain files below the split. `extractall` has no such filter before Python 3.11.4."""
     logger.info("Unpacking %s.", split.name)
     scratch = archive.with_name(f".{split.name}.unpacking")
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with atomic.naming(split), tarfile.open(archive, "r|gz") as members:
-            for member in members:
-                parts = PurePosixPath(member.name).parts
-                if ".." in parts or not (member.isfile() or member.isdir()):
-                    raise tarfile.TarError(f"{member.name} is a link, or lies outside it")
-                if parts[:2] == ("LibriSpeech", split.name) and (content := members.extractfile(member)):
-                    (path := scratch.joinpath(*parts[2:])).parent.mkdir(parents=True, exist_ok=True)
-                    with path.open("wb") as file:
-                        shutil.copyfileobj(content, file)
-        scratch.rename(split)
+        with atomic.naming(split), tarfile.open(archive, "r|gz") as tar:
+            tar.extractall(scratch, filter="data")
+        (scratch / "LibriSpeech" / split.name).rename(split)
     except (tarfile.TarError, FileNotFoundError) as error:
-        raise UserError(
-            f"{archive} is not the archive of a LibriSpeech split ({error}). Delete it."
-        ) from error
+        raise UserError(f"{archive} is no archive of a LibriSpeech split ({error}). Delete it.") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def unpack_sample(folder: Path) -> list[Path]:
     """Write the sample to `folder`/sample in LibriSpeech's layout, and return its splits."""
-    root, scratch = folder / "sample", folder / ".sample.unpacking"
+    root = folder / "sample"
+    scratch = folder / ".sample.unpacking"
     if not root.is_dir():
         with (
             locks.exclusive(folder / ".sample.lock", "`earful prepare`", "--download-dir"),

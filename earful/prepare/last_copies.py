@@ -2,11 +2,11 @@
 
 import json
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,18 +40,17 @@ class Original(NamedTuple):
 class Originals:
     """By the name of a copy, or of a pack's member. `None` marks one that has been given up."""
 
-    def __init__(self, ledgers: Sequence[Ledger]) -> None:
-        """The first of the `ledgers` takes over the records of the others."""
-        self._record, self._root = ledgers[0].journal_of("originals"), ledgers[0].path.parent.resolve()
-        self.of: dict[str, Original | None] = {}
+    def __init__(self, ledger: Ledger) -> None:
+        self._record = ledger.journal_of("originals")
+        self._root = ledger.path.parent.resolve()
         self._state = cache(_size_and_time)
-        for ledger in ledgers:
-            if not (record := ledger.journal_of("originals")).exists():
-                self.of |= {name: Original(name) for name in map(copy_name, ledger.copies)}
-            for line in read_lines(record):
-                with suppress(ValueError, TypeError):
-                    name, original = line
-                    self.of[str(name)] = original and Original(*original)
+        self.of: dict[str, Original | None] = {}
+        if not self._record.exists():  # Then any copy may be the last.
+            self.of = {name: Original(name) for name in map(copy_name, ledger.copies)}
+        for line in read_lines(self._record):
+            with suppress(ValueError, TypeError):
+                name, original = line
+                self.of[str(name)] = original and Original(*original)
 
     def is_intact(self, original: Original) -> bool:
         return original.state is not None and original.state == self._state(file_of(original.path))
@@ -96,10 +95,11 @@ def _size_and_time(file: str) -> list[int] | None:
     return None
 
 
-def delete_unused_copies(ledger: Ledger, corpora: Collection[str]) -> None:
-    """Delete the copies of `corpora` that no manifest names, and whose audio is not lost with them."""
-    root, in_use = ledger.path.parent.resolve(), set(map(copy_name, ledger.copies))
-    files = chain(*((root / store / corpus).glob("*") for store, corpus in product((COPIES, PACKS), corpora)))
+def delete_unused_copies(ledger: Ledger) -> None:
+    """Delete the corpus's copies that no manifest names, and whose audio is not lost with them."""
+    root = ledger.path.parent.resolve()
+    in_use = set(map(copy_name, ledger.copies))
+    files = [path for store in (COPIES, PACKS) for path in (root / store / ledger.corpus).glob("*")]
     unused = {copy_name(str(path)) for path in files if OUR_NAME.fullmatch(path.name)} - in_use
     if not unused:
         return
@@ -108,7 +108,7 @@ def delete_unused_copies(ledger: Ledger, corpora: Collection[str]) -> None:
         for cut in cuts_in(folder):
             unused.discard(copy_name(file_of(cut.path)))
             checksums.add(cut.checksum)
-    originals = Originals([ledger])
+    originals = Originals(ledger)
     recorded = set(map(file_of, originals.of))
     last = unused & {
         file_of(name)
@@ -148,15 +148,16 @@ class LastCopies:
 
 def find_last_copies(
     before: Mapping[str, list[Cut]],
-    findings: list[AuditResult],
+    results: list[AuditResult],
     damaged: Collection[str],
     originals: Originals,
     root: Path,
 ) -> LastCopies:
     """`before` has the cuts that are to be replaced, by split. `damaged` are files that cannot be listed."""
-    read = [(found.utterance, found.facts) for found in findings if found.facts]
-    unreadable = [found.utterance for found in findings if not found.facts]
-    checksums, known = {facts.checksum for _, facts in read}, {c.checksum for c in chain(*before.values())}
+    read = [(found.utterance, found.facts) for found in results if found.facts]
+    unreadable = [found.utterance for found in results if not found.facts]
+    checksums = {facts.checksum for _, facts in read}
+    known = {cut.checksum for cut in chain(*before.values())}
     paths = {path for utterance, facts in read for path in (utterance.path, facts.path)}
     new_ids = {(each.split, each.id) for each, facts in read if facts.checksum not in known}
     failing = {*damaged, *(each.path for each in unreadable)}
@@ -164,8 +165,11 @@ def find_last_copies(
 
     last = LastCopies()
     for split, cuts in before.items():
-        for cut in cuts if split not in SUBSET_HOURS else ():
-            if cut.checksum in checksums or not (copy := own_copy(cut.path, root)) or copy in paths:
+        if split in SUBSET_HOURS:
+            continue
+        for cut in cuts:
+            copy = None if cut.checksum in checksums else own_copy(cut.path, root)
+            if not copy or copy in paths:
                 continue
             original = originals.of.get(copy_name(copy)) or Original(cut.id, None, cut.checksum)
             fails = original.path in failing or file_of(original.path) in failing
@@ -178,7 +182,8 @@ def find_last_copies(
                 if utterance.text is not None:
                     utterance = replace(utterance, text=texts.get(cut.id, utterance.text))
                 last.utterances.append(utterance)
-                last.checksums[copy], last.originals[copy] = cut.checksum, original
+                last.checksums[copy] = cut.checksum
+                last.originals[copy] = original
     return last
 
 
@@ -194,9 +199,8 @@ def keep_path_ids(pieces: list[Piece], before: Mapping[str, list[Cut]], last: La
     def named(piece: Piece) -> Piece:
         cut = cuts.get((piece.recording, piece.facts.checksum, piece.start, piece.samples))
         if cut and piece.id.startswith(piece.recording):
-            return replace(
-                piece, id=cut.recording + piece.id.removeprefix(piece.recording), recording=cut.recording
-            )
+            id = cut.recording + piece.id.removeprefix(piece.recording)
+            return replace(piece, id=id, recording=cut.recording)
         return piece
 
     return list(map(named, pieces))

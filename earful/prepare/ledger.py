@@ -1,6 +1,6 @@
 """CORPUS.prepared.json: what Earful wrote into a manifest folder, and from which input."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ from earful.prepare.summary import Notes, own_files, write_notes
 FORMAT_VERSION = 3
 SEPARATOR = ", "  # Between the sources of one corpus.
 TABLES = ("rejected.tsv", "repaired.tsv")
-_JOURNALS = ("audit", "shards", "packs", "kept", "originals")
+
 _SUFFIX = ".prepared.json"
 
 
@@ -64,8 +64,8 @@ class Ledger:
         return self.path.name.removesuffix(_SUFFIX)
 
     @property
-    def journal(self) -> Path:
-        return self.journal_of("audit")
+    def sources(self) -> list[str]:
+        return (self.source or "").split(SEPARATOR)
 
     def journal_of(self, work: str) -> Path:
         return self.path.with_name(f".{self.corpus}.{work}.jsonl")
@@ -87,7 +87,7 @@ class Ledger:
         """The manifests that get new content, and those that go because their sources lack that split."""
         return [name for name in self.all_manifests if name in names or not self.other_sources(name, origin)]
 
-    def cuts(self, names: Collection[str]) -> dict[str, list[Cut]]:
+    def cuts(self, names: Iterable[str]) -> dict[str, list[Cut]]:
         """By split. A manifest that is damaged gives what can be read of it."""
         found: dict[str, list[Cut]] = {}
         for name in names:
@@ -121,16 +121,6 @@ class Ledger:
         self.manifests, self.copies = sorted(names), sorted(copies)
         self.inputs = inputs and self._state(inputs)
         self.save()
-
-    def retire(self) -> None:
-        """For a corpus that is now in the folder under another name."""
-        for path in (*map(self.path.with_name, self.manifests), *map(self.journal_of, _JOURNALS)):
-            path.unlink(missing_ok=True)
-        self.source, self.inputs, self.manifests, self.copies = None, None, [], []
-        self.rejected = self.repaired = ()
-        self.save()
-        if not self.from_earlier_sources:
-            self.path.unlink()
 
     def save(self) -> None:
         """Also rewrites the two tables, which cover all the corpora in the folder."""

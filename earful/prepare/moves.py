@@ -1,4 +1,4 @@
-"""Telling a corpus that was moved or renamed from another one."""
+"""Telling a corpus that was moved from another one of the same name."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -8,12 +8,10 @@ from earful.audio.members import file_of
 from earful.data.cuts import read_cuts
 from earful.data.manifest import Cut, find_manifests
 from earful.errors import UserError, some_of
-from earful.io.identity import file_digest
-from earful.prepare.audit import audited_checksums
 from earful.prepare.copies import names_a_copy
 from earful.prepare.download import DOWNLOADS
 from earful.prepare.ledger import SEPARATOR, Ledger, in_brief
-from earful.prepare.manifests import SUBSET_HOURS, manifest_name
+from earful.prepare.manifests import SUBSET_HOURS, manifest_name, split_of
 from earful.prepare.naming import Piece, match_earlier_cuts
 
 NAMED_CORPORA = ("sample", *DOWNLOADS)
@@ -30,9 +28,11 @@ def _exists(origin: str) -> bool:
 def sources_left_in_copies(sources: Iterable[str], folder: Path) -> dict[str, str]:
     """Of the sources that are gone, those whose audio is all in our copies, with their corpus's name."""
     gone = [source for source in sources if not _exists(source)]
+    if not gone:
+        return {}
     found: dict[str, str] = {}
-    for ledger in Ledger.all_in(folder) if gone else ():
-        places = set((ledger.source or "").split(SEPARATOR))
+    for ledger in Ledger.all_in(folder):
+        places = set(ledger.sources)
         if own := [source for source in gone if places.issuperset(origin_of(source).split(SEPARATOR))]:
             paths = {cut.path for cuts in ledger.cuts(ledger.manifests).values() for cut in cuts}
             if paths and all(map(names_a_copy, paths)):
@@ -47,20 +47,21 @@ def refuse_replacing_others(
 
     `before` has the cuts that are to be replaced, by split.
     """
-    heard = {key for piece in pieces for key in (piece.facts.checksum, piece.facts.path)}
-    bare = heard - {piece.facts.checksum for piece in pieces if piece.text}
+    new_audio = {key for piece in pieces for key in (piece.facts.checksum, piece.facts.path)}
+    untranscribed = new_audio - {piece.facts.checksum for piece in pieces if piece.text}
     for split, cuts in before.items():
         manifest = manifest_name(ledger.corpus, split)
-        if not cuts or split in SUBSET_HOURS or not (others := ledger.other_sources(manifest, origin)):
+        others = ledger.other_sources(manifest, origin)
+        if not cuts or split in SUBSET_HOURS or not others:
             continue
         unchecked = {split: [cut for cut in cuts if not cut.checksum]}  # Older manifests have no checksums.
         same = {cut.id for cut in match_earlier_cuts(pieces, unchecked).values()}
-        lost = [cut for cut in cuts if cut.id not in same and heard.isdisjoint([cut.checksum, cut.path])]
-        silenced = [cut for cut in cuts if cut.text and cut.checksum in bare]
+        lost = [cut for cut in cuts if cut.id not in same and new_audio.isdisjoint([cut.checksum, cut.path])]
+        lost_texts = [cut for cut in cuts if cut.text and cut.checksum in untranscribed]
         if len(lost) < len(cuts):  # Much is the same, so what is gone from its source was given up.
             lost = [cut for cut in lost if _exists(file_of(cut.path))] if any(map(_exists, others)) else []
-        if lost or silenced:
-            loss = f"{len(lost):,} cuts" if lost else f"{len(silenced):,} transcripts"
+        if lost or lost_texts:
+            loss = f"{len(lost):,} cuts" if lost else f"{len(lost_texts):,} transcripts"
             raise UserError(
                 f"{ledger.path.with_name(manifest)} was made from {some_of(others)}. It would lose {loss} "
                 f"to {in_brief(origin)}, whose corpus has the same name. To keep both, name them in one "
@@ -68,33 +69,28 @@ def refuse_replacing_others(
             )
 
 
-def former_name(ledger: Ledger, pieces: list[Piece], named: Collection[str], moved: bool) -> Ledger | None:
-    """The ledger under which just these pieces were prepared, before their source got another name.
-
-    That source must be gone, unless the user says that it has `moved`. `named` are this command's corpora.
-    """
-
-    def is_gone(other: Ledger) -> bool:
-        places = [other.source or "", *(other.source or "").split(SEPARATOR)]
-        return moved or not any(map(_exists, places))
-
-    def holds_them(other: Ledger) -> bool:
-        checksums = {piece.facts.checksum for piece in pieces}  # The journal outlasts a damaged manifest.
-        return audited_checksums(other.journal) == checksums or _lists_just(other, pieces)
-
-    others = () if ledger.inputs or not pieces else Ledger.all_in(ledger.path.parent)
-    found = [other for other in others if other.corpus not in named and is_gone(other) and holds_them(other)]
-    return found[0] if len(found) == 1 else None
-
-
-def _lists_just(ledger: Ledger, pieces: list[Piece]) -> bool:
-    cuts = ledger.cuts(ledger.all_manifests)
-    same = match_earlier_cuts(pieces, cuts)
-    # Where older cuts have no checksums, the files that are left must stand in.
-    unchecked = {(cut.path, pieces[place].facts.path) for place, cut in same.items() if not cut.checksum}
-    return len(pieces) == len(same) == len({cut.id for listed in cuts.values() for cut in listed}) and all(
-        file_digest(then) in (None, file_digest(now)) for then, now in unchecked
-    )
+def refuse_renamed(folder: Path, pieces: list[Piece], origin: str, corpora: Collection[str]) -> None:
+    """Its audio would be trained on twice, under both names. `corpora` are those of this command."""
+    others = [ledger for ledger in Ledger.all_in(folder) if ledger.corpus not in corpora]
+    gone = [ledger for ledger in others if not any(map(_exists, [ledger.source or "", *ledger.sources]))]
+    if not gone:
+        return
+    # A cut without a checksum is known by its id.
+    keys = {
+        (p.utterance.split, name, p.start, p.samples) for p in pieces for name in (p.facts.checksum, p.id)
+    }
+    for ledger in gone:
+        cuts = ledger.cuts(name for name in ledger.all_manifests if split_of(name) not in SUBSET_HOURS)
+        old = [
+            (split, cut.checksum or cut.id, cut.start, cut.samples) for split in cuts for cut in cuts[split]
+        ]
+        shared = sum(key in keys for key in old)
+        if 2 * shared > len(old):
+            raise UserError(
+                f"{in_brief(origin)} has {shared:,} of the {len(old):,} cuts of {in_brief(ledger.source)}, "
+                f"which is gone. If you renamed it, delete {folder / ledger.corpus}_cuts_* and "
+                f"{ledger.path}, and prepare again. Its cuts keep their ids, so labels and runs stay valid."
+            )
 
 
 def require_same_cuts(
@@ -116,14 +112,15 @@ def require_same_cuts(
 
 def has_namesake(sources: Iterable[str], folder: Path) -> bool:
     """Whether preparing these would replace the manifests of another source."""
-    before = {place for ledger in Ledger.all_in(folder) for place in (ledger.source or "").split(SEPARATOR)}
+    before = {place for ledger in Ledger.all_in(folder) for place in ledger.sources}
     new = set(map(origin_of, sources)) - before
     return not {Path(place).name for place in new}.isdisjoint(Path(place).name for place in before)
 
 
 def is_elsewhere(sources: Iterable[str], folder: Path) -> bool:
     """Whether the manifests in `folder` were made from other places than these, or need making again."""
-    if not (ledgers := Ledger.all_in(folder)):
+    ledgers = Ledger.all_in(folder)
+    if not ledgers:
         return False
     if not all(any(ledger.lists(origin_of(source)) for ledger in ledgers) for source in sources):
         return True

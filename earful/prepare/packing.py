@@ -36,18 +36,7 @@ _Entry = tuple[str, dict[str, Any], str]  # The audio's path, its sidecar, and t
 
 CUTS_SUFFIX = ".earful-cuts"
 _VERSION = 1
-_FIELDS = (
-    "id",
-    "recording",
-    "channel",
-    "start",
-    "samples",
-    "text",
-    "transcript",
-    "speaker",
-    "language",
-    "checksum",
-)
+_FIELDS = "id recording channel start samples text transcript speaker language checksum"
 SplitCuts = list[tuple[str, Cut]]  # With their splits.
 
 
@@ -68,14 +57,16 @@ def add_sample(
 ) -> tuple[int, int]:
     """Returns the audio's first byte and its size."""
     earlier = tar.getmembers()
-    key, size = f"{int(earlier[-1].name.partition('.')[0]) + 1 if earlier else 0:06}", size_of(audio)
+    number = int(earlier[-1].name.partition(".")[0]) + 1 if earlier else 0
+    size = size_of(audio)
     texts = {".json": json.dumps(sidecar), CUTS_SUFFIX: description}
     members: dict[str, IO[bytes]] = {end: io.BytesIO(text.encode()) for end, text in texts.items() if text}
     for end, content in (members | {f".{suffix}": audio}).items():
-        member = tarfile.TarInfo(key + end)
+        member = tarfile.TarInfo(f"{number:06}{end}")
         member.size = size_of(content)
         tar.addfile(member, content)
-    return tar.offset - size - -size % tarfile.BLOCKSIZE, size
+    padding = -size % tarfile.BLOCKSIZE
+    return tar.offset - padding - size, size
 
 
 def suffix_of(audio: IO[bytes]) -> str | None:
@@ -100,7 +91,7 @@ def pack(
             entries = [(own[0].facts.path, _sidecar(own), describe_cuts(own)) for own in part]
             target = folder / pack_name(split, entries)
             jobs[str(target)] = target, entries
-    written = do_once("Packing", _write, jobs, journal, pool)
+    written = do_once("Packing", "shards", _write, jobs, journal, pool)
     places = {
         path: address
         for (_, entries), addresses in zip(jobs.values(), written, strict=True)
@@ -139,13 +130,13 @@ def _sidecar(pieces: list[Piece]) -> dict[str, Any]:
 
 
 def _write(job: tuple[Path, list[_Entry]]) -> Done:
-    (target, entries), addresses = job, []
+    target, entries = job
+    addresses = []
     with writing_pack(target) as tar:
         for path, sidecar, description in entries:
             with _as_member(path) as (audio, suffix):
-                addresses.append(
-                    str(ByteRange(str(target), *add_sample(tar, audio, suffix, sidecar, description)))
-                )
+                first, size = add_sample(tar, audio, suffix, sidecar, description)
+            addresses.append(str(ByteRange(str(target), first, size)))
     return Done(addresses, str(target))
 
 
@@ -167,7 +158,8 @@ def describe_cuts(pieces: Iterable[Piece]) -> str:
     lines: list[dict[str, object]] = [{"format_version": _VERSION}]
     for piece in pieces:
         cut = as_cut(piece)
-        lines.append({"split": piece.utterance.split} | {name: getattr(cut, name) for name in _FIELDS})
+        fields = {name: getattr(cut, name) for name in _FIELDS.split()}
+        lines.append({"split": piece.utterance.split} | fields)
     return "".join(json.dumps(line) + "\n" for line in lines)
 
 
@@ -178,7 +170,8 @@ def parse_description(lines: Iterator[bytes], address: str) -> SplitCuts:
             raise UserError(f"{file_of(address)} comes from a newer Earful. Upgrade it.")
         described = []
         for fields in map(parse_json, lines):
-            split, fields["transcript"] = fields.pop("split"), Transcribed(fields["transcript"])
+            split = fields.pop("split")
+            fields["transcript"] = Transcribed(fields["transcript"])
             described.append((split, Cut(path=address, **fields)))
         return described
     except (LookupError, TypeError, AttributeError) as error:
@@ -197,7 +190,7 @@ def cuts_by_manifests(is_described: Mapping[Path, bool], manifest_dir: Path) -> 
     """The cuts of those packs that manifests know better than the packs do.
 
     Where a pack was written, the manifests also tell a stale one, which gets no cuts. Elsewhere, those in
-    `manifest_dir` speak for packs without descriptions, as of compressed shards or of commit 7a55758.
+    `manifest_dir` speak for packs without descriptions, such as the copies of compressed shards.
     """
     folders = defaultdict(list)
     found: dict[Path, SplitCuts] = {}
@@ -219,7 +212,8 @@ def _cuts_in_packs(ledgers: Iterable[Ledger], folder: Path) -> dict[Path, SplitC
     cuts = defaultdict(list)
     for ledger in ledgers:
         for name in ledger.all_manifests:
-            if (split := split_of(name)) in SUBSET_HOURS:
+            split = split_of(name)
+            if split in SUBSET_HOURS:
                 continue
             for cut in read_manifest_cuts(ledger.path.with_name(name)):
                 if is_pack(file_of(cut.path)):
@@ -229,16 +223,17 @@ def _cuts_in_packs(ledgers: Iterable[Ledger], folder: Path) -> dict[Path, SplitC
 
 
 def without_stale_duplicates(pieces: list[Piece]) -> list[Piece]:
-    """Away from their manifests, stale packs cannot be told from the others. The latest has the last word."""
+    """Away from their manifests, stale packs cannot be told from the others. The latest one wins."""
     written = cache(lambda pack: (stamp(pack) or (0, 0))[1])
     latest: dict[object, tuple[int, Piece]] = {}
     for place, piece in enumerate(pieces):
         key: object = place
         time = 0
-        if is_pack(pack := file_of(piece.utterance.path)):
+        file = file_of(piece.utterance.path)
+        if is_pack(file):
             channel = piece.utterance.channel if piece.facts.channels > 1 else 0
             key = piece.utterance.split, piece.id, piece.facts.checksum, channel, piece.start, piece.samples
-            time = written(pack)
+            time = written(file)
         if key not in latest or time > latest[key][0]:
             latest[key] = time, piece
     return [piece for _, piece in latest.values()]

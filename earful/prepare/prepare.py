@@ -10,11 +10,11 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.data.leaks import held_out_manifests
-from earful.data.manifest import READERS_LOCK, Cut, corpus_of
+from earful.data.manifest import READERS_LOCK, corpus_of
 from earful.errors import PASSING_ERRORS, UserError, some_of
 from earful.io import locks
 from earful.io.identity import digest_of
-from earful.prepare.audit import Auditor, AuditResult, is_trained_on
+from earful.prepare.audit import AuditResult, audit_jobs, is_trained_on, run_audit
 from earful.prepare.config import PrepareConfig
 from earful.prepare.copies import COPIES, PACKS, is_copy
 from earful.prepare.corpus import Corpus, join
@@ -31,15 +31,15 @@ from earful.prepare.leaks import LeakFilter, leaks_in, refuse_leaks
 from earful.prepare.ledger import SEPARATOR, Ledger
 from earful.prepare.manifests import cuts_in, finetuning_subsets, manifest_name, write_manifests
 from earful.prepare.moves import (
-    former_name,
     origin_of,
+    refuse_renamed,
     refuse_replacing_others,
     require_same_cuts,
     sources_left_in_copies,
 )
 from earful.prepare.naming import Piece, assign_ids, pieces_of, with_checksums
 from earful.prepare.packing import pack, packed_corpus, without_stale_duplicates
-from earful.prepare.readers.shard_listing import describe_members, list_shards
+from earful.prepare.readers.shard_listing import list_shards
 from earful.prepare.readers.shards import expand_pattern
 from earful.prepare.readers.sources import read_sources
 from earful.prepare.summary import (
@@ -99,13 +99,13 @@ def _may_train(parts: Collection[Corpus]) -> bool:
 
 def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
     """By the name of each corpus, its parts by their origin."""
-    outlived = sources_left_in_copies(sources, config.manifest_dir)
-    present = [source for source in sources if source not in outlived]
+    gone = sources_left_in_copies(sources, config.manifest_dir)
+    present = [source for source in sources if source not in gone]
     by_name: dict[str, dict[str, Corpus]] = {}
     for name, parts in read_sources(present, config).items() if present else ():
         for origin, part in parts.items():
             by_name.setdefault(packed_corpus(part) or name, {})[origin] = part
-    for source, name in outlived.items():
+    for source, name in gone.items():
         by_name.setdefault(name, {})[origin_of(source)] = Corpus(name)
     return by_name
 
@@ -114,63 +114,68 @@ class _Preparation:
     """Of one corpus. `parts` are its sources, by their origin."""
 
     def __init__(self, name: str, parts: dict[str, Corpus], config: PrepareConfig, pool: WorkerPool) -> None:
-        self.name, self.parts, self.config, self.pool = name, parts, config, pool
+        self.name = name
+        self.parts = parts
+        self.config = config
+        self.pool = pool
         self.origin = SEPARATOR.join(parts)
-        self.folder, self.root = config.manifest_dir, config.manifest_dir.resolve()
+        self.folder = config.manifest_dir
+        self.root = config.manifest_dir.resolve()
+        self.copies = self.root / COPIES / name
+        self.packs = self.root / PACKS / name
         self.ledger = Ledger.of(self.folder, name)
         if config.pack is not None:
             self.ledger.packing = config.pack
-        self.copies = self.root / COPIES / name
-        self.packs = self.root / PACKS / name if self.ledger.packing else None
         self.corpus = join(name, parts.values())
         journal = self.ledger.journal_of("shards")
         self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, pool)
-        describe_members(self.corpus, self.listing.unpacked)
-        self.corpus.utterances += self.listing.restored
 
-    def run(self, named: Collection[str], force: bool = False) -> None:
-        """`named` are all the corpora of this command."""
-        auditor = Auditor(self.corpus.utterances, self.ledger.journal, self.copies)
-        inputs = digest_of(chain([self.origin, self.corpus.rejected, bool(self.packs)], auditor.jobs.items()))
-        if self.ledger.is_current(inputs) and not force:
+    def run(self, corpora: Collection[str], force: bool = False) -> None:
+        """`corpora` are the names of all that this command prepares."""
+        ledger = self.ledger
+        jobs = audit_jobs(self.corpus.utterances)
+        inputs = digest_of(chain([self.origin, self.corpus.rejected, ledger.packing], jobs.items()))
+        if ledger.is_current(inputs) and not force:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
-            delete_unused_copies(self.ledger, [self.name])
         else:
-            self.ledger.refuse_others_files(
-                {manifest_name(self.name, each.split) for each in self.corpus.utterances}
-            )
+            splits = {utterance.split for utterance in self.corpus.utterances}
+            ledger.refuse_others_files({manifest_name(self.name, split) for split in splits})
             (self.folder / READERS_LOCK).touch()
-            self._update(with_checksums(auditor.run(self.pool), self.listing.checksums), inputs, named)
-        warn_of_missing_sources(self.ledger.repaired, self.folder)
+            results = run_audit(jobs, ledger.journal_of("audit"), self.copies, self.pool)
+            self._update(with_checksums(results, self.listing.checksums), inputs, corpora)
+        delete_unused_copies(ledger)
+        warn_of_missing_sources(ledger.repaired, self.folder)
 
-    def _update(self, findings: list[AuditResult], inputs: str, named: Collection[str]) -> None:
-        ledger, pieces = self.ledger, without_stale_duplicates(pieces_of(findings))
-        former = former_name(ledger, pieces, named, self.config.moved)
-        ledgers = [ledger, former] if former else [ledger]
-        replaced = ledger.replaced_by(
-            {manifest_name(self.name, p.utterance.split) for p in pieces}, self.origin
-        )
-        before = self._cuts_before(replaced, former, pieces)
+    def _update(self, results: list[AuditResult], inputs: str, corpora: Collection[str]) -> None:
+        ledger = self.ledger
+        pieces = without_stale_duplicates(pieces_of(results))
 
-        originals = Originals(ledgers)
-        last = find_last_copies(before, findings, self.corpus.rejected, originals, self.root)
+        # Find the cuts that are about to be replaced, and keep those whose audio only we still have.
+        names = {manifest_name(self.name, piece.utterance.split) for piece in pieces}
+        replaced = ledger.replaced_by(names, self.origin)
+        before = ledger.cuts(replaced)
+        refuse_renamed(self.folder, pieces, self.origin, corpora)
+        if not self.config.moved:  # That has a stricter rule, below.
+            refuse_replacing_others(ledger, before, pieces, self.origin)
+        originals = Originals(ledger)
+        last = find_last_copies(before, results, self.corpus.rejected, originals, self.root)
         kept = self._audit_last_copies(last)
-        self._judge(findings, kept, last)
+        self._note_results(results, kept, last)
 
-        outdated = {*replaced, *(former.manifests if former else ())}
+        # Give each piece its id, and take held-out audio out of training.
         pieces = keep_path_ids(pieces, before, last) + pieces_of(kept)
-        splits = assign_ids(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, outdated)})
-        leaks = LeakFilter(
-            splits, [each for each in held_out_manifests(self.folder) if each.name not in outdated]
-        )
+        splits = assign_ids(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, replaced)})
+        held_out = [path for path in held_out_manifests(self.folder) if path.name not in replaced]
+        leaks = LeakFilter(splits, held_out)
         splits = leaks.apply(splits)
         ledger.rejected = [*ledger.rejected, *leaks.notes]
         if self.config.moved:
             require_same_cuts(before, splits | finetuning_subsets(splits), self.origin, self.folder)
-        if self.packs:
+        if ledger.packing:
             splits = pack(splits, self.packs, ledger.journal_of("packs"), self.pool)
         splits |= finetuning_subsets(splits)
 
+        # Runs that began with the old manifests must still be able to resume.
         if last.changed:
             keep_earlier_manifests(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
         if leaked := leaks.leaked(before, splits):
@@ -179,45 +184,30 @@ class _Preparation:
                 f"Until now, {len(leaked):,} training cuts had audio that is held out for dev or test: "
                 f"{some_of(leaked)}. Publish no WER of a model that was trained on them.",
             )
-        originals.update(
-            chain(*before.values()), last.originals, chain(*splits.values()), self.listing.unpacked
-        )
+        unpacked = self.listing.unpacked
+        originals.update(chain(*before.values()), last.originals, chain(*splits.values()), unpacked)
         self._write(splits, replaced, None if leaks.depends_on_others else inputs)
-        if former:
-            logger.info("%s is now %s, so its manifests are replaced.", former.source, self.origin)
-            former.retire()
-        delete_unused_copies(ledger, [each.corpus for each in ledgers])
         describe_notes(self.folder, ledger.repaired, ledger.rejected)
-
-    def _cuts_before(
-        self, replaced: list[str], former: Ledger | None, pieces: list[Piece]
-    ) -> dict[str, list[Cut]]:
-        """By split, those that `pieces` are to replace. `former` is this corpus under another name."""
-        before = self.ledger.cuts(replaced)
-        if not self.config.moved:  # That has a stricter rule.
-            refuse_replacing_others(self.ledger, before, pieces, self.origin)
-        for split, cuts in former.cuts(former.manifests).items() if former else ():
-            before.setdefault(split, []).extend(cuts)
-        return before
 
     def _audit_last_copies(self, last: LastCopies) -> list[AuditResult]:
         if not last.utterances:
             return []
-        findings = Auditor(last.utterances, self.ledger.journal_of("kept"), self.copies).run(self.pool)
-        for path, reason in rejections(findings):
+        journal = self.ledger.journal_of("kept")
+        results = run_audit(audit_jobs(last.utterances), journal, self.copies, self.pool)
+        for path, reason in rejections(results):
             if _TRANSIENT.search(reason):
                 raise UserError(
                     f"{path} is the last copy of its audio, and cannot be read: {reason}. Try again."
                 )
-        return with_checksums(findings, last.checksums)
+        return with_checksums(results, last.checksums)
 
-    def _judge(self, findings: list[AuditResult], kept: list[AuditResult], last: LastCopies) -> None:
+    def _note_results(self, results: list[AuditResult], kept: list[AuditResult], last: LastCopies) -> None:
         """Note what is rejected and repaired, and stop if too little is left."""
         saved = {original.path for original in last.originals.values()}
-        findings = [found for found in findings if found.utterance.path not in saved] + kept
-        self.ledger.rejected = [*self.corpus.rejected.items(), *rejections(findings)]
-        self.ledger.repaired = [*repairs(findings), *last.notes()]
-        require_enough_usable(findings, self.ledger, self.origin, self.config.min_usable)
+        results = [found for found in results if found.utterance.path not in saved] + kept
+        self.ledger.rejected = [*self.corpus.rejected.items(), *rejections(results)]
+        self.ledger.repaired = [*repairs(results), *last.notes()]
+        require_enough_usable(results, self.ledger, self.origin, self.config.min_usable)
 
     def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str | None) -> None:
         """Without `inputs`, the next run looks at the corpus again."""
@@ -234,10 +224,10 @@ class _Preparation:
             describe_text([utterance.text for utterance in self.corpus.utterances if utterance.text])
         else:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
-        if self.packs:
+        if self.ledger.packing:
             logger.info("The audio is read from %d tars, in %s.", len(copies), self.packs)
-        elif copies:
-            logger.info("%d files are read from converted copies, in %s.", len(copies), self.copies)
+        elif converted := copies - self.listing.unpacked.keys():
+            logger.info("%d files are read from converted copies, in %s.", len(converted), self.copies)
 
     def _origins(self, splits: Collection[str]) -> dict[str, list[str]]:
         """By manifest, the sources that may have given cuts to it."""

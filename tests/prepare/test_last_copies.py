@@ -228,3 +228,14 @@ def test_too_few_usable_hours_fail(prepare, tmp_path):
     path = write_list(tmp_path / "audio/all.csv", "path,duration", *rows, "gone.wav,600")
     assert "of the 10.1 min" in prepare(path, fails=True).err
     assert len(prepare(path, "--min-usable", 0.005).cuts) == 4
+
+
+@pytest.mark.parametrize("pack", [0, 1])
+def test_a_renamed_corpus_is_not_trained_on_twice(cli, cuts, tmp_path, pack):
+    before = cuts(write_talks(tmp_path / "talks"), "--pack", pack)
+    renamed = (tmp_path / "talks").rename(tmp_path / "lectures")
+    message = cli("prepare", renamed, "--manifest-dir", tmp_path / "out", fails=True).err
+    assert "talks_cuts_*" in message and not list(tmp_path.glob("out/lectures_cuts_*"))
+    for path in tmp_path.glob("out/talks[._]*"):
+        path.unlink()
+    assert cuts(renamed) == before

@@ -19,11 +19,11 @@ from processes import finish, start
 
 from benchmarks.shard_writers import Sample, write_parquet, write_shar, write_tars
 from earful.audio import members
+from earful.audio.reading import UnreadableAudio, read_audio
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
 from earful.prepare import audit
 from earful.prepare.config import PrepareConfig
-from earful.prepare.readers import shard_listing
 from earful.prepare.readers.sources import read_sources
 
 WRITERS = {
@@ -103,11 +103,13 @@ def encoded(seed, format="FLAC", seconds=2.5):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_shards_give_what_files_give_and_nothing_is_unpacked(kind, stores, read, expected, tmp_path):
+def test_shards_give_what_files_give_and_only_compressed_ones_are_copied(
+    kind, stores, read, expected, tmp_path
+):
     before, open_files = contents(stores / kind), len([*Path("/proc/self/fd").iterdir()])
     assert read(stores / kind / "talks") == expected
-    assert ("a whole row group" in read.said.err) == (kind == "snappy") == bool(read.said.err)
-    assert size(tmp_path / "manifests") < size(stores / kind) / 20 and contents(stores / kind) == before
+    assert not read.said.err and contents(stores / kind) == before
+    assert (size(tmp_path / "manifests") > size(stores / kind) / 20) == (kind == "snappy")
     assert len([*Path("/proc/self/fd").iterdir()]) <= open_files
     assert read(stores / kind / "talks") == expected
     assert "up to date" in read.said.out and "Listing" not in read.said.out
@@ -206,18 +208,42 @@ def test_a_damaged_shard_is_named_and_the_others_are_kept(kind, name, damage, co
     assert read(path.parents[name.count("/")]) == expected
 
 
-def test_what_cannot_be_read_in_place_is_refused_or_packed(cli, copy_of, stores, read, expected, monkeypatch):
+def test_compressed_tars_are_read_from_plain_copies(copy_of, read, expected, tmp_path):
     folder = copy_of("tar")
     for path in folder.glob("train*"):
         path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
         path.unlink()
-    monkeypatch.setattr(shard_listing, "LARGEST_GROUP", 1000)
-    for source, fault in ((folder, "a compressed tar"), (stores / "snappy/talks", "row groups")):
-        message = cli("prepare", source, "--manifest-dir", folder.with_name(fault), fails=True).err
-        assert fault in message and "--pack" in message
-        assert read("--pack", source, into=fault) == expected and not read.said.err
-    (cut := folder / "train-000001.tar.gz").write_bytes(cut.read_bytes()[:-30_000])
-    assert read(folder, "--pack", into="damaged").items() < expected.items() and cut.name in read.said.err
+    assert read(folder) == expected and not read.said.err
+    assert len(list(tmp_path.glob("manifests/packed/talks/*"))) == 3
+    cut = folder / "train-000001.tar.gz"
+    cut.write_bytes(cut.read_bytes()[:-30_000])
+    assert read(folder, into="damaged").items() < expected.items() and cut.name in read.said.err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"compression": "zstd"}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}],
+    ids=["compressed", "encoded"],
+)
+def test_the_copy_of_a_parquet_file_keeps_the_splits_of_its_paths(read, tmp_path, options):
+    splits = {"a": "train", "b": "test"}
+    rows = [
+        {"audio": {"bytes": encoded(seed), "path": f"{splits[id]}/{id}.flac"}}
+        for seed, id in enumerate(splits)
+    ]
+    found = read(table_in(tmp_path / "hub/0.parquet", rows, **options))
+    assert {id: cut[0] for id, cut in found.items()} == {
+        id: f"hub_cuts_{splits[id]}.jsonl.gz" for id in splits
+    }
+    assert list(tmp_path.glob("manifests/packed/hub/*.tar"))
+
+
+def test_the_address_of_a_parquet_row_opens(stores):
+    shard = stores / "snappy/talks/data/train-00001-of-00003.parquet"
+    expected = read_audio(str(stores / "files/talks/train/clip4.flac"))
+    np.testing.assert_array_equal(read_audio(f"{shard}#row=0.1,audio"), expected)
+    with pytest.raises(UnreadableAudio):
+        read_audio(f"{shard}#row=0.9,audio")
 
 
 def test_packs_are_webdataset_and_outlast_their_source(copy_of, read, expected, tmp_path):
@@ -280,7 +306,7 @@ def test_an_interrupted_prepare_resumes(cli, stores, read, expected, tmp_path, m
         fails=True,
     )
     assert read(stores / "tar/talks") == expected
-    assert "5 of 10 files are unchanged" in read.said.out and "Listing" not in read.said.out
+    assert "5 of 10 files" in read.said.out and "Listing" not in read.said.out
 
 
 def test_moved_shards_keep_their_labels_and_their_run(cli, copy_of, tmp_path):
@@ -288,7 +314,7 @@ def test_moved_shards_keep_their_labels_and_their_run(cli, copy_of, tmp_path):
     cli("prepare", source, *folder)
     cli(*(label := ["label", *folder, "--label-dir", tmp_path / "labels", "--num-clusters", 5]))
     cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=1))
-    source = source.rename(tmp_path / "elsewhere")
+    source = shutil.move(source, tmp_path / "elsewhere/talks")
     assert "audio is gone" in cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=2), fails=True).err
     cli("prepare", source, *folder)
     assert "up to date" in cli(*label).out
@@ -303,10 +329,11 @@ def test_ranks_share_the_work_and_write_the_same_manifests(cli, stores, tmp_path
     output = finish(start(["prepare", *sources, "--manifest-dir", tmp_path / "two"], torchrun))
     assert output.count("Listing 5 shards") == 1 and contents(tmp_path / "one") == contents(tmp_path / "two")
     write_tar(tmp_path / "bad/0.tar", {"a.flac": encoded(0)})
-    write_tar(tmp_path / "bad/1.tgz", {"b.flac": encoded(1)}, "w:gz")
+    write_tar(tmp_path / "bad/1.tgz", {"b.flac": encoded(1), "b.txt": b"\xff"}, "w:gz")
     flags = ["--manifest-dir", tmp_path / "three", "--world-size", 3]
-    assert "1.tgz is a compressed tar" in finish(start(["prepare", tmp_path / "bad", *flags]), 1)
-    assert "read from 2 tars" in finish(start(["prepare", tmp_path / "bad", *flags, "--pack"]))
+    assert "b.txt, line 1" in finish(start(["prepare", tmp_path / "bad", *flags]), 1)
+    finish(start(["prepare", tmp_path / "bad", *flags, "--pack", "--encoding", "cp1252"]))
+    assert len(list(tmp_path.glob("three/packed/bad/*.tar"))) == 2
 
 
 def test_a_pack_that_is_the_only_copy_stays(copy_of, read, expected, tmp_path):
@@ -353,9 +380,9 @@ def test_a_bad_header_does_not_pass_for_the_end_of_a_tar(read, tmp_path):
     assert read(path).keys() == {"clip0"} and "beyond byte" in notes(tmp_path / "manifests")["0.tar"]
 
 
-def table_in(path, rows):
+def table_in(path, rows, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, compression="none")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, **{"compression": "none"} | options)
     return path
 
 
@@ -380,12 +407,13 @@ def test_partitions_give_splits_and_languages(read, tmp_path):
         assert {(cut[0], cut[3]) for cut in read(tmp_path / source, into=str(into)).values()} == expected
 
 
-def test_parquet_may_name_files(read, tmp_path):
+@pytest.mark.parametrize("compression", ["none", "snappy"])
+def test_parquet_may_name_files(read, tmp_path, compression):
     write_audio(tmp_path / "hub/audio/a.flac", melody(2.5))
     named = {"audio": {"bytes": None, "path": "audio/a.flac"}, "text": "A"}
     held = {"audio": {"bytes": encoded(1), "path": "b.flac"}, "text": "B"}
     for into, rows in enumerate([[named], [named, held]]):
-        found = read(table_in(tmp_path / "hub/train.parquet", rows), into=str(into))
+        found = read(table_in(tmp_path / "hub/train.parquet", rows, compression=compression), into=str(into))
         assert [cut[1] for cut in found.values()] == [row["text"] for row in rows]
 
 

@@ -107,7 +107,7 @@ def roles_of(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def utterance_of_record(roles: Mapping[str, Any], usual_id: str, address: str, split: str) -> Utterance:
-    """`split` is the shard's. `describe_members` weighs it against the clip's own."""
+    """`split` is the shard's. It is later weighed against the clip's own."""
     return Utterance(
         clean_text(roles.get("id")) or usual_id,
         address,

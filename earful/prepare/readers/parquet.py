@@ -3,102 +3,103 @@
 import io
 import mmap
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from itertools import chain, repeat
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from earful.audio.members import ByteRange, ParquetCell, parquet_library
+from earful.audio.members import ByteRange, parquet_library
 from earful.errors import UserError, some_of
 from earful.io.json_lines import parse_json
-from earful.prepare.corpus import Utterance
+from earful.prepare.corpus import Corpus
+from earful.prepare.packing import add_sample, suffix_of, writing_pack
 from earful.prepare.readers.columns import roles_among, roles_of, utterance_of_record
 from earful.prepare.readers.files import Locator
+from earful.prepare.readers.tars import until_damage
 
-LARGEST_GROUP = 2**26  # Bytes of compressed audio that may be read for one clip.
-_ROWS_AT_ONCE, _LIST_ROWS, _BUFFER = 16, 1024, 2**20
+_CLIPS_AT_ONCE = 16
+_LIST_ROWS = 1024
+_BUFFER = 2**20  # Bytes
 _AUDIO_COLUMN = re.compile(r"\w*(audio|wav|flac|mp3|opus|speech|bytes)\w*|data|content", re.I)
 
 
-class ParquetShard:
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self._path, self._file = path, file
-        self._parquet = parquet_library().ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
-        leaves = [column.path for column in self._parquet.schema]
-        columns = _audio_leaves(self._parquet)
-        if len(columns) > 1:
-            raise UserError(f"{path} has the columns {some_of(columns)}, which may all be audio. Keep one.")
-        self.has_audio = bool(columns)
-        if not columns:
-            return
-        self._leaf, place = columns[0], leaves.index(columns[0])
-        self._audio = self._leaf.removesuffix(".bytes")
-        groups = map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups))
-        self._chunks = [group.column(place) for group in groups]
-        self._described = [
-            leaf
-            for leaf in leaves
-            if leaf == f"{self._audio}.path"
-            or ("." not in leaf and leaf != self._leaf and roles_among([leaf]))
-        ]
-        self._class_names = _class_names(self._parquet)
+def list_parquet(path: Path, split: str, found: Corpus, pack_path: Callable[[], Path]) -> Path | None:
+    """Add its clips to `found`. Those that cannot be read in place go into a pack, which is returned."""
+    pack = None
+    with ExitStack() as stack:
+        for record, audio in until_damage(_clips(path), path, found.rejected):
+            if isinstance(audio, bytes):
+                if pack is None:
+                    pack = pack_path()
+                    tar = stack.enter_context(writing_pack(pack))
+                content = io.BytesIO(audio)
+                suffix = suffix_of(content) or "m4a"  # Any will do, as the audit goes by the content.
+                audio = str(ByteRange(str(pack), *add_sample(tar, content, suffix, record)))
+            found.utterances.append(utterance_of_record(record, record["id"], audio, split))
+    return pack
 
-    @property
-    def largest_group(self) -> int:
-        """The most bytes that reading one clip would decompress."""
-        sizes = (each.total_uncompressed_size for each in self._chunks if each.compression != "UNCOMPRESSED")
-        return max(sizes, default=0)
 
-    def utterances(self, split: str) -> Iterator[Utterance]:
-        for group, chunk in enumerate(self._chunks):
-            records, addresses = list(self._records(group)), list(self._addresses(group))
-            if chunk.statistics and chunk.statistics.null_count:  # A row without bytes names a file.
-                locator = Locator(self._path, [roles["member"] for roles in records], None)
-                for row, content in enumerate(self._contents(group)):
-                    if not content and records[row]["member"]:
-                        addresses[row] = locator.locate(records[row]["member"].rstrip("|"))
-            for roles, address in zip(records, addresses, strict=True):
-                yield utterance_of_record(roles, roles["id"], address, split)
+def _clips(path: Path) -> Iterator[tuple[dict[str, Any], str | bytes]]:
+    """Each row's values by role, with the address of its audio or, if that has none, with its bytes."""
+    with path.open("rb") as file:
+        parquet = parquet_library().ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
+        leaves = _audio_leaves(parquet)
+        if len(leaves) > 1:
+            raise UserError(f"{path} has the columns {some_of(leaves)}, which may all be audio. Keep one.")
+        for group in range(parquet.num_row_groups if leaves else 0):
+            records = list(_records(parquet, group, leaves[0], path.stem))
+            locator = cache(partial(Locator, path, [record["member"] for record in records], None))
+            for record, (content, first) in zip(
+                records, _contents(parquet, file, group, leaves[0]), strict=True
+            ):
+                if not content and record["member"]:  # A row without bytes names a file, never a command.
+                    yield record, locator().locate(record["member"].rstrip("|"))
+                elif first >= 0:
+                    yield record, str(ByteRange(str(path), first, len(content)))
+                else:
+                    yield record, content
 
-    def samples(self) -> Iterator[tuple[IO[bytes], dict[str, Any]]]:
-        """Each clip and what is said about it, in one pass."""
-        for group in range(len(self._chunks)):
-            yield from zip(map(io.BytesIO, self._contents(group)), self._records(group), strict=True)
 
-    def _records(self, group: int) -> Iterator[dict[str, Any]]:
-        count = self._parquet.metadata.row_group(group).num_rows
-        rows = self._parquet.read_row_group(group, self._described).to_pylist() if self._described else None
-        for number, row in enumerate(rows or repeat({}, count)):
-            row = _with_class_names(row, self._class_names)
-            name = (row.get(self._audio) or {}).get("path") or ""
-            roles, stem = roles_of(row) | {"member": name}, PurePosixPath(name).stem
-            yield roles | {"id": roles.get("id") or stem or f"{self._path.stem}-{group}-{number}"}
+def _records(parquet: Any, group: int, audio_leaf: str, shard_name: str) -> Iterator[dict[str, Any]]:
+    audio_column = audio_leaf.removesuffix(".bytes")
+    leaves = [column.path for column in parquet.schema if column.path != audio_leaf]
+    wanted = [
+        leaf for leaf in leaves if leaf == f"{audio_column}.path" or ("." not in leaf and roles_among([leaf]))
+    ]
+    if wanted:
+        rows = parquet.read_row_group(group, wanted).to_pylist()
+    else:
+        rows = repeat({}, parquet.metadata.row_group(group).num_rows)
+    class_names = _class_names(parquet)
+    for number, row in enumerate(rows):
+        record = roles_of(_with_class_names(row, class_names))
+        record["member"] = (row.get(audio_column) or {}).get("path") or ""
+        stem = PurePosixPath(record["member"]).stem
+        record["id"] = record.get("id") or stem or f"{shard_name}-{group}-{number}"
+        yield record
 
-    def _contents(self, group: int) -> Iterator[bytes]:
-        for batch in self._parquet.iter_batches(_ROWS_AT_ONCE, [group], [self._leaf], False):
-            column = batch.column(0) if self._leaf == self._audio else batch.column(0).flatten()[0]
-            yield from (content or b"" for content in column.to_pylist())
 
-    def _addresses(self, group: int) -> Iterator[str]:
-        """Without compression a clip lies in the file as it is, and can be read without pyarrow."""
-        chunk, file = self._chunks[group], str(self._path)
-        if chunk.compression != "UNCOMPRESSED":
-            count = self._parquet.metadata.row_group(group).num_rows
-            yield from (str(ParquetCell(file, group, row, self._audio)) for row in range(count))
-            return
-        start = place = chunk.dictionary_page_offset or chunk.data_page_offset
-        end = start + chunk.total_compressed_size
-        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-            for row, content in enumerate(self._contents(group)):
-                if (first := whole.find(content, place, end)) < 0:
-                    first = whole.find(content, start, end)  # A dictionary holds equal clips once.
-                place = max(place, first + len(content)) if first >= 0 else place
-                yield str(
-                    ParquetCell(file, group, row, self._audio)
-                    if first < 0
-                    else ByteRange(file, first, len(content))
-                )
+def _contents(parquet: Any, file: IO[bytes], group: int, leaf: str) -> Iterator[tuple[bytes, int]]:
+    """Each clip's bytes, and where they begin in the file. That is -1 if they are compressed or encoded."""
+    leaves = [column.path for column in parquet.schema]
+    chunk = parquet.metadata.row_group(group).column(leaves.index(leaf))
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    end = start + chunk.total_compressed_size
+    position = start
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        for batch in parquet.iter_batches(_CLIPS_AT_ONCE, [group], [leaf], use_threads=False):
+            for cell in batch.column(0).to_pylist():
+                content = (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+                first = -1
+                if chunk.compression == "UNCOMPRESSED":
+                    first = whole.find(content, position, end)
+                    if first < 0:
+                        first = whole.find(content, start, end)  # A dictionary holds equal clips once.
+                    else:
+                        position = first + len(content)
+                yield content, first
 
 
 def is_list(path: Path) -> bool:

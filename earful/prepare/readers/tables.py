@@ -4,8 +4,9 @@ import csv
 import json
 import logging
 import re
+from bisect import bisect
 from collections.abc import Iterator
-from itertools import chain, dropwhile, islice
+from itertools import accumulate, chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,7 @@ Row = tuple[int, dict[str, Any]]  # Its line, and its values by column name.
 _SEPARATORS = "\t,;|"
 _LINES_ABOVE_HEADER = 50
 _DECODER = json.JSONDecoder()
-_OPENING = re.compile(r"[^][, \t]")
-_STRING_OR_BRACE = re.compile(r'"(?:[^"\\]+|\\.)*+"?|[{}]')
+_OPENING = re.compile(r"[^][,\s]")  # Of a JSON value, within an array or not.
 _AUDIO_NAME = re.compile(rf"\S({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([\"{_SEPARATORS}]|$)", re.I)
 _FLEURS_ROW = re.compile(r"\d+\t\S+\.wav(\t[^\t]*){3}\t\d+\t[A-Z]+")
 _FLEURS_HEADER = "sentence_number\tpath\traw_transcription\ttext\tletters\tsamples\tgender"
@@ -140,47 +140,29 @@ def _records(path: Path, lines: Iterator[Line], separator: str, width: int, suff
 
 
 def _json_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
-    """Objects one after another, also indented or in an array."""
-    first, pending, size, depth = 0, list[str](), 0, 0
-    for number, line in lines:
-        if _is_comment(line):
-            continue
-        if pending and (line.startswith("{") or size > LONGEST_LINE):
-            break
-        place = 0
-        while place < len(line):
-            if not pending:
-                if not (opening := _OPENING.search(line, place)):
-                    break
-                first, size, place = number, 0, opening.start()
-                if line[place] != "{":
-                    _json_object(path, number, line[place:])
-            start = place
-            place, depth = _end_of_object(line, place, depth)
-            pending.append(line[start:place])
-            size += 1 + place - start
-            if not depth:
-                yield first, _json_object(path, first, "\n".join(pending))
-                pending = []
-    if pending:
-        _json_object(path, first, "\n".join(pending))
+    """JSON Lines are read line by line. Where an object spans lines, the rest is read at once."""
+    lines = (line for line in lines if not _is_comment(line[1]))
+    for line in lines:
+        try:
+            rows = _json_objects(path, [line])
+        except UserError:
+            rows = _json_objects(path, [line, *lines])
+        yield from rows
 
 
-def _end_of_object(line: str, start: int, depth: int) -> tuple[int, int]:
-    """Where the open braces are closed, or else the line ends, and how many are open there."""
-    for token in _STRING_OR_BRACE.finditer(line, start):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if not depth:
-            return token.end(), 0
-    return len(line), depth
-
-
-def _json_object(path: Path, number: int, text: str) -> dict[str, Any]:
-    try:
-        row, _ = _DECODER.raw_decode(text)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it is nested too deeply")
-        raise UserError(f"{path}, line {number} is not valid JSON: {cause}.") from None
-    if not isinstance(row, dict):
-        raise UserError(f"{path}, line {number} is not a JSON object.")
-    return row
+def _json_objects(path: Path, lines: list[Line]) -> list[Row]:
+    text = "\n".join(line for _, line in lines)
+    ends = list(accumulate(len(line) + 1 for _, line in lines))
+    rows = []
+    position = 0
+    while opening := _OPENING.search(text, position):
+        number, _ = lines[bisect(ends, opening.start())]
+        try:
+            row, position = _DECODER.raw_decode(text, opening.start())
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise UserError(f"{path}, line {number} is not valid JSON: {cause}.") from None
+        if not isinstance(row, dict):
+            raise UserError(f"{path}, line {number} is not a JSON object.")
+        rows.append((number, row))
+    return rows

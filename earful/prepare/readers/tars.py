@@ -6,22 +6,26 @@ import re
 import tarfile
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from earful.audio.members import ByteRange, reading
 from earful.audio.names import AUDIO_SUFFIXES
 from earful.data.manifest import Cut, read_manifest
 from earful.errors import UserError
+from earful.io import atomic
 from earful.io.json_lines import parse_json
 from earful.prepare.corpus import NO_AUDIO, Corpus
 from earful.prepare.packing import CUTS_SUFFIX, SplitCuts, parse_description
 from earful.prepare.readers.columns import roles_of, utterance_of_record
 from earful.prepare.readers.lhotse_manifests import parts_of, utterance_of
 from earful.text.files import LONGEST_LINE, TextReader
+
+Item = TypeVar("Item")
 
 DAMAGED = "it is a damaged shard"
 _SIDECARS = (".json", ".txt")
@@ -70,6 +74,24 @@ def rejecting_damage(path: Path, rejected: dict[str, str]) -> Iterator[None]:
         rejected.setdefault(str(path), f"{DAMAGED} ({cause.lower().strip(' .:')})")
 
 
+def until_damage(items: Iterable[Item], path: Path, rejected: dict[str, str]) -> Iterator[Item]:
+    """Only a failure to read counts as damage, and not the caller's failure to write an item."""
+    with rejecting_damage(path, rejected):
+        yield from items
+
+
+def decompress(path: Path, pack: Path, rejected: dict[str, str]) -> None:
+    def blocks() -> Iterator[bytes]:
+        with tarfile.open(path, tarinfo=CheckedHeader) as tar:
+            assert tar.fileobj
+            tar.fileobj.seek(0)
+            yield from iter(partial(tar.fileobj.read, 2**16), b"")
+
+    pack.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(pack) as scratch, scratch.open("wb") as plain:
+        plain.writelines(until_damage(blocks(), path, rejected))
+
+
 def is_compressed(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
@@ -80,15 +102,20 @@ def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -
     """Into `found`. The cuts that a pack describes are returned instead."""
     described = []
     for audio, sidecars in _members(path, (*_SIDECARS, CUTS_SUFFIX), found.rejected):
-        clips, by_key, paired = Counter(map(_key, audio)), defaultdict(list), set()
+        clips = Counter(map(_key, audio))
+        by_key = defaultdict(list)
+        paired = set()
         for name in sidecars:
             by_key[_key(name), name.rpartition(".")[2]].append(name)
         for name, address in audio.items():
-            stem, own = name.rpartition(".")[0], {}
+            stem = name.rpartition(".")[0]
+            own = {}
             for suffix in _SIDECARS:
                 # A name may have dots of its own, so WebDataset's rule comes last.
-                others = by_key[_key(name), suffix[1:]] if clips[_key(name)] == 1 else []
-                choices = [name + suffix, stem + suffix, _key(name) + suffix, *others * (len(others) == 1)]
+                choices = [name + suffix, stem + suffix, _key(name) + suffix]
+                same_key = by_key[_key(name), suffix[1:]]
+                if clips[_key(name)] == 1 and len(same_key) == 1:
+                    choices += same_key
                 if sidecar := next(filter(sidecars.__contains__, choices), None):
                     own[sidecar] = sidecars[sidecar]
             paired.update([*own, stem + CUTS_SUFFIX])
@@ -98,8 +125,8 @@ def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -
             else:
                 roles = _roles_in(own, reader, found.rejected) | {"member": name}
                 found.utterances.append(utterance_of_record(roles, stem.rpartition("/")[2], address, split))
-        for name in sidecars.keys() - paired if audio else ():
-            found.rejected[f"{path}, {name}"] = NO_AUDIO
+        if audio:
+            found.rejected |= {f"{path}, {name}": NO_AUDIO for name in sidecars.keys() - paired}
     return described
 
 
@@ -117,7 +144,8 @@ def list_shar(path: Path, cuts: Path, split: str, found: Corpus) -> None:
             addresses[name.rpartition(".")[0]].append(address)
 
     def parse(fields: dict[str, Any]) -> list[Cut]:
-        if not (left := addresses[str(fields["id"])]):
+        left = addresses[str(fields["id"])]
+        if not left:
             if str(path) not in found.rejected:
                 found.rejected[f"{cuts}, {fields['id']}"] = NO_AUDIO
             return []
@@ -139,7 +167,9 @@ def _roles_in(sidecars: dict[str, ByteRange], reader: TextReader, rejected: dict
         try:
             if name.endswith(".txt"):
                 roles["text"] = text
-            elif isinstance(fields := parse_json(text), dict):
+                continue
+            fields = parse_json(text)
+            if isinstance(fields, dict):
                 roles |= roles_of(fields)
         except (ValueError, UserError) as error:
             rejected[f"{member.file}, {name}"] = f"{_BAD_SIDECAR} ({error})"
@@ -163,7 +193,9 @@ def _members(
 
     Where a name comes again, as in shards that were merged, a new part begins.
     """
-    parts = [(audio := dict[str, str](), contents := dict[str, ByteRange]())]
+    audio: dict[str, str] = {}
+    contents: dict[str, ByteRange] = {}
+    parts = [(audio, contents)]
     with (
         rejecting_damage(path, rejected),
         path.open("rb") as file,
@@ -178,7 +210,8 @@ def _members(
             if member.isdir() or _NO_SAMPLE.fullmatch(name.rpartition("/")[2]):
                 continue
             if name in audio or name in contents:
-                parts.append((audio := {}, contents := {}))
+                audio, contents = {}, {}
+                parts.append((audio, contents))
             if name.endswith(AUDIO_SUFFIXES) and (not member.isreg() or member.issparse()):
                 rejected[f"{path}, {member.name}"] = "it is a link or a sparse file in its shard"
             elif name.endswith(AUDIO_SUFFIXES):
