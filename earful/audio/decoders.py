@@ -73,9 +73,12 @@ def _needs_ffmpeg(path: str) -> bool:
 def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
     size_field, stated_bytes, actual_bytes = wav_data(path) if head.startswith(b"RIFF") else (0, 0, 0)
     with OpenEndedWav(path) as raw:
-        raw.size_field, understated = size_field, actual_bytes > stated_bytes
+        raw.size_field = size_field
+        understated = actual_bytes > stated_bytes
         # With a descriptor we can see how far the decoder came. Only a name identifies every MP3.
-        source = raw if understated else raw.fileno() if head.startswith(b"fLaC") else os.fsencode(path)
+        source: object = raw.fileno() if head.startswith(b"fLaC") else os.fsencode(path)
+        if understated:
+            source = raw
         with _Sequential(source, closefd=False) as file:
             stated = file.frames * stated_bytes // actual_bytes if actual_bytes else file.frames
             if count := re.match(rb"NIST_1A.*?sample_count -i (\d+)", head, re.S):
@@ -88,19 +91,17 @@ def _with_libsndfile(path: str, head: bytes) -> Iterator[Stream]:
             )
             chained, whole = ogg_structure(path) if file.format == "OGG" else (False, True)
             # libsndfile stops after the first of joined files, and guesses a length that an MP3 lacks.
-            if chained or (
-                file.format == "MP3" and _mp3_exceeds(path, (stated + _MP3_PADDING) / stream.rate)
-            ):
+            longest = (stated + _MP3_PADDING) / stream.rate
+            if chained or (file.format == "MP3" and _mp3_exceeds(path, longest)):
                 with _with_ffmpeg(path, file.format.lower()) as longer:
-                    yield replace(
-                        longer, stated_frames=stated * longer.rate // stream.rate, cut_off=not whole
-                    )
+                    stated = stated * longer.rate // stream.rate
+                    yield replace(longer, stated_frames=stated, cut_off=not whole)
             else:
                 yield replace(stream, cut_off=not whole, lossless=file.subtype.startswith(("PCM", "FLOAT")))
 
 
 def _mp3_exceeds(path: str, seconds: float) -> bool:
-    """Counting packets is cheap, but takes a trailing picture for audio. So decoding has the last word."""
+    """Counting packets is cheap, but takes a trailing picture for audio. So decoding decides."""
     with suppress(av.FFmpegError):  # Damage is for libsndfile to judge.
         with ffmpeg.opening(path, "mp3") as container:
             packets = container.demux(audio=0)

@@ -61,7 +61,8 @@ def _blocks(first: av.AudioFrame, others: Iterator[av.AudioFrame], begins: float
     """Silence fills the time for which the container has no audio."""
     rate, channels = first.sample_rate, first.layout.nb_channels
     to_float = av.AudioResampler("flt", first.layout, rate)  # At the same rate, it holds nothing back.
-    expected, missing = begins, 0.0
+    expected = begins
+    missing = 0.0
     for frame in chain([first], others):
         if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
             raise UnreadableAudio(MIXED_FORMATS)

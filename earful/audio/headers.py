@@ -20,7 +20,8 @@ class OpenEndedWav(io.FileIO):
     size_field = 0
 
     def readinto(self, buffer: Any) -> int:
-        start, count = self.tell(), super().readinto(buffer) or 0
+        start = self.tell()
+        count = super().readinto(buffer) or 0
         for place in range(max(start, self.size_field), min(start + count, self.size_field + 4)):
             memoryview(buffer)[place - start] = 0xFF
         return count
@@ -29,7 +30,8 @@ class OpenEndedWav(io.FileIO):
 def wav_data(path: str) -> tuple[int, int, int]:
     """Where the size of the data is stated, that size, and the true one."""
     with Path(path).open("rb") as file:
-        end, place = file.seek(0, os.SEEK_END), 12
+        end = file.seek(0, os.SEEK_END)
+        place = 12  # After the RIFF header.
         while place + 8 <= end:
             file.seek(place)
             name, size = struct.unpack("<4sI", file.read(8))
@@ -37,8 +39,8 @@ def wav_data(path: str) -> tuple[int, int, int]:
             if name == b"data":
                 file.seek(min(after, end))
                 following = file.read(8)
-                honest = after <= end + 1 and (len(following) < 8 or _is_trailer(following, end - after))
-                return place + 4, size, size if honest else end - place - 8
+                is_right = after <= end + 1 and (len(following) < 8 or _is_trailer(following, end - after))
+                return place + 4, size, size if is_right else end - place - 8
             place = after
     return 0, 0, 0
 
@@ -52,9 +54,17 @@ def _is_trailer(start: bytes, room: int) -> bool:
 def ogg_structure(path: str) -> tuple[bool, bool]:
     """Whether several streams were chained into the file, and whether the last is whole."""
     with Path(path).open("rb") as file:
-        end, place, flags, chained = file.seek(0, os.SEEK_END), file.seek(0), _OGG_BEGINS, False
-        while len(page := file.read(_OGG_HEADER + 255)) > _OGG_HEADER and page.startswith(b"OggS"):
+        end = file.seek(0, os.SEEK_END)
+        place = 0
+        flags = _OGG_BEGINS
+        chained = False
+        while True:
+            file.seek(place)
+            page = file.read(_OGG_HEADER + 255)
+            if len(page) <= _OGG_HEADER or not page.startswith(b"OggS"):
+                break
             chained |= bool(page[5] & ~flags & _OGG_BEGINS)
             segments = page[_OGG_HEADER:][: page[_OGG_HEADER - 1]]
-            flags, place = page[5], file.seek(place + _OGG_HEADER + page[_OGG_HEADER - 1] + sum(segments))
+            flags = page[5]
+            place += _OGG_HEADER + page[_OGG_HEADER - 1] + sum(segments)
     return chained, bool(flags & _OGG_ENDS) and place <= end

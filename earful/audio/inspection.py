@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 RATES = range(8000, 192_001)
 MOST_CHANNELS = 64
-WRONG_HEADER, RESCALED = "its header misstates its length", "its samples are on an integer scale"
+WRONG_HEADER = "its header misstates its length"
+RESCALED = "its samples are on an integer scale"
 CUT_OFF = "it was cut off"
 CANCELLING = "its channels cancel each other, so only the loudest is used"
 _LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
@@ -81,12 +82,14 @@ def inspect_audio(
         facts = replace(facts, repairs=(WRONG_HEADER,), lost_end=_MUCH_LOST < lost < 2**28 / stream.rate)
     if stream.cut_off:
         facts = replace(facts, repairs=(CUT_OFF,), lost_end=True)
-    gain, kept = _gain_for(scan), slice(None)
+    gain = _gain_for(scan)
+    kept = slice(None)
     if gain != 1:
         facts = replace(facts, repairs=(*facts.repairs, RESCALED))
     if channel == ALL_CHANNELS and _channels_cancel(scan.products):
         loudest = int(scan.products.diagonal().argmax())
-        kept, checksum = slice(loudest, loudest + 1), digest_of([checksum, loudest])[:8]
+        kept = slice(loudest, loudest + 1)
+        checksum = digest_of([checksum, loudest])[:8]
         facts = replace(facts, channels=1, checksum=checksum, repairs=(*facts.repairs, CANCELLING))
     if gain != 1 or facts.channels < stream.channels or (lost > 0 and not copied and stream.trusts_header):
         with decoding(path) as again:
@@ -113,13 +116,19 @@ def _channels_cancel(products: np.ndarray) -> bool:
 
 def _scan(stream: Stream, channel: int, copy: Path | None) -> _Scan:
     window = stream.rate // FRAME_RATE
-    frames, peak, crc, variances, rest = 0, 0.0, 0, [np.zeros(0, np.float32)], np.zeros(0, np.float32)
+    frames = crc = 0
+    peak = 0.0
+    variances = [np.zeros(0, np.float32)]
+    rest = np.zeros(0, np.float32)  # The samples that fill no window yet.
     products = np.zeros((stream.channels, stream.channels))
     with writing_audio(copy, stream.rate, stream.channels) if copy else nullcontext() as append:
         for block in stream.blocks:
-            if not np.isfinite(size := np.abs(block).max(initial=0)):
+            size = np.abs(block).max(initial=0)
+            if not np.isfinite(size):
                 raise UnreadableAudio("it has NaN or infinite samples")
-            frames, peak, crc = frames + len(block), max(peak, float(size)), zlib.crc32(block.tobytes(), crc)
+            frames += len(block)
+            peak = max(peak, float(size))
+            crc = zlib.crc32(block.tobytes(), crc)
             rest = np.concatenate([rest, mono(block, channel)])
             whole, rest = np.split(rest, [len(rest) // window * window])
             with np.errstate(over="ignore", invalid="ignore"):

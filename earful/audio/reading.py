@@ -78,7 +78,8 @@ def _read_window(file: soundfile.SoundFile, start: int, samples: int, channel: i
 
 def mono(block: np.ndarray, channel: int) -> np.ndarray:
     """(samples, channels) -> (samples,)"""
-    if channel >= (channels := block.shape[1]):
+    channels = block.shape[1]
+    if channel >= channels:
         raise UnreadableAudio(f"it has no channel {channel}")
     if channel == ALL_CHANNELS and channels > 1:
         return block @ np.full(channels, 1 / channels, block.dtype)  # Far faster than `mean` along this axis.

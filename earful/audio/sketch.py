@@ -14,7 +14,8 @@ def sketch_of(variance: np.ndarray, window_seconds: float) -> str:
     """From the variance of each window of the signal, as hexadecimal text."""
     amplitude = np.sqrt(variance, dtype=np.float64)
     step = np.exp(-2j * np.pi * _FREQUENCIES[0] * window_seconds * np.arange(len(amplitude)))
-    turned, spectrum = amplitude.astype(complex), np.zeros(SIZE)
+    turned = amplitude.astype(complex)
+    spectrum = np.zeros(SIZE)
     for index in range(SIZE):  # Each frequency is a multiple of the first.
         turned *= step
         spectrum[index] = abs(turned.sum())

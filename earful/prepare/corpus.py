@@ -25,6 +25,8 @@ _EXPLAINED = {"unlisted": " (audio that no list names)", "blank": " (rows withou
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
+    """One entry of a source: a file, or a segment of one."""
+
     id: str
     path: str  # Absolute. As in Kaldi, a command that prints the audio ends in |.
     split: str = "train"
@@ -63,7 +65,7 @@ class Corpus:
     has_lists: bool = False  # Whose relative paths had to be located.
     shards: list[Shard] = field(default_factory=list)  # Their utterances are still to be listed.
     languages: dict[str, str] = field(default_factory=dict)  # Of shards, by their paths.
-    members: list[Utterance] = field(default_factory=list)  # What lists say of the clips in the shards.
+    members: list[Utterance] = field(default_factory=list)  # The rows of lists that name clips in shards.
     only_members: bool = False  # The source is such a list, and not the shards.
     unlisted: list[Utterance] = field(default_factory=list)  # Audio that its list or segments leave out.
     rule: SplitRule | None = None  # For the splits of those clips.
@@ -74,7 +76,8 @@ class Corpus:
 
 
 def join(name: str, parts: Iterable[Corpus]) -> Corpus:
-    corpus, parts = Corpus(name or "audio"), list(parts)
+    corpus = Corpus(name or "audio")
+    parts = list(parts)
     sharded = [part for part in parts if part.shards]
     corpus.only_members = bool(sharded) and all(part.only_members for part in sharded)
     for part in parts:
@@ -95,7 +98,7 @@ def clean_text(text: str | None) -> str | None:
 
 
 def clean_transcript(text: str | None) -> str | None:
-    """An empty one says that nothing is said, and `None` that nobody has listened."""
+    """An empty transcript means silence, and `None` that the audio is untranscribed."""
     return None if text is None else clean_text(text) or ""
 
 
@@ -119,8 +122,9 @@ def ambiguous_names(splits: Iterable[str]) -> set[str]:
     return {split[1:] for split in set(splits) if kind_of(split) in (AMBIGUOUS, UNNAMED)}
 
 
-def refuse_ambiguous(doubts: Collection[str], where: str) -> None:
-    if names := sorted(doubts):
+def refuse_ambiguous(names: Collection[str], where: str) -> None:
+    if names:
+        names = sorted(names)
         listed = some_of([name + _EXPLAINED.get(name, "") for name in names], 20)
         raise UserError(
             f"It is not clear whether to train on {listed}, in {where}. Say so for each, as in --split "
@@ -153,8 +157,7 @@ def finalize_splits(corpus: Corpus, where: str) -> None:
         row if row.split else replace(row, split="train") for row in corpus.utterances if _stays(row.split)
     ]
     for split, count in Counter(split for split, _ in left_out).items():
-        paths = [path for its, path in left_out if its == split]
-        some = some_of([Path(path).name for path in paths], 3)
+        some = some_of([Path(path).name for own, path in left_out if own == split], 3)
         if split == SKIP:
             logger.info(f"As --split asks, {count:,} clips or shards of {where} are left out: {some}.")
         else:

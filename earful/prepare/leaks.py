@@ -24,7 +24,8 @@ class LeakFilter:
         for manifest in others:
             with suppress(UserError):  # Training will report a damaged manifest.
                 cuts += read_manifest_cuts(manifest)
-        self._own, self._held_out = set(own), HeldOut(cuts) if cuts else None
+        self._own = set(own)
+        self._held_out = HeldOut(cuts) if cuts else None
         self.notes: list[tuple[str, str]] = []
         self.depends_on_others = False
 
@@ -55,7 +56,8 @@ def _is_train(split: str) -> bool:
 
 
 def leaks_in(folder: Path) -> list[Leak]:
-    train, held_out = find_manifests(folder, "train"), held_out_manifests(folder)
+    train = find_manifests(folder, "train")
+    held_out = held_out_manifests(folder)
     names = {path.name for path in (*train, *held_out)}
     # Manifests that were written together have been through the filter.
     if not any(names.issubset(ledger.manifests) for ledger in Ledger.all_in(folder)):

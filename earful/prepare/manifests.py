@@ -87,8 +87,9 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
         transforms=None if facts.rate == SAMPLE_RATE else [Resample(facts.rate, SAMPLE_RATE).to_dict()],
     )
     several = utterance.channel == ALL_CHANNELS and facts.channels > 1
-    channel, duration = channels if several else max(0, utterance.channel), piece.samples / SAMPLE_RATE
-    words = SupervisionSegment(
+    channel = channels if several else max(0, utterance.channel)
+    duration = piece.samples / SAMPLE_RATE
+    supervision = SupervisionSegment(
         piece.id, recording.id, 0, duration, channel, piece.text, utterance.language, utterance.speaker
     )
     kind = MultiCut if several else MonoCut
@@ -97,7 +98,7 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
         piece.start / SAMPLE_RATE,
         duration,
         channel,
-        [words],
+        [supervision],
         recording=recording,
         custom={CHECKSUM_KEY: facts.checksum, SKETCH_KEY: facts.sketch},
     )

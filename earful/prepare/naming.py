@@ -1,4 +1,4 @@
-"""From the audit's findings to pieces with ids. Labels and runs depend on the ids, so a move changes none."""
+"""From the audit's results to pieces with ids. Labels and runs depend on the ids, so a move changes none."""
 
 import re
 from collections import Counter, defaultdict, deque
@@ -10,6 +10,7 @@ from earful.audio.inspection import AudioFacts
 from earful.audio.members import file_of
 from earful.data.manifest import Cut
 from earful.io.identity import digest_of
+from earful.migrations.manifests import had_absolute_path
 from earful.prepare.audit import AuditResult
 from earful.prepare.corpus import Utterance
 
@@ -19,6 +20,8 @@ _SUFFIX = re.compile("-[0-9a-f]{8}$")
 
 @dataclass(frozen=True, slots=True)
 class Piece:
+    """A cut that is about to be written: an utterance, or a part of a long one."""
+
     id: str
     recording: str
     utterance: Utterance
@@ -40,31 +43,31 @@ class Piece:
         return (cut.start, cut.samples) == self.audio[1:] and cut.checksum in ("", self.facts.checksum)
 
 
-def with_checksums(findings: Iterable[AuditResult], checksums: Mapping[str, str]) -> list[AuditResult]:
+def with_checksums(results: Iterable[AuditResult], checksums: Mapping[str, str]) -> list[AuditResult]:
     """A copy is known by the checksum of its original, like the cuts that labels and runs began with."""
-    return [
-        replace(found, facts=replace(found.facts, checksum=checksum))
-        if found.facts and (checksum := checksums.get(found.utterance.path))
-        else found
-        for found in findings
-    ]
+    updated = []
+    for result in results:
+        checksum = checksums.get(result.utterance.path)
+        if result.facts and checksum:
+            result = replace(result, facts=replace(result.facts, checksum=checksum))
+        updated.append(result)
+    return updated
 
 
-def pieces_of(findings: Iterable[AuditResult]) -> list[Piece]:
-    return [
-        Piece(
-            _UNPRINTABLE.sub("_", found.utterance.id) + f"-{number:04}" * (len(found.verdict.pieces) > 1),
-            _UNPRINTABLE.sub("_", found.utterance.recording or found.utterance.id),
-            found.utterance,
-            found.facts,
-            start,
-            end - start,
-            found.utterance.text if found.verdict.keeps_text and len(found.verdict.pieces) == 1 else None,
-        )
-        for found in findings
-        if found.facts
-        for number, (start, end) in enumerate(found.verdict.pieces)
-    ]
+def pieces_of(results: Iterable[AuditResult]) -> list[Piece]:
+    pieces = []
+    for result in results:
+        if not result.facts:
+            continue
+        utterance, verdict = result.utterance, result.verdict
+        id = _UNPRINTABLE.sub("_", utterance.id)
+        recording = _UNPRINTABLE.sub("_", utterance.recording or utterance.id)
+        is_whole = len(verdict.pieces) == 1
+        text = utterance.text if verdict.keeps_text and is_whole else None
+        for number, (start, end) in enumerate(verdict.pieces):
+            own_id = id if is_whole else f"{id}-{number:04}"
+            pieces.append(Piece(own_id, recording, utterance, result.facts, start, end - start, text))
+    return pieces
 
 
 def match_earlier_cuts(pieces: list[Piece], before: Mapping[str, list[Cut]]) -> dict[int, Cut]:
@@ -74,14 +77,18 @@ def match_earlier_cuts(pieces: list[Piece], before: Mapping[str, list[Cut]]) -> 
         for cut in listed:
             for name in {cut.id, _SUFFIX.sub("", cut.id)}:
                 cuts[split, name.rpartition("/")[2], cut.start, cut.samples, cut.checksum].append(cut)
-    found, taken = {}, set()
+    found = {}
+    taken = set()
     for place, piece in enumerate(pieces):
+        split = piece.utterance.split
+        name = piece.id.rpartition("/")[2]
         for checksum in (piece.facts.checksum, ""):
-            key = piece.utterance.split, piece.id.rpartition("/")[2], piece.start, piece.samples, checksum
-            while place not in found and (queue := cuts.get(key)):
-                if (key[0], (cut := queue.popleft()).id) not in taken:
+            candidates = cuts.get((split, name, piece.start, piece.samples, checksum))
+            while candidates and place not in found:
+                cut = candidates.popleft()
+                if (split, cut.id) not in taken:
                     found[place] = cut
-                    taken.add((key[0], cut.id))
+                    taken.add((split, cut.id))
     return found
 
 
@@ -89,36 +96,34 @@ def assign_ids(
     pieces: list[Piece], before: Mapping[str, list[Cut]], others: Mapping[str, Cut]
 ) -> dict[str, list[Piece]]:
     """Labels are stored by id, so each is made distinct, also from the `others` in the manifest folder."""
-    kept = {}  # By origin, the cuts whose ids held their place, or were made distinct.
+    kept = {}  # By a piece's id and origin, the other id that it had before.
     for place, cut in match_earlier_cuts(pieces, before).items():
         piece = pieces[place]
         bare = _SUFFIX.sub("", cut.id)
-        if bare == piece.id != cut.id or _was_absolute(cut.id, piece.id) or _was_absolute(bare, piece.id):
+        had_suffix = bare == piece.id != cut.id
+        if had_suffix or had_absolute_path(cut.id, piece.id) or had_absolute_path(bare, piece.id):
             kept[piece.id, piece.origin] = cut.id
-        if _was_absolute(cut.recording, piece.recording):
+        if had_absolute_path(cut.recording, piece.recording):
             pieces[place] = replace(piece, recording=cut.recording)
-    meanings = Counter(id for id, _ in {(piece.id, piece.origin) for piece in pieces})
+    uses = Counter(id for id, _ in {(piece.id, piece.origin) for piece in pieces})
     owners = {id: origin for (_, origin), id in kept.items()}
     splits: dict[str, dict[str, Piece]] = {}
     for piece in pieces:
         id = kept.get((piece.id, piece.origin), piece.id)
-        clashes, attempt = id == piece.id and meanings[id] > 1, 0
+        clashes = id == piece.id and uses[id] > 1
+        attempt = 0
         while (
             clashes
             or _is_anothers(others.get(id), piece)
             or owners.setdefault(id, piece.origin) != piece.origin
         ):
             id = f"{piece.id}-{digest_of([piece.facts.checksum, piece.origin[1:], attempt])[:8]}"
-            clashes, attempt = False, attempt + 1
+            clashes = False
+            attempt += 1
         by_id = splits.setdefault(piece.utterance.split, {})
         if id not in by_id or (not by_id[id].text and piece.text is not None):
             by_id[id] = piece if id == piece.id else replace(piece, id=id)
     return {split: list(by_id.values()) for split, by_id in splits.items()}
-
-
-def _was_absolute(then: str, now: str) -> bool:
-    """Commit e242c7c put the whole path of some files into their ids."""
-    return then.startswith("/") and then.endswith(f"/{now}")
 
 
 def _is_anothers(cut: Cut | None, piece: Piece) -> bool:

@@ -105,7 +105,8 @@ def pack(
 
 
 def _of_pack_size(files: Iterable[list[Piece]]) -> Iterator[list[list[Piece]]]:
-    part, size = [], 0
+    part = []
+    size = 0
     for pieces in files:
         facts = pieces[0].facts
         member = member_at(facts.path)
@@ -116,14 +117,16 @@ def _of_pack_size(files: Iterable[list[Piece]]) -> Iterator[list[list[Piece]]]:
             size += facts.frames * facts.channels if member else Path(facts.path).stat().st_size
         if size >= _PACK_BYTES:
             yield part
-            part, size = [], 0
+            part = []
+            size = 0
     if part:
         yield part
 
 
 def _sidecar(pieces: list[Piece]) -> dict[str, Any]:
     """For other readers of WebDataset, which take a member for one clip."""
-    first, own = pieces[0], pieces[0].utterance
+    first = pieces[0]
+    own = first.utterance
     if any(piece.id != first.id for piece in pieces) or first.samples < first.facts.samples:
         return {"id": first.recording, "language": own.language}
     return {"id": first.id, "text": first.text, "speaker": own.speaker, "language": own.language}

@@ -12,7 +12,11 @@ from pathlib import Path
 
 from earful.errors import UserError, some_of
 
-AMBIGUOUS = "?"
+SKIP = "skip"
+AMBIGUOUS = "?"  # The name may or may not be that of a split, so the user is asked.
+LEFT_OUT = "-"  # The corpus itself keeps this audio out of its splits.
+UNNAMED = "~"  # It names no split, and lies beside the training split.
+ANSWERS = ("train", "dev", "test", SKIP, "none")
 
 _PLAIN = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -45,10 +49,6 @@ _PHRASES = {
     r"(?<![a-z])si_et(?![a-z])": "test_si",
 }
 
-SKIP = "skip"
-LEFT_OUT = "-"  # The corpus itself keeps this audio out of its splits.
-UNNAMED = "~"  # It names no split, and lies beside the training split.
-ANSWERS = ("train", "dev", "test", SKIP, "none")
 
 _PRECEDENCE = (SKIP, "test", "dev", AMBIGUOUS, LEFT_OUT, "train", UNNAMED, "")
 _LEFTOVERS = ("validated", "other", "invalidated", "unassigned")  # Common Voice's, beside its splits.
@@ -61,18 +61,14 @@ def split_named(name: str, expected: bool = False) -> str:
     """The split, as in `dev-clean` for `valid_clean`; or `AMBIGUOUS`; or nothing.
 
     A split is `expected` in a column of splits, in the name of a list or a shard, and beside other splits.
-    Elsewhere `hearing_test` is doubtful, and `Dev_Patel` is a person.
+    Elsewhere `hearing_test` is ambiguous, and `Dev_Patel` is a person.
     """
     words = _words(name)
     places = [n for n, word in enumerate(words) if word in _WORDS and not (n and words[n - 1] in _NEGATIONS)]
     if not places:
         # As in myTestData. Names such as DeVal have capitals too.
-        inner = re.findall(r"[A-Z]?[a-z]+", name)
-        return (
-            AMBIGUOUS
-            if any(len(word) > 3 and _WORDS.get(word.lower(), "train") != "train" for word in inner)
-            else ""
-        )
+        inner = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name) if len(word) > 3]
+        return AMBIGUOUS if any(is_held_out(_WORDS.get(word, "")) for word in inner) else ""
     kinds = [_WORDS[words[n]] for n in places]
     if "train" in kinds and set(kinds) != {"train"}:
         return AMBIGUOUS
@@ -140,7 +136,7 @@ def is_for_pretraining(name: str) -> bool:
 
 
 def strictest(*splits: str) -> str:
-    """Nothing is trained on that any signal holds out or doubts. Of equal signals, the first names it."""
+    """Any signal that holds out or is ambiguous wins over train. Of equal signals, the first names it."""
     return min(splits, key=lambda split: _PRECEDENCE.index(kind_of(split)))
 
 
@@ -153,7 +149,8 @@ def parse_answers(entries: Iterable[str]) -> dict[str, str]:
     answers: dict[str, str] = {}
     for entry in entries:
         name, _, answer = map(str.strip, entry.rpartition("="))
-        name, answer = name.casefold().removeprefix("./").rstrip("/"), answer.lower()
+        name = name.casefold().removeprefix("./").rstrip("/")
+        answer = answer.lower()
         if not name or answer not in ANSWERS:
             raise UserError(f"--split takes NAME={'|'.join(ANSWERS)}, as in extra=train, not {entry}.")
         if answers.setdefault(name, answer) != answer:
@@ -162,6 +159,8 @@ def parse_answers(entries: Iterable[str]) -> dict[str, str]:
 
 
 class SplitRule:
+    """The splits of names, with the user's answers to overrule them."""
+
     def __init__(self, entries: Iterable[str] = ()) -> None:
         """`entries` are the values of --split."""
         self._answers = parse_answers(entries)
@@ -172,7 +171,7 @@ class SplitRule:
         return self.answered(split_or_ambiguous(name, expected), name, path)
 
     def of_cell(self, value: str) -> str:
-        """For a column of splits, in which an unknown value is in doubt."""
+        """For a column of splits, in which an unknown value is ambiguous."""
         mark = LEFT_OUT if value.lower() in _LEFTOVERS else AMBIGUOUS
         unknown = "train" if is_for_pretraining(value) else mark + value
         return self.answered(split_or_ambiguous(value, expected=True) or unknown, value)
@@ -182,13 +181,13 @@ class SplitRule:
 
         The names `of_files` are those of lists and shards, which are never people's.
         """
-        voting = [name for name in names if self.answer(name, folder / name) != "none"]
-        guesses = [split_named(name, expected=True) for name in voting]
-        expected = of_files or has_train_and_held_out(guesses) or any(map(is_certain, voting))
+        considered = [name for name in names if self.answer(name, folder / name) != "none"]
+        guesses = [split_named(name, expected=True) for name in considered]
+        expected = of_files or has_train_and_held_out(guesses) or any(map(is_certain, considered))
         splits = {name: split_or_ambiguous(name, expected) for name in names}
         if set(names) in (_TWO_LETTERS, _TWO_LETTERS - {"cv"}):
             return {name: AMBIGUOUS + name for name in names}
-        training = [name for name in voting if splits[name].startswith("train")]
+        training = [name for name in considered if splits[name].startswith("train")]
         has_train = any(of_files or is_certain(name) for name in training) or has_train_and_held_out(guesses)
         for name in names:
             words = set(name.lower().replace("-", "_").split("_"))
@@ -205,7 +204,8 @@ class SplitRule:
 
     def answered(self, split: str, name: str, path: Path | None = None) -> str:
         """The split that the user gives this name, or else `split`."""
-        if not (key := self._key(name, path)):
+        key = self._key(name, path)
+        if not key:
             return split
         answer = self._answers[key].replace("none", "")
         if answer == kind_of(split):
@@ -223,7 +223,8 @@ class SplitRule:
 
     def _key(self, name: str, path: Path | None) -> str:
         """An answer is for a name, a pattern, or the end of a path. The longest wins."""
-        name, whole = name.casefold(), str(path or "").casefold()
+        name = name.casefold()
+        whole = str(path or "").casefold()
         keys = [
             key
             for key in self._answers
@@ -236,6 +237,6 @@ class SplitRule:
 
 
 def split_or_ambiguous(name: str, expected: bool) -> str:
-    """The split of a name, with the name itself behind the mark of doubt."""
+    """The split of a name, with the name itself behind the mark if it is ambiguous."""
     split = split_named(name, expected)
     return split + name if split == AMBIGUOUS else split

@@ -26,17 +26,21 @@ logger = logging.getLogger(__name__)
 Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
 
 
-def rejections(findings: list[AuditResult]) -> list[tuple[str, str]]:
-    return [_note(found, found.verdict.rejection) for found in findings if found.verdict.rejection]
+def rejections(results: list[AuditResult]) -> list[tuple[str, str]]:
+    return [_note(result, result.verdict.rejection) for result in results if result.verdict.rejection]
 
 
-def repairs(findings: list[AuditResult]) -> list[tuple[str, str]]:
-    return [_note(found, repair) for found in findings for repair in found.verdict.repairs]
+def repairs(results: list[AuditResult]) -> list[tuple[str, str]]:
+    return [_note(result, repair) for result in results for repair in result.verdict.repairs]
 
 
-def _note(found: AuditResult, reason: str) -> tuple[str, str]:
-    path, part = found.utterance.path, "segment" if found.utterance.span else "clip"
-    return path, reason + f" ({part} {found.utterance.id})" * bool(found.utterance.span or member_at(path))
+def _note(result: AuditResult, reason: str) -> tuple[str, str]:
+    utterance = result.utterance
+    if utterance.span:
+        reason += f" (segment {utterance.id})"
+    elif member_at(utterance.path):
+        reason += f" (clip {utterance.id})"
+    return utterance.path, reason
 
 
 def counts_by_reason(notes: Notes) -> str:
@@ -46,15 +50,20 @@ def counts_by_reason(notes: Notes) -> str:
 
 def describe_split(manifest: Path, pieces: list[Piece]) -> None:
     seconds = np.array([piece.samples for piece in pieces]) / SAMPLE_RATE
+    duration = describe_duration(seconds.sum())
+    if seconds.sum() < 3600:
+        duration += f" ({seconds.sum() / 3600:.2f} h)"
     speakers = len({piece.utterance.speaker for piece in pieces} - {None})
+    line = f"{manifest}: {len(pieces):,} cuts, {duration}, {speakers or 'unknown'} speakers"
+    untranscribed = sum(not piece.text for piece in pieces)
+    if untranscribed == len(pieces):
+        line += ", no transcripts (for pretraining only)"
+    elif untranscribed:
+        line += f", {untranscribed:,} without a transcript (for pretraining only)"
     shortest, low, median, high, longest = np.quantile(seconds, [0, 0.05, 0.5, 0.95, 1])
-    bare = sum(not piece.text for piece in pieces)
-    transcripts = "no transcripts" if bare == len(pieces) else f"{bare:,} without a transcript"
     logger.info(
-        f"{manifest}: {len(pieces):,} cuts, {describe_duration(seconds.sum())}"
-        f"{f' ({seconds.sum() / 3600:.2f} h)' * bool(seconds.sum() < 3600)}, {speakers or 'unknown'} speakers"
-        f"{f', {transcripts} (for pretraining only)' * bool(bare)}.\n  Durations: {shortest:.1f} to "
-        f"{longest:.1f} s; median {median:.1f} s; 90% within {low:.1f} to {high:.1f} s."
+        f"{line}.\n  Durations: {shortest:.1f} to {longest:.1f} s; median {median:.1f} s; "
+        f"90% within {low:.1f} to {high:.1f} s."
     )
 
 
@@ -65,7 +74,7 @@ def describe_text(texts: list[str]) -> None:
 
 def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
     for title, notes in (("Repaired", repaired), ("Rejected", rejected)):
-        where = f", listed in {folder / title.lower()}.tsv" * bool(notes)
+        where = f", listed in {folder / title.lower()}.tsv" if notes else ""
         logger.info(f"{title}: {len(notes):,}{where}{counts_by_reason(notes)}")
     if rejected:
         logger.warning("%d entries are left out. %s says why.", len(rejected), folder / "rejected.tsv")

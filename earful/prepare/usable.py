@@ -10,10 +10,11 @@ from earful.prepare.ledger import Ledger, in_brief
 from earful.prepare.summary import counts_by_reason, rejections
 
 
-def require_enough_usable(findings: list[AuditResult], ledger: Ledger, origin: str, least: float) -> None:
-    usable = [found for found in findings if not found.verdict.rejection]
+def require_enough_usable(results: list[AuditResult], ledger: Ledger, origin: str, least: float) -> None:
+    usable = [found for found in results if not found.verdict.rejection]
     entries = len(usable) + sum(not reason.startswith(NO_AUDIO) for _, reason in ledger.rejected)
-    seconds, all_seconds = sum(map(_seconds, usable)), sum(map(_seconds, findings))
+    seconds = sum(map(_seconds, usable))
+    all_seconds = sum(map(_seconds, results))
     if not usable:
         share = "None of the audio"
     elif len(usable) < least * entries:
@@ -25,7 +26,7 @@ def require_enough_usable(findings: list[AuditResult], ledger: Ledger, origin: s
     ledger.inputs = None
     ledger.save()
     remedy = "To go on with the rest, lower --min-usable." if usable else "Check the files, or --audio-root."
-    first = next(iter(rejections(findings) or ledger.rejected), None)
+    first = next(iter(rejections(results) or ledger.rejected), None)
     details = f"The first is {first[0]}: {first[1]}. " if first else ""
     raise UserError(
         f"{share} in {in_brief(origin)} can be used:{counts_by_reason(ledger.rejected)}\n{details}"

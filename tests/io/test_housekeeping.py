@@ -80,6 +80,8 @@ class Housekeeper:
         if how == "move":
             tree.move(f"place {step}")
         elif how == "rename":
+            for path in tree.root.glob(f"manifests/{tree.corpus}[._]*"):  # As its refusal asks.
+                path.unlink()
             tree.corpus = (tree / tree.corpus).rename(tree / f"talks{step}").name
             self.insist("prepare")  # Its manifest has another name now.
         elif how == "touch":

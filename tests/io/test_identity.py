@@ -138,6 +138,10 @@ def test_a_moved_tree_resumes(cli, tree, layout):
     if layout == "renamed":
         tree.corpus = (tree / "talks").rename(tree / "lectures").name
     assert "run `earful prepare` again" in tree("pretrain", max_updates=4, fails=True).err
+    if layout == "renamed":  # As its refusal asks, and with the copies under the old name.
+        for path in tree.root.glob("manifests/talks[._]*"):
+            path.unlink()
+        shutil.rmtree(tree / "manifests/converted/talks")
     prepare()
     assert "up to date" in tree("label").out and ids(tree) == before and len(before) >= 12
     tree("pretrain", max_updates=4)

@@ -61,7 +61,7 @@ def test_results_from_before_the_list_of_own_files_are_known_by_their_content(tr
 
 
 @pytest.mark.parametrize("checksums", [True, False])
-def test_only_the_very_same_corpus_takes_the_place_of_one_that_is_gone(cli, tree, checksums):
+def test_no_other_corpus_takes_the_place_of_one_that_is_gone(cli, tree, checksums):
     tree("prepare")
     if not checksums:  # As commit e242c7c left it.
         manifest = tree / "manifests/talks_cuts_train.jsonl.gz"
@@ -72,8 +72,10 @@ def test_only_the_very_same_corpus_takes_the_place_of_one_that_is_gone(cli, tree
     before = contents(tree / "manifests/converted")
     (tree / "talks").rename(tree / "most").joinpath("talk0.sph").unlink()
     write_talks(tree / "alike", first_seed=10)
-    for tree.corpus in ("most", "alike"):
-        assert "talks_cuts_train.jsonl.gz is gone" in tree("prepare").err
+    tree.corpus = "most"
+    assert "talks_cuts_*" in tree("prepare", fails=True).err
+    tree.corpus = "alike"  # Without checksums, only the ids and the lengths tell it from the other.
+    assert "talks_cuts_" in tree("prepare", fails=not checksums).err
     assert before.items() <= contents(tree / "manifests/converted").items()
 
 

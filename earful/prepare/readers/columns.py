@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import soundfile
 
@@ -39,18 +39,8 @@ _UNITS = {
     **dict.fromkeys(["ms", "milliseconds"], 1e-3),
 }
 _ELAN_UNITS = {"ssmsec": 1.0, "hhmmssms": 1.0, "msec": 1e-3}  # An export may have each time in all of them.
-_KNOWN = {
-    name.replace("_", "") + unit: (role, rank, seconds)
-    for role, names in NAMES.items()
-    for rank, name in enumerate(names.split())
-    for unit, seconds in (_UNITS.items() if role in TIMES else [("", 1.0)])
-} | {
-    name + unit: (role, len(NAMES[role].split()) + rank, seconds)
-    for role, name in zip(TIMES, ["begintime", "endtime", "duration"], strict=True)
-    for rank, (unit, seconds) in enumerate(_ELAN_UNITS.items())
-}
 
-_ROLES = ("id", "text", "speaker", "language", "split")
+_SHARD_ROLES = ("id", "text", "speaker", "language", "split")
 
 _CHANNEL_NAMES = {
     **dict.fromkeys(["", "all", "both", "mix", "mono", "stereo", "average"], ALL_CHANNELS),
@@ -63,13 +53,34 @@ _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+
 _COULD_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
+class _Meaning(NamedTuple):
+    role: str
+    rank: int  # Of two columns for one role, the lower is read.
+    seconds: float  # Per unit, in a column of times.
+
+
 @cache
-def _meaning(name: str) -> tuple[str, int, float] | None:
-    return _KNOWN.get(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()))
+def _meanings() -> dict[str, _Meaning]:
+    """By a column's name, in lower case and without punctuation."""
+    meanings = {}
+    for role, names in NAMES.items():
+        units = _UNITS if role in TIMES else {"": 1.0}
+        for rank, name in enumerate(names.split()):
+            for unit, seconds in units.items():
+                meanings[name.replace("_", "") + unit] = _Meaning(role, rank, seconds)
+    for role, name in zip(TIMES, ["begintime", "endtime", "duration"], strict=True):
+        for rank, (unit, seconds) in enumerate(_ELAN_UNITS.items(), len(NAMES[role].split())):
+            meanings[name + unit] = _Meaning(role, rank, seconds)
+    return meanings
+
+
+@cache
+def _meaning(name: str) -> _Meaning | None:
+    return _meanings().get(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()))
 
 
 def roles_among(names: Iterable[str]) -> set[str]:
-    return {meaning[0] for name in names if (meaning := _meaning(name))}
+    return {meaning.role for meaning in map(_meaning, names) if meaning}
 
 
 def names_audio(roles: Collection[str]) -> bool:
@@ -79,7 +90,8 @@ def names_audio(roles: Collection[str]) -> bool:
 
 def unit_of(name: str) -> float:
     """Seconds per unit of a column of times."""
-    return (_meaning(name) or ("", 0, 1.0))[2]
+    meaning = _meaning(name)
+    return meaning.seconds if meaning else 1.0
 
 
 @cache
@@ -88,11 +100,10 @@ def assign_roles(names: tuple[str, ...]) -> dict[str, str]:
     ranked: dict[tuple[str, int], str] = {}
     for name in names:
         if meaning := _meaning(name):
-            if meaning[:2] in ranked:
-                raise UserError(
-                    f"both {ranked[meaning[:2]]} and {name} are a column of {meaning[0]}s. Keep one."
-                )
-            ranked[meaning[:2]] = name
+            key = meaning.role, meaning.rank
+            if key in ranked:
+                raise UserError(f"both {ranked[key]} and {name} are a column of {meaning.role}s. Keep one.")
+            ranked[key] = name
     return {role: name for (role, _), name in sorted(ranked.items(), reverse=True)}
 
 
@@ -100,8 +111,9 @@ def roles_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     """An id that is a number may count rows or sentences, and is not taken."""
     plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
     roles = assign_roles(tuple(name for name in plain if name != "words" or isinstance(plain[name], str)))
-    found = {role: plain[roles[role]] for role in _ROLES if role in roles}
-    if "subset" in roles and split_named(subset := str(plain[roles["subset"]]), expected=True):
+    found = {role: plain[roles[role]] for role in _SHARD_ROLES if role in roles}
+    subset = str(plain[roles["subset"]]) if "subset" in roles else ""
+    if split_named(subset, expected=True):
         found.setdefault("split", subset)
     return {role: str(value) for role, value in found.items() if role != "id" or isinstance(value, str)}
 
@@ -123,7 +135,8 @@ def utterance_of_record(roles: Mapping[str, Any], usual_id: str, address: str, s
 def channels_of(listing: Path, cells: Sequence[str], files: Sequence[str]) -> list[int]:
     """For each row. A column that names no channels, such as those of a broadcaster, is not read."""
     cells = [cell.lower() for cell in cells]
-    numbers = {cell: int(found[1]) for cell in set(cells) if (found := _CHANNEL_NUMBER.fullmatch(cell))}
+    matches = filter(None, map(_CHANNEL_NUMBER.fullmatch, set(cells)))
+    numbers = {match[0]: int(match[1]) for match in matches}
     unknown = set(cells) - numbers.keys() - _CHANNEL_NAMES.keys()
     if 2 * len(unknown) > len(set(cells) - {""}):
         return [ALL_CHANNELS] * len(cells)
@@ -163,8 +176,7 @@ class TimeParser:
             )
         match = _TIME.fullmatch(unicodedata.normalize("NFKC", text))
         hours, minutes, seconds = match.groups("0") if match else ("0", "0", "nan")
-        if not math.isfinite(
-            time := 3600 * float(hours) + 60 * float(minutes) + float(seconds.replace(",", "."))
-        ):
+        time = 3600 * float(hours) + 60 * float(minutes) + float(seconds.replace(",", "."))
+        if not math.isfinite(time):
             raise UserError(f"{text[:40]!r} is not a time. Write seconds, as in 1.5, or 0:00:01.5.")
         return time

@@ -29,7 +29,9 @@ from earful.text.files import WORKBOOKS, TextReader
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
 _OUR_TABLES = ("rejected.tsv", "repaired.tsv")
 _ID_SUFFIXES = ("", ".lst", ".list", ".scp", ".ids", ".uttids", ".fileids")
-_LINES, _MOST_LINES, _CHARACTERS = 50, 1_000_000, 2**16
+_LINES = 50  # As many are looked at to judge a file.
+_MOST_LINES = 1_000_000
+_CHARACTERS = 2**16
 _WORD = re.compile(r"[^][\s,;|:\"'{}()]+")
 _SEPARATORS = re.compile(r"\s*[\t,;|]\s*")
 _NAMES_TEXT = re.compile("trans|text|prompt|sentence|metadata", re.I)
@@ -139,17 +141,17 @@ class FolderContents(NamedTuple):
 
 def seems_needed(path: Path, index: FileIndex, known: FolderContents, reader: TextReader) -> bool:
     """Whether a file that is not read seems to hold splits or transcripts that are missing."""
-    own, is_of_splits = kind_of(split_named(name_for_split(path), True)), _NAMES_SPLITS.search(path.stem)
+    own = kind_of(split_named(name_for_split(path), expected=True))
+    is_of_splits = _NAMES_SPLITS.search(path.stem)
     is_table = _has_list_suffix(path)
-    if _NAMES_NOTES.match(path.name) or not (
-        own or is_of_splits or is_table or path.suffix.lower() == ".txt"
-    ):
+    is_text = path.suffix.lower() == ".txt"
+    if _NAMES_NOTES.match(path.name) or not (own or is_of_splits or is_table or is_text):
         return False
     if path.suffix.lower() in WORKBOOKS:
         return not known.is_divided
     lines = _beginning(path, reader)
     if not lines:  # As a failed export leaves it.
-        return is_held_out(own) and not known.is_divided and (is_table or path.suffix.lower() == ".txt")
+        return is_held_out(own) and not known.is_divided and (is_table or is_text)
     words = {word for line in lines for word in _WORD.findall(line)}
     files = [file for word in words if not word.isdecimal() for file in index.matches(word)[:1]]
     if is_held_out(own) and any(not is_held_out(known.splits.get(file, own)) for file in files):
@@ -200,7 +202,8 @@ def _lines(path: Path, reader: TextReader) -> Iterator[str]:
         with suppress(UserError, OSError):
             for _, line in islice(lenient.lines(path), done, None):
                 done += 1
-                yield from [line] * bool(line.strip())
+                if line.strip():
+                    yield line
             return
 
 

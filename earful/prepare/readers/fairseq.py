@@ -43,10 +43,12 @@ def fairseq_rows(path: Path, reader: TextReader, audio_root: Path | None) -> lis
     root = audio_root.absolute() if audio_root else _root_in(first)
     rows: list[Row] = []
     for line in lines:
-        if not (file := _file_in(line)):
+        file = _file_in(line)
+        if not file:
             raise UserError(f"{path}, line {line.number} is not an audio file and its number of samples.")
         rows.append((line.number, {"path": f"{root}/{file}"}))
-    if words := next(filter(Path.is_file, map(path.with_suffix, (".wrd", ".ltr"))), None):
+    words = next(filter(Path.is_file, map(path.with_suffix, (".wrd", ".ltr"))), None)
+    if words:
         texts = [line for _, line in reader.lines(words)]
         if words.suffix == ".ltr":
             texts = [text.replace(" ", "").replace("|", " ") for text in texts]

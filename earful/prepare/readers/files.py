@@ -17,18 +17,19 @@ _AUDIO_FOLDERS = ("clips", "wavs", "audio", "audios", "wav")
 _PROBES = 200
 
 
-def find_files(root: Path, unlisted: dict[str, str]) -> list[Path]:
-    """Follows links, and passes over hidden names. `unlisted` receives the folders that cannot be read.
+def find_files(root: Path, unreadable: dict[str, str]) -> list[Path]:
+    """Follows links, and passes over hidden names. `unreadable` receives the folders that cannot be read.
 
     Of several ways to one folder, the first is taken, unless a later one says more about its split.
     """
 
     def note(error: OSError) -> None:
-        unlisted[error.filename] = str(error.strerror).lower()
+        unreadable[error.filename] = str(error.strerror).lower()
 
     visited: dict[str, tuple[int, list[Path]]] = {}
     for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
-        real, rank = os.path.realpath(folder), min(map(_rank, folder.removeprefix(str(root)).split("/")))
+        real = os.path.realpath(folder)
+        rank = min(map(_rank, folder.removeprefix(str(root)).split("/")))
         # A link to a folder above would bring in everything beside the corpus.
         is_above = Path(real) in Path(folder).parents
         if is_above or (real in visited and visited[real][0] <= rank):
@@ -52,10 +53,10 @@ class Locator:
         nearby = [home, *(home / name for name in _AUDIO_FOLDERS), *home.parents[:2], Path.cwd()]
         words = [word for entry in entries[:: len(entries) // _PROBES + 1] for word in _paths_in(entry)]
         relative = [word for word in words if not word.startswith("/")]
-        found = {
-            base: [os.path.realpath(path) for word in relative if (path := _existing(base, word))]
-            for base in ([root.absolute()] if root else nearby)
-        }
+        found = {}
+        for base in [root.absolute()] if root else nearby:
+            existing = filter(None, (_existing(base, word) for word in relative))
+            found[base] = list(map(os.path.realpath, existing))
         self._base = max(found, key=lambda base: len(found[base]))
         best = found[self._base]
         rivals = [base for base, paths in found.items() if len(paths) == len(best) and paths != best]
@@ -96,7 +97,8 @@ def _existing(base: Path, entry: str) -> str | None:
 def _spellings(entry: str) -> Iterator[str]:
     """As typed; with Windows' separators; with accents as another system stores them; with an extension."""
     yield entry
-    yield (entry := entry.replace("\\", "/"))
+    entry = entry.replace("\\", "/")
+    yield entry
     yield from (unicodedata.normalize(form, entry) for form in ("NFC", "NFD") if not entry.isascii())
     if not entry.lower().endswith(AUDIO_SUFFIXES):
         stem = entry.removesuffix(".eaf")  # ELAN names its own file.
@@ -104,13 +106,15 @@ def _spellings(entry: str) -> Iterator[str]:
 
 
 class FileIndex:
+    """Finds audio by as much of its path as a list gives."""
+
     def __init__(self, paths: Iterable[str]) -> None:
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for path in paths:
             self._by_stem[_names(path)[-1]].append(path)
         self._by_ending: dict[tuple[str, ...], list[str]] = {}  # Only where stems repeat.
-        for namesakes in (paths for paths in self._by_stem.values() if len(paths) > 1):
-            for path in namesakes:
+        for same_stem in (paths for paths in self._by_stem.values() if len(paths) > 1):
+            for path in same_stem:
                 names = _names(path)
                 for first in range(len(names) - 1):
                     self._by_ending.setdefault(names[first:], []).append(path)

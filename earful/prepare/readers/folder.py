@@ -35,8 +35,12 @@ def read_folder(root: Path, options: ReadOptions, is_ours: Callable[[str], bool]
 
 
 class _Folder:
+    """`unread` has the files that are neither audio nor shards. Each step takes out those that it reads."""
+
     def __init__(self, root: Path, options: ReadOptions, is_ours: Callable[[str], bool]) -> None:
-        self.root, self.options, self.rejected = root, options, dict[str, str]()
+        self.root = root
+        self.options = options
+        self.rejected: dict[str, str] = {}
         files = [path for path in find_files(root, self.rejected) if not is_ours(str(path))]
         files = discovery.without_our_files(files)
         self.audio = [str(path) for path in files if path.name.lower().endswith(AUDIO_SUFFIXES)]
@@ -48,7 +52,8 @@ class _Folder:
             archives = {path for path in self.shards if is_archive(path, self.index)}
             self.shards = [path for path in self.shards if path not in archives]
             self.unread |= archives
-        self.kaldi, self.librispeech = discovery.kaldi_folders(files), find_splits(root, files)
+        self.kaldi = discovery.kaldi_folders(files)
+        self.librispeech = find_splits(root, files)
         self.unread -= {path for path in self.unread if path.parent in self.kaldi and not path.suffix}
         self.unread -= {folder / "wav.scp" for folder in self.kaldi}
         # For audio that no list names, this says where it belongs.
@@ -60,17 +65,18 @@ class _Folder:
             [path for path in self.unread if path.suffix.lower() == ".txt"], self.audio
         )
         self.unread = {path for path in self.unread if path.suffix.lower() != ".txt"}.union(texts)
-        parts = self._placed([*self._read_lists(), *self._read_librispeech(), *self._read_texts()])
+        parts = self._with_splits([*self._read_lists(), *self._read_librispeech(), *self._read_texts()])
         corpus = join(self._name(), [read_shards(self.root, self.shards, self.options.splits)])
         rest = join("", (part.corpus for part in parts))
-        corpus.unlisted, corpus.has_lists = rest.unlisted, rest.has_lists
+        corpus.unlisted = rest.unlisted
+        corpus.has_lists = rest.has_lists
         rows = merge_parts(parts)
         if self.shards:
             corpus.members = [row for row in rows if not self._exists(row.path)]
             rows = [row for row in rows if self._exists(row.path)]
         loose = self._loose_audio(parts, rest.utterances + rest.unlisted, corpus)
-        corpus.utterances = self._completed(rows + loose, parts, sidecars)
-        corpus.unlisted = self._completed(corpus.unlisted, parts, {})
+        corpus.utterances = self._with_ids_and_texts(rows + loose, parts, sidecars)
+        corpus.unlisted = self._with_ids_and_texts(corpus.unlisted, parts, {})
         self._account_for_unread(corpus.utterances, bool(sidecars), parts)
         corpus.rejected = self.rejected | rest.rejected
         return corpus
@@ -97,7 +103,7 @@ class _Folder:
         for path in [*self.kaldi, *sorted(lists, key=lambda path: kinds[path] == "cuts")]:
             if kinds.get(path) != "supervisions" or path.parent not in with_recordings:
                 for part in self._unless_skipped(path, read_parts):
-                    parts.setdefault(part.path, self._found(part))
+                    parts.setdefault(part.path, self._with_files_found(part))
         return list(parts.values())
 
     def _unless_skipped(self, path: Path, read: Callable[[Path, ReadOptions], list[Part]]) -> list[Part]:
@@ -109,7 +115,7 @@ class _Folder:
                 return []
             raise UserError(f"{error} To do without it, give --split {path.name}=skip.") from None
 
-    def _found(self, part: Part) -> Part:
+    def _with_files_found(self, part: Part) -> Part:
         """A list need not say in which of the folders its files lie."""
 
         def found(row: Utterance) -> Utterance:
@@ -144,9 +150,10 @@ class _Folder:
         self.unread -= set(texts)
         return [part for path in texts for part in self._unless_skipped(path, read)]
 
-    def _placed(self, parts: list[Part]) -> list[Part]:
+    def _with_splits(self, parts: list[Part]) -> list[Part]:
         """With the splits that their names, their folders and the folders of their audio give."""
-        rule, beside = self.options.splits, defaultdict(set)
+        rule = self.options.splits
+        beside = defaultdict(set)
         inner = [part for part in parts if part.path != self.root]
         for part in inner:
             beside[part.path.parent].add(part.name)
@@ -160,7 +167,8 @@ class _Folder:
         placed = []
         for part in parts:
             if part.path != self.root:
-                own, above = names[part.path.parent][part.name], places[homes[part.path]].split
+                own = names[part.path.parent][part.name]
+                above = places[homes[part.path]].split
                 if part.path in self.librispeech and is_split(own) and part.name.startswith(kind_of(own)):
                     own = part.name
                 is_below = not trained.isdisjoint(part.path.parents[1:])
@@ -174,7 +182,7 @@ class _Folder:
         return placed
 
     def _loose_audio(self, parts: list[Part], listed: Iterable[Utterance], corpus: Corpus) -> list[Utterance]:
-        """What no list names. Where a list says what to train on, that is unlisted or in doubt."""
+        """What no list names. Where a list says what to train on, that is left out or asked about."""
         real_folder = cache(os.path.realpath)
 
         def real(file: str) -> tuple[str, str]:
@@ -195,12 +203,8 @@ class _Folder:
             if folder in chosen and split != SKIP:
                 corpus.unlisted.append(Utterance("", file, split, recording=""))
                 continue
-            if (
-                not split
-                and scopes
-                and not is_for_pretraining("/".join(folder))
-                and not scopes.isdisjoint(Path(file).parents)
-            ):
+            is_beside_lists = scopes and not scopes.isdisjoint(Path(file).parents)
+            if is_beside_lists and not split and not is_for_pretraining("/".join(folder)):
                 split = self.options.splits.answered(f"{UNNAMED}unlisted", "unlisted")
             loose.append(Utterance("", file, split, recording=""))
         return loose
@@ -208,7 +212,7 @@ class _Folder:
     def _is_of_a_split(self, part: Part) -> bool:
         return bool(split_named(part.name, expected=True))
 
-    def _completed(
+    def _with_ids_and_texts(
         self, rows: list[Utterance], parts: list[Part], sidecars: dict[str, Path]
     ) -> list[Utterance]:
         """With what the folders and the transcripts beside the audio add."""
@@ -225,17 +229,17 @@ class _Folder:
         order = {file: number for number, file in enumerate(ids)}
         completed = []
         for row in sorted(rows, key=lambda row: -1 if (row.id, row.path) in own else order[row.path]):
-            if (folder := self.folders.get(row.path)) is not None:
+            folder = self.folders.get(row.path)
+            if folder is not None:
                 row = replace(row, language=row.language or self.places[folder].language)
             if (row.id, row.path) not in own:
                 by_folder = self.places[folder].split if folder is not None else ""
+                folder_agrees = is_split(by_folder) and row.split.startswith(kind_of(by_folder))
                 row = replace(
                     row,
                     id=ids[row.path] if row.id == row.recording else row.id,
                     recording=ids[row.path],
-                    split=by_folder
-                    if is_split(by_folder) and row.split.startswith(kind_of(by_folder))
-                    else row.split,
+                    split=by_folder if folder_agrees else row.split,
                     speaker=row.speaker or (None if folder is None else speakers[folder]),
                 )
             for text, span in self._segments(row, sidecars.get(row.path)):

@@ -16,7 +16,9 @@ from earful.text.files import TextReader
 def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
     """A line's first word -> its number, and the rest of it. A file that is absent has no lines."""
     entries: dict[str, tuple[int, str]] = {}
-    for number, line in reader.lines(path) if path.exists() or path.is_symlink() else ():
+    if not (path.exists() or path.is_symlink()):
+        return entries
+    for number, line in reader.lines(path):
         if line.strip():
             key, *rest = line.split(maxsplit=1)
             value = "".join(rest).strip()
@@ -50,10 +52,8 @@ def read_kaldi(folder: Path, options: ReadOptions) -> Corpus:
             )
             continue
         unused.pop(recording, None)
-        speaker, text = (
-            clean_text(speakers.get(id, (0, None))[1]),
-            clean_transcript(texts.get(id, (0, None))[1]),
-        )
+        speaker = clean_text(speakers[id][1]) if id in speakers else None
+        text = clean_transcript(texts[id][1]) if id in texts else None
         corpus.utterances.append(Utterance(id, files[recording], "", speaker, text, span, channel, recording))
     # Splits often share one wav.scp, so a recording without utterances may be another's.
     corpus.unlisted = [Utterance(id, file, "") for id, file in unused.items()]

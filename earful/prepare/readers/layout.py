@@ -76,11 +76,14 @@ def places_of(
             children[folder[:depth]].add(name)
     places = {Folder(): FolderMeaning()}
     for parent in sorted(children, key=len):
-        names, above, path = children[parent], places[parent], root.joinpath(*parent)
+        names = children[parent]
+        above = places[parent]
+        path = root.joinpath(*parent)
         splits = rule.among(names, path, of_files=of_shards)
         are_leaves = not any((*parent, name) in children for name in names)
         languages = {} if above.language else languages_among(names, are_leaves)
-        divided, holds_out = has_train_and_held_out(splits.values()), any(map(is_held_out, splits.values()))
+        divided = has_train_and_held_out(splits.values())
+        holds_out = any(map(is_held_out, splits.values()))
         for name, split in splits.items():
             inner = (split_named(each, expected=True) for each in children.get((*parent, name), ()))
             if not is_plain_split(name) and kind_of(split) != UNNAMED and has_train_and_held_out(inner):
@@ -143,13 +146,13 @@ def split_above(source: Path, rule: SplitRule) -> str:
     without a name of its own, such as metadata.csv, goes by its folder in any case.
     """
     for level, (folder, inner) in enumerate(zip(source.parents, (source, *source.parents), strict=False)):
-        if is_certain(folder.name) and is_held_out(split := split_named(folder.name)):
+        if split := _held_out_split(folder):
             for beside in folder.parent.glob("*[tT][rR][aA][iI][nN]*/"):
                 is_train = is_certain(beside.name) and split_named(beside.name).startswith("train")
                 if is_train and (level < _LEVELS_ABOVE or (beside / inner.name).exists()):
                     return rule.answered(split, folder.name, folder)
     folder = source.parent
-    if is_certain(folder.name) and is_held_out(split := split_named(folder.name)):
+    if split := _held_out_split(folder):
         if source.is_file() and _NAMELESS.fullmatch(source.name.partition(".")[0]):
             return rule.answered(split, folder.name, folder)
         if _NAMELESS.fullmatch(source.name):
@@ -157,13 +160,19 @@ def split_above(source: Path, rule: SplitRule) -> str:
     return ""
 
 
+def _held_out_split(folder: Path) -> str:
+    split = split_named(folder.name)
+    return split if is_certain(folder.name) and is_held_out(split) else ""
+
+
 def languages_among(names: Collection[str], hold_audio: bool) -> dict[str, str]:
     """The language of each folder, if these folders are languages.
 
     A code may be a speaker's initials, so codes must be more of the names, and all if they `hold_audio`.
     """
-    if stated := {name: found[1] for name in names if (found := _STATED_LANGUAGE.fullmatch(name))}:
-        return stated
+    stated = list(filter(None, map(_STATED_LANGUAGE.fullmatch, names)))
+    if stated:
+        return {match[0]: match[1] for match in stated}
     spelt = sum(bool(_LANGUAGE_NAME.fullmatch(name.lower())) for name in names)
     coded = sum(bool(_LANGUAGE_CODE.fullmatch(name.lower())) for name in names if not name.isupper())
     enough = 2 * spelt > len(names) or spelt + coded >= (1 if hold_audio else 0.75) * len(names)

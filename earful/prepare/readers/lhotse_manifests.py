@@ -44,19 +44,19 @@ def read_lhotse(path: Path, kind: str, audio_root: Path | None) -> dict[str, Cor
                 "The labels in %s are not carried over. To use them, name it with --train-cuts.", path
             )
         return {path.name: _to_corpus(path, chain.from_iterable(read_manifest(path, parts_of)), audio_root)}
-    kinds = {other: kind_of_manifest(other) for other in sorted(path.parent.glob("[!.]*.json*"))} | {
-        path: kind
-    }
-    all_recordings = [other for other, its in kinds.items() if its == "recordings"]
+    kinds = {other: kind_of_manifest(other) for other in sorted(path.parent.glob("[!.]*.json*"))}
+    kinds[path] = kind
+    all_recordings = [other for other in kinds if kinds[other] == "recordings"]
     pairs: Sequence[tuple[Path, Path | None]]
     if kind == "supervisions":
-        if not (recordings := _recordings_of(path, all_recordings)):
+        recordings = _recordings_of(path, all_recordings)
+        if not recordings:
             raise UserError(
                 f"{path} holds lhotse supervisions, which name no audio. Put their recordings beside it."
             )
         pairs = [(recordings, path)]
     else:
-        supervisions = [other for other, its in kinds.items() if its == "supervisions"]
+        supervisions = [other for other in kinds if kinds[other] == "supervisions"]
         own = [other for other in supervisions if _bare(other) == _bare(path)][:1]
         own = own or [other for other in supervisions if _recordings_of(other, all_recordings) == path]
         pairs = [(path, other) for other in own] or [(path, None)]
@@ -73,13 +73,11 @@ def _read_pair(recordings: Path, supervisions: Path | None, audio_root: Path | N
     parts = read_manifest(
         recordings, lambda fields: list(_of_recording(fields, by_recording.pop(fields["id"], [])))
     )
-    corpus, named = _to_corpus(recordings, chain.from_iterable(parts), audio_root), recordings
+    corpus = _to_corpus(recordings, chain.from_iterable(parts), audio_root)
+    named = recordings
     for part in chain(*by_recording.values()):
         corpus.rejected[f"{supervisions}, {part.get('id')}"] = f"{NO_AUDIO} ({part['recording_id']})"
-    if supervisions and split_named(_bare(supervisions), True) not in (
-        "",
-        split_named(_bare(recordings), True),
-    ):
+    if supervisions and _split_of(supervisions) not in ("", _split_of(recordings)):
         named = supervisions  # The recordings are those of several splits.
         corpus.unlisted = [each for each in corpus.utterances if each.recording not in supervised]
         corpus.utterances = [each for each in corpus.utterances if each.recording in supervised]
@@ -90,12 +88,16 @@ def _bare(path: Path) -> str:
     return _PARTS.sub("", path.name.partition(".json")[0])
 
 
+def _split_of(path: Path) -> str:
+    return split_named(_bare(path), expected=True)
+
+
 def _recordings_of(supervisions: Path, beside: list[Path]) -> Path | None:
     """The manifest whose name differs only in that word, or else the only one that is of no other split."""
     if alike := [path for path in beside if _bare(path) == _bare(supervisions)]:
         return alike[0]
-    split = split_named(_bare(supervisions), expected=True)
-    found = [path for path in beside if not split or split_named(_bare(path), expected=True) in ("", split)]
+    split = _split_of(supervisions)
+    found = [path for path in beside if not split or _split_of(path) in ("", split)]
     if len(found) > 1:
         names = some_of([path.name for path in found])
         raise UserError(f"{supervisions} may go with any of {names}. Give the pair a folder.")
@@ -106,15 +108,17 @@ def _of_recording(recording: Fields, supervisions: list[Fields]) -> Iterator[Cut
     """Each supervision is a cut, and the audit judges whether it lies in the recording."""
     whole = {"type": "MultiCut", "recording": recording}
     for part in supervisions:
-        place = {name: part[name] for name in ("id", "start", "duration")} | {
-            "channel": part.get("channel", 0)
-        }
+        place = {name: part[name] for name in ("id", "start", "duration")}
+        place["channel"] = part.get("channel", 0)
         yield parse_cut(whole | place | {"supervisions": [part | {"start": 0}]})
-    for source in recording["sources"] if not supervisions else ():
-        id = recording["id"] + f"-{source['channels'][0]}" * (len(recording["sources"]) > 1)
-        yield parse_cut(
-            whole | {"id": id, "start": 0, "duration": recording["duration"], "channel": source["channels"]}
-        )
+    if supervisions:
+        return
+    whole |= {"start": 0, "duration": recording["duration"]}
+    for source in recording["sources"]:
+        id = recording["id"]
+        if len(recording["sources"]) > 1:
+            id += f"-{source['channels'][0]}"
+        yield parse_cut(whole | {"id": id, "channel": source["channels"]})
 
 
 def parts_of(fields: Fields) -> list[Cut]:

@@ -29,7 +29,8 @@ def read_librispeech(name: str, splits: list[Path], reader: TextReader) -> Corpu
             for id, (_, text) in read_keyed(path, reader).items()
         }
         for path in audio:
-            speaker, (_, text) = path.relative_to(split).parts[0], texts.get(path.stem, (path, None))
+            speaker = path.relative_to(split).parts[0]
+            text = texts[path.stem][1] if path.stem in texts else None
             corpus.utterances.append(Utterance(path.stem, str(path), split.name, speaker, text))
         for id in sorted(texts.keys() - {path.stem for path in audio}):
             corpus.rejected[str(texts[id][0])] = NO_AUDIO

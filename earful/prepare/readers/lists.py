@@ -85,22 +85,24 @@ def read_list(path: Path, options: ReadOptions) -> Corpus:
     _report_unread_columns(path, sorted(unread - split_columns), entries, options.reported)
 
     recordings = ids_of_files(set(files), path.parent)
-    sides = Counter(file for file, _ in set(zip(files, channels, strict=True)))
+    channel_counts = Counter(file for file, _ in set(zip(files, channels, strict=True)))
     parse = TimeParser(entry.values[role] for entry in entries for role in TIMES if role in entry.values)
     segmented = any(entry.values.get("start") or entry.values.get("end") for entry in entries)
-    if in_samples := counts_samples([(entry.values, entry.columns) for entry in entries]):
+    in_samples = counts_samples([(entry.values, entry.columns) for entry in entries])
+    if in_samples:
         logger.info("As in SpeechBrain, start and stop in %s are taken to count samples.", path)
     seen: dict[object, tuple[int, Utterance]] = {}
-    for (number, values, columns, _), file, channel, split in zip(
-        entries, files, channels, splits, strict=True
-    ):
-        with at_line(path, number):
-            span, seconds = _times(values, columns, parse, segmented)
+    for entry, file, channel, split in zip(entries, files, channels, splits, strict=True):
+        values = entry.values
+        with at_line(path, entry.line):
+            span, seconds = _times(values, entry.columns, parse, segmented)
             if in_samples and span and span[0] == span[1]:
                 span = span[0], math.inf
             id = recordings[file]
-            id += f"-{channel}" if sides[file] > 1 and channel != ALL_CHANNELS else ""
-            id += f"-{round(1000 * span[0]):08}" if span else ""
+            if channel_counts[file] > 1 and channel != ALL_CHANNELS:
+                id += f"-{channel}"
+            if span:
+                id += f"-{round(1000 * span[0]):08}"
             utterance = Utterance(
                 values.get("id") or id,
                 file,
@@ -114,7 +116,7 @@ def read_list(path: Path, options: ReadOptions) -> Corpus:
                 in_samples=in_samples,
                 language=clean_text(values.get("language")),
             )
-            line, first = seen.setdefault((file, span, channel), (number, utterance))
+            line, first = seen.setdefault((file, span, channel), (entry.line, utterance))
             if replace(first, id=utterance.id) != utterance:
                 raise UserError(
                     f"line {line} describes the same audio otherwise. Keep one of them, or add the columns "
@@ -127,7 +129,8 @@ def read_list(path: Path, options: ReadOptions) -> Corpus:
 def _entries(path: Path, rows: Iterable[Row], rejected: dict[str, str]) -> tuple[list[_Entry], set[str]]:
     """Also returns the columns that have no role."""
     is_typed = ".json" in path.name.lower() or path.suffix.lower() == ".parquet"
-    entries, unread = [], set[str]()
+    entries = []
+    unread: set[str] = set()
     for number, row in rows:
         with at_line(path, number):
             # A column named words may also count them, or list them with their times.
@@ -142,7 +145,7 @@ def _entries(path: Path, rows: Iterable[Row], rejected: dict[str, str]) -> tuple
         unread |= others
         values["path"] = without_root(values.get("path" if "path" in columns else "id", ""))
         if not (values.get("text") or is_typed):
-            values.pop("text", None)  # An empty cell cannot say that nothing is said.
+            values.pop("text", None)  # An empty cell is a missing transcript, and not silence.
         if values["path"]:
             marks = {name: row[name].strip() for name in others if _may_be_split(row[name])}
             entries.append(_Entry(number, values, columns, marks))
@@ -167,7 +170,8 @@ def _splits(entries: list[_Entry], rule: SplitRule) -> tuple[list[str], set[str]
         if "subset" in roles_among([column])
         or has_train_and_held_out(map(split_named, filter(is_certain, values)))
     }
-    of_cell, splits = cache(rule.of_cell), []
+    of_cell = cache(rule.of_cell)
+    splits = []
     for entry in entries:
         cells = [entry.values.get("split"), *(entry.marks.get(column) for column in sorted(columns))]
         splits.append(strictest("", *(of_cell(cell) for cell in cells if cell)))
@@ -177,7 +181,9 @@ def _splits(entries: list[_Entry], rule: SplitRule) -> tuple[list[str], set[str]
     return splits, columns
 
 
-def _report_unread_columns(path: Path, names: list[str], entries: list[_Entry], said: set[object]) -> None:
+def _report_unread_columns(
+    path: Path, names: list[str], entries: list[_Entry], reported: set[object]
+) -> None:
     roles = {role for entry in entries for role in entry.columns}
     bounds = [name for name in names if _OTHER_BOUNDS.fullmatch(name)]
     bounds += [name for name in names if _OTHER_TIMES.fullmatch(name) and "start" not in roles]
@@ -185,19 +191,20 @@ def _report_unread_columns(path: Path, names: list[str], entries: list[_Entry], 
         raise UserError(
             f"{path} seems to bound segments with {some_of(bounds)}. Give start and end, in seconds."
         )
-    flags = [name for name in names if (flag := _FLAG.fullmatch(name)) and is_held_out(split_named(flag[1]))]
+    matches = filter(None, map(_FLAG.fullmatch, names))
+    flags = [match[0] for match in matches if is_held_out(split_named(match[1]))]
     if flags and "split" not in roles:
         raise UserError(
             f"{path} seems to mark held-out rows with {some_of(flags)}. Give it a column named split, with "
             "train, dev or test."
         )
-    if names and tuple(names) not in said:
-        said.add(tuple(names))
-        logger.log(
-            logging.INFO if "text" in roles else logging.WARNING,
-            f"Columns of {path} that are not read: {some_of(names, 20)}."
-            + " If one holds the transcripts, name it text." * ("text" not in roles),
-        )
+    if names and tuple(names) not in reported:
+        reported.add(tuple(names))
+        message = f"Columns of {path} that are not read: {some_of(names, 20)}."
+        if "text" in roles:
+            logger.info(message)
+        else:
+            logger.warning(f"{message} If one holds the transcripts, name it text.")
 
 
 def _is_prose(value: Any) -> bool:

@@ -25,6 +25,8 @@ from earful.prepare.splits import (
 
 
 class Part(NamedTuple):
+    """One list, Kaldi folder or LibriSpeech split of a corpus."""
+
     path: Path
     name: str  # Which may be that of a split.
     corpus: Corpus
@@ -36,7 +38,8 @@ def read_parts(path: Path, options: ReadOptions) -> list[Part]:
     """Of a Kaldi folder or a list. lhotse's recordings may have several supervisions."""
     if path.is_dir():
         return [Part(path, path.name, read_kaldi(path, options))]
-    if path.suffix.lower() != ".parquet" and (kind := kind_of_manifest(path)):
+    kind = None if path.suffix.lower() == ".parquet" else kind_of_manifest(path)
+    if kind:
         found = read_lhotse(path, kind, options.audio_root)
         return [
             Part(path.with_name(name), name_for_split(Path(name)), found[name], "", True) for name in found
@@ -63,7 +66,7 @@ def corpus_name(path: Path) -> str:
 
 
 def with_splits(part: Part, of_files: Mapping[str, str]) -> Part:
-    """Each row gets the strongest of three splits: its column's, its list's, and its file's folder's."""
+    """Each row gets the strictest of three splits: its column's, its list's, and its file's folder's."""
     named = part.split
     if kind_of(named) == AMBIGUOUS and has_train_and_held_out(each.split for each in part.corpus.utterances):
         named = ""  # As train_test.csv, whose column tells them apart.
@@ -72,7 +75,8 @@ def with_splits(part: Part, of_files: Mapping[str, str]) -> Part:
         split = with_folder(strictest(row.split, named), of_files.get(row.path, ""))
         return row if split == row.split else replace(row, split=split)
 
-    rows, unlisted = list(map(placed, part.corpus.utterances)), list(map(placed, part.corpus.unlisted))
+    rows = list(map(placed, part.corpus.utterances))
+    unlisted = list(map(placed, part.corpus.unlisted))
     return part._replace(corpus=replace(part.corpus, utterances=rows, unlisted=unlisted))
 
 
@@ -81,22 +85,20 @@ def merge_parts(parts: Iterable[Part]) -> list[Utterance]:
     kept: list[tuple[Part, Utterance]] = []
     places: dict[object, list[int]] = {}  # Into `kept`, by the audio.
     in_splits: set[str] = set()
-    for part in sorted(
-        parts, key=lambda part: (not is_split(part.split), part.split == SKIP, len(part.name))
-    ):
+    parts = sorted(parts, key=lambda part: (not is_split(part.split), part.split == SKIP, len(part.name)))
+    for part in parts:
         is_kaldi = part.path.is_dir()
         for row in part.corpus.utterances:
             same = places.setdefault((row.path, row.span, row.channel), [])
-            others = [
-                n for n in same or places.get((row.path, None, row.channel), []) if kept[n][0] is not part
-            ]
-            for n in others if same else ():
-                kept[n] = kept[n][0], _completed(*kept[n], part, row)
+            whole_file = places.get((row.path, None, row.channel), [])
+            others = [n for n in same or whole_file if kept[n][0] is not part]
+            if same:
+                for n in others:
+                    kept[n] = kept[n][0], _with_text_of(*kept[n], part, row)
             if is_split(part.split) or is_held_out(row.split):
                 split = row.split if is_held_out(row.split) else "train"
-                repeats = (
-                    bool(same) and not is_kaldi and any(kept[n][1].split.startswith(split) for n in others)
-                )
+                in_same_split = any(kept[n][1].split.startswith(split) for n in others)
+                repeats = bool(same) and in_same_split and not is_kaldi
             else:
                 covers = any(same or is_split(kept[n][0].split) for n in others)
                 repeats = covers or (row.span is None and row.path in in_splits)
@@ -108,7 +110,7 @@ def merge_parts(parts: Iterable[Part]) -> list[Utterance]:
     return [row for _, row in kept]
 
 
-def _completed(first: Part, kept: Utterance, second: Part, row: Utterance) -> Utterance:
+def _with_text_of(first: Part, kept: Utterance, second: Part, row: Utterance) -> Utterance:
     if second.split == SKIP or row.text is None:
         return kept
     if kept.text is None:

@@ -153,7 +153,7 @@ def _describe_members(corpus: Corpus, unpacked: Mapping[str, str]) -> None:
     for row in corpus.utterances:
         file = file_of(row.path)
         shard = unpacked.get(file, file)
-        if not row.language and shard in corpus.languages:
+        if not row.language and corpus.languages.get(shard):
             row = replace(row, language=corpus.languages[shard])
         if not row.member:
             utterances.append(row)

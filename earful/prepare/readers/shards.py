@@ -55,7 +55,8 @@ def expand_pattern(source: str) -> list[str]:
 
 def shar_cuts(path: Path) -> Path | None:
     """The manifest of the Shar shard that this file belongs to. That may be missing."""
-    if not (parts := _SHAR.fullmatch(path.name)):
+    parts = _SHAR.fullmatch(path.name)
+    if not parts:
         return None
     number = parts[2] or ""
     plain, packed = (path.with_name(f"cuts{number}.jsonl{end}") for end in ("", ".gz"))
@@ -117,7 +118,8 @@ def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
     packs = [_pack(path) for path in paths if _is_pack(path)]
     paths = [path for path in paths if not _is_pack(path)]
     folders = {path: folder_of(str(path), root) for path in paths}
-    places, beside = places_of(root, set(folders.values()), rule, of_shards=True), defaultdict(set)
+    places = places_of(root, set(folders.values()), rule, of_shards=True)
+    beside = defaultdict(set)
     for path in paths:
         beside[path.parent].add(bare_name(path))
     names = {folder: rule.among(names, folder, of_files=True) for folder, names in beside.items()}
@@ -129,14 +131,12 @@ def read_shards(root: Path, paths: Collection[Path], rule: SplitRule) -> Corpus:
         for path in paths
     }
     if any(split.startswith("train") for split in splits.values()):
-        for path in (path for path in paths if not splits[path] and not rule.answer(bare_name(path), path)):
-            name = (*folders[path], bare_name(path))[0]
-            splits[path] = (
-                ""
-                if is_for_pretraining(name + "_" + path.stem)
-                else rule.answered(UNNAMED + name, name, path)
-            )
-    languages = {str(path): language for path in paths if (language := places[folders[path]].language)}
+        for path in paths:
+            name = folders[path][0] if folders[path] else bare_name(path)
+            is_settled = splits[path] or rule.answer(bare_name(path), path)
+            if not is_settled and not is_for_pretraining(f"{name}_{path.stem}"):
+                splits[path] = rule.answered(UNNAMED + name, name, path)
+    languages = {str(path): places[folders[path]].language or "" for path in paths}
     return Corpus(
         name_of_shard_folder(root), shards=[*starmap(Shard, splits.items()), *packs], languages=languages
     )

@@ -53,7 +53,7 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
     if set(NAMED_CORPORA).isdisjoint(sources):
         config.refuse(["download_dir"], "a corpus to download")
     options = ReadOptions(TextReader(config.encoding), config.audio_root, SplitRule(config.split))
-    rule, by_name = options.splits, dict[str, dict[str, Corpus]]()
+    rule = options.splits
     paths = {source: _path_of(source) for source in sources if source not in NAMED_CORPORA}
     splits = splits_of_sources(paths.values(), rule)
     read = {
@@ -65,6 +65,7 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
     corpora = list(read.values())
     take_unlisted(corpora, rule)
     _refuse_ambiguous_in_all(read)
+    by_name: dict[str, dict[str, Corpus]] = {}
     for source, corpus in read.items():
         corpus.rule = rule
         finalize_splits(corpus, source)
@@ -84,8 +85,10 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
 
 def _refuse_ambiguous_in_all(read: dict[str, Corpus]) -> None:
     """Of all sources in one message."""
-    doubts = {source: ambiguous_names(corpus.splits) for source, corpus in read.items()}
-    refuse_ambiguous(set().union(*doubts.values()), some_of([source for source in read if doubts[source]]))
+    ambiguous = {source: ambiguous_names(corpus.splits) for source, corpus in read.items()}
+    refuse_ambiguous(
+        set().union(*ambiguous.values()), some_of([source for source in read if ambiguous[source]])
+    )
 
 
 def _read_named(source: str, config: PrepareConfig, options: ReadOptions) -> Corpus:
@@ -117,12 +120,10 @@ def _read_path(source: str, path: Path, beside: str, config: PrepareConfig, opti
         raise UserError(
             f"{source} holds or names no audio file.{counts_by_reason(list(corpus.rejected.items()))}"
         )
-    command = next(
-        (each.path for each in corpus.utterances + corpus.unlisted if each.path.endswith("|")), None
-    )
-    if command and not config.allow_commands:
+    commands = [each.path for each in corpus.utterances + corpus.unlisted if each.path.endswith("|")]
+    if commands and not config.allow_commands:
         raise UserError(
-            f"{source} gets audio from shell commands, as in: {command.partition(' && ')[2][:200]} "
+            f"{source} gets audio from shell commands, as in: {commands[0].partition(' && ')[2][:200]} "
             "If you trust them, give --allow-commands 1."
         )
     return corpus
@@ -130,7 +131,8 @@ def _read_path(source: str, path: Path, beside: str, config: PrepareConfig, opti
 
 def splits_of_sources(sources: Collection[Path], rule: SplitRule) -> dict[Path, str]:
     """What each name means beside those of the other sources from its folder."""
-    own, beside = {source: _name_of(source) for source in sources}, defaultdict(set)
+    own = {source: _name_of(source) for source in sources}
+    beside = defaultdict(set)
     for source, name in own.items():
         beside[source.parent].add(name)
     splits = {folder: rule.among(group, folder) for folder, group in beside.items()}
@@ -140,7 +142,8 @@ def splits_of_sources(sources: Collection[Path], rule: SplitRule) -> dict[Path, 
 def _name_of(source: Path) -> str:
     if source.is_dir():
         return source.name
-    return bare_name(shard) if (shard := as_shard(source)) else name_for_split(source)
+    shard = as_shard(source)
+    return bare_name(shard) if shard else name_for_split(source)
 
 
 def read_source(source: Path, options: ReadOptions, is_ours: Callable[[str], bool], beside: str) -> Corpus:
@@ -166,7 +169,8 @@ def _read_kind(source: Path, options: ReadOptions, is_ours: Callable[[str], bool
 
 
 def _read_listed(source: Path, options: ReadOptions) -> Corpus:
-    rule, parts = options.splits, []
+    rule = options.splits
+    parts = []
     for part in read_parts(source, options):
         split = strictest(rule.of(part.name, part.path, expected=True), split_above(source, rule))
         # The folder of our copies is named after their corpus, and says nothing of their splits.
@@ -183,17 +187,20 @@ def _read_listed(source: Path, options: ReadOptions) -> Corpus:
 
 
 def _named_by_folder(corpus: Corpus, folder: Path, options: ReadOptions, expected: bool) -> Corpus:
-    rule, name = options.splits, folder.name
-    is_tree, is_sharded = corpus.name == "librispeech", bool(corpus.shards) and not corpus.utterances
+    """Apply what the name of a source folder says: it may be a split of a larger corpus."""
+    rule = options.splits
+    name = folder.name
+    is_librispeech = corpus.name == "librispeech"
+    is_sharded = bool(corpus.shards) and not corpus.utterances
     inner = corpus.splits | {row.split for row in corpus.members}
-    own = split_or_ambiguous(name, expected or is_plain_split(name) or is_tree or is_sharded)
-    if is_tree and is_split(own) and name.startswith(kind_of(own)):
+    own = split_or_ambiguous(name, expected or is_plain_split(name) or is_librispeech or is_sharded)
+    if is_librispeech and is_split(own) and name.startswith(kind_of(own)):
         own = name
-    elif own.startswith("train") and not (is_plain_split(name) or is_tree or is_sharded):
+    elif own.startswith("train") and not (is_plain_split(name) or is_librispeech or is_sharded):
         own = ""  # The folder's name is that of its corpus.
     if has_train_and_held_out(inner) or (not is_certain(name) and any(map(is_split, inner))):
         own = ""
-    if not (is_tree or is_sharded) and (is_plain_split(name) or is_held_out(own)):
+    if not (is_librispeech or is_sharded) and (is_plain_split(name) or is_held_out(own)):
         corpus.name = slug(folder.parent.name) or "audio"
     own = rule.answered(own, name, folder)
     _add_split(corpus, own or ("" if has_train_and_held_out(inner) else split_above(folder, rule)))

@@ -37,16 +37,15 @@ def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
     if re.match(r"\s*(\{|\[\s*(\{|$))", head[0][1]):
         return _json_rows(path, chain(head, filled))
     # A title may hold a column's name too, but not as many of them as the header does.
-    candidates = [
-        (len(roles), place, separator)
-        for place, (_, line) in enumerate(head)
-        for separator in _SEPARATORS
-        if names_audio(roles := roles_among(_cells(line, separator) or [])) and not _AUDIO_NAME.search(line)
-    ]
+    candidates = []
+    for place, (_, line) in enumerate(head):
+        for separator in _SEPARATORS:
+            roles = roles_among(_cells(line, separator) or [])
+            if names_audio(roles) and not _AUDIO_NAME.search(line):
+                candidates.append((len(roles), place, separator if separator in line else "\t"))
     suffixes = any(_AUDIO_NAME.search(line) for _, line in head)
     if candidates:
         _, place, separator = max(candidates, key=lambda found: (*found[:2], found[2] in head[found[1]][1]))
-        separator = separator if separator in head[place][1] else "\t"
         return _table_rows(path, head[place], chain(head[place + 1 :], filled), separator, suffixes)
     if path.name == "metadata.csv" and all(line.count("|") == 2 for _, line in head):  # LJ Speech
         return _table_rows(path, (0, "path|raw_transcription|text"), chain(head, filled), "|", suffixes)
@@ -103,7 +102,8 @@ def _table_rows(
                 f"contains {separator!r} in double quotes."
             )
         if any(cells) and cells[: len(names)] != names:
-            short += [number] * (len(cells) < len(names))
+            if len(cells) < len(names):
+                short.append(number)
             yield number, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
     if short:
         logger.warning(
@@ -120,7 +120,8 @@ def _records(path: Path, lines: Iterator[Line], separator: str, width: int, suff
     def is_row(text: str) -> bool:
         return text.count(separator) >= width - 1 and (not suffixes or bool(_AUDIO_NAME.search(text)))
 
-    first, record, size = 0, list[str](), 0
+    first = size = 0
+    record: list[str] = []
     for number, line in lines:
         if not record and _is_comment(line) and line.count(separator) < max(1, width - 1):
             continue
@@ -129,8 +130,13 @@ def _records(path: Path, lines: Iterator[Line], separator: str, width: int, suff
             record = []
         elif record and size > LONGEST_LINE:
             raise UserError(f"{path}, line {first} opens a quote that is never closed.")
-        # Inside a quote, a line reads as if it opened that quote itself.
-        first, size, text = (first, size + 1 + len(line), f'"{line}') if record else (number, len(line), line)
+        if record:
+            size += 1 + len(line)
+            text = f'"{line}'  # Inside a quote, a line reads as if it opened that quote itself.
+        else:
+            first = number
+            size = len(line)
+            text = line
         record.append(line)
         if _cells(text, separator) is not None or _cells(text + '"', separator) is None:
             yield first, "\n".join(record)

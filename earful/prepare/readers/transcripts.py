@@ -39,7 +39,8 @@ def pair_transcripts(texts: list[Path], audio: Collection[str]) -> tuple[dict[st
     ranked = sorted(((_without_suffix(path), path) for path in texts), reverse=True)
     by_name = {name: path for (name, _), path in ranked}
     stems = Counter(name.rpartition("/")[2] for name in [*by_name, *names.values()])
-    by_stem = {stem: name for name in by_name if stems[stem := name.rpartition("/")[2]] == 2}
+    by_stem = {name.rpartition("/")[2]: name for name in by_name}
+    by_stem = {stem: name for stem, name in by_stem.items() if stems[stem] == 2}  # One text, one recording.
     found = {
         file: name if name in by_name else by_stem.get(name.rpartition("/")[2])
         for file, name in names.items()
@@ -51,24 +52,29 @@ def pair_transcripts(texts: list[Path], audio: Collection[str]) -> tuple[dict[st
 
 def _without_suffix(path: Path) -> tuple[str, int]:
     """a.wav goes with a.txt, a.wav.txt or a.normalized.txt. The number ranks those."""
-    bare, rank = path.with_suffix(""), _FORMS.index("")
+    bare = path.with_suffix("")
+    rank = _FORMS.index("")
     if path.suffix.lower() == ".txt" and bare.suffix and bare.suffix.lower() in (*AUDIO_SUFFIXES, *_FORMS):
-        bare, rank = bare.with_suffix(""), _FORMS.index(bare.suffix) if bare.suffix in _FORMS else rank
+        if bare.suffix in _FORMS:
+            rank = _FORMS.index(bare.suffix)
+        bare = bare.with_suffix("")
     return unicodedata.normalize("NFC", str(bare)), rank
 
 
 def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Segment]:
     """The words alone: of the whole recording, or of each stretch that has times."""
-    lines, size = [], 0
+    lines = []
+    size = 0
     for _, line in reader.lines(path):
-        if (size := size + len(line) + 1) > LONGEST_LINE + 1:
+        size += len(line) + 1
+        if size > LONGEST_LINE + 1:
             raise UserError(
                 f"{path} has more than {LONGEST_LINE:,} characters, the limit for a transcript. Check that "
                 "it is one."
             )
         if line.strip():
             lines.append(line)
-    labels = [label for line in lines if (label := _LABEL.fullmatch(line))]
+    labels = list(filter(None, map(_LABEL.fullmatch, lines)))
     if labels and len(labels) == len(lines):
         times = [[float(time.replace(",", ".")) for time in label.groups()[:2]] for label in labels]
         return [
@@ -86,7 +92,8 @@ def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Segment]
 def _words_alone(line: str, audio: str) -> str:
     if path := _PATH_AND_TAB.match(line):
         return line[path.end() :].removeprefix("'") if "\t" in path[0] or "/" in path[0] else line
-    if (numbers := _SAMPLE_NUMBERS.match(line)) and _has_samples(audio, int(numbers[1])):
+    numbers = _SAMPLE_NUMBERS.match(line)
+    if numbers and _has_samples(audio, int(numbers[1])):
         return line[numbers.end() :]
     stem = Path(audio).stem
     is_id = re.search(r"\d", stem) and re.search(r"\D", stem)  # A file may also be named after its word.
@@ -110,7 +117,8 @@ def key_and_rest(line: str) -> tuple[str, str]:
 
 def read_keyed_text(path: Path, index: FileIndex, reader: TextReader, has_words: bool) -> Corpus:
     """Each line names an audio file, and may go on with its words."""
-    corpus, seen = Corpus(""), dict[str, tuple[int, str]]()
+    corpus = Corpus("")
+    seen: dict[str, tuple[int, str]] = {}
     for number, line in reader.lines(path):
         key, text = key_and_rest(line)
         if not key:
