@@ -40,7 +40,7 @@ class SpeechModel(nn.Module):
         stored = BackboneSettings.of(checkpoint)
         if layerdrop and not isinstance(stored.encoder, TransformerConfig):
             raise UserError(f"layerdrop needs a Transformer, and {source} has none. Leave it out.")
-        parts = (_without_training_tricks(part, layerdrop) for part in (stored.frontend, stored.encoder))
+        parts = (_without_regularisers(part, layerdrop) for part in (stored.frontend, stored.encoder))
         plain = BackboneSettings(replace(stored.common, feature_grad_mult=1.0), *parts)
         self.backbone = load_backbone(checkpoint, plain)
         self.backbone.mask_vector.requires_grad_(mask_prob > 0)  # DDP rejects an unused parameter.
@@ -76,7 +76,8 @@ class SpeechModel(nn.Module):
         return self.requires_grad_(False)
 
     def _embed(self, waveforms: Tensor, lengths: Lengths) -> tuple[Embedded, Tensor]:
-        backbone, count_frames = self.backbone, self.backbone.frontend.count_frames
+        backbone = self.backbone
+        count_frames = backbone.frontend.count_frames
         if not isinstance(waveforms, Tensor) or waveforms.dim() != 2 or not waveforms.is_floating_point():
             raise UserError("waveforms must be a floating-point tensor of shape (batch, samples).")
         rows, samples = waveforms.shape
@@ -96,9 +97,8 @@ class SpeechModel(nn.Module):
             waveforms = zero_padding(waveforms[..., None], padding_mask(lengths, samples))[..., 0]
         mask = None
         if self.training and self._masks.mask_prob:
-            frames = [
-                max(0, count_frames(n)) for n in ([samples] * rows if lengths is None else lengths.tolist())
-            ]
+            row_samples = [samples] * rows if lengths is None else lengths.tolist()
+            frames = [max(0, count_frames(count)) for count in row_samples]
             rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
             mask = padded_span_mask(
                 frames, count_frames(samples), self._masks.mask_prob, self._masks.mask_length, rng
@@ -107,7 +107,7 @@ class SpeechModel(nn.Module):
         return embedded, backbone.encoder_input(embedded, mask)
 
 
-def _without_training_tricks(part: Settings, layerdrop: float) -> Settings:
+def _without_regularisers(part: Settings, layerdrop: float) -> Settings:
     """Whatever pretraining used, another program expects plain gradients and every layer."""
     if isinstance(part, ConvFrontendConfig):
         return replace(part, conv_grad_scale=1.0, conv_abs_limit=0.0)
@@ -121,7 +121,8 @@ class WeightedSum(nn.Module):
 
     def __init__(self, model: SpeechModel) -> None:
         super().__init__()
-        self.model, self.output_dim = model, model.output_dim
+        self.model = model
+        self.output_dim = model.output_dim
         self.logits = nn.Parameter(model.backbone.mask_vector.new_zeros(model.num_layers))
 
     @property

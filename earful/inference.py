@@ -115,12 +115,14 @@ class Inference:
             own_start = first + join
 
     def _batches(self, chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
-        batch, longest = list[_Chunk](), 0
+        batch: list[_Chunk] = []
+        longest = 0
         for chunk in chunks:
             length = self._padded_length(chunk)
             if batch and max(longest, length) * (len(batch) + 1) > self._batch_seconds * SAMPLE_RATE:
                 yield batch
-                batch, longest = [], 0
+                batch = []
+                longest = 0
             batch.append(chunk)
             longest = max(longest, length)
         if batch:
@@ -156,15 +158,15 @@ class Inference:
         audio = batch.audio.to(self.device, non_blocking=True)
         with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype):
             if self.layer == EVERY_LAYER:
-                return torch.cat(
-                    [output.float() for output in self.backbone.each_layer(audio, lengths)], dim=2
-                )
+                layers = [output.float() for output in self.backbone.each_layer(audio, lengths)]
+                return torch.cat(layers, dim=2)
             return self.backbone.extract_features(audio, lengths, self.layer)[0].float()
 
 
 def _place_join(power: np.ndarray) -> tuple[int, int]:
     """From each frame's power, the frame at which to end a chunk, and the frames of overlap on each side."""
-    size, earliest = len(power), len(power) // 4
+    size = len(power)
+    earliest = size // 4
     loudness = np.convolve(power, np.ones(_PAUSE_FRAMES) / _PAUSE_FRAMES, "same")
     paused = loudness[earliest : size - _PAUSE_FRAMES // 2] <= _PAUSE_POWER * power.mean()
     if paused.any():

@@ -17,7 +17,7 @@ from earful.decoding.words import Word, words_of
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.greedy_search import Emission, emissions_along, tokens_of
 from earful.text.edits import stretches
-from earful.text.spacing import UNSPACED_LETTER
+from earful.text.rule import UNSPACED_LETTER
 from earful.text.vocabulary import BLANK, Vocabulary
 
 _LARGEST_TRELLIS = 10**9  # Frames × tokens: about 20 minutes of speech, and 2 GB.

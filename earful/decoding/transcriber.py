@@ -23,7 +23,7 @@ from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.greedy_search import Emission, tokens_of
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
-from earful.text.spacing import is_unspaced
+from earful.text.rule import is_unspaced
 from earful.text.vocabulary import BLANK
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0  # Seconds

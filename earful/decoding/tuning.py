@@ -19,7 +19,7 @@ from earful.errors import UserError
 from earful.objectives.recognition.greedy_search import tokens_of
 from earful.settings import flag
 from earful.text.edits import count_errors
-from earful.text.spacing import is_unspaced
+from earful.text.rule import is_unspaced
 
 logger = logging.getLogger(__name__)
 

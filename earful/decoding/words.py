@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from earful.batch import FRAME_RATE
 from earful.objectives.recognition.greedy_search import Emission
-from earful.text.spacing import UNSPACED_LETTER
+from earful.text.rule import UNSPACED_LETTER
 from earful.text.vocabulary import Vocabulary
 
 _LONGEST_TOKEN, _LONGEST_GAP, _LONGEST_WORD = 1.0, 1.0, 5.0  # Seconds

@@ -26,9 +26,9 @@ logger = logging.getLogger(__name__)
 
 # format -> a function that writes a model to a path, and returns a way to run what it wrote
 _WRITERS: dict[str, Callable[[Exportable, Path], Runner]] = {"hf": write_transformers, "onnx": write_onnx}
-_TRIAL_BATCHES = ([400], [4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
+_TEST_BATCHES = ([400], [4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
 _QUIET_BATCHES = ([16_080, 9_000],)
-_TRIAL_LEVELS = (0.3, 1e-3, 3e-5)  # Deviations: loud, 50 dB lower, and one step of 16-bit audio.
+_TEST_LEVELS = (0.3, 1e-3, 3e-5)  # Deviations: loud, 50 dB lower, and one step of 16-bit audio.
 _TOLERANCE = 1e-3
 
 
@@ -62,7 +62,7 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic.naming(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         run = _WRITERS[format](model, Path(scratch, out.resolve().name))
-        difference = _largest_difference(model, run, _TRIAL_BATCHES, _TRIAL_LEVELS[0])
+        difference = _largest_difference(model, run, _TEST_BATCHES, _TEST_LEVELS[0])
         if not difference <= _TOLERANCE:
             raise UserError(
                 f"The export's outputs differ from those of {source} by {difference:.2g} of their size, so "
@@ -76,16 +76,17 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
         for path in written:
             for part in list(path.iterdir()) if out.is_dir() else [path]:
                 shutil.move(part, out if out.is_dir() else out.with_name(part.name))
-    levels = f"{len(_TRIAL_LEVELS)} levels" if config.check_quiet_audio else "the usual level"
-    lengths = sum(map(len, _TRIAL_BATCHES))
+    levels = f"{len(_TEST_LEVELS)} levels" if config.check_quiet_audio else "the usual level"
+    lengths = sum(map(len, _TEST_BATCHES))
     logger.info(f"Wrote {out}. At {lengths} lengths and {levels} it is off by {difference:.1g} at most.")
 
 
 def _check_quiet_audio(model: Exportable, run: Runner, format: str) -> float:
-    difference = max(_largest_difference(model, run, _QUIET_BATCHES, level) for level in _TRIAL_LEVELS[1:])
+    difference = max(_largest_difference(model, run, _QUIET_BATCHES, level) for level in _TEST_LEVELS[1:])
     if difference <= _TOLERANCE:
         return difference
-    common, cause = model.settings.backbone.common, ""
+    common = model.settings.backbone.common
+    cause = ""
     if format == "hf" and common.do_normalize and common.normalize_eps != NORMALISATION_EPS:
         cause = (
             f" The model has --normalize-eps {common.normalize_eps:g}, and transformers only "
@@ -100,13 +101,13 @@ def _check_quiet_audio(model: Exportable, run: Runner, format: str) -> float:
 @torch.no_grad()
 def _largest_difference(model: Exportable, run: Runner, batches: Sequence[list[int]], level: float) -> float:
     """Relative to the size of each row's output, which the source computes for that row alone."""
-    generator, differences = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    differences = []
     for lengths in batches:
         rows = [level * torch.randn(samples, generator=generator) for samples in lengths]
         for row, theirs in zip(rows, run(rows), strict=True):
             ours: Tensor = model(row[None], torch.tensor([len(row)]))[0][0]
-            same_shape = ours.shape == theirs.shape
-            differences.append(
-                (ours - theirs).norm() / ours.norm() if same_shape else torch.tensor(torch.inf)
-            )
+            if ours.shape != theirs.shape:
+                return torch.inf
+            differences.append((ours - theirs).norm() / ours.norm())
     return torch.stack(differences).max().item()

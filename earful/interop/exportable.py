@@ -16,16 +16,16 @@ class Exportable(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, source: Path, backbone_only: bool) -> None:
         super().__init__()
-        self.checkpoint, self.backbone_only = checkpoint, backbone_only
+        self.checkpoint = checkpoint
+        self.backbone_only = backbone_only
         self.settings = ModelSettings.of(checkpoint)
-        self.ctc, self.vocabulary = None, None
+        self.ctc = None
+        self.vocabulary = None
         if self.settings.choices.finetunes and not backbone_only:
             recogniser = load_recogniser(checkpoint, source)
-            self.backbone, self.ctc, self.vocabulary = (
-                recogniser.backbone,
-                recogniser.ctc,
-                recogniser.vocabulary,
-            )
+            self.backbone = recogniser.backbone
+            self.ctc = recogniser.ctc
+            self.vocabulary = recogniser.vocabulary
         else:
             self.backbone = load_backbone(checkpoint)
 

@@ -81,16 +81,18 @@ _FINETUNED = ("wav2vec_ctc", "hubert_ctc")
 
 
 def read_fairseq(saved: dict[str, Any], path: Path, backbone_only: bool) -> ForeignModel:
-    stored, weights = _flatten(plain(saved.get("cfg") or saved["args"])), _weights(saved)
+    stored = _flatten(plain(saved.get("cfg") or saved["args"]))
+    weights = _weights(saved)
     if stored["_name"] not in _FINETUNED:
         return _pretrained(stored, weights, backbone_only)
     inner = stored.get("w2v_args")
     if not isinstance(inner, dict):
         raise UserError("it does not hold the settings of its pretrained model, w2v_args.")
     weights = {name.removeprefix("w2v_encoder.").removeprefix("w2v_model."): w for name, w in weights.items()}
-    notes = ["The label embeddings, which fine-tuning never uses, are left out."] * (
-        weights.pop("label_embs_concat", None) is not None
-    )
+    notes = []
+    if "label_embs_concat" in weights:
+        del weights["label_embs_concat"]
+        notes.append("The label embeddings, which fine-tuning never uses, are left out.")
     model = _pretrained(_flatten(inner), weights, backbone_only=True)
     if backbone_only:
         return model
@@ -113,9 +115,9 @@ def read_icefall(saved: dict[str, Any], backbone_only: bool) -> ForeignModel:
             "it does not hold the settings of a wav2vec 2.0 or HuBERT model. Give a checkpoint as fairseq "
             "or icefall's self-supervised recipe saves it in training, or a transformers folder."
         )
-    notes = ["It does not state do_normalize, so icefall's default of 1 is assumed."] * (
-        "do_normalize" not in stored
-    )
+    notes = []
+    if "do_normalize" not in stored:
+        notes.append("It does not state do_normalize, so icefall's default of 1 is assumed.")
     stored |= {"_name": "hubert", "normalize": stored.get("do_normalize", True)}
     model = _pretrained(stored, weights, backbone_only)
     sizes = {
@@ -137,7 +139,8 @@ def _flatten(config: dict[str, Any]) -> dict[str, Any]:
     """Hydra's settings come in sections, and the older ones in a single namespace."""
     if not isinstance(config.get("model"), dict):
         return config | {"_name": config.get("arch")}
-    model, task = config["model"], config.get("task") or {}
+    model = config["model"]
+    task = config.get("task") or {}
     audio = {name: task[name] for name in ("normalize", "sample_rate") if name in task}
     return model | audio | {"_name": model.get("_name") or model.get("arch")}
 

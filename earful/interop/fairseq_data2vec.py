@@ -48,12 +48,15 @@ _SUPPORTED_DECODER = {"decoder_residual": True, "projection_layers": 1, "add_pos
 
 def read_data2vec(stored: dict[str, Any], weights: Weights, backbone_only: bool) -> ForeignModel:
     """The teacher's names in `weights` begin with `_ema.`."""
-    audio, notes = stored["modalities"]["audio"], []
+    audio = stored["modalities"]["audio"]
     decoder = audio.get("decoder") or {}
     require(stored, _SUPPORTED)
     require(audio, _SUPPORTED_AUDIO)
-    require({} if backbone_only else decoder, _SUPPORTED_DECODER)
-    width, heads, depth = stored["embed_dim"], stored["num_heads"], audio["conv_pos_depth"]
+    if not backbone_only:
+        require(decoder, _SUPPORTED_DECODER)
+    width = stored["embed_dim"]
+    heads = stored["num_heads"]
+    depth = audio["conv_pos_depth"]
     settings: Values = {
         "objective": "data2vec2",
         "do_normalize": bool(stored.get("normalize", True)),
@@ -71,28 +74,25 @@ def read_data2vec(stored: dict[str, Any], weights: Weights, backbone_only: bool)
         "target_layers": min(stored["average_top_k_layers"], stored["depth"]),
         "dropout": stored["encoder_dropout"],
         **{name: stored[name] for name in ("attention_dropout", "activation_dropout", "dropout_input")},
-        **{
-            name: decoder[name]
-            for name in ("decoder_dim", "decoder_layers", "decoder_kernel", "decoder_groups")
-            if decoder
-        },
     }
+    if decoder:
+        for name in ("decoder_dim", "decoder_layers", "decoder_kernel", "decoder_groups"):
+            settings[name] = decoder[name]
     weights = renumbered(weights, audio["prenet_depth"]) | {"mask_vector": torch.zeros(width)}
     if audio["use_alibi_encoder"]:
         require(audio, {"num_alibi_heads": heads})
-        weights.setdefault(
-            "alibi_scale", torch.tensor([float(audio["alibi_scale"])])
-        )  # If it is not learned.
+        # If it is not learned, only the settings have it.
+        weights.setdefault("alibi_scale", torch.tensor([float(audio["alibi_scale"])]))
     weights |= {
         name: w.expand(heads) for name, w in weights.items() if name.endswith("alibi_scale") and len(w) == 1
     }
+    notes = []
     parts = tuple(theirs.partition(".")[0] for theirs, _ in _ENCODER)
     if not backbone_only and any(name.startswith("decoder.") for name in weights):
         if not any(name.startswith(TEACHER) for name in weights):
             notes.append("It has no teacher, so that begins as a copy of the student.")
-        weights = {
-            f"{TEACHER}.{name}": w.clone() for name, w in weights.items() if name.startswith(parts)
-        } | weights
+        copies = {f"{TEACHER}.{name}": w.clone() for name, w in weights.items() if name.startswith(parts)}
+        weights = copies | weights
     return ForeignModel(settings, weights, NAMES, notes=notes)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from earful.config.model import ModelSettings
+from earful.batch import SAMPLE_RATE
+from earful.config.model import ModelSettings, load_recogniser
 from earful.config.tags import choose
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint
 from earful.settings import Values
 from earful.text.rule import writes_both_cases
-from earful.text.vocabulary import Vocabulary
+from earful.text.vocabulary import BLANK, Vocabulary
 
 Weights = dict[str, Tensor]
 # (their name, ours), for parts of names. A * stands for a number. The first pair that fits is used.
@@ -54,17 +55,19 @@ def rename(name: str, names: Names) -> str | None:
 
 def to_our_names(weights: Weights, names: Names) -> tuple[Weights, list[str]]:
     """Also returns the names that have no counterpart."""
-    ours, strangers = {}, []
+    ours = {}
+    unknown = []
     for name, weight in weights.items():
-        if (renamed := rename(name, names)) is None or renamed in ours:
-            strangers.append(name)
+        renamed = rename(name, names)
+        if renamed is None or renamed in ours:
+            unknown.append(name)
         else:
             ours[renamed] = weight
     for name in [name for name in ours if ".q_proj." in name]:
         parts = [name.replace("q_proj", part) for part in _SPLIT_PROJECTIONS]
         if all(part in ours and ours[part].shape == ours[name].shape for part in parts):
             ours[name.replace("q_proj", "qkv")] = torch.cat([ours.pop(part) for part in parts])
-    return ours, strangers
+    return ours, unknown
 
 
 def to_their_names(weights: Weights, names: Names) -> Weights:
@@ -77,12 +80,14 @@ def to_their_names(weights: Weights, names: Names) -> Weights:
         else:
             apart[name] = weight
     backwards = [(ours, theirs) for theirs, ours in names]
-    return {theirs: weight for name, weight in apart.items() if (theirs := rename(name, backwards))}
+    renamed = {rename(name, backwards): weight for name, weight in apart.items()}
+    return {name: weight for name, weight in renamed.items() if name}
 
 
 def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Checkpoint:
     """Every weight is accounted for, on both sides. The exceptions are announced in `imported.notes`."""
-    settings, notes = _complete(foreign.settings), list(foreign.notes)
+    settings = _complete(foreign.settings)
+    notes = list(foreign.notes)
     if foreign.vocabulary and writes_both_cases(foreign.vocabulary.alphabet):
         notes.append("It writes both cases, which only `earful import --text-rule as-written` keeps apart.")
     with torch.device("meta"):
@@ -91,14 +96,15 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
     if unused:
         notes.append(f"{len(unused)} tensors that the Zipformer never uses are left out.")
     used = {name: weight for name, weight in foreign.weights.items() if name not in unused}
-    weights, strangers = to_our_names(used, foreign.names)
+    weights, unknown = to_our_names(used, foreign.names)
 
     head = [name for name in shapes if not name.startswith("backbone.")]
     if backbone_only:
         dropped = [name for name in used if not _in_backbone(name, foreign.names)]
-        notes += [f"The head is left out: {some_of(dropped)}."] * bool(dropped)
+        if dropped:
+            notes.append(f"The head is left out: {some_of(dropped)}.")
         weights = {name: weight for name, weight in weights.items() if name.startswith("backbone.")}
-        strangers = [name for name in strangers if name not in dropped]
+        unknown = [name for name in unknown if name not in dropped]
     elif weights.keys().isdisjoint(head):
         notes.append("It has no head, so training begins with a new one.")
     if weights.keys().isdisjoint(head):
@@ -110,7 +116,8 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
     if missing := [name for name in shapes if name not in weights]:
         absent = [name for name in _their_names(missing, foreign) if name not in used]
         raise UserError(f"it lacks {some_of(absent or missing)}, which would stay random.")
-    if extra := strangers + [name for name in used if rename(name, foreign.names) in weights.keys() - shapes]:
+    extra = unknown + [name for name in used if rename(name, foreign.names) in weights.keys() - shapes]
+    if extra:
         raise UserError(
             f"Earful has no place for {some_of(extra)}. If they are a head, `earful import "
             "--backbone-only 1` leaves them out."
@@ -124,6 +131,30 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
         "data": {"vocabulary": vocabulary} if vocabulary else {},
         "imported": {"source": source, "notes": notes, "pretrained_with": foreign.pretrained_with},
     }
+
+
+def correct_blank(checkpoint: Checkpoint) -> None:
+    """A model converted from fairseq may have <s> as its blank, although its settings name <pad>.
+
+    Without speech a CTC model emits its blank, so its output on faint noise shows which token that is.
+    """
+    tokens = checkpoint["data"].get("vocabulary", {}).get("tokens", [])
+    if "<s>" not in tokens or "ctc.output.bias" not in checkpoint["model"]:
+        return
+    recogniser = load_recogniser(checkpoint, checkpoint["imported"]["source"])
+    assert recogniser.ctc
+    generator = torch.Generator("cpu").manual_seed(0)
+    noise = 0.01 * torch.randn(1, SAMPLE_RATE // 2, generator=generator, device="cpu")
+    with torch.no_grad():
+        path = recogniser.ctc(recogniser.backbone.extract_features(noise)[0]).argmax(-1)
+    other = tokens.index("<s>")
+    if (path == other).float().mean() > 0.5 and not (path == BLANK).any():
+        order = list(range(len(tokens)))
+        order[BLANK], order[other] = other, BLANK
+        for name in ("ctc.output.weight", "ctc.output.bias"):
+            checkpoint["model"][name] = checkpoint["model"][name][order]
+        note = "Its blank is really <s>, not the token that its settings name."
+        checkpoint["imported"]["notes"].append(note)
 
 
 def _in_backbone(name: str, names: Names) -> bool:

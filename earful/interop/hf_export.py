@@ -23,12 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 def write_transformers(model: Exportable, folder: Path) -> Runner:
-    choices, backbone, weights = (
-        model.settings.choices,
-        model.settings.backbone,
-        dict(model.checkpoint["model"]),
-    )
-    convolutions, transformer = backbone.frontend, backbone.encoder
+    choices = model.settings.choices
+    backbone = model.settings.backbone
+    convolutions = backbone.frontend
+    transformer = backbone.encoder
+    weights = dict(model.checkpoint["model"])
     if not (isinstance(convolutions, ConvFrontendConfig) and isinstance(transformer, TransformerConfig)):
         raise UserError(
             f"transformers has no model with a {choices.frontend} front end and a {choices.encoder}. "
@@ -38,30 +37,32 @@ def write_transformers(model: Exportable, folder: Path) -> Runner:
     library = optional_package("transformers", "hf", "--format hf")
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
-    pretraining = (
-        "quantiser.codebook" in weights and family.objective == "wav2vec2" and not model.backbone_only
-    )
-    name = family.name + ("ForCTC" if model.ctc else "ForPreTraining" if pretraining else "Model")
+    if model.ctc:
+        name = f"{family.name}ForCTC"
+    elif "quantiser.codebook" in weights and family.objective == "wav2vec2" and not model.backbone_only:
+        name = f"{family.name}ForPreTraining"
+    else:
+        name = f"{family.name}Model"
     bare = name.endswith("Model")
     if bare and not model.backbone_only and not all(key.startswith("backbone.") for key in weights):
         logger.warning("The pretraining head is left out, as transformers has none.")
 
+    config_class = getattr(library, f"{family.name}Config")
     with torch.device("meta"):
-        peer = getattr(library, name)(
-            getattr(library, f"{family.name}Config")(**_config(model.settings, family, model.vocabulary))
+        their_model = getattr(library, name)(
+            config_class(**_config(model.settings, family, model.vocabulary))
         )
     prefix = None if bare else family.prefix
-    peer.load_state_dict(_weights(weights, transformer.encoder_embed_dim, prefix), assign=True)
-    peer.save_pretrained(folder)
+    their_model.load_state_dict(_weights(weights, transformer.encoder_embed_dim, prefix), assign=True)
+    their_model.save_pretrained(folder)
     processor = library.Wav2Vec2FeatureExtractor(
         do_normalize=backbone.common.do_normalize,
         return_attention_mask=convolutions.extractor_mode == "layer_norm",
     )
     processor.save_pretrained(folder)
     if model.vocabulary:
-        library.Wav2Vec2Processor(processor, _tokenizer(library, model.vocabulary, folder)).save_pretrained(
-            folder
-        )
+        tokenizer = _tokenizer(library, model.vocabulary, folder)
+        library.Wav2Vec2Processor(processor, tokenizer).save_pretrained(folder)
     (folder / "README.md").write_text(_model_card(model, name, convolutions, transformer), encoding="utf-8")
     return _reload(library, folder, model.vocabulary)
 
@@ -70,7 +71,8 @@ def _family(
     objective: str, convolutions: ConvFrontendConfig, transformer: TransformerConfig
 ) -> hf_names.Family:
     """The architecture decides, as a recogniser does not know how it was pretrained."""
-    bias, lacking = transformer.position_bias, None
+    bias = transformer.position_bias
+    lacking = None
     if bias == "alibi":
         lacking = "--position-bias alibi"
     elif transformer.conv_pos_stack and bias == "gated":
@@ -81,10 +83,11 @@ def _family(
         lacking = "both --conv-pos-stack and --extractor-mode default"
     if lacking:
         raise UserError(f"transformers has no model with {lacking}. Use --format onnx.")
-    plain = "hubert" if objective in ("hubert", "wavlm") else "wav2vec2"
-    return hf_names.FAMILIES[
-        "data2vec-audio" if transformer.conv_pos_stack else "wavlm" if bias == "gated" else plain
-    ]
+    if transformer.conv_pos_stack:
+        return hf_names.FAMILIES["data2vec-audio"]
+    if bias == "gated":
+        return hf_names.FAMILIES["wavlm"]
+    return hf_names.FAMILIES["hubert" if objective in ("hubert", "wavlm") else "wav2vec2"]
 
 
 def _config(model: ModelSettings, family: hf_names.Family, vocabulary: Vocabulary | None) -> dict[str, Any]:
@@ -97,9 +100,8 @@ def _config(model: ModelSettings, family: hf_names.Family, vocabulary: Vocabular
     config["conv_dim"], config["conv_kernel"], config["conv_stride"] = zip(
         *settings["conv_feature_layers"], strict=True
     )
-    config["feat_extract_norm"] = {ours: theirs for theirs, ours in hf_names.EXTRACTOR_MODES.items()}[
-        settings["extractor_mode"]
-    ]
+    their_modes = {ours: theirs for theirs, ours in hf_names.EXTRACTOR_MODES.items()}
+    config["feat_extract_norm"] = their_modes[settings["extractor_mode"]]
     if vocabulary:
         config |= {"vocab_size": len(vocabulary.tokens), "pad_token_id": BLANK}
     return config | {"layerdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
@@ -123,7 +125,8 @@ def _weights(ours: Weights, width: int, prefix: str | None) -> Weights:
 def _tokenizer(library: Any, vocabulary: Vocabulary, folder: Path) -> Any:
     """Its decoder joins tokens as they are, so a BPE piece carries its own space."""
     tokens = ["|" if token == BOUNDARY else token.replace(BOUNDARY, " ") for token in vocabulary.tokens]
-    tokens[BLANK] = "<pad>" if "<pad>" not in tokens else tokens[BLANK]
+    if "<pad>" not in tokens:
+        tokens[BLANK] = "<pad>"
     (folder / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens)}))
     return library.Wav2Vec2CTCTokenizer(
         folder / "vocab.json",
@@ -135,18 +138,18 @@ def _tokenizer(library: Any, vocabulary: Vocabulary, folder: Path) -> Any:
 
 
 def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner:
-    peer = (library.AutoModelForCTC if vocabulary else library.AutoModel).from_pretrained(folder).eval()
+    their_model = (
+        (library.AutoModelForCTC if vocabulary else library.AutoModel).from_pretrained(folder).eval()
+    )
     extractor = library.AutoFeatureExtractor.from_pretrained(folder)
     if vocabulary:
-        spoken = [id for id, spelling in enumerate(vocabulary.spellings) if spelling]
-        if (
-            library.AutoTokenizer.from_pretrained(folder).decode(spoken).split()
-            != vocabulary.decode(spoken).split()
-        ):
+        ids = [id for id, spelling in enumerate(vocabulary.spellings) if spelling]
+        tokenizer = library.AutoTokenizer.from_pretrained(folder)
+        if tokenizer.decode(ids).split() != vocabulary.decode(ids).split():
             raise UserError("transformers' tokenizer does not spell this model's tokens. Use --format onnx.")
 
     def run_one(audio: Tensor) -> Tensor:
-        output = peer(**extractor(audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt"))
+        output = their_model(**extractor(audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt"))
         return output.logits[0].log_softmax(-1) if vocabulary else output.last_hidden_state[0]
 
     return lambda rows: [run_one(row) for row in rows]
@@ -155,7 +158,8 @@ def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner
 def _model_card(
     model: Exportable, name: str, convolutions: ConvFrontendConfig, transformer: TransformerConfig
 ) -> str:
-    checkpoint, common = model.checkpoint, model.settings.backbone.common
+    checkpoint = model.checkpoint
+    common = model.settings.backbone.common
     task = "automatic-speech-recognition" if model.ctc else "feature-extraction"
     if imported := checkpoint.get("imported"):
         history = f"It holds the weights of `{Path(imported['source']).name}`, whose licence applies."

@@ -44,7 +44,8 @@ def download(name: str) -> Path:
             return None
 
     try:
-        if (config := fetch("config.json")) is None:
+        config = fetch("config.json")
+        if config is None:
             raise FileNotFoundError("no config.json")
         _read_config(config.parent)
         for part in ("preprocessor_config", "processor_config", "vocab", "tokenizer_config", "added_tokens"):
@@ -65,13 +66,13 @@ def download(name: str) -> Path:
 
 def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
     config = _read_config(folder)
-    family, notes = hf_names.FAMILIES[config["model_type"]], list[str]()
+    family = hf_names.FAMILIES[config["model_type"]]
+    notes = []
     weights = {
         name.removeprefix(f"{family.prefix}."): weight for name, weight in _read_weights(folder).items()
     }
-    audio = _read_json(folder / "processor_config.json").get("feature_extractor") or _read_json(
-        folder / "preprocessor_config.json"
-    )
+    processor = _read_json(folder / "processor_config.json")
+    audio = processor.get("feature_extractor") or _read_json(folder / "preprocessor_config.json")
     require(audio, {"sampling_rate": SAMPLE_RATE})
     if not audio:
         notes.append("It has no preprocessor_config.json, so it is taken to read audio without normalising.")
@@ -105,7 +106,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     config = _read_json(folder / "config.json")
-    if (kind := config.get("model_type")) not in hf_names.FAMILIES:
+    kind = config.get("model_type")
+    if kind not in hf_names.FAMILIES:
         raise UserError(f"it is a {kind} model, and Earful supports only {', '.join(hf_names.FAMILIES)}.")
     require(config, _SUPPORTED)
     return config
@@ -117,7 +119,8 @@ def _shards(folder: Path, file: str) -> list[str]:
 
 def _read_weights(folder: Path) -> Weights:
     for file in _WEIGHT_FILES:
-        if parts := [file] if (folder / file).is_file() else _shards(folder, file):
+        parts = [file] if (folder / file).is_file() else _shards(folder, file)
+        if parts:
             return {name: w for part in parts for name, w in _read_weight_file(folder / part).items()}
     raise UserError(f"it has neither {' nor '.join(_WEIGHT_FILES)}.")
 
@@ -163,7 +166,8 @@ def _read_vocabulary(
         _of_its_language(_read_json(folder / "vocab.json"), tokenizer, size),
     ):
         tokens |= {id: token for token, id in table.items() if isinstance(id, int)}
-    if 2 * len(unnamed := [id for id in range(size) if id not in tokens]) > size:
+    unnamed = [id for id in range(size) if id not in tokens]
+    if 2 * len(unnamed) > size:
         raise UserError(
             f"its vocab.json does not name output {unnamed[0]} of its {size}. Put its tokenizer's files "
             "beside it, or use `earful import --backbone-only 1`."

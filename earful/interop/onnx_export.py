@@ -40,7 +40,8 @@ def write_onnx(model: Exportable, path: Path) -> Runner:
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(rows: list[Tensor]) -> list[Tensor]:
-        audio, lengths = pad_sequence(rows, batch_first=True), torch.tensor([len(row) for row in rows])
+        audio = pad_sequence(rows, batch_first=True)
+        lengths = torch.tensor([len(row) for row in rows])
         outputs, frames = session.run(None, {"waveforms": audio.numpy(), "lengths": lengths.numpy()})
         return [torch.from_numpy(row[:count]) for row, count in zip(outputs, frames, strict=True)]
 

@@ -27,7 +27,9 @@ class _Inert:
 
     def __new__(cls, *arguments: Any, **_: Any) -> "_Inert":
         self = super().__new__(cls)
-        self.arguments, self.state, self.entries = arguments, None, {}
+        self.arguments = arguments
+        self.state = None
+        self.entries = {}
         return self
 
     def __call__(self, *arguments: Any) -> "_Inert":
@@ -56,9 +58,9 @@ def read_pickle(path: Path) -> dict[str, Any]:
     )
 
     def load() -> object:
-        return (
-            None if _bypasses_the_unpickler(path) else torch.load(path, "cpu", restricted, weights_only=False)
-        )
+        if _bypasses_the_unpickler(path):
+            return None
+        return torch.load(path, "cpu", restricted, weights_only=False)
 
     content = unless_damaged(path, load)
     if not isinstance(content, dict):

@@ -10,9 +10,8 @@ from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.folder import LAST
 from earful.experiment.status import refuse_bad_run
-from earful.interop.blank import correct_blank
 from earful.interop.fairseq import read_fairseq, read_icefall
-from earful.interop.foreign import ForeignModel, to_checkpoint
+from earful.interop.foreign import ForeignModel, correct_blank, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
 from earful.interop.pickles import read_pickle
 from earful.io.ownership import OwnFiles
@@ -60,7 +59,8 @@ def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -
             foreign = read_transformers(download(str(source)) if on_hub else source, backbone_only)
         else:
             foreign = _read_file(source, backbone_only)
-        correct_blank(checkpoint := to_checkpoint(foreign, str(source), backbone_only))
+        checkpoint = to_checkpoint(foreign, str(source), backbone_only)
+        correct_blank(checkpoint)
         return checkpoint
     except UserError as error:
         raise UserError(f"Cannot import {source}: {error}") from error
@@ -78,7 +78,8 @@ def pretrained_with(checkpoint: Checkpoint) -> str | None:
 
 def announce_exceptions(checkpoint: Checkpoint) -> None:
     """Say which weights of an imported model were left out or made up."""
-    if (imported := checkpoint.get("imported")) and imported["notes"]:
+    imported = checkpoint.get("imported")
+    if imported and imported["notes"]:
         logger.warning("%s: %s", imported["source"], " ".join(imported["notes"]))
 
 
@@ -90,9 +91,8 @@ def import_model(source: Path, out: Path, config: ImportConfig) -> None:
         raise UserError(f"{source} is an Earful checkpoint already. Use it as it is.")
     if stored := checkpoint["data"].get("vocabulary"):
         vocabulary = Vocabulary.of_stored(stored)
-        checkpoint["data"]["vocabulary"] = replace(
-            vocabulary, rule=config.choose_rule(vocabulary.default_rule)
-        ).to_stored()
+        vocabulary = replace(vocabulary, rule=config.choose_rule(vocabulary.default_rule))
+        checkpoint["data"]["vocabulary"] = vocabulary.to_stored()
     else:
         config.refuse(TextConfig.rules(), "a recogniser")
     announce_exceptions(checkpoint)

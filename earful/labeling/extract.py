@@ -19,7 +19,7 @@ from earful.labeling.clustering import nearest
 from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
-from earful.text.cells import tab_separated
+from earful.text.tsv import tab_separated
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import numpy as np
 from earful.data.cuts import CutTable
 from earful.data.labels import LabelStore, labels_in_memory, parse_labels
 from earful.errors import UserError
-from earful.text.fairseq_tsv import read_tsv
 from earful.text.files import TextReader
+from earful.text.tsv import read_tsv
 
 _USUAL_RATES = (50, 100)
 _LONGEST_LINE = 10**8  # Characters: days of labels.

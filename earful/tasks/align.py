@@ -19,7 +19,7 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import home_of, locate, open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
-from earful.text.cells import spreadsheet_row, tab_separated
+from earful.text.tsv import spreadsheet_row, tab_separated
 
 logger = logging.getLogger(__name__)
 

@@ -32,9 +32,9 @@ from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_decoding_result
 from earful.settings import Settings, refuse_idle, setting, spell
 from earful.tasks.average import WeightsConfig, read_weights
-from earful.text.cells import tab_separated
 from earful.text.edits import aligned_errors, count_errors
 from earful.text.rule import AS_WRITTEN
+from earful.text.tsv import tab_separated
 
 logger = logging.getLogger(__name__)
 

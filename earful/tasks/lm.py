@@ -18,8 +18,7 @@ from earful.interop.sources import open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import setting
 from earful.text.files import TextReader
-from earful.text.rule import TextConfig, TextRule, is_ignored
-from earful.text.spacing import is_unspaced
+from earful.text.rule import TextConfig, TextRule, is_ignored, is_unspaced
 from earful.text.survey import survey
 from earful.text.vocabulary import Vocabulary
 

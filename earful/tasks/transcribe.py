@@ -15,7 +15,7 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
-from earful.text.cells import tab_separated
+from earful.text.tsv import tab_separated
 
 logger = logging.getLogger(__name__)
 

@@ -56,6 +56,7 @@ class TextReader:
             if "\0" in line:
                 remedy = ", or name its encoding with --encoding" if self.encoding else ""
                 raise UserError(f"{name}, line {number} is not {encoding} text. Save it as UTF-8{remedy}.")
-            if len(line := line.removesuffix("\n")) > self.longest_line:
+            line = line.removesuffix("\n")
+            if len(line) > self.longest_line:
                 raise UserError(f"{name}, line {number} has more than {self.longest_line:,} characters.")
             yield number, line.lstrip("\ufeff").rstrip("\x1a")  # Joined files have several marks.

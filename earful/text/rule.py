@@ -32,6 +32,11 @@ _GEORGIAN = range(0x10D0, 0x1100)  # Its capitals are for headlines only.
 _FINAL_SIGMA = re.compile(r"(?<=\w)Σ(?!\w)")
 _DOTTED_I = re.compile("(?<=[iİ])\u0307+")  # What other programs make of a lower-case İ.
 _LOOSE_APOSTROPHE = re.compile(r"(?<![^ '])'+|'+(?![^ '])")
+# Thai and Lao, Tibetan, Burmese, Khmer, kana, and Han.
+UNSPACED_LETTER = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af]"
+)
+_LONGEST_MEAN_WORD, _LONGEST_IN_THOSE_SCRIPTS = 20, 3  # Characters
 
 
 class _Table(dict[int, str]):
@@ -59,16 +64,17 @@ class TextRule:
         counts = Counter[str]()
         for text in texts:
             counts.update(TAG.sub("", text))
-        upper, lower = (sum(n for c, n in counts.items() if test(c)) for test in (str.isupper, str.islower))
-        return cls(
-            capitals=upper > 9 * lower, turkic=5 * (counts["ı"] + counts["İ"]) > counts["i"] + counts["I"]
-        )
+        upper = sum(count for letter, count in counts.items() if letter.isupper())
+        lower = sum(count for letter, count in counts.items() if letter.islower())
+        turkic = 5 * (counts["ı"] + counts["İ"]) > counts["i"] + counts["I"]
+        return cls(capitals=upper > 9 * lower, turkic=turkic)
 
     @classmethod
     def for_alphabet(cls, alphabet: Iterable[str]) -> Self:
         """The default rule for a model that exists: it merges or drops none of the model's letters."""
         own = set(alphabet) - {BOUNDARY}
-        upper, lower = ({c for c in own if test(c)} for test in (str.isupper, str.islower))
+        upper = set(filter(str.isupper, own))
+        lower = set(filter(str.islower, own))
         cased = writes_both_cases(own)
         capitals = len(upper) > len(lower) and not cased
         turkic = own >= set("Iİ") if capitals else own >= set("ığş") and len(lower) < 50
@@ -112,10 +118,13 @@ class TextRule:
         if self.name == UPPER_CASE:
             if character in "'\N{RIGHT SINGLE QUOTATION MARK}":
                 return "'"
-            return character.upper() if category[0] in "LMN" else "" if category == "Cf" else " "
+            if category[0] in "LMN":
+                return character.upper()
+            return "" if category == "Cf" else " "
         if category[0] in "LMN":
             return self._in_one_case(character)
-        if (sign := _VARIANTS.get(character, character)) in self.within + self.keep:
+        sign = _VARIANTS.get(character, character)
+        if sign in self.within + self.keep:
             return sign
         return "" if category == "Cf" or character in _ARMENIAN_INTONATION else " "
 
@@ -134,21 +143,33 @@ class TextRule:
         def any_of(signs: Iterable[str]) -> str:
             return f"[\0{re.escape(''.join(sign for sign in signs if sign not in self.keep))}]"
 
-        inner, edge = any_of(set(self.within) - set(_AT_EDGES_TOO)), any_of(_AT_EDGES_TOO)
+        inner = any_of(set(self.within) - set(_AT_EDGES_TOO))
+        edge = any_of(_AT_EDGES_TOO)
         doubled = any_of("-:'")
         return re.compile(f"({doubled})\\1+|(?<![^ ])(?:{inner}|{edge}(?![^ ]))|{inner}(?![^ ])")
 
     def _without_punctuation(self, text: str) -> str:
         text = _DOTTED_I.sub("", self.letters(unicodedata.normalize("NFC", text)))
-        words, opened = text.split(), None
+        words = text.split()
+        opened = None
         # An apostrophe at a word's edge is a letter, as in k'i' and 'tis, unless two make a quotation.
         for place, word in enumerate(words if "'" in text and "'" not in self.keep else ()):
             if "'" not in word[1:-1]:
-                opened = place if word[0] == "'" != word else opened
+                if word[0] == "'" and word != "'":
+                    opened = place
                 if word[-1] == "'" and opened is not None:
                     words[opened] = words[opened][1:]
-                    words[place], opened = words[place][:-1], None
+                    words[place] = words[place][:-1]
+                    opened = None
         return " ".join(self._stray_signs.sub(" ", " ".join(words)).split())
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether what lies between its spaces is phrases, rather than words."""
+    words = text.split()
+    letters = sum(map(len, words))
+    in_those_scripts = 2 * len(UNSPACED_LETTER.findall(text)) > letters
+    return letters > len(words) * (_LONGEST_IN_THOSE_SCRIPTS if in_those_scripts else _LONGEST_MEAN_WORD)
 
 
 def is_ignored(transcript: str) -> bool:

@@ -17,7 +17,11 @@ _NOTABLE_SHARE = 0.02
 
 
 def survey(texts: Iterable[str], rule: TextRule) -> None:
-    before, after, tags, odd, words = Counter[str](), Counter[str](), Counter[str](), list[str](), 0
+    before = Counter[str]()  # Characters
+    after = Counter[str]()
+    tags = Counter[str]()
+    odd = []  # Words that may be a transliteration.
+    words = 0
     for text in texts:
         after.update(rule(text))
         text = unicodedata.normalize("NFC", text)
@@ -40,7 +44,8 @@ def survey(texts: Iterable[str], rule: TextRule) -> None:
     )
     for kind, counts in (("signs", removed), ("tags", tags)):
         listed = _list([f"{_visible(item)} {count:,}" for item, count in counts.most_common()], ", ", 20)
-        logger.info(f"Removed {counts.total():,} {kind}{': ' * bool(counts)}{listed}.")
+        details = f": {listed}" if counts else ""
+        logger.info(f"Removed {counts.total():,} {kind}{details}.")
     if len(odd) > _NOTABLE_SHARE * words:
         logger.warning(
             f"{len(odd):,} words have capitals or symbols that may be letters, and the default text rule "
@@ -54,7 +59,8 @@ def _loses_letters(word: str, rule: TextRule) -> bool:
 
 
 def _list(items: list[str], separator: str = " ", limit: int = _MOST_SHOWN) -> str:
-    return separator.join(map(_visible, items[:limit])) + " ..." * (len(items) > limit)
+    listed = separator.join(map(_visible, items[:limit]))
+    return f"{listed} ..." if len(items) > limit else listed
 
 
 def _visible(text: str) -> str:

@@ -33,8 +33,8 @@ VARIANTS = {
 
 
 def translate(tensors, objective, names):
-    ours, strangers = to_our_names(tensors, names)
-    assert not strangers
+    ours, unknown = to_our_names(tensors, names)
+    assert not unknown
     return {name: tensor.reshape(objective.get_parameter(name).shape) for name, tensor in ours.items()}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
 from earful.prepare.readers.tables import Row
-from earful.text.fairseq_tsv import TsvLine, read_tsv
 from earful.text.files import TextReader
+from earful.text.tsv import TsvLine, read_tsv
 
 # The number is measured anyway, so it may be as a spreadsheet writes it.
 _FILE_AND_COUNT = re.compile(r'"?([^\t]+?\.3?[a-z]\w*)"?(?:[\t,;][\d\s.,;eE+"]*)?', re.I)
