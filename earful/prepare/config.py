@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from earful.data.split_rule import ANSWERS, parse_answers
 from earful.errors import UserError
 from earful.prepare.copies import PACKS
 from earful.prepare.download import DEFAULT_MIRROR
-from earful.prepare.splits import ANSWERS, parse_answers
 from earful.settings import Settings, setting
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from earful.audio.reading import ALL_CHANNELS
+from earful.data.split_rule import AMBIGUOUS, LEFT_OUT, SKIP, UNNAMED, SplitRule, is_split, kind_of, strictest
 from earful.errors import UserError, some_of
-from earful.prepare.splits import AMBIGUOUS, LEFT_OUT, SKIP, UNNAMED, SplitRule, is_split, kind_of, strictest
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from earful import UserError
+from earful.data.split_rule import AMBIGUOUS, kind_of, split_named
 from earful.prepare.config import PrepareConfig
 from earful.prepare.readers.sources import read_sources
-from earful.prepare.splits import AMBIGUOUS, kind_of, split_named
 
 SPLITS = {"a": "train", "d": "dev", "t": "test"}
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import soundfile
 
 from earful.audio.reading import ALL_CHANNELS
+from earful.data.split_rule import split_named
 from earful.errors import UserError
 from earful.prepare.corpus import Utterance, clean_text, clean_transcript
-from earful.prepare.splits import split_named
 
 # Where a list has two columns for one role, the earlier name wins.
 NAMES = {

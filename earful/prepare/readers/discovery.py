@@ -8,6 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from earful.audio.names import AUDIO_SUFFIXES
+from earful.data.split_rule import (
+    has_train_and_held_out,
+    is_held_out,
+    is_plain_split,
+    is_split,
+    kind_of,
+    split_named,
+)
 from earful.errors import UserError
 from earful.prepare.readers.columns import names_audio, roles_among
 from earful.prepare.readers.fairseq import is_fairseq
@@ -16,14 +24,6 @@ from earful.prepare.readers.lhotse_manifests import kind_of_manifest
 from earful.prepare.readers.lists import rows_of
 from earful.prepare.readers.parts import name_for_split
 from earful.prepare.readers.transcripts import key_and_rest
-from earful.prepare.splits import (
-    has_train_and_held_out,
-    is_held_out,
-    is_plain_split,
-    is_split,
-    kind_of,
-    split_named,
-)
 from earful.text.files import WORKBOOKS, TextReader
 
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")

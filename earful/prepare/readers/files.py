@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from earful.audio.names import AUDIO_SUFFIXES
+from earful.data.split_rule import split_named
 from earful.errors import UserError
-from earful.prepare.splits import split_named
 
 _HELD_OUT, _TRAIN, _NO_SPLIT = range(3)
 

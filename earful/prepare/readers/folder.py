@@ -11,6 +11,15 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.audio.names import AUDIO_SUFFIXES
+from earful.data.split_rule import (
+    SKIP,
+    UNNAMED,
+    is_for_pretraining,
+    is_split,
+    kind_of,
+    split_named,
+    strictest,
+)
 from earful.errors import UserError, some_of
 from earful.prepare.corpus import NO_AUDIO, Corpus, ReadOptions, Utterance, ids_of_files, join, slug
 from earful.prepare.readers import discovery
@@ -22,7 +31,6 @@ from earful.prepare.readers.lists import rows_of
 from earful.prepare.readers.parts import Part, merge_parts, name_for_split, read_parts, with_splits
 from earful.prepare.readers.shards import as_shard, is_archive, name_of_shard_folder, read_shards
 from earful.prepare.readers.transcripts import Segment, pair_transcripts, read_keyed_text, read_transcript
-from earful.prepare.splits import SKIP, UNNAMED, is_for_pretraining, is_split, kind_of, split_named, strictest
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from earful.prepare.splits import (
+from earful.data.split_rule import (
     AMBIGUOUS,
     UNNAMED,
     SplitRule,

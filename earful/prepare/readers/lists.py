@@ -12,6 +12,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from earful.audio.reading import ALL_CHANNELS
+from earful.data.split_rule import (
+    AMBIGUOUS,
+    SplitRule,
+    has_train_and_held_out,
+    is_certain,
+    is_held_out,
+    split_named,
+    strictest,
+)
 from earful.errors import UserError, some_of
 from earful.prepare.corpus import Corpus, ReadOptions, Utterance, clean_text, clean_transcript, ids_of_files
 from earful.prepare.readers.columns import (
@@ -29,15 +38,6 @@ from earful.prepare.readers.files import Locator
 from earful.prepare.readers.parquet import parquet_rows
 from earful.prepare.readers.speechbrain import counts_samples, speechbrain_rows, without_root
 from earful.prepare.readers.tables import Row, read_rows
-from earful.prepare.splits import (
-    AMBIGUOUS,
-    SplitRule,
-    has_train_and_held_out,
-    is_certain,
-    is_held_out,
-    split_named,
-    strictest,
-)
 from earful.text.files import TextReader
 
 logger = logging.getLogger(__name__)

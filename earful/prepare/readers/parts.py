@@ -5,12 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from earful.errors import UserError
-from earful.prepare.corpus import Corpus, ReadOptions, Utterance, slug
-from earful.prepare.readers.kaldi import read_kaldi
-from earful.prepare.readers.lhotse_manifests import kind_of_manifest, read_lhotse
-from earful.prepare.readers.lists import read_list
-from earful.prepare.splits import (
+from earful.data.split_rule import (
     AMBIGUOUS,
     SKIP,
     has_plain_word,
@@ -22,6 +17,11 @@ from earful.prepare.splits import (
     strictest,
     with_folder,
 )
+from earful.errors import UserError
+from earful.prepare.corpus import Corpus, ReadOptions, Utterance, slug
+from earful.prepare.readers.kaldi import read_kaldi
+from earful.prepare.readers.lhotse_manifests import kind_of_manifest, read_lhotse
+from earful.prepare.readers.lists import read_list
 
 
 class Part(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from earful.audio.members import file_of
 from earful.data.manifest import Cut
+from earful.data.split_rule import LEFT_OUT, SKIP, UNNAMED, SplitRule, kind_of, strictest, with_folder
 from earful.errors import UserError, some_of
 from earful.io.identity import digest_of, file_digest, stamp
 from earful.prepare.copies import is_pack
@@ -30,7 +31,6 @@ from earful.prepare.readers.tars import (
     list_webdataset,
     rejecting_damage,
 )
-from earful.prepare.splits import LEFT_OUT, SKIP, UNNAMED, SplitRule, kind_of, strictest, with_folder
 from earful.runtime.pool import WorkerPool
 from earful.text.files import TextReader
 

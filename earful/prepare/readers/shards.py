@@ -11,15 +11,7 @@ from itertools import islice, starmap, takewhile
 from pathlib import Path
 
 from earful.audio.names import AUDIO_SUFFIXES
-from earful.errors import UserError
-from earful.io.identity import stamp
-from earful.prepare.copies import is_pack
-from earful.prepare.corpus import Corpus, Shard, slug
-from earful.prepare.readers.files import FileIndex
-from earful.prepare.readers.layout import folder_of, languages_among, places_of, split_above
-from earful.prepare.readers.parquet import is_list
-from earful.prepare.readers.tars import CheckedHeader, rejecting_damage
-from earful.prepare.splits import (
+from earful.data.split_rule import (
     UNNAMED,
     SplitRule,
     has_plain_word,
@@ -30,6 +22,14 @@ from earful.prepare.splits import (
     split_named,
     strictest,
 )
+from earful.errors import UserError
+from earful.io.identity import stamp
+from earful.prepare.copies import is_pack
+from earful.prepare.corpus import Corpus, Shard, slug
+from earful.prepare.readers.files import FileIndex
+from earful.prepare.readers.layout import folder_of, languages_among, places_of, split_above
+from earful.prepare.readers.parquet import is_list
+from earful.prepare.readers.tars import CheckedHeader, rejecting_damage
 
 SHARD_SUFFIXES = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHAR_SUFFIXES = (".jsonl.gz", ".jsonl")

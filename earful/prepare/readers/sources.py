@@ -8,6 +8,18 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.audio.names import AUDIO_SUFFIXES
+from earful.data.split_rule import (
+    UNNAMED,
+    SplitRule,
+    has_train_and_held_out,
+    is_certain,
+    is_held_out,
+    is_plain_split,
+    is_split,
+    kind_of,
+    split_or_ambiguous,
+    strictest,
+)
 from earful.errors import UserError, some_of
 from earful.prepare.config import PrepareConfig
 from earful.prepare.copies import is_copy
@@ -28,18 +40,6 @@ from earful.prepare.readers.layout import split_above, splits_of_listed
 from earful.prepare.readers.librispeech import read_librispeech
 from earful.prepare.readers.parts import corpus_name, name_for_split, read_parts, with_splits
 from earful.prepare.readers.shards import as_shard, bare_name, one_shard, read_shards
-from earful.prepare.splits import (
-    UNNAMED,
-    SplitRule,
-    has_train_and_held_out,
-    is_certain,
-    is_held_out,
-    is_plain_split,
-    is_split,
-    kind_of,
-    split_or_ambiguous,
-    strictest,
-)
 from earful.prepare.summary import counts_by_reason
 from earful.text.files import TextReader
 
