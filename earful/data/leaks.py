@@ -4,7 +4,6 @@ A training cut leaks if it overlaps a held-out cut in the same file, or in a cop
 nearly the same length and sketch may be copies, and their waveforms then decide.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,11 +20,15 @@ from earful.batch import FRAME_HOP, SAMPLE_RATE
 from earful.data.columns import Writer
 from earful.data.index import columns_of_manifests
 from earful.data.manifest import Cut, read_manifest_cuts
+from earful.data.split_rule import AMBIGUOUS, is_certain, is_held_out, split_named
 from earful.errors import some_of
+from earful.io import atomic
+from earful.io.identity import file_digest
 from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place
 
-_HELD_OUT_NAME = re.compile(r"(^|_)cuts_(dev|val|test|eval).*\.jsonl(\.gz)?$", re.I)
+# In a run's folder: its training manifests, and those of the runs that it builds on.
+TRAINED_ON = "trained-on"
 _LEAST_OVERLAP = SAMPLE_RATE // 10  # Neighbouring segments often share a few frames.
 _MOST_PADDING = 3 * SAMPLE_RATE // 10  # What a lossy codec may add to a recording.
 _LEAST_LIKENESS = 0.955  # Of two sketches. Unrelated speech has about 0.8, and a lossy copy over 0.96.
@@ -146,7 +149,50 @@ def describe_leaks(leaks: Sequence[Leak]) -> str:
 
 
 def held_out_manifests(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if _HELD_OUT_NAME.search(path.name))
+    """By the split in each name: CORPUS_cuts_SPLIT, or else the whole name, as in test_cuts."""
+    found = []
+    for path in sorted(folder.glob("[!.]*")):
+        split = path.name.partition(".jsonl")[0].rpartition("_cuts_")[2]
+        is_manifest = "cuts" in path.name.lower() and path.name.endswith((".jsonl", ".jsonl.gz"))
+        if is_manifest and is_held_out(split_named(split, expected=True)):
+            found.append(path)
+    return found
+
+
+def is_named_as_held_out(manifest: Path) -> bool:
+    """As test-clean_cuts_train and x_cuts_train_dev are. `earful prepare` has asked about its own."""
+    corpus, _, split = manifest.name.partition(".jsonl")[0].rpartition("_cuts_")
+    in_doubt = split_named(split, expected=True) == AMBIGUOUS
+    if not in_doubt and not (is_certain(corpus) and is_held_out(split_named(corpus))):
+        return False
+    first = next(read_manifest_cuts(manifest), None)
+    return first is not None and not first.sketch
+
+
+def record_training_manifests(exp_dir: Path, manifests: Iterable[Path], source: Path | None) -> None:
+    """So that a WER can be checked against them, whatever becomes of the originals.
+
+    `source` is the checkpoint that the run begins with.
+    """
+    records = {f"{file_digest(path)}-{path.name}": path for path in manifests}
+    if source:
+        records |= {path.name: path for path in _recorded(source)}
+    (exp_dir / TRAINED_ON).mkdir(exist_ok=True)
+    for name, path in records.items():
+        if not (exp_dir / TRAINED_ON / name).exists():
+            atomic.link(path, exp_dir / TRAINED_ON / name)
+
+
+def count_trained_on(checkpoint: Path, manifest: Path) -> int | None:
+    """The cuts of `manifest` whose audio a checkpoint was trained on. `None` away from its run's folder."""
+    recorded = _recorded(checkpoint)
+    if not recorded:
+        return None
+    return len({leak.held_out for leak in find_leaks(recorded, [manifest])})
+
+
+def _recorded(checkpoint: Path) -> list[Path]:
+    return sorted((checkpoint.parent / TRAINED_ON).glob("[!.]*")) if checkpoint.is_file() else []
 
 
 def find_leaks(train: Sequence[Path], held_out: Sequence[Path]) -> list[Leak]:

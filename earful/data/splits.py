@@ -13,7 +13,7 @@ from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable, among, read_cuts
 from earful.data.holdout import hold_out, unvalidated
-from earful.data.leaks import describe_leaks, find_leaks, held_out_manifests
+from earful.data.leaks import describe_leaks, find_leaks, held_out_manifests, is_named_as_held_out
 from earful.data.manifest import corpus_of, find_manifests, read_manifest_cuts
 from earful.errors import UserError, some_of
 from earful.settings import Settings, setting
@@ -148,6 +148,12 @@ def _balanced_parts(cuts: CutTable, balance: BalanceConfig | None) -> list[np.nd
 
 def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, selection: int) -> None:
     """Against the validation manifests, and all dev and test manifests nearby that are not trained on."""
+    suspects = [] if config.train_cuts else [path.name for path in train if is_named_as_held_out(path)]
+    if suspects and selection > 1:
+        raise UserError(
+            f"{some_of(suspects)} would be trained on, but by the name holds dev or test audio. Prepare the "
+            "corpus again into a new --manifest-dir, or name the training manifests with --train-cuts."
+        )
     folders = dict.fromkeys([config.manifest_dir, *(path.parent for path in train)])
     nearby = {path.resolve(): path for folder in folders for path in held_out_manifests(folder)}
     for path in [*train, *valid]:
@@ -160,6 +166,13 @@ def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, s
             f"{describe_leaks(leaks)} Give the training and the held-out manifests to one `earful prepare`, "
             "with a new --manifest-dir: it leaves those cuts out of training."
         )
+
+
+def refuse_held_out_noise(noises: Sequence[Path], config: SplitConfig) -> None:
+    """Babble is often made of a corpus's own speech."""
+    leaks = find_leaks(noises, [*config.valid_cuts, *held_out_manifests(config.manifest_dir)])
+    if leaks:
+        raise UserError(f"{describe_leaks(leaks)} Give --noise-cuts without them.")
 
 
 def _candidates(manifests: Sequence[Path], role: str, transcribed: bool, selection: int) -> CutTable:

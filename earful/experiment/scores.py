@@ -25,6 +25,8 @@ def describe_rule(scores: dict[str, Any]) -> str:
 def caveats(scores: dict[str, Any]) -> list[str]:
     """What must be said wherever its WER is shown."""
     found = []
+    if fits(scores, cuts_trained_on=int) and scores["cuts_trained_on"]:
+        found.append(f"the training manifests had the audio of {scores['cuts_trained_on']:,} of its cuts")
     left_out = scores.get("left_out", {})
     if fits(left_out, cuts=int, seconds=(int, float)) and left_out["cuts"]:
         found.append(f"{left_out['cuts']:,} cuts of {left_out['seconds']:,.0f} s in all are left out")

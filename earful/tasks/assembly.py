@@ -7,7 +7,7 @@ import torch
 
 from earful.config.run import Run
 from earful.data.augmentation import Augmenter
-from earful.data.splits import selection_of
+from earful.data.splits import refuse_held_out_noise, selection_of
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint
 from earful.experiment.folder import Start
 from earful.runtime.world import Place, World
@@ -30,6 +30,8 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run, job.began_with)
     job = replace(job, run=task.run)
     task.data.update(assign_groups(task.train, task.valid, job.run.balance))
+    if not job.began_with:
+        refuse_held_out_noise(job.run.augmentation.noise_cuts, job.run.splits)
     task.train.augmenter = Augmenter.of(job.run.augmentation, task.manifests)
     stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
     if job.sizes_itself:

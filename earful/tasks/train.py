@@ -14,6 +14,7 @@ import torch
 from earful import __version__
 from earful.config.components import FULL_SIZE
 from earful.config.run import Run
+from earful.data.leaks import record_training_manifests
 from earful.data.loader import Loader
 from earful.data.manifest import READERS_LOCK
 from earful.data.plan import largest_batches, typical_batches
@@ -21,6 +22,7 @@ from earful.errors import UserError, explain
 from earful.experiment.folder import BEST, BEST_PROBE, Experiment
 from earful.experiment.health import UNUSABLE, final_problems
 from earful.experiment.metrics import read_metrics
+from earful.interop.sources import locate
 from earful.io import locks
 from earful.runtime.console import log_to_file
 from earful.runtime.device import deterministic_algorithms
@@ -121,6 +123,8 @@ def _begin_or_resume(experiment: Experiment, job: Job, task: Task, state: RunSta
         logger.debug("Earful %s, torch %s. Settings: %s", __version__, torch.__version__, flags)
         experiment.commit(start, checkpoint)
         experiment.write_config(job.to_config(task.run))
+        source = locate(task.run.source) if task.run.source and not checkpoint else None
+        record_training_manifests(experiment.folder, task.manifests, source)
         experiment.begin(state.progress, log=log.name, manifests=[path.name for path in task.manifests])
     # If the best checkpoint has been deleted, the next one takes its place.
     if not world.from_main((experiment.folder / BEST).exists):

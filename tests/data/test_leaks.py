@@ -1,5 +1,7 @@
 """Held-out audio among the training cuts of manifests from elsewhere, which say nothing of their content."""
 
+import shutil
+
 import lhotse
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from kit import syllables, write_audio
 from earful import UserError
 from earful.data.leaks import find_leaks
 from earful.data.splits import SplitConfig, read_splits
+from earful.experiment.scores import read_scores
 
 COPIES = {
     "other.flac": lambda path, audio: write_audio(path, audio),
@@ -69,3 +72,45 @@ def test_training_refuses_a_leak_unless_the_run_began_with_it(tmp_path, split, c
     assert "publish no WER" in caplog.text
     manifest(held_out, whole(write_audio(tmp_path / "new.wav", syllables(3, 9))))
     assert read_splits(SplitConfig(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["y_cuts_heldout", "test_cuts", "y_cuts_tst-COMMON", "cuts_valid"])
+def test_a_held_out_manifest_is_known_by_the_one_rule_for_splits(tmp_path, name):
+    cuts = [whole(write_audio(tmp_path / f"{number}.wav", syllables(3, number))) for number in range(3)]
+    manifest(tmp_path / "test-drive_cuts_train.jsonl", *cuts)
+    assert read_splits(SplitConfig(tmp_path))
+    manifest(tmp_path / f"{name}.jsonl", cuts[0])
+    with pytest.raises(UserError, match=r"0 \(as 0\)"):
+        read_splits(SplitConfig(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["test-clean_cuts_train.jsonl", "x_cuts_train-dev.jsonl"])
+def test_a_training_manifest_with_a_held_out_name_must_be_asked_for(tmp_path, name):
+    cuts = [whole(write_audio(tmp_path / f"{number}.wav", syllables(3, number))) for number in range(3)]
+    path = manifest(tmp_path / name, *cuts)
+    with pytest.raises(UserError, match=name):
+        read_splits(SplitConfig(tmp_path))
+    assert read_splits(SplitConfig(tmp_path, train_cuts=(path,)))
+
+
+def test_held_out_speech_is_no_noise(train, tmp_path):
+    cut = whole(write_audio(tmp_path / "held.wav", syllables(3)))
+    noise, valid = (manifest(tmp_path / name, cut) for name in ("babble.jsonl", "valid.jsonl"))
+    flags = {"objective": "wav2vec2", "noise_cuts": noise, "valid_cuts": valid, "dry_run": True}
+    assert "--noise-cuts" in train(fails=True, **flags).err
+
+
+def test_a_wer_on_audio_of_pretraining_or_fine_tuning_is_marked(cli, train, finetune, exp, tmp_path):
+    for split, seeds in {"train": (0, 1, 2), "test": (0, 7), "dev": (8,)}.items():
+        for seed in seeds:
+            write_audio(tmp_path / split / f"{seed}.flac", syllables(3, seed))
+            (tmp_path / split / f"{seed}.txt").write_text("DO RE")
+        cli("prepare", tmp_path / split, "--manifest-dir", tmp_path / f"m-{split}")
+    train(tmp_path / "source", objective="wav2vec2", manifest_dir=tmp_path / "m-train", max_updates=1)
+    finetune(pretrained_dir=tmp_path / "source/last.pt", max_updates=1)
+    shutil.rmtree(tmp_path / "m-train")
+    for split, count in (("test", 1), ("dev", 0)):
+        (cuts,) = tmp_path.glob(f"m-{split}/*.gz")
+        out = cli("decode", "--exp-dir", exp, "--cuts", cuts, "--out-dir", tmp_path / f"d-{split}").out
+        assert read_scores(tmp_path / f"d-{split}/scores.json")["cuts_trained_on"] == count
+        assert ("training manifests" in out) == bool(count)
