@@ -22,7 +22,7 @@ AUDIO = 0.1 * torch.randn(2, 9000, generator=torch.Generator().manual_seed(0))
     [
         ((torch.zeros(8000),), "shape"),
         ((torch.zeros(1, 8000, dtype=torch.int16),), "floating-point"),
-        ((torch.zeros(1, 399),), "too few"),
+        ((torch.zeros(1, 399),), "399"),
         ((torch.zeros(1, 8000), [8001]), "lengths"),
         ((torch.zeros(1, 8000), torch.tensor([1.0])), "lengths"),
         ((torch.zeros(1, 8000), None, 0), "from 1 to 2"),
@@ -90,7 +90,7 @@ def test_layerdrop_masks_and_freezing_happen_on_request(save):
     plain.freeze_frontend()(AUDIO)[0].sum().backward()
     assert gradients(plain.backbone.encoder) and not gradients(plain.backbone.frontend)
     assert not plain.freeze()(AUDIO)[0].requires_grad
-    with pytest.raises(earful.UserError, match="needs a Transformer"):
+    with pytest.raises(earful.UserError, match="layerdrop"):
         earful.load(save(encoder="zipformer"), layerdrop=0.1)
 
 

@@ -1,6 +1,9 @@
 import re
+import sys
+from types import ModuleType
+from unittest.mock import MagicMock
 
-from kit import ROOT
+from kit import ROOT, metrics
 
 from local.write_flags import flags_page
 
@@ -19,3 +22,21 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_tracking_scripts_pass_on_a_runs_settings_and_metrics(train, tmp_path, monkeypatch):
+    train(tmp_path / "exp/hubert", max_updates=2, lr=0.002)
+    monkeypatch.chdir(tmp_path)
+    shared, *scripts = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tracking.md").read_text(), re.S)
+    follow = ModuleType("follow")
+    exec(shared, vars(follow))
+    wandb, mlflow = MagicMock(), MagicMock()
+    for name, module in {"follow": follow, "wandb": wandb, "mlflow": mlflow}.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    for script in scripts:
+        exec(script, {})
+    assert wandb.init.call_args.kwargs["config"]["lr"] == mlflow.log_params.call_args.args[0]["lr"] == 0.002
+    last = metrics(tmp_path / "exp/hubert", "valid")[-1]
+    to_wandb = wandb.init().__enter__().log.call_args.args[0]
+    assert to_wandb["valid/loss"] == mlflow.log_metrics.call_args.args[0]["valid/loss"] == last["loss"]
+    assert to_wandb["update"] == mlflow.log_metrics.call_args.kwargs["step"] == 2

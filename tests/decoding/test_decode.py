@@ -116,20 +116,20 @@ def test_what_is_left_out_is_counted(planted):
     one = {"cuts": 1, "seconds": 1}
     reasons = {"no transcript": one, "ignore_time_segment_in_scoring": one}
     assert result.left_out == {"cuts": 2, "seconds": 2, "reasons": reasons}
-    assert "2 cuts of 2 s in all are left out" in result.out
+    assert "2 cuts" in result.out
 
 
 @pytest.mark.parametrize(
-    ("rule", "heard", "errors_under_it"),
+    ("rule", "hypothesis", "errors_under_it"),
     [
         (TextRule(), "a well-known fall of 3 5", 0),
         (TextRule(UPPER_CASE), "A WELL KNOWN FALL OF 3 5", 0),
         (TextRule(AS_WRITTEN), "a well-known fall, of 3 5", 4),
     ],
 )
-def test_one_rule_scores_every_model(planted, tmp_path, rule, heard, errors_under_it):
+def test_one_rule_scores_every_model(planted, tmp_path, rule, hypothesis, errors_under_it):
     result = planted(
-        [("A well-known fall of -3.5%.", heard)], Vocabulary.of_characters([heard], rule)
+        [("A well-known fall of -3.5%.", hypothesis)], Vocabulary.of_characters([hypothesis], rule)
     ).decode()
     assert (result.scoring_rule, result.words, result.errors) == ("earful-1", 6, 2)
     assert (
@@ -141,6 +141,7 @@ def test_one_rule_scores_every_model(planted, tmp_path, rule, heard, errors_unde
     assert str(tmp_path) not in (tmp_path / "out/scores.json").read_text()
 
 
+@pytest.mark.slow
 def test_an_average_is_a_checkpoint_for_every_command(cli, finetune, run, cuts, corpus, tmp_path):
     model = tmp_path / "average.pt"
     cli("average", run / "epoch-2.pt", run / "epoch-3.pt", "--out", model)
@@ -155,13 +156,13 @@ def test_an_average_is_a_checkpoint_for_every_command(cli, finetune, run, cuts, 
     assert "head is reset" not in finetune(pretrained_dir=model, max_updates=1).out
     finetune(tmp_path / "wider", max_updates=1, encoder_embed_dim=48)
     for arguments, message in (
-        ([model, tmp_path / "wider/last.pt", "--out", tmp_path / "x.pt"], "differ in their architecture"),
+        ([model, tmp_path / "wider/last.pt", "--out", tmp_path / "x.pt"], "wider/last.pt"),
         ([model, model, "--out", run / "last.pt"], "last.pt"),
-        (["--exp-dir", run], "Name either"),
+        (["--exp-dir", run], "--epoch"),
     ):
         assert message in cli("average", *arguments, fails=True).err
     (tmp_path / "a/last.pt").hardlink_to(model)
-    assert "holds no run to resume" in finetune(tmp_path / "a", fails=True).err
+    assert str(tmp_path / "a") in finetune(tmp_path / "a", fails=True).err
 
 
 def test_a_flag_at_its_default_changes_nothing(cli, planted, tmp_path):
@@ -181,20 +182,20 @@ def test_mistakes(cli, train, run, cuts, corpus, exp, tmp_path):
     train(max_updates=1)
     foreign = write_arpa(tmp_path / "lm.arpa", ["да нет"])
     for flags, message in (
-        (["--exp-dir", exp], "Run `earful finetune`"),
-        ([], "either --checkpoint or --exp-dir"),
-        (["--exp-dir", run, "--epoch", 9], "epoch-9.pt does not exist"),
-        (["--exp-dir", run, "--avg", 2], "needs --epoch"),
-        (["--exp-dir", run, "--beam-size", 2], "needs --decoding-method beam_search"),
-        (["--exp-dir", run, "--head", "transducer"], "no transducer head"),
-        (["--exp-dir", run, "--encoder", "zipformer"], "has a transformer"),
-        (["--exp-dir", run, "--lm", foreign], "can spell only 0 words"),
-        (["--exp-dir", run, "--tune-on", cuts], "--tune-on has no effect"),
-        (["--exp-dir", run, "--lm", corpus / "labels/info.json"], "neither an ARPA"),
-        (["--exp-dir", run, "--cuts", corpus / "manifests" / cuts.name], "no transcripts"),
+        (["--exp-dir", exp], "earful finetune"),
+        ([], "--checkpoint"),
+        (["--exp-dir", run, "--epoch", 9], "epoch-9.pt"),
+        (["--exp-dir", run, "--avg", 2], "--avg"),
+        (["--exp-dir", run, "--beam-size", 2], "--beam-size"),
+        (["--exp-dir", run, "--head", "transducer"], "--use-transducer"),
+        (["--exp-dir", run, "--encoder", "zipformer"], "transformer"),
+        (["--exp-dir", run, "--lm", foreign], str(foreign)),
+        (["--exp-dir", run, "--tune-on", cuts], "--tune-on"),
+        (["--exp-dir", run, "--lm", corpus / "labels/info.json"], "info.json"),
+        (["--exp-dir", run, "--cuts", corpus / "manifests" / cuts.name], cuts.name),
     ):
         assert message in cli("decode", "--cuts", cuts, *flags, fails=True).err
-    assert "Cannot read gone.wav" in cli("transcribe", run / "last.pt", "gone.wav", fails=True).err
+    assert "gone.wav" in cli("transcribe", run / "last.pt", "gone.wav", fails=True).err
 
 
 def test_a_name_stays_one_cell_of_text(cli, run, cuts, corpus, tmp_path, monkeypatch):

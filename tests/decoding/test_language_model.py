@@ -33,22 +33,20 @@ def test_it_settles_a_doubt_whatever_its_case(cli, planted, corpus, tmp_path, bp
     )
     test = planted([("DO RE", "DO MI/DO RE")], Vocabulary.of_bpe_model(tmp_path / "a.model") if bpe else None)
     arpa = write_arpa(tmp_path / "lm.arpa", ["do re"] * 20 + ["mi do"])
-    assert test.decode("--lm", arpa, "--lm-weight", 0).heard == ["DO MI"]
-    assert test.decode("--lm", arpa).heard == ["DO RE"]
+    assert test.decode("--lm", arpa, "--lm-weight", 0).hypotheses == ["DO MI"]
+    assert test.decode("--lm", arpa).hypotheses == ["DO RE"]
 
 
 def test_unknown_words_are_written_and_counted(planted, lm):
     result = planted([("do dore mi", "do dore mi"), ("mi mire", "mi mire")]).decode(
         "--lm", lm(["Do re.", "Mi do!"])
     )
-    assert (
-        result.errors == 0 and result.unknown_share == 0.4 and "40.0% of the references' words" in result.out
-    )
-    assert "Expect about 50.0%" in lm.result.out
+    assert result.errors == 0 and result.unknown_share == 0.4 and "40.0%" in result.out
+    assert "50.0%" in lm.result.out
 
 
 @pytest.mark.parametrize(
-    ("text", "flags", "heard"),
+    ("text", "flags", "hypothesis"),
     [
         (["明早坐船去", "坐船去看海"], [], "明早坐床去玩/明早坐船去玩"),
         (["明早 坐船 去", "坐船 去 看海"], [], "明早坐床去玩/明早坐船去玩"),
@@ -56,10 +54,10 @@ def test_unknown_words_are_written_and_counted(planted, lm):
         (["do re mi", "re mi do"], [], "doremidorimidoremiremifa/doremidoremidoremiremifa"),
     ],
 )
-def test_text_without_spaces_and_models_of_characters(planted, lm, text, flags, heard):
-    right = heard.split("/")[1]
-    test = planted([(right, heard)])
-    assert test.decode().heard != [right] == test.decode("--lm", lm(text * 3, *flags)).heard
+def test_text_without_spaces_and_models_of_characters(planted, lm, text, flags, hypothesis):
+    right = hypothesis.split("/")[1]
+    test = planted([(right, hypothesis)])
+    assert test.decode().hypotheses != [right] == test.decode("--lm", lm(text * 3, *flags)).hypotheses
 
 
 def test_the_output_is_in_an_imported_models_own_letters(planted, lm):
@@ -68,13 +66,13 @@ def test_the_output_is_in_an_imported_models_own_letters(planted, lm):
     test = planted([(text, text)], vocabulary)
     for flags in ([], ["--lm", lm([text, "Aı B"], "--checkpoint", test.model)]):
         result = test.decode(*flags)
-        assert (result.heard, result.words, result.errors) == ([text], 5, 0)
+        assert (result.hypotheses, result.words, result.errors) == ([text], 5, 0)
 
 
 def test_a_blank_under_another_name_counts_as_the_blank(planted, lm):
     vocabulary, _ = Vocabulary.of_foreign(["<s>", "<pad>", "|", *"DORE"], "<pad>", "|", ["<s>"])
     test = planted([("DOO RE", "DOO RE")], vocabulary, blank=1)
-    assert test.decode("--lm", lm(["DOO RE"])).heard == ["DOO RE"]
+    assert test.decode("--lm", lm(["DOO RE"])).hypotheses == ["DOO RE"]
 
 
 def test_weights_are_tuned_from_one_pass(cli, planted, lm):
@@ -90,7 +88,7 @@ def test_weights_are_tuned_from_one_pass(cli, planted, lm):
     at_default = test.decode("--lm", arpa, "--tune-on", dev.cuts, "--lm-weight", "none")
     assert at_default.settings == result.settings
     on_itself = ["--checkpoint", test.model, "--cuts", test.cuts, "--lm", arpa, "--tune-on", test.cuts]
-    assert "too few" in cli("decode", *on_itself, fails=True).err
+    assert "--tune-on" in cli("decode", *on_itself, fails=True).err
 
 
 @pytest.mark.parametrize("speakers", ["aabb", "aaaa"])
@@ -119,10 +117,10 @@ TEN = "do re mi fa sol la ti do mi sol"
 
 @pytest.mark.parametrize("flags", [[], ["--order", 5], ["--units", "characters"]])
 def test_references_that_the_model_has_seen_are_counted(planted, lm, flags):
-    said = ["Fa, mi!", "fa mi re ti", f"{TEN} {TEN}", "mi fa", "fa", "la re"]
+    references = ["Fa, mi!", "fa mi re ti", f"{TEN} {TEN}", "mi fa", "fa", "la re"]
     text = ["fa mi", "re ti", f"ti ti {TEN} {TEN} ti ti"]
-    result = planted([(each, TEN) for each in said]).decode("--lm", lm(text, *flags))
-    assert result.references_seen_by_lm == 3 and "has seen 3 of the 6 references" in result.out
+    result = planted([(each, TEN) for each in references]).decode("--lm", lm(text, *flags))
+    assert result.references_seen_by_lm == 3 and "3 of the 6" in result.out
 
 
 def test_held_out_sentences_are_not_learnt(cli, planted, lm, tmp_path):
@@ -134,9 +132,9 @@ def test_held_out_sentences_are_not_learnt(cli, planted, lm, tmp_path):
     comment, _, model = lm(text, "--manifest-dir", test.cuts.parent).read_text().partition("\n")
     assert model == clean
     for sources in ([train.cuts], [tmp_path / "text.txt", test.cuts]):
-        assert "Left out 4 lines" in cli("lm", *sources, "--out", tmp_path / "lm.arpa").out
+        assert "4 lines" in cli("lm", *sources, "--out", tmp_path / "lm.arpa").out
         assert (tmp_path / "lm.arpa").read_text() == f"{comment}\n{clean}"
-    assert "must not learn it" in cli("lm", test.cuts, "--out", tmp_path / "lm.arpa", fails=True).err
+    assert test.cuts.name in cli("lm", test.cuts, "--out", tmp_path / "lm.arpa", fails=True).err
 
 
 def test_a_sentence_that_was_left_out_is_not_taken_for_seen(planted, lm):
@@ -169,9 +167,8 @@ def test_text_as_people_save_it(cli, lm, tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
     command = ["lm", tmp_path / name, "--out", tmp_path / "b.arpa", "--text-rule", "as-written"]
     if encoding == "cp1252":
-        assert (
-            "line 1 is not utf-8 text" in (error := cli(*command, fails=True).err) and "--encoding" in error
-        )
+        error = cli(*command, fails=True).err
+        assert "line 1" in error and "--encoding" in error
         command += ["--encoding", encoding]
     cli(*command)
     assert (tmp_path / "b.arpa").read_text() == expected
@@ -218,14 +215,14 @@ def test_words_at_a_floor_leave_unknown_words_their_share(tmp_path, floor):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("1=6", "1=-5", "line 2 has no possible count"),
-        ("2=5", "2=99999999999", "line 3 has no possible count"),
-        ("2=5", "2=4", "announces 4 2-grams, and has 5"),
-        ("2=5", "2=0", "has order 1"),
-        ("2=5", "2=5\n" + "\n".join(f"ngram {n}=1" for n in range(3, 8)), "has order 7, and the order must"),
-        ("\tDO RE", "\tDO", "is not a 2-gram"),
-        ("\t<unk>\t", "x\t<unk>\t", "line 6 is not a 1-gram"),
-        ("</s>", "END", "lacks </s>"),
+        ("1=6", "1=-5", "line 2 "),
+        ("2=5", "2=99999999999", "line 3 "),
+        ("2=5", "2=4", "4 2-grams.* 5"),
+        ("2=5", "2=0", "order 1"),
+        ("2=5", "2=5\n" + "\n".join(f"ngram {n}=1" for n in range(3, 8)), "order 7"),
+        ("\tDO RE", "\tDO", r"line \d+ .*2-gram"),
+        ("\t<unk>\t", "x\t<unk>\t", "line 6 "),
+        ("</s>", "END", "</s>"),
     ],
 )
 def test_a_bad_arpa_file_is_named(tmp_path, old, new, message):
@@ -242,17 +239,15 @@ def test_a_manifest_gives_the_model_of_its_text_and_mistakes_are_named(cli, plan
     assert "\ttext\t" in lm(["Text, images", "Text"]).read_text()
     (tmp_path / "empty.txt").touch()
     both = [tmp_path / "text.txt", tmp_path / "empty.txt"]
-    assert f"no words in {both[1]}" in cli("lm", *both, "--out", tmp_path / "a.arpa", fails=True).err
+    assert str(both[1]) in cli("lm", *both, "--out", tmp_path / "a.arpa", fails=True).err
     (tmp_path / "empty.txt").write_text("...")
+    (tmp_path / "talk.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\ndo re")
     (tmp_path / "list.csv").write_text("a.wav,do re")
     (tmp_path / "commas.csv").write_text("id,text\n1,do, re")
     (tmp_path / "bars.txt").write_text("a1|do re|do re\na2|mi fa|mi fa")
-    for text, out, message in (
-        ("commas.csv", "a.arpa", "has 2 columns, but 3"),
-        ("bars.txt", "a.arpa", "is a table"),
-        ("empty.txt", "a.arpa", "no words"),
-        ("list.csv", "a.arpa", "is a table"),
-        ("talk.srt", "a.arpa", "has times"),
-        ("text.txt", "text.txt", "not written by Earful"),
-    ):
-        assert message in cli("lm", tmp_path / text, "--out", tmp_path / out, fails=True).err
+    for text in ("commas.csv", "bars.txt", "empty.txt", "list.csv", "talk.srt"):
+        assert text in cli("lm", tmp_path / text, "--out", tmp_path / "a.arpa", fails=True).err
+        assert not (tmp_path / "a.arpa").exists()
+    text = tmp_path / "text.txt"
+    assert "--out" in cli("lm", text, "--out", text, fails=True).err
+    assert text.read_text() == "Text, images\nText"

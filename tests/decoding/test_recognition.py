@@ -62,7 +62,7 @@ def test_better_searches_make_fewer_errors(errors, sample):
 def test_a_long_recording_loses_and_doubles_nothing_at_the_joins(cli, errors, sample, tmp_path):
     """It is made of the sentences that the recogniser gets right one by one.
 
-    That has never heard one sentence follow another, so only a closed vocabulary makes it write the space.
+    That has never hypothesis one sentence follow another, so only a closed vocabulary makes it write the space.
     """
     cuts = read_cuts(find_manifests(sample, "dev"))
     search = ("--lm", sample / "lm.arpa", "--unknown-score", -100)
@@ -71,10 +71,10 @@ def test_a_long_recording_loses_and_doubles_nothing_at_the_joins(cli, errors, sa
         np.array(["->" not in line for line in (tmp_path / "errors.txt").read_text().splitlines()])
     )
     audio = write_audio(tmp_path / "long.flac", np.concatenate([cuts.audio(row) for row in range(len(cuts))]))
-    heard = cli("transcribe", RECOGNISER, audio, *search).out.split("\t")[1].strip()
-    counts = count_errors([(" ".join(cuts.texts), heard)])
+    hypothesis = cli("transcribe", RECOGNISER, audio, *search).out.split("\t")[1].strip()
+    counts = count_errors([(" ".join(cuts.texts), hypothesis)])
     assert len(cuts) > 40 and counts["insertions"] == counts["deletions"] == 0, aligned_errors(
-        " ".join(cuts.texts), heard
+        " ".join(cuts.texts), hypothesis
     )
 
 

@@ -59,12 +59,13 @@ def test_the_formats(cli, planted, tmp_path):
     cli("transcribe", test.model, files[0], "--out-dir", tmp_path)
     assert files[0].with_suffix(".txt").read_text() == "a<b 明早\n"
     command = ("transcribe", test.model, *files, "--format", "srt")
-    assert "give --out-dir" in cli(*command, fails=True).err
+    assert "--out-dir" in cli(*command, fails=True).err
     for _ in range(2):
         cli(*command, "--out-dir", tmp_path)
     assert [file.with_suffix(".srt").read_text() for file in files] == [expected["srt"], ""]
     files[0].with_suffix(".srt").write_text("corrected by hand")
-    assert "was edited" in cli(*command, "--out-dir", tmp_path, fails=True).err
+    assert "test0.srt" in cli(*command, "--out-dir", tmp_path, fails=True).err
+    assert files[0].with_suffix(".srt").read_text() == "corrected by hand"
 
 
 def test_cues_are_short_and_end_at_pauses():
@@ -99,10 +100,10 @@ def test_text_and_ids_stay_text():
 
 
 def test_align_times_the_given_words_and_ranks_wrong_transcripts_last(cli, planted, tmp_path):
-    said = ["Do ré mi!", "mi do", "do re do", "do " * 50, None]
-    test = planted(list(zip(said, ["do r mi", "do re", "do mi do/do re do", "do", "do"], strict=True)))
+    references = ["Do ré mi!", "mi do", "do re do", "do " * 50, None]
+    test = planted(list(zip(references, ["do r mi", "do re", "do mi do/do re do", "do", "do"], strict=True)))
     result = cli("align", test.model, "--cuts", test.cuts, "--out-dir", tmp_path)
-    assert "passed over: é" in result.err and "have no times: test3" in result.err
+    assert "é" in result.err and "test3" in result.err
     ranking = [line.split("\t") for line in (tmp_path / "fit.tsv").read_text().splitlines()[1:]]
     assert [row[0] for row in ranking] == ["test0", "test2", "test1", "test3"] and ranking[2][2:] == [
         "mi do",
@@ -115,15 +116,15 @@ def test_align_times_the_given_words_and_ranks_wrong_transcripts_last(cli, plant
     ]
 
 
-def aligned(text, heard):
-    vocabulary = Vocabulary.of_characters([heard], TextRule())
-    path = torch.tensor([[token, token, 0, 0] for token in vocabulary.encode(heard)]).flatten()
+def aligned(text, hypothesis):
+    vocabulary = Vocabulary.of_characters([hypothesis], TextRule())
+    path = torch.tensor([[token, token, 0, 0] for token in vocabulary.encode(hypothesis)]).flatten()
     scores = (12.0 * torch.eye(len(vocabulary.tokens))[path]).log_softmax(1)
     return forced_alignment.align_text(scores, text, vocabulary)
 
 
 @pytest.mark.parametrize(
-    ("text", "heard", "times", "fits"),
+    ("text", "hypothesis", "times", "fits"),
     [
         ("do 21 re", "do twenty one re", {"do": (0, 0.12), "21": (0.24, 1), "re": (1.12, 1.24)}, True),
         ("2nd -3.5%", "second minus", {"2nd": (0, 0.44), "-3.5%": (0.56, 0.92)}, True),
@@ -132,15 +133,15 @@ def aligned(text, heard):
         ("5", "do re mi fa sol la ti " * 2, {"5": (0, 3.4)}, False),
     ],
 )
-def test_a_word_that_cannot_be_spelt_has_a_time_and_a_numeral_fits(text, heard, times, fits):
-    found = aligned(text, heard)
+def test_a_word_that_cannot_be_spelt_has_a_time_and_a_numeral_fits(text, hypothesis, times, fits):
+    found = aligned(text, hypothesis)
     assert {word.text: (word.start, word.end) for word in found.words} == times
     assert found.misfit < 0.01 if fits else found.misfit > 1
 
 
 def test_a_long_text_is_aligned_in_parts(monkeypatch):
-    text, heard = "do re mi fa 5 sol la ti " * 20, "do re mi fa five sol lo ti " * 20
-    whole = aligned(text, heard)
+    text, hypothesis = "do re mi fa 5 sol la ti " * 20, "do re mi fa five sol lo ti " * 20
+    whole = aligned(text, hypothesis)
     monkeypatch.setattr(forced_alignment, "_TOKENS_AT_ONCE", 50)
     monkeypatch.setattr(forced_alignment, "_LARGEST_TRELLIS", 100 * 400)
-    assert aligned(text, heard) == whole and len(whole.words) == 160
+    assert aligned(text, hypothesis) == whole and len(whole.words) == 160

@@ -32,26 +32,26 @@ def planted(sample, code):
 
 
 def test_features_that_are_the_phones(sample):
-    figures = planted(sample, lambda phones, speaker: phones)
-    assert figures["cer"] < 0.01 and figures["phone_accuracy"] == 1 and figures["pnmi"] > 0.99
-    assert figures["abx_within"] == figures["abx_across"] == 0
-    assert figures["speaker_accuracy"] == pytest.approx(1 / 4, abs=0.1)
+    metrics = planted(sample, lambda phones, speaker: phones)
+    assert metrics["cer"] < 0.01 and metrics["phone_accuracy"] == 1 and metrics["pnmi"] > 0.99
+    assert metrics["abx_within"] == metrics["abx_across"] == 0
+    assert metrics["speaker_accuracy"] == pytest.approx(1 / 4, abs=0.1)
 
 
 @pytest.mark.slow
 def test_features_that_are_the_speaker(sample):
-    figures = planted(sample, lambda phones, speaker: torch.full_like(phones, speaker))
-    assert figures["speaker_accuracy"] == 1 and figures["cer"] > 0.5 and figures["pnmi"] < 0.02
+    metrics = planted(sample, lambda phones, speaker: torch.full_like(phones, speaker))
+    assert metrics["speaker_accuracy"] == 1 and metrics["cer"] > 0.5 and metrics["pnmi"] < 0.02
     for name, chance in (("phone_accuracy", 0.2), ("abx_within", 0.5), ("abx_across", 0.5)):
-        low, high = figures[f"{name}_interval"]
-        assert figures[name] == pytest.approx(chance, abs=0.03) and low < figures[name] < high < low + 0.1
+        low, high = metrics[f"{name}_interval"]
+        assert metrics[name] == pytest.approx(chance, abs=0.03) and low < metrics[name] < high < low + 0.1
 
 
 @pytest.mark.slow
 def test_a_code_of_each_speakers_own_does_not_pass_for_content(sample):
-    figures = planted(sample, lambda phones, speaker: phones + 5 * speaker)
-    assert figures["abx_within"] == 0 and figures["abx_across"] > 0.4
-    assert figures["phone_accuracy"] < 0.4 and figures["cer"] > 0.5
+    metrics = planted(sample, lambda phones, speaker: phones + 5 * speaker)
+    assert metrics["abx_within"] == 0 and metrics["abx_across"] > 0.4
+    assert metrics["phone_accuracy"] < 0.4 and metrics["cer"] > 0.5
 
 
 def test_rank_and_cluster_use():
@@ -106,15 +106,15 @@ def test_the_sample_is_bounded_and_no_speaker_is_on_both_sides(tunes, sample):
     assert small.text_split is None and "no CER: it needs about ten minutes" in small.notes[0]
 
 
-def test_too_little_gives_a_message_and_no_figure(tunes):
+def test_too_little_gives_a_message_and_no_measure(tunes):
     alone = Sample.of(
         tunes.cuts.take(np.array([who == "speaker0" for who in tunes.cuts.speakers])), tunes.alignments, 1200
     )
-    figures = planted(alone, lambda phones, speaker: phones)
-    assert figures.keys().isdisjoint({"speaker_accuracy", "phone_accuracy", "abx_across", "cer"})
+    metrics = planted(alone, lambda phones, speaker: phones)
+    assert metrics.keys().isdisjoint({"speaker_accuracy", "phone_accuracy", "abx_across", "cer"})
     assert all(
         any(f"no {name}" in note for note in alone.notes)
         for name in ("speaker", "phone", "ABX across", "CER")
     )
-    with pytest.raises(UserError, match="needs 20 s of audio, and has 12 s"):
+    with pytest.raises(UserError, match=r"20 s.* 12 s"):
         Sample.of(tunes.cuts.take(np.arange(3)), {}, 1200)

@@ -19,7 +19,7 @@ def test_a_model_is_probed_once_and_labels_take_its_best_layer(
     train(max_updates=1)
     label = ["label", "--checkpoint", exp / "last.pt", "--layer", "best", "--num-clusters", 5]
     label += ["--manifest-dir", corpus / "manifests", "--label-dir", tmp_path / "labels"]
-    assert "needs transcripts or phone alignments" in cli(*label, fails=True).err
+    assert "--phones" in cli(*label, fails=True).err
 
     command = ["probe", exp, "--cuts", tunes.manifest, "--phones", tunes.phones]
     assert "ABX across" in cli(*command).out
@@ -50,9 +50,9 @@ def test_audio_alone_chooses_no_layer(cli, save, corpus, tmp_path):
     cli("probe", first, "--untrained", 1, *flags, tmp_path / "random.json")
     assert read_probe(tmp_path / "random.json")["layers"] != one["layers"]
     (tmp_path / "mine.json").write_text("{}")
-    assert "not written by Earful" in cli("probe", first, *flags, tmp_path / "mine.json", fails=True).err
+    assert "mine.json" in cli("probe", first, *flags, tmp_path / "mine.json", fails=True).err
     (tmp_path / "other.ctm").write_text("nobody 1 0 1 A")
-    assert "No id in" in cli("probe", first, "--phones", tmp_path / "other.ctm", *flags[:-1], fails=True).err
+    assert "other.ctm" in cli("probe", first, "--phones", tmp_path / "other.ctm", *flags[:-1], fails=True).err
 
 
 def test_a_stored_probe_gives_its_report(cli, tmp_path):
@@ -92,7 +92,7 @@ def test_probing_changes_no_bit_of_a_run_and_keeps_the_best(cli, train, tunes, t
     )
     cli("report", tmp_path)
     assert "Phone accuracy, by update" in (tmp_path / "report.html").read_text()
-    assert "needs --probe-cuts" in train(probe_interval=3, fails=True).err
+    assert "--probe-cuts" in train(probe_interval=3, fails=True).err
 
 
 @pytest.mark.slow

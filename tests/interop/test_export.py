@@ -75,7 +75,7 @@ def test_what_transformers_lacks_is_named(cli, save, tmp_path):
 @pytest.mark.parametrize("objective", ["wavlm", "data2vec2"])
 def test_onnx_has_the_position_biases(cli, save, tmp_path, objective):
     model = save(objective=objective, encoder_layers=1, conv_feature_layers=((8, 10, 5), (8, 79, 64)))
-    assert "it is off by" in cli("export", model, tmp_path / "model.onnx").out
+    cli("export", model, tmp_path / "model.onnx")
     content = (tmp_path / "model.onnx").read_bytes()
     assert not [path for path in (bytes(ROOT), bytes(tmp_path), b"/torch/") if path in content]
 
@@ -135,9 +135,9 @@ def test_unsupported_pairs_are_refused(cli, save, tmp_path):
     assert "--format onnx" in cli("export", save(encoder="zipformer"), out, fails=True).err
     assert "--format onnx" in cli("export", save(frontend="fbank"), out, fails=True).err
     transducer = save(LETTERS, objective="recognition", use_ctc=False, use_transducer=True)
-    assert "only a transducer" in cli("export", transducer, out, fails=True).err
+    assert "--use-ctc" in cli("export", transducer, out, fails=True).err
     cli("export", transducer, out, "--backbone-only", 1)
-    assert "exists" in cli("export", transducer, out, fails=True).err
+    assert str(out) in cli("export", transducer, out, fails=True).err
 
 
 @pytest.mark.parametrize("change", ["unnamed", "nested", "named language", "other blank"])

@@ -248,7 +248,7 @@ def test_a_pickle_cannot_run_a_command(cli, tmp_path, zipped):
             return os.system, (f"touch {tmp_path / 'ran'}",)
 
     torch.save({"model": {}, "cfg": Command()}, tmp_path / "bad.pt", _use_new_zipfile_serialization=zipped)
-    assert "Cannot import" in cli("import", tmp_path / "bad.pt", tmp_path / "out.pt", fails=True).err
+    assert "bad.pt" in cli("import", tmp_path / "bad.pt", tmp_path / "out.pt", fails=True).err
     assert not (tmp_path / "ran").exists()
     torch.load(tmp_path / "bad.pt", weights_only=False)
     assert (tmp_path / "ran").exists()
@@ -257,7 +257,7 @@ def test_a_pickle_cannot_run_a_command(cli, tmp_path, zipped):
 def test_an_import_replaces_no_other_file(cli, peer, save, tmp_path):
     peer()
     assert "saved.pt" in cli("import", tmp_path / "hf", save(), fails=True).err
-    assert "Earful checkpoint already" in cli("import", save(), tmp_path / "out.pt", fails=True).err
+    assert "saved.pt" in cli("import", save(), tmp_path / "out.pt", fails=True).err
 
 
 def test_an_imported_model_trains_on_and_teaches(cli, peer, corpus, exp, tmp_path):

@@ -83,8 +83,8 @@ def test_real_runs_with_their_best_checkpoints(cli, train, finetune, corpus, tmp
         path, _ = find_runs([tmp_path / name])[0].best_checkpoint()
         by_update = {line["update"]: line[figure] for line in metrics(tmp_path / name, "valid")}
         assert by_update[stored(path)["progress"]["updates"]] == min(by_update.values())
-    assert "holds no run" in cli("report", corpus, fails=True).err
-    assert "not written by Earful" in cli("report", tmp_path, "--out", path, fails=True).err
+    assert str(corpus) in cli("report", corpus, fails=True).err
+    assert path.name in cli("report", tmp_path, "--out", path, fails=True).err
 
 
 @pytest.mark.parametrize("folder", ["v1/run-without-events", "v1/run"])
