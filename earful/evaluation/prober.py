@@ -45,8 +45,8 @@ class Prober:
 
     def layers(self, backbone: Backbone) -> Iterator[Metrics]:
         cuts = layers_of_cuts(backbone, self.sample, self.inference, self.device)
-        cuts = tqdm(cuts, "Extracting", len(self.sample.cuts), disable=None, leave=False)
-        by_layer = list(zip(*cuts, strict=True))
+        progress = tqdm(cuts, "Extracting", len(self.sample.cuts), disable=None, leave=False)
+        by_layer = list(zip(*progress, strict=True))
         for number, features in enumerate(tqdm(by_layer, "Measuring", disable=None, leave=False), 1):
             yield {"layer": number} | measure(self.sample, features, self.device)
 

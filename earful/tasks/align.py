@@ -70,8 +70,8 @@ def _align_cuts(cuts: CutTable, texts: dict[str, str], transcriber: Transcriber)
         logger.warning("The model lacks these characters, which are passed over: %s.", some_of(unknown, 30))
     order = np.argsort(-cuts.samples, kind="stable").tolist()  # Similar lengths share a batch.
     all_scores = transcriber.log_probabilities(map(cuts.clip, order))
-    all_scores = tqdm(all_scores, "Aligning", len(cuts), disable=None, leave=False)
+    progress = tqdm(all_scores, "Aligning", len(cuts), disable=None, leave=False)
     return {
         id: align_text(scores, texts[id], vocabulary)
-        for id, scores in zip(cuts.ids[order], all_scores, strict=True)
+        for id, scores in zip(cuts.ids[order], progress, strict=True)
     }

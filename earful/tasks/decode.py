@@ -135,8 +135,8 @@ def decode(
 def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:
     order = np.argsort(-cuts.samples, kind="stable").tolist()  # Similar lengths share a batch.
     texts = transcriber.transcribe(map(cuts.clip, order))
-    texts = tqdm(texts, "Decoding", len(cuts), disable=None, leave=False)
-    return dict(zip(cuts.ids[order], texts, strict=True))
+    progress = tqdm(texts, "Decoding", len(cuts), disable=None, leave=False)
+    return dict(zip(cuts.ids[order], progress, strict=True))
 
 
 def _pairs(

@@ -62,7 +62,7 @@ def test_better_searches_make_fewer_errors(errors, sample):
 def test_a_long_recording_loses_and_doubles_nothing_at_the_joins(cli, errors, sample, tmp_path):
     """It is made of the sentences that the recogniser gets right one by one.
 
-    That has never hypothesis one sentence follow another, so only a closed vocabulary makes it write the space.
+    That has never seen one sentence follow another, so only a closed vocabulary makes it write the space.
     """
     cuts = read_cuts(find_manifests(sample, "dev"))
     search = ("--lm", sample / "lm.arpa", "--unknown-score", -100)
