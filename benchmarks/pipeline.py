@@ -68,7 +68,7 @@ def checkpoint(cuts: CutTable, folder: Path) -> None:
     stepper, average = contenders.stepper(load, {}), ModelAverage(1)
     contenders.updates(stepper, load)()
     average.sample(stepper.objective, 1)
-    time_checkpoints(RunState(stepper, average, {}, 1), folder)
+    time_checkpoints(RunState(stepper, average, {"settings": {}, "data": {}}, 1), folder)
 
 
 def time_checkpoints(state: RunState, folder: Path) -> None:

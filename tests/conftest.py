@@ -1,7 +1,6 @@
 import gc
 import os
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -163,8 +162,10 @@ def save(tmp_path):
             "model": {name: w + 0.05 * torch.randn_like(w) for name, w in weights.items()},
             "settings": model.to_values(),
             "progress": {"updates": 1},
-            "data": {"train": {"description": "1 cut"}, "vocabulary": vocabulary and asdict(vocabulary)},
+            "data": {"train": {"description": "1 cut"}},
         }
+        if vocabulary:
+            checkpoint["data"]["vocabulary"] = vocabulary.to_stored()
         write_checkpoint(tmp_path / "saved.pt", checkpoint)
         return tmp_path / "saved.pt"
 

@@ -1,5 +1,9 @@
-"""What each release stored must open in all later ones. The files in stored/ never change."""
+"""What each release stored must open in all later ones. The files in stored/ never change.
 
+stored/v1 has the first checkpoints of version 1, and a folder with those of each release.
+"""
+
+import json
 import shutil
 from pathlib import Path
 
@@ -17,13 +21,20 @@ from kit import (
 )
 
 import earful
-from earful.config.model import load_recogniser
+from earful.config.components import COMPONENTS, Choices
+from earful.config.model import ModelSettings, load_recogniser
+from earful.config.run import Run, sections
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests
+from earful.errors import UserError
+from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
+from earful.migrations.checkpoint import upgrade
 from earful.prepare.ledger import Ledger
 
 STORED = Path(__file__).with_name("stored") / "v1"
+FOLDERS = ("v1", "v1/e242c7c", "v1/7a55758")
+RUNS = [f"{folder}/{name}.pt" for folder in FOLDERS for name in ("hubert", "recogniser")] + ["v2/hubert.pt"]
 AUDIO = torch.tensor(melody(0.3), dtype=torch.float32)[None]
 
 
@@ -34,7 +45,7 @@ def test_checkpoints_give_the_features_they_gave(name):
 
 
 def test_a_recogniser_without_a_text_rule_keeps_the_old_one():
-    recogniser = load_recogniser(stored(STORED / "recogniser.pt"), STORED)
+    recogniser = load_recogniser(read_checkpoint(STORED / "recogniser.pt"), STORED)
     assert recogniser.vocabulary.rule("Buße, well-known") == "BUSSE WELL KNOWN"
 
 
@@ -56,22 +67,72 @@ def test_an_imported_checkpoint_gives_the_features_it_gave():
     assert_near(features, stored(STORED / "features.pt")["hubert"], relative=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("command", "name", "version"),
-    [("pretrain", "hubert", 1), ("finetune", "recogniser", 1), ("pretrain", "hubert", 2)],
-)
-def test_runs_resume(cli, tmp_path, monkeypatch, command, name, version):
+@pytest.mark.parametrize("file", RUNS)
+def test_a_run_resumes_and_gives_the_features_that_its_release_gave(cli, tmp_path, monkeypatch, file):
+    """Each release computed resumed-features.pt itself: at update 2, and after resuming to update 4.
+
+    The Zipformer's random draws changed after e242c7c, so 7a55758 made updates 3 and 4 of all recognisers.
+    """
+    checkpoint = STORED.parent / file
+    expected = stored(checkpoint.with_name("resumed-features.pt"))[checkpoint.stem]
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    shutil.copy(STORED.with_name(f"v{version}") / f"{name}.pt", tmp_path)
     monkeypatch.chdir(tmp_path)
     for number, path in enumerate(read_cuts(find_manifests(Path("manifests"))).paths):
         write_audio(Path(path), melody(1, number))
     Path("exp").mkdir()
-    shutil.move(f"{name}.pt", "exp/last.pt")
-    flags = Path(f"{name}.flags").read_text().split()
-    assert "Resuming from exp/last.pt, at update 2" in cli(command, *flags, "--max-updates", 3).out
+    shutil.copy(checkpoint, "exp/last.pt")
+    before = earful.load("exp/last.pt").extract_features(AUDIO)[0]
+    assert_near(before, expected[2])
+
+    command = "finetune" if checkpoint.stem == "recogniser" else "pretrain"
+    flags = Path(f"{checkpoint.stem}.flags").read_text().split()
+    cli(command, *flags, "--max-updates", 4)
+    after = earful.load("exp/last.pt").extract_features(AUDIO)[0]
+    # Two updates move the features little, so it is the move that is compared.
+    assert_near(after - before, expected[4] - expected[2], relative=0.02)
+    assert stored("exp/last.pt")["settings"] == read_checkpoint(checkpoint)["settings"] | {"max_updates": 4}
     if command == "finetune":
         assert cli("transcribe", "exp/last.pt", path).out.startswith(f"{path}\t")
+
+
+def test_no_setting_or_entry_comes_or_goes_without_a_new_version():
+    """If this fails, raise FORMAT_VERSION, add a step to migrations/checkpoint.py, and store a new folder.
+
+    While a version is unreleased, extend its step and its files instead.
+    """
+    folder = STORED.with_name(f"v{FORMAT_VERSION}")
+    today = {"entries": sorted(Checkpoint.__annotations__)}
+    parts = {component.settings for table in COMPONENTS.values() for component in table.values()}
+    for objective, command in (("hubert", "pretrain"), ("recognition", "finetune")):
+        common = set(sections(Choices(objective=objective))) - parts
+        today[command] = sorted({name for section in common for name in section.rules()})
+    for kind, table in COMPONENTS.items():
+        built_in = {
+            name: each for name, each in table.items() if each.settings.__module__.startswith("earful.")
+        }
+        today |= {f"{kind} {name}": sorted(each.settings.rules()) for name, each in built_in.items()}
+    assert today == json.loads((folder / "settings.json").read_text())
+
+
+@pytest.mark.parametrize("file", RUNS)
+def test_a_stored_run_has_exactly_todays_settings(file):
+    checkpoint = read_checkpoint(STORED.parent / file)
+    assert checkpoint["settings"].keys() == Run.of(checkpoint).to_values().keys()
+
+
+@pytest.mark.parametrize("name", ["conv_pos_stack", "encoder", "decay_vectors"])
+def test_a_missing_setting_is_refused_and_does_not_take_todays_default(name):
+    checkpoint = read_checkpoint(STORED.with_name("v2") / "hubert.pt")
+    del checkpoint["settings"][name]
+    with pytest.raises(UserError, match=f"--{name.replace('_', '-')}"):
+        ModelSettings.of(checkpoint)
+
+
+def test_upper_case_cannot_be_chosen_but_a_run_that_chose_it_opens(cli):
+    assert "--text-rule" in cli("finetune", "--text-rule", "upper-case", fails=True).err
+    checkpoint = stored(STORED / "7a55758/recogniser.pt")
+    checkpoint["settings"]["text_rule"] = "upper-case"
+    assert Run.of(upgrade(checkpoint)).finetuning.text_rule is None
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """The only place where names become classes. A new component is one line in a table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from earful.errors import UserError
+from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint
 from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
 from earful.models.fbank_frontend import FbankFrontend, FbankFrontendConfig
@@ -22,11 +22,12 @@ from earful.optim.schedule import (
     LinearSchedule,
     ThreeStageSchedule,
 )
-from earful.settings import Settings, Values, setting
+from earful.settings import Settings, Tree, Values, flag, setting
 
 PRESETS = ("tiny", "small", "base", "large")
 FULL_SIZE = ("base", "large")
 RECOGNITION = "recognition"  # The objective of fine-tuning.
+Built = TypeVar("Built", bound=Tree)
 
 
 class Component(NamedTuple):
@@ -104,17 +105,33 @@ class Choices(Settings):
         return COMPONENTS[kind][getattr(self, kind)].settings
 
 
-def stored_settings(checkpoint: Checkpoint) -> Values:
-    """Opening a checkpoint runs no code, so whatever plug-in it needs must have been loaded."""
+def from_checkpoint(build: Callable[[Values], Built], checkpoint: Checkpoint) -> Built:
+    """The settings that `build` makes of a checkpoint's. None of them may fall back on today's default."""
     settings = checkpoint["settings"]
+    _refuse_missing(Choices.rules(), settings)
+    _refuse_unloaded_plugins(settings)
+    built = build(settings)
+    _refuse_missing(built.to_values(), settings)
+    return built
+
+
+def _refuse_missing(names: Iterable[str], settings: Values) -> None:
+    if missing := [flag(name) for name in names if name not in settings]:
+        raise UserError(
+            f"The checkpoint has no value for {some_of(missing)}. If a plug-in has gained that setting, use "
+            "the version of it that wrote the checkpoint, or add the value to the checkpoint's `settings`."
+        )
+
+
+def _refuse_unloaded_plugins(settings: Values) -> None:
+    """Opening a checkpoint runs no code, so whatever plug-in it needs must have been loaded."""
     for kind, table in COMPONENTS.items():
-        if kind in settings and settings[kind] not in table:
-            plugins = " ".join(f"--plugin {plugin}" for plugin in settings.get("plugin") or ["FILE.py"])
+        if settings[kind] not in table:
+            plugins = " ".join(f"--plugin {plugin}" for plugin in settings["plugin"] or ["FILE.py"])
             raise UserError(
                 f"The checkpoint has the {kind} {settings[kind]}, which comes from a plug-in. If you trust "
                 f"that code, add {plugins}, or call earful.load_plugin in Python."
             )
-    return settings
 
 
 def objective_class(name: str) -> type[Objective]:

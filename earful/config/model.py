@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from earful.config.components import COMPONENTS, Choices, make, stored_settings
+from earful.config.components import COMPONENTS, Choices, from_checkpoint, make
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.models.backbone import Backbone, BackboneConfig
@@ -34,7 +34,7 @@ class BackboneSettings(Tree):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls.from_values(stored_settings(checkpoint))
+        return from_checkpoint(cls.from_values, checkpoint)
 
     def build(self) -> Backbone:
         encoder = make(self.encoder)
@@ -60,7 +60,7 @@ class ModelSettings(Tree):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls.from_values(stored_settings(checkpoint))
+        return from_checkpoint(cls.from_values, checkpoint)
 
     @property
     def num_classes(self) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from earful.config.components import COMPONENTS, Choices, stored_settings
+from earful.config.components import COMPONENTS, Choices, from_checkpoint
 from earful.config.finetuning import FinetuningConfig
 from earful.config.model import ModelSettings
 from earful.data.augmentation import AugmentationConfig
@@ -69,7 +69,7 @@ class Run(Tree):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls.from_values(stored_settings(checkpoint))
+        return from_checkpoint(cls.from_values, checkpoint)
 
     @property
     def source(self) -> Path | None:

@@ -2,10 +2,9 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,9 +20,6 @@ from earful.settings import Settings, setting
 logger = logging.getLogger(__name__)
 
 SHORTEST_CLIP = 4 * FRAME_WINDOW  # Four frames: two to mask and contrast, and some context.
-# The version of the rules that choose a run's cuts. A run keeps the one that it began with. Version 1 joined
-# the sample to other corpora, and held cuts out only without any dev split, and then not from each corpus.
-SELECTION = 2
 _SAMPLE_ID = re.compile(r"(awb|kal16|rms|slt)-\d+-\d+")  # It begins with one of the sample's voices.
 
 
@@ -50,9 +46,15 @@ class SplitConfig(Settings):
     max_keep_size: int | None = setting(None, "leave out cuts with more samples", at_least=SHORTEST_CLIP)
 
 
-def selection_of(began_with: Mapping[str, Any]) -> int:
-    """`began_with` is the `data` of the run's checkpoint, and empty for a new run."""
-    return began_with["train"].get("selection", 1) if "train" in began_with else SELECTION
+@dataclass(frozen=True)
+class SplitRules:
+    """How a run chooses its cuts. Its checkpoints hold the rules, so it keeps the cuts that it began with."""
+
+    skips_sample: bool = True  # The synthetic sample joins no other corpus.
+    skips_ignored: bool = True  # Fine-tuning leaves out cuts whose transcript says to ignore them.
+    validates_every_corpus: bool = True  # Otherwise cuts are held out only if there is no dev split at all.
+    refuses_bad_splits: bool = True  # Those with held-out audio in training, or with mostly short cuts.
+    validates_unknown_characters: bool = True  # They count as errors. Otherwise their cuts are left out.
 
 
 def is_sample(manifest: Path) -> bool:
@@ -68,9 +70,10 @@ def without_sample(manifests: Sequence[Path]) -> list[Path]:
     return [path for path in manifests if not is_sample(path)] or list(manifests)
 
 
-def split_manifests(config: SplitConfig, selection: int = SELECTION) -> tuple[list[Path], list[Path]]:
+def split_manifests(config: SplitConfig, rules: SplitRules = SplitRules()) -> tuple[list[Path], list[Path]]:
     """The training manifests, and the validation manifests if there are any."""
-    folder, split = config.manifest_dir, "train" if config.full_libri else "train-clean-100"
+    folder = config.manifest_dir
+    split = "train" if config.full_libri else "train-clean-100"
     train = list(config.train_cuts) or find_manifests(folder, split)
     if not train:
         others = [path.name for path in find_manifests(folder)]
@@ -81,9 +84,9 @@ def split_manifests(config: SplitConfig, selection: int = SELECTION) -> tuple[li
         )
         raise UserError(f"{folder} has no manifest named *_cuts_{split}*.jsonl.gz. {remedy}.")
     dev = find_manifests(folder, "dev") if folder.is_dir() and not config.valid_cuts else []
-    if selection > 1 and not config.train_cuts:
+    if rules.skips_sample and not config.train_cuts:
         train = without_sample(train)
-    if selection > 1 and not any(map(is_sample, train)):
+    if rules.skips_sample and not any(map(is_sample, train)):
         dev = [path for path in dev if not is_sample(path)]
     return train, list(config.valid_cuts) or dev
 
@@ -92,36 +95,36 @@ def read_splits(
     config: SplitConfig,
     transcribed: bool = False,
     balance: BalanceConfig | None = None,
-    selection: int = SELECTION,
+    rules: SplitRules = SplitRules(),
     longest_valid: float = np.inf,
 ) -> tuple[CutTable, CutTable]:
     """Return the training and the validation cuts: all, or those with a transcript.
 
     Cuts of more than `longest_valid` seconds cannot validate, so a dev split of only those counts as none.
     """
-    train_manifests, valid_manifests = split_manifests(config, selection)
+    train_manifests, valid_manifests = split_manifests(config, rules)
     logger.info("Manifests: %s.", some_of([path.name for path in train_manifests + valid_manifests], 8))
     if not config.train_cuts and not any(map(is_sample, train_manifests)):
         for path in filter(is_sample, find_manifests(config.manifest_dir, "train")):
             logger.info("The synthetic sample is left out. To train on it too, add %s to --train-cuts.", path)
-    everything = _candidates(train_manifests, "training", transcribed, selection)
+    everything = _candidates(train_manifests, "training", transcribed, rules)
     train = _within_limits(everything, config, "training")
-    if selection > 1 and "min_keep_size" not in config.typed:
+    if rules.refuses_bad_splits and "min_keep_size" not in config.typed:
         _refuse_mostly_short(everything, config)
-    _check_held_out(train_manifests, valid_manifests, config, selection)
+    _check_held_out(train_manifests, valid_manifests, config, rules)
     dev = None
     if valid_manifests:
-        dev = _candidates(valid_manifests, "validation", transcribed, selection)
+        dev = _candidates(valid_manifests, "validation", transcribed, rules)
         dev = _within_limits(dev, config, "validation")
-    if dev and (config.valid_cuts or selection == 1):
+    if dev and (config.valid_cuts or not rules.validates_every_corpus):
         return train, dev
 
     longest = longest_valid * SAMPLE_RATE
-    if selection == 1:
-        held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
-    else:
+    if rules.validates_every_corpus:
         parts = unvalidated(train, dev and dev.take(dev.samples <= longest))
         held_out, used = hold_out(train, [rows[train.samples[rows] <= longest] for rows in parts])
+    else:
+        held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
     train, valid = train.take(~held_out), train.take(used)
     if not dev and not valid:
         if (train.samples > longest).any():
@@ -141,15 +144,15 @@ def read_splits(
 
 
 def _balanced_parts(cuts: CutTable, balance: BalanceConfig | None) -> list[np.ndarray]:
-    """What version 1 holds cuts out of."""
+    """The rows of each balanced group, or else all rows."""
     groups = Groups.chosen(cuts, balance).rows() if balance and balance.balances else ()
     return [rows for rows in groups if len(rows) > 1] or [np.arange(len(cuts))]
 
 
-def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, selection: int) -> None:
+def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, rules: SplitRules) -> None:
     """Against the validation manifests, and all dev and test manifests nearby that are not trained on."""
     suspects = [] if config.train_cuts else [path.name for path in train if is_named_as_held_out(path)]
-    if suspects and selection > 1:
+    if suspects and rules.refuses_bad_splits:
         raise UserError(
             f"{some_of(suspects)} would be trained on, but by the name holds dev or test audio. Prepare the "
             "corpus again into a new --manifest-dir, or name the training manifests with --train-cuts."
@@ -159,7 +162,7 @@ def _check_held_out(train: list[Path], valid: list[Path], config: SplitConfig, s
     for path in [*train, *valid]:
         nearby.pop(path.resolve(), None)
     leaks = find_leaks(train, [*valid, *nearby.values()])
-    if leaks and selection == 1:
+    if leaks and not rules.refuses_bad_splits:
         logger.warning("%s This run has trained on them, so publish no WER of theirs.", describe_leaks(leaks))
     elif leaks:
         raise UserError(
@@ -175,11 +178,11 @@ def refuse_held_out_noise(noises: Sequence[Path], config: SplitConfig) -> None:
         raise UserError(f"{describe_leaks(leaks)} Give --noise-cuts without them.")
 
 
-def _candidates(manifests: Sequence[Path], role: str, transcribed: bool, selection: int) -> CutTable:
+def _candidates(manifests: Sequence[Path], role: str, transcribed: bool, rules: SplitRules) -> CutTable:
     cuts = read_cuts(manifests)
     if not transcribed:
         return cuts
-    kept = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", selection > 1)
+    kept = cuts.transcribed(f"for {role}", "Fine-tuning needs a transcribed corpus.", rules.skips_ignored)
     if len(kept) < len(cuts):
         logger.info("Transcripts cover %.1f%% of the audio for %s.", 100 * kept.seconds / cuts.seconds, role)
     return kept

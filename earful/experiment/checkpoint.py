@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 import torch
 
@@ -16,12 +16,88 @@ from earful.errors import UserError, explain
 from earful.experiment.portable import portable_checkpoint
 from earful.io import atomic
 from earful.io.identity import file_digest
-from earful.migrations.checkpoint import from_version_1
+from earful.io.json_lines import fits
+from earful.migrations.checkpoint import upgrade
 
+# Raise it, and add a step to migrations/checkpoint.py, whenever a released key or setting changes.
 FORMAT_VERSION = 2
-Checkpoint = dict[str, Any]
 Loaded = TypeVar("Loaded")
 _OLD_TORCH_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # From before zip files.
+
+
+class Described(TypedDict):
+    identity: str  # A hash. A run is resumed only on data that has the same.
+    description: str
+
+
+class CutsEntry(Described):
+    audio: str | None  # A hash of the audio itself, if the manifests have its checksums.
+    rules: NotRequired[dict[str, bool]]  # The training cuts have the run's `SplitRules`.
+
+
+class TranscriptsEntry(Described):
+    longest_seconds: float
+
+
+class SourceEntry(TypedDict):
+    """The model whose weights a run began with."""
+
+    identity: str | None  # A hash of those weights, if it is known.
+    description: str
+    place: str  # A hash of its path.
+    pretrained_with: str | None
+
+
+class Data(TypedDict, total=False):
+    """What a model was trained on."""
+
+    train: CutsEntry
+    valid: CutsEntry
+    labels: dict[str, Any]  # Their info.json, with a `description`.
+    vocabulary: dict[str, Any]  # From `Vocabulary.to_stored`.
+    transcripts: TranscriptsEntry
+    groups: Described
+    source: SourceEntry
+
+
+class DefaultsEntry(TypedDict):
+    """What the run would have been without flags and config files, when it began."""
+
+    situation: list[str]  # The run's tags.
+    settings: dict[str, Any]
+
+
+class ImportEntry(TypedDict):
+    source: str
+    notes: list[str]  # On weights that were left out or made up.
+    pretrained_with: str | None
+
+
+class Header(TypedDict):
+    """The entries that are the same in all checkpoints of a run."""
+
+    settings: dict[str, Any]
+    data: Data
+    defaults: NotRequired[DefaultsEntry]  # An imported model has none.
+
+
+class Checkpoint(Header):
+    model: dict[str, torch.Tensor]
+    format_version: NotRequired[int]  # `write_checkpoint` adds it.
+    imported: NotRequired[ImportEntry]
+    averaged: NotRequired[str]
+    progress: NotRequired[dict[str, Any]]  # The fields of `Progress`.
+    # The rest serves to resume, so an imported or averaged model lacks it.
+    optimizer: NotRequired[dict[str, dict[str, Any]]]  # By the name of a parameter.
+    loss_scale: NotRequired[dict[str, Any] | None]
+    model_avg: NotRequired[dict[str, torch.Tensor]]
+    model_avg_samples: NotRequired[int]
+    plan_length: NotRequired[int]
+    best_valid_loss: NotRequired[float | None]
+    awaiting_validation: NotRequired[list[str] | None]
+    health: NotRequired[dict[str, Any]]
+    probed: NotRequired[dict[str, Any]]
+    names: NotRequired[list[str]]  # Of the files that hold this state, besides last.pt.
 
 
 class DamagedCheckpoint(UserError):
@@ -65,14 +141,14 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     if not path.exists():
         raise UserError(f"The checkpoint {path} does not exist. Check the path.")
     checkpoint = unless_damaged(path, partial(_load, path, verify))
-    if not isinstance(checkpoint, dict) or not {"format_version", "model", "settings"} <= checkpoint.keys():
+    if not fits(checkpoint, format_version=int, model=dict, settings=dict):
         raise ForeignCheckpoint(path)
     if checkpoint["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
-    return from_version_1(checkpoint) if checkpoint["format_version"] == 1 else checkpoint
+    return cast("Checkpoint", upgrade(checkpoint))
 
 
-def _load(path: Path, verify: bool) -> object:
+def _load(path: Path, verify: bool) -> Any:
     """`None` for another toolkit's file."""
     with path.open("rb") as file:
         if file.read(len(_OLD_TORCH_MAGIC)) == _OLD_TORCH_MAGIC:

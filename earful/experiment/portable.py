@@ -1,7 +1,8 @@
-"""People pass checkpoints on, so those must not tell how their owner's disk is laid out."""
+"""Taking absolute paths out of checkpoints, since people pass those on."""
 
 import base64
 import re
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -34,8 +35,8 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: shortened(value) if name in PATH_SETTINGS else value for name, value in settings.items()}
 
 
-def portable_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    checkpoint = dict(checkpoint)
+def portable_checkpoint(original: Mapping[str, Any]) -> dict[str, Any]:
+    checkpoint = dict(original)
     if settings := checkpoint.get("settings"):
         checkpoint["settings"] = portable(settings)
     if defaults := checkpoint.get("defaults"):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -141,7 +142,7 @@ def correct_blank(checkpoint: Checkpoint) -> None:
     tokens = checkpoint["data"].get("vocabulary", {}).get("tokens", [])
     if "<s>" not in tokens or "ctc.output.bias" not in checkpoint["model"]:
         return
-    recogniser = load_recogniser(checkpoint, checkpoint["imported"]["source"])
+    recogniser = load_recogniser(checkpoint, Path(checkpoint["imported"]["source"]))
     assert recogniser.ctc
     generator = torch.Generator("cpu").manual_seed(0)
     noise = 0.01 * torch.randn(1, SAMPLE_RATE // 2, generator=generator, device="cpu")

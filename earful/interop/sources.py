@@ -73,7 +73,8 @@ def pretrained_with(checkpoint: Checkpoint) -> str | None:
     choices = ModelSettings.of(checkpoint).choices
     if not choices.finetunes:
         return choices.objective
-    return (checkpoint.get("imported") or checkpoint["data"].get("source") or {}).get("pretrained_with")
+    origin = checkpoint.get("imported") or checkpoint["data"].get("source")
+    return origin["pretrained_with"] if origin else None
 
 
 def announce_exceptions(checkpoint: Checkpoint) -> None:

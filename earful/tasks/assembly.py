@@ -1,22 +1,22 @@
 """From a job to a model, its data and the state of its run."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any, cast
 
 import torch
 
 from earful.config.run import Run
 from earful.data.augmentation import Augmenter
-from earful.data.splits import refuse_held_out_noise, selection_of
-from earful.experiment.checkpoint import Checkpoint, read_checkpoint
+from earful.data.cuts import CutTable
+from earful.data.splits import SplitRules, refuse_held_out_noise
+from earful.experiment.checkpoint import Checkpoint, CutsEntry, Data, read_checkpoint
 from earful.experiment.folder import Start
 from earful.runtime.world import Place, World
-from earful.tasks.finetuning import finetuning_task
 from earful.tasks.groups import assign_groups, describe_groups
 from earful.tasks.inheritance import check_resumable, initialise_from
 from earful.tasks.job import Job
-from earful.tasks.pretraining import pretraining_task
-from earful.tasks.task import Task
+from earful.tasks.task import Task, finetuning_task, pretraining_task
 from earful.training.checkpointing import ModelAverage, RunState
 from earful.training.sizing import choose_max_duration
 from earful.training.step import Stepper
@@ -27,7 +27,9 @@ logger = logging.getLogger(__name__)
 def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     """The task's settings are final. Every rank must call it."""
     torch.manual_seed(job.run.loop.seed)
-    task = (finetuning_task if job.run.finetuning else pretraining_task)(job.run, job.began_with)
+    rules = SplitRules(**job.began_with["train"]["rules"]) if "train" in job.began_with else SplitRules()
+    make_task = finetuning_task if job.run.finetuning else pretraining_task
+    task = make_task(job.run, job.began_with, rules)
     job = replace(job, run=task.run)
     task.data.update(assign_groups(task.train, task.valid, job.run.balance))
     if not job.began_with:
@@ -38,20 +40,17 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
         may_grow = not task.left_out_long_cuts
         seconds = choose_max_duration(job.run.loop, task.train, task.valid, stepper, may_grow)
         job = job.with_max_duration(seconds)
-    run, cuts = job.run, dict[str, object]()
-    for name, loader in (("train", task.train), ("valid", task.valid)):
+    run = job.run
+    for loader in (task.train, task.valid):
         loader.config = run.plan
         loader.workers = place.readers() if run.loop.num_workers is None else run.loop.num_workers
         loader.pin_memory = world.device.type == "cuda"
-        cuts[name] = {
-            "identity": loader.cuts.identity(),
-            "description": loader.cuts.describe(),
-            "audio": loader.cuts.audio_identity(),
-            "selection": selection_of(job.began_with),
-        }
-    task = replace(task, run=run, data=cuts | task.data)
-    average, header = ModelAverage(run.checkpoints.average_period), job.to_checkpoint() | {"data": task.data}
-    state = RunState(stepper, average, header, len(plan := task.train.plan(0, 0)))
+    data: Data = {"train": _cuts_entry(task.train.cuts), "valid": _cuts_entry(task.valid.cuts)}
+    data["train"]["rules"] = asdict(rules)
+    task = replace(task, run=run, data=data | task.data)
+    header = job.to_checkpoint() | {"data": task.data}
+    plan = task.train.plan(0, 0)
+    state = RunState(stepper, ModelAverage(run.checkpoints.average_period), header, len(plan))
     _describe_model(run, stepper)
     _describe_data(task, state.plan_length)
     if run.loop.dry_run or not job.began_with:
@@ -71,8 +70,13 @@ def take_up(start: Start, task: Task, state: RunState) -> Checkpoint | None:
     return checkpoint
 
 
+def _cuts_entry(cuts: CutTable) -> CutsEntry:
+    return {"identity": cuts.identity(), "description": cuts.describe(), "audio": cuts.audio_identity()}
+
+
 def _describe_model(run: Run, stepper: Stepper) -> None:
-    choices, device = run.model.choices, stepper.world.device.type
+    choices = run.model.choices
+    device = stepper.world.device.type
     parameters = sum(parameter.numel() for parameter in stepper.objective.parameters())
     logger.info(
         f"Model: {choices.objective} with {choices.frontend} and {choices.encoder}, preset "
@@ -88,7 +92,8 @@ def _describe_model(run: Run, stepper: Stepper) -> None:
 
 def _describe_data(task: Task, plan_length: int) -> None:
     run = task.run
-    logger.info("Data: %s.", "; ".join(f"{name}: {part['description']}" for name, part in task.data.items()))
+    parts = cast("dict[str, Any]", task.data)
+    logger.info("Data: %s.", "; ".join(f"{name}: {part['description']}" for name, part in parts.items()))
     logger.info(
         f"Audio per update: up to {run.audio_per_update:,g} s (--world-size {run.loop.world_size} × "
         f"--accum-grad {run.loop.accum_grad} × --max-duration {run.plan.max_duration:g}). "

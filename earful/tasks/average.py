@@ -20,8 +20,6 @@ from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 
-_KEPT = ("settings", "data", "progress", "imported")  # The rest only serves to resume.
-
 
 _WITH_EPOCH = ("--epoch", lambda settings: settings.epoch)
 
@@ -71,9 +69,18 @@ def average(source: Sequence[Path] | WeightsConfig, config: AverageConfig) -> No
     files.check([out.name])
     checkpoint = read_weights(source)[0] if isinstance(source, WeightsConfig) else mean_of(source)
     weights = {name: weight.float() for name, weight in checkpoint["model"].items()}
-    kept = {key: checkpoint[key] for key in _KEPT if key in checkpoint}
+    averaged: Checkpoint = {
+        "model": weights,
+        "settings": checkpoint["settings"],
+        "data": checkpoint["data"],
+        "averaged": what,
+    }
+    if "progress" in checkpoint:
+        averaged["progress"] = checkpoint["progress"]
+    if "imported" in checkpoint:
+        averaged["imported"] = checkpoint["imported"]
     with files.replacing([out.name]) as scratch:
-        write_checkpoint(scratch[out.name], kept | {"model": weights, "averaged": what})
+        write_checkpoint(scratch[out.name], averaged)
     logger.info("Wrote %s, the average of %s.", out, what)
 
 
@@ -117,7 +124,8 @@ def mean_of(paths: Sequence[Path]) -> Checkpoint:
     """The last of the checkpoints, with the mean of all their weights."""
 
     def kind(checkpoint: Checkpoint) -> object:
-        outputs = [(checkpoint["data"].get(name) or {}).get("identity") for name in ("vocabulary", "labels")]
+        data = checkpoint["data"]
+        outputs = [part.get("identity") for part in (data.get("vocabulary", {}), data.get("labels", {}))]
         return ModelSettings.of(checkpoint).architecture(), checkpoint["model"].keys(), outputs
 
     last = open_model(paths[-1])

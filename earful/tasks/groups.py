@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from typing import Any
 
 import numpy as np
 
@@ -11,13 +10,14 @@ from earful.data.balance import BalanceConfig, Groups
 from earful.data.loader import Loader
 from earful.data.plan import Balance, Plan
 from earful.errors import some_of
+from earful.experiment.checkpoint import Data
 
 logger = logging.getLogger(__name__)
 
 _MANY_REPEATS = 50
 
 
-def assign_groups(train: Loader, valid: Loader, config: BalanceConfig) -> dict[str, Any]:
+def assign_groups(train: Loader, valid: Loader, config: BalanceConfig) -> Data:
     """Returns an entry for the checkpoint's `data`, if the plan depends on the groups."""
     groups = Groups.chosen(train.cuts, config)
     validated = Groups.of(valid.cuts, groups.by)

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from torch import Tensor
 
 from earful.config.model import ModelSettings
 from earful.data.balance import BalanceConfig
 from earful.errors import UserError
-from earful.experiment.checkpoint import Checkpoint, weights_identity
+from earful.experiment.checkpoint import Checkpoint, Data, weights_identity
 from earful.experiment.folder import LAST
 from earful.experiment.portable import RUN_CHECKPOINT, portable
 from earful.interop.sources import announce_exceptions, locate, open_model, pretrained_with
@@ -42,7 +44,9 @@ _FREE_AFTER_THE_END = {
 
 
 def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
-    run, stored, values = task.run, checkpoint["settings"], task.run.to_values()
+    """Refuse a run that is not the checkpoint's, and name the flags that have changed."""
+    stored = checkpoint["settings"]
+    values = task.run.to_values()
     _check_source(path, checkpoint, task)
     if stored.get("pretrained_dir") and not values.get("pretrained_dir", True):
         raise UserError(
@@ -55,13 +59,8 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         for name, value in values.items()
         if name in stored and were[name] != are[name] and name not in _NOT_WORTH_A_NOTE
     }
-    refused = [changed[name] for name in run.architecture() if name in changed]
-    for key, name in _DATA_NAMES.items():
-        before, now = checkpoint["data"].get(key), task.data.get(key)
-        if before and now and before["identity"] != now["identity"]:
-            refused.append(f"the {name} differ (were {_describe(before)}; are {_describe(now)})")
-        elif before and now and len({before.get("audio"), now.get("audio")} - {None}) > 1:
-            refused.append(f"the {name} name audio that has changed")
+    refused = [changed[name] for name in task.run.architecture() if name in changed]
+    refused += _differences(checkpoint["data"], task.data)
     if refused:
         raise UserError(
             f"Cannot resume from {path}: {'; '.join(refused)}. Undo that, or begin a new run in another "
@@ -77,6 +76,19 @@ def check_resumable(path: Path, checkpoint: Checkpoint, task: Task) -> None:
         logger.warning("Flags have changed since %s: %s.", path.name, "; ".join(changed.values()))
     if checkpoint["progress"]["batches"] and changed.keys() & _SHAPE_THE_PLAN:
         logger.warning("That reorders the current epoch, so it will repeat some cuts and miss others.")
+
+
+def _differences(before: Data, now: Data) -> list[str]:
+    differences = []
+    for key, name in _DATA_NAMES.items():
+        old, new = (cast("dict[str, Any]", data).get(key) for data in (before, now))
+        if not old or not new:
+            continue
+        if old["identity"] != new["identity"]:
+            differences.append(f"the {name} differ (were {_describe(old)}; are {_describe(new)})")
+        elif old.get("audio") and new.get("audio") and old["audio"] != new["audio"]:
+            differences.append(f"the {name} name audio that has changed")
+    return differences
 
 
 def _refuse_flags_after_the_end(path: Path, progress: Progress, task: Task, changed: Collection[str]) -> None:
@@ -96,30 +108,32 @@ def _refuse_flags_after_the_end(path: Path, progress: Progress, task: Task, chan
 
 def _check_source(path: Path, checkpoint: Checkpoint, task: Task) -> None:
     """A run needs its source only once, but a flag that names another one must not pass unnoticed."""
-    if taken := checkpoint["data"].get("source"):
+    taken = checkpoint["data"].get("source")
+    if taken:
         task.data["source"] = taken
-    if (source := task.run.source) is None:
+    source = task.run.source
+    if source is None:
         return
     name = "init_from" if task.run.checkpoints.init_from else "pretrained_dir"
-    before, here = checkpoint["settings"].get(name), locate(source)
+    before = checkpoint["settings"][name]
     place = digest_of([str(source)])  # The settings do not hold the whole path.
-    same_place = before == str(source) or bool(taken and taken.get("place") == place)
-    if not before:
+    same_place = taken is not None and (before == str(source) or taken["place"] == place)
+    if not taken or not before:
         same = False
-    elif not here.exists():
-        same = same_place or (not taken and same_name(before, source))
-    elif taken:
-        same = weights_identity(open_model(here, verify=False)["model"].values()) == taken["identity"]
-    else:  # Checkpoints of commit e242c7c do not say which weights they took.
-        same = here.stat().st_mtime <= path.stat().st_mtime if same_place else same_name(before, source)
-    if not same and not same_place:
+    elif taken["identity"] is None:
+        same = same_place or same_name(before, source)
+    elif locate(source).exists():
+        weights = open_model(locate(source), verify=False)["model"]
+        same = weights_identity(weights.values()) == taken["identity"]
+    else:
+        same = same_place
+    if not taken or not (same or same_place):
         resume = f"the {flag(name)} that it began with ({before})" if before else f"no {flag(name)}"
         raise UserError(
             f"{flag(name)} begins a new run, but {path.parent} holds one that began otherwise. Give another "
             f"--exp-dir or, to resume it, {resume}."
         )
-    if taken:
-        taken["place"] = place
+    taken["place"] = place
     if not same:
         logger.warning(
             "%s has changed since this run took its weights. To use the new ones, change --exp-dir.", source
@@ -145,7 +159,8 @@ def initialise_from(task: Task) -> None:
     """Take the source's backbone, and its head too if that means the same thing here."""
     if task.run.source is None:
         return
-    path, objective = locate(task.run.source), task.objective
+    path = locate(task.run.source)
+    objective = task.objective
     checkpoint = open_model(path)
     announce_exceptions(checkpoint)
     task.data["source"] = {
@@ -154,38 +169,44 @@ def initialise_from(task: Task) -> None:
         "place": digest_of([str(task.run.source)]),
         "pretrained_with": pretrained_with(checkpoint),
     }
-    weights, own = checkpoint["model"], objective.state_dict()
-    misfit, head = _misfit(checkpoint, task), {}
-    if not misfit and isinstance(objective, Recogniser):
+    weights = checkpoint["model"]
+    mismatch = _head_mismatch(checkpoint, task)
+    if mismatch:
+        head = {}
+    elif isinstance(objective, Recogniser):
         head = objective.fitting_heads(weights)
         if new := [name for name in objective.heads if f"{name}.output.bias" not in head]:
             logger.info("The %s head is new, as the source has none of that shape.", " and the ".join(new))
-    elif not misfit:
+    else:
         head = weights
-    objective.load_state_dict(
-        own | head | {name: w for name, w in weights.items() if name.startswith("backbone.")}
-    )
-    if misfit:
+    backbone = {name: weight for name, weight in weights.items() if name.startswith("backbone.")}
+    objective.load_state_dict(objective.state_dict() | head | backbone)
+    if mismatch:
         objective.adopt_backbone()
-    logger.info(
-        "Starting from the weights of %s.%s", path, f" The head is reset, as {misfit}." if misfit else ""
-    )
+        logger.info("Starting from the weights of %s. The head is reset, as %s.", path, mismatch)
+    else:
+        logger.info("Starting from the weights of %s.", path)
 
 
-def _misfit(source: Checkpoint, task: Task) -> str | None:
-    """Why the source's head means nothing here."""
-    weights, theirs, ours = source["model"], source["data"], task.data
-    if all(name.startswith("backbone.") for name in weights):
+def _head_mismatch(source: Checkpoint, task: Task) -> str | None:
+    """Why the source's head means nothing here. `None` if it fits."""
+    theirs, ours = source["data"], task.data
+    if all(name.startswith("backbone.") for name in source["model"]):
         return "it has none"
     if ModelSettings.of(source).choices.objective != task.run.model.choices.objective:
         return "it was trained with another objective"
-    if config := task.run.finetuning:
+    if task.run.finetuning:
+        if task.run.finetuning.new_head:
+            return "--new-head asks"
         old = list(theirs["vocabulary"]["tokens"])
         extends = list(ours["vocabulary"]["tokens"][: len(old)]) == old
-        return "--new-head asks" if config.new_head else None if extends else "it was trained on other tokens"
-    if {name: w.shape for name, w in weights.items()} != {
-        n: w.shape for n, w in task.objective.state_dict().items()
-    }:
+        return None if extends else "it was trained on other tokens"
+    if _shapes(source["model"]) != _shapes(task.objective.state_dict()):
         return "it has another shape"
-    labels = [data.get("labels", {}).get("identity") for data in (theirs, ours)]
-    return None if labels[0] == labels[1] else "it was trained on other labels"
+    if theirs.get("labels", {}).get("identity") != ours.get("labels", {}).get("identity"):
+        return "it was trained on other labels"
+    return None
+
+
+def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: weight.shape for name, weight in weights.items()}

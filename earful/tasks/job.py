@@ -2,11 +2,10 @@
 
 import logging
 import subprocess
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -14,7 +13,7 @@ from earful import __version__
 from earful.config.files import as_toml
 from earful.config.layers import Defaults
 from earful.config.run import Run
-from earful.experiment.checkpoint import Checkpoint
+from earful.experiment.checkpoint import Data, Header
 from earful.settings import AUTO, Values, plain
 
 logger = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ class Job:
     defaults: Defaults  # As they were when the run began.
     sizes_itself: bool  # Then --max-duration is still to be chosen, on the GPU.
     fills_update: bool  # Then --accum-grad follows from --max-duration.
-    began_with: Mapping[str, Any]  # If the run has begun, what its checkpoint says about its data.
+    began_with: Data  # If the run has begun, what its checkpoint says about its data.
 
     def with_max_duration(self, seconds: float) -> Self:
         """And with the accumulation that follows from it."""
@@ -46,11 +45,12 @@ class Job:
             )
         return replace(self, run=run, sizes_itself=False)
 
-    def to_checkpoint(self) -> Checkpoint:
+    def to_checkpoint(self) -> Header:
         settings = self.run.to_values()
         defaults = {name: plain(self.defaults.values[name]) for name in settings}
         return {
             "settings": settings,
+            "data": self.began_with,
             "defaults": {"situation": sorted(self.defaults.tags), "settings": defaults},
         }
 

@@ -10,11 +10,12 @@ from earful.config import icefall
 from earful.config.components import RECOGNITION, Choices
 from earful.config.idle import effective
 from earful.config.layers import Defaults, UserSettings
+from earful.config.model import ModelSettings
 from earful.config.plugins import load_plugin
 from earful.config.run import Run
 from earful.config.tags import DERIVED_TAGS
 from earful.errors import UserError
-from earful.experiment.checkpoint import Checkpoint
+from earful.experiment.checkpoint import Checkpoint, DefaultsEntry
 from earful.experiment.status import refuse_bad_run
 from earful.runtime.device import uses_gpu
 from earful.runtime.launch import outer_world_size
@@ -93,11 +94,19 @@ def _defaults(
     same_model = begun and (begun.choices.objective, begun.choices.encoder) == (new.objective, new.encoder)
     defaults = Defaults.of(known, derived, user.files, begun.choices if begun and same_model else None)
     if checkpoint and begun:
-        stored = checkpoint["defaults"]
-        kept = stored["settings"] if set(stored["situation"]) == defaults.tags else {}
-        eps = {"normalize_eps": begun.backbone.common.normalize_eps}  # The weights depend on it.
-        defaults = replace(defaults, values=defaults.values | kept | eps | defaults.choices.to_values())
+        kept = _defaults_to_keep(checkpoint["defaults"], defaults, begun)
+        defaults = replace(defaults, values=defaults.values | kept | defaults.choices.to_values())
     return defaults, inherited
+
+
+def _defaults_to_keep(stored: DefaultsEntry, today: Defaults, begun: ModelSettings) -> Values:
+    """All of them, unless flags have changed the run's tags. Within a preset the backbone keeps its own."""
+    if set(stored["situation"]) == today.tags:
+        return stored["settings"]
+    if begun.choices.preset != today.choices.preset:
+        return {}
+    architecture = begun.backbone.architecture()
+    return {name: value for name, value in stored["settings"].items() if name in architecture}
 
 
 def _fitted_to_the_length(defaults: Defaults, given: Values, from_a_model: bool) -> Defaults:

@@ -15,8 +15,8 @@ from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.interop.sources import locate, open_model, pretrained_with
 from earful.settings import Values, flag, same, spell
-from earful.tasks.finetuning import with_subset
 from earful.tasks.inheritance import same_name
+from earful.tasks.task import with_subset
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from earful.errors import UserError
 from earful.io.ownership import EARLIER
-from earful.text.rule import BOUNDARY, UPPER_CASE, TextRule
+from earful.text.rule import BOUNDARY, TextRule
 
 BLANK = 0
 _BYTE, _SPECIAL = re.compile("<0x[0-9A-F]{2}>"), re.compile("<.+>")
@@ -83,10 +83,7 @@ class Vocabulary:
 
     @classmethod
     def of_stored(cls, stored: Mapping[str, Any]) -> Self:
-        """Checkpoints without a rule are from when there was only one."""
-        return cls(
-            stored["tokens"], stored["bpe_model"], TextRule(**stored.get("rule", {"name": UPPER_CASE}))
-        )
+        return cls(stored["tokens"], stored["bpe_model"], TextRule(**stored["rule"]))
 
     def to_stored(self) -> dict[str, Any]:
         kind = "BPE pieces" if self.bpe_model else "characters"

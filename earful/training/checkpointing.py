@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from earful.errors import UserError, explain
-from earful.experiment.checkpoint import Checkpoint, read_checkpoint
+from earful.experiment.checkpoint import Checkpoint, Header, read_checkpoint
 from earful.experiment.folder import LAST, Experiment
 from earful.experiment.snapshot import Snapshots
 from earful.io import atomic
@@ -47,7 +47,7 @@ class ModelAverage:
 class RunState:
     stepper: Stepper
     average: ModelAverage
-    header: Checkpoint  # The entries that describe the run, and are the same in all its checkpoints.
+    header: Header
     plan_length: int  # Micro-batches per epoch.
     progress: Progress = Progress()
     best_valid_loss: float | None = None
@@ -94,7 +94,7 @@ class RunState:
         self.average.weights, self.average.samples = checkpoint["model_avg"], checkpoint["model_avg_samples"]
         self.best_valid_loss = checkpoint["best_valid_loss"]
         self.awaiting_validation = checkpoint["awaiting_validation"]
-        self.probed = checkpoint.get("probed", {})
+        self.probed = checkpoint["probed"]
         # Another --max-duration makes another plan. Go on from the same share of the epoch.
         batches = checkpoint["progress"]["batches"] * self.plan_length // checkpoint["plan_length"]
         self.progress = Progress(**checkpoint["progress"] | {"batches": batches})

@@ -10,7 +10,7 @@ from kit import syllables, write_audio
 
 from earful import UserError
 from earful.data.leaks import find_leaks
-from earful.data.splits import SplitConfig, read_splits
+from earful.data.splits import SplitConfig, SplitRules, read_splits
 from earful.experiment.scores import read_scores
 
 COPIES = {
@@ -68,7 +68,7 @@ def test_training_refuses_a_leak_unless_the_run_began_with_it(tmp_path, split, c
     held_out = manifest(tmp_path / f"y_cuts_{split}.jsonl", cuts[4])
     with pytest.raises(UserError, match=r"1 cuts of x_cuts_train.jsonl .* 0 \(as 4\)"):
         read_splits(SplitConfig(tmp_path))
-    read_splits(SplitConfig(tmp_path), selection=1)
+    read_splits(SplitConfig(tmp_path), rules=SplitRules(refuses_bad_splits=False))
     assert "publish no WER" in caplog.text
     manifest(held_out, whole(write_audio(tmp_path / "new.wav", syllables(3, 9))))
     assert read_splits(SplitConfig(tmp_path))

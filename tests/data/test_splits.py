@@ -1,11 +1,13 @@
 """Which cuts a run trains and validates on, and what it may leave out."""
 
+from functools import partial
+
 import pytest
+import torch
 from kit import stored, write_cuts
 
 from earful import UserError
-from earful.data.splits import SplitConfig, read_splits
-from earful.experiment.checkpoint import write_checkpoint
+from earful.data.splits import SplitConfig, SplitRules, read_splits
 
 
 def origins(cuts):
@@ -41,7 +43,9 @@ def test_cuts_are_held_out_where_no_dev_split_stands_for_them(tmp_path, dev, lan
     assert origins(valid) == validated and len(train) + len(valid) == 18
     named = SplitConfig(tmp_path, valid_cuts=(tmp_path / f"{dev}_cuts_dev.jsonl",))
     assert list(map(len, read_splits(named))) == [16, 2]
-    assert list(map(len, read_splits(SplitConfig(tmp_path), selection=1))) == [16, 2]
+    assert list(
+        map(len, read_splits(SplitConfig(tmp_path), rules=SplitRules(validates_every_corpus=False)))
+    ) == [16, 2]
 
 
 def test_the_sample_joins_another_corpus_only_if_it_is_named(tmp_path):
@@ -52,7 +56,10 @@ def test_the_sample_joins_another_corpus_only_if_it_is_named(tmp_path):
     assert list(map(origins, read_splits(SplitConfig(tmp_path)))) == [{"own"}, {"own"}]
     both = SplitConfig(tmp_path, train_cuts=tuple(tmp_path.glob("*train*")))
     assert list(map(origins, read_splits(both))) == [{"awb", "own"}, {"slt", "own"}]
-    assert origins(read_splits(SplitConfig(tmp_path), selection=1)[0]) == {"awb", "own"}
+    assert origins(read_splits(SplitConfig(tmp_path), rules=SplitRules(skips_sample=False))[0]) == {
+        "awb",
+        "own",
+    }
 
 
 def test_a_folder_of_ones_own_may_be_called_sample(tmp_path):
@@ -89,11 +96,11 @@ def test_a_run_keeps_the_cuts_that_it_began_with(train, corpus, exp, tmp_path, m
     write_cuts(tmp_path, "sample/train", 1, prefix="awb")
     flags = {"manifest_dir": tmp_path, "objective": "wav2vec2"}
     with monkeypatch.context() as earlier:
-        earlier.setattr("earful.data.splits.SELECTION", 1)
+        earlier.setattr("earful.tasks.assembly.SplitRules", partial(SplitRules, skips_sample=False))
         train(max_updates=1, **flags)
     before = stored(exp / "last.pt")
-    del before["data"]["train"]["selection"]
-    write_checkpoint(exp / "last.pt", before)
+    del before["data"]["train"]["rules"]
+    torch.save(before | {"format_version": 1}, exp / "last.pt")
     for updates in (2, 3):
         assert "sample_cuts_train" in train(max_updates=updates, **flags).out
     assert stored(exp / "last.pt")["data"]["train"]["identity"] == before["data"]["train"]["identity"]

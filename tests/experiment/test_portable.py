@@ -15,7 +15,8 @@ from earful.text.vocabulary import Vocabulary
 
 def test_every_setting_that_is_a_path_is_shortened_and_no_other():
     kinds = {name: section.kind(name) for section in all_sections() for name in section.rules()}
-    assert {name for name, kind in kinds.items() if Path in (kind, *typing.get_args(kind))} == PATH_SETTINGS
+    paths = {name for name, kind in kinds.items() if Path in (kind, *typing.get_args(kind))}
+    assert paths | {"plugin"} == PATH_SETTINGS  # A plug-in may be a module's name too.
     settings = {"keep_signs": "/-", "train_cuts": ["/home/ann/a.jsonl", "m/b.jsonl"], "init_from": None}
     assert portable(settings) == settings | {"train_cuts": ["a.jsonl", "m/b.jsonl"]}
 

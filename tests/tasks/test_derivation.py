@@ -25,7 +25,7 @@ def chosen(given, *names):
 def begin(given, exp):
     checkpoint = resolve(given).to_checkpoint()
     exp.mkdir()
-    write_checkpoint(exp / "last.pt", {"model": {}, "data": {}, **checkpoint})
+    write_checkpoint(exp / "last.pt", {"model": {}, **checkpoint})
 
 
 @pytest.mark.parametrize(
