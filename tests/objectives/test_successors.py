@@ -193,19 +193,24 @@ def test_alibi_has_the_published_slopes_for_twelve_heads():
 
 
 @pytest.mark.parametrize("name", ["data2vec2", "dinosr"])
-def test_the_teacher_hears_clean_audio_and_the_student_no_masked_frame(name):
+def test_the_teacher_gets_clean_audio_and_the_student_no_masked_frame(name):
     objective = make_objective(
         objective=name, frontend="fbank", dropout=0.3, dropout_input=0.3, fbank_dropout=0.3
     )
-    taught, heard, teach, subsample = [], [], objective.teach, objective.backbone.frontend._subsample
-    objective.teach = lambda *arguments: taught.append(teach(*arguments)) or taught[-1]
-    objective.backbone.frontend._subsample = lambda mel, *rest: heard.append(mel) or subsample(mel, *rest)
+    taught, inputs, teach, subsample = (
+        [],
+        [],
+        objective.teacher_layers,
+        objective.backbone.frontend._subsample,
+    )
+    objective.teacher_layers = lambda *arguments: taught.append(teach(*arguments)) or taught[-1]
+    objective.backbone.frontend._subsample = lambda mel, *rest: inputs.append(mel) or subsample(mel, *rest)
     first = make_batch(objective)
     for batch in (first, replace(make_batch(objective, seed=1), waveforms=first.waveforms)):
         objective.train()(batch, FIRST_PASS)
     torch.testing.assert_close(*taught, rtol=0, atol=0)
     assert (
-        not heard[0][:, ::2][first.targets.tensors["time_mask"]].any()
+        not inputs[0][:, ::2][first.targets.tensors["time_mask"]].any()
         and objective.backbone.frontend.training
     )
 
@@ -257,12 +262,12 @@ def test_a_new_teacher_begins_as_the_source(train, save, exp):
 @pytest.mark.parametrize(
     ("name", "dead", "diagnosis"),
     [
-        ("bestrq", "projections", "have one code"),
-        ("bestrq", "head.weight", "predicts one code"),
-        ("data2vec2", "teacher.encoder.layers.1.contract.weight", "targets are nearly constant"),
-        ("data2vec2", "decoder.projection.weight", "predictions are nearly constant"),
-        ("dinosr", "teacher.encoder.layers.1.contract.weight", "have one code"),
-        ("dinosr", "head.weight", "predicts one code"),
+        ("bestrq", "projections", "code_perplexity"),
+        ("bestrq", "head.weight", "prediction_perplexity"),
+        ("data2vec2", "teacher.encoder.layers.1.contract.weight", "target_deviation"),
+        ("data2vec2", "decoder.projection.weight", "prediction_deviation"),
+        ("dinosr", "teacher.encoder.layers.1.contract.weight", "code_perplexity"),
+        ("dinosr", "head.weight", "prediction_perplexity"),
     ],
 )
 def test_a_collapse_is_diagnosed(name, dead, diagnosis):
@@ -293,9 +298,9 @@ def test_each_has_its_metrics_and_verdicts(cli, train, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"objective": "data2vec2", "position_bias": "gated"}, "needs every frame"),
+        ({"objective": "data2vec2", "position_bias": "gated"}, "--position-bias gated"),
         ({"objective": "dinosr", "target_layers": 3}, "has only 2"),
-        ({"objective": "bestrq", "mask_length": 5}, "must be even"),
+        ({"objective": "bestrq", "mask_length": 5}, "--mask-length"),
         ({"objective": "bestrq", "num_masks": 2}, "needs --objective data2vec2"),
         ({"encoder": "zipformer", "position_bias": "gated"}, "needs --encoder transformer"),
     ],

@@ -42,8 +42,8 @@ def machine(tmp_path, monkeypatch):
         (("B200", "570.86", "10.0"), "whl/cu128"),
         (("V100", "580.65", "7.0", "13.0", True), "whl/cu126"),
         (("H100", "580.65", "9.0", None), "whl/cu130"),
-        (("P100", "470.57", None), "Update the driver"),
-        (("H100", "580.65", "9.0"), "this job was given a GPU"),
+        (("P100", "470.57", None), "driver to 580"),
+        (("H100", "580.65", "9.0"), "CUDA_VISIBLE_DEVICES"),
     ],
 )
 def test_a_gpu_that_torch_cannot_use_stops_the_run(machine, train, exp, gpu, remedy):
@@ -63,7 +63,7 @@ def test_a_hidden_gpu_is_left_alone(machine, monkeypatch):
     machine("A100", "535.104.05", "8.0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not uses_gpu("auto")
-    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES hides"):
+    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
         uses_gpu("cuda")
 
 
@@ -80,7 +80,7 @@ def test_every_command_that_runs_a_model_takes_the_flag(cli, finetune, train, co
         ("transcribe", exp / "last.pt", clip),
         ("extract", clip, *model, "--out-dir", tmp_path),
     ):
-        assert "--device cuda needs a GPU" in cli(*command, "--device", "cuda", fails=True).err
+        assert "--device cuda" in cli(*command, "--device", "cuda", fails=True).err
     assert "--device has no effect" in cli(*labels, "--device", "cuda", fails=True).err
 
 

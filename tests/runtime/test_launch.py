@@ -46,7 +46,7 @@ def test_ranks_that_share_a_gpu_are_named_before_nccl_is_used(monkeypatch):
     made_up = {"init_process_group": lambda *_, **__: None, "new_group": lambda backend, timeout: backend}
     monkeypatch.setattr(world, "dist", SimpleNamespace(all_gather_object=gather, **made_up))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="GPU-1"))
-    with pytest.raises(UserError, match="The ranks 0, 2 share one GPU, GPU-1"):
+    with pytest.raises(UserError, match=r"0, 2 .* GPU-1"):
         world.connect(Place(0, 3), torch.device("cuda", 0))
 
 

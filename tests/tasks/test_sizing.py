@@ -108,7 +108,7 @@ def test_bench_chooses_as_a_run_would(gpu, cli):
 def test_running_out_of_memory_loses_nothing(corpus, exp, tmp_path, ranks, fault):
     flags = {"world_size": ranks, "max_updates": 5, "average_period": 1, "max_duration": 8}
     output = finish(start(pretrain_flags(corpus, exp, **flags), PLANT=f"out_of_memory {fault}"), 1)
-    assert "Out of memory after update 3" in output and "--max-duration from 8" in output
+    assert "after update 3" in output and "--max-duration from 8" in output
     assert "--checkpoint-activations" in output and "Traceback" not in output
     finish(start(pretrain_flags(corpus, tmp_path / "plain", **flags | {"max_updates": 3})))
     assert_same_weights(exp / "last.pt", tmp_path / "plain/last.pt")

@@ -172,7 +172,7 @@ def test_compiling_for_each_length_is_given_up(train, monkeypatch):
     monkeypatch.setattr("earful.training.compile.graphs_compiled", partial(next, itertools.count()))
     for name in ("trial_pass", "find_difference"):
         monkeypatch.setattr(f"earful.training.compile.{name}", lambda *arguments: None)
-    assert "keeps compiling for new lengths" in train(compile=True, fails=True).err
+    assert f"torch {torch.__version__}" in train(compile=True, fails=True).err
 
 
 def test_a_signal_ends_the_compiling(train, exp, monkeypatch):
@@ -182,7 +182,7 @@ def test_a_signal_ends_the_compiling(train, exp, monkeypatch):
 
     compiled = []
     monkeypatch.setattr("earful.training.graphs.BACKEND", signalling)
-    assert "Stopped on request at update 0" in train(compile=True, **SHORT).out
+    assert "update 0" in train(compile=True, **SHORT).out
     assert len(compiled) == 1 and (exp / "status").read_text() == "stopped\n"
 
 

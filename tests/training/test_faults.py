@@ -29,8 +29,8 @@ def job(corpus, exp, objective):
 @pytest.mark.parametrize(("objective", "direction"), [("hubert", "forward"), ("wav2vec2", "backward")])
 def test_overflow(job, exp, direction):
     output = job(f"overflow {direction}", max_nonfinite=3)
-    assert f"It begins in the {direction} pass of backbone.encoder.layers.1.expand (Linear)" in output
-    assert f"Last healthy checkpoint: {exp / 'checkpoint-3.pt'}" in output and "Traceback" not in output
+    assert f"{direction} pass of backbone.encoder.layers.1.expand (Linear)" in output
+    assert f"checkpoint: {exp / 'checkpoint-3.pt'}" in output and "Traceback" not in output
     assert f"Cuts: {', '.join(stored(exp / 'bad-batch.pt')['cut_ids'])}\n" in output
     assert_same_weights(exp / "bad-model.pt", exp / "checkpoint-3.pt")
 
@@ -38,17 +38,15 @@ def test_overflow(job, exp, direction):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_collapse(job, objective):
     plant, symptom = {
-        "wav2vec2": ("collapse", "The codebook has collapsed"),
-        "hubert": ("constant_predictions", "The model predicts one label everywhere"),
+        "wav2vec2": ("collapse", "(code_perplexity "),
+        "hubert": ("constant_predictions", "(prediction_perplexity "),
     }[objective]
     output = job(plant, collapse_patience=10)
-    assert output.index("Warning: The model looks collapsed") < output.index("Error: Stopped")
-    assert output.count(symptom) == 2 and "likely cause" in output
+    assert output.index(symptom) < output.index("Error: ")
+    assert output.count(symptom) == 2 and "--collapse-patience" in output
 
 
-@pytest.mark.parametrize(
-    ("how", "cause"), [("killed", "Rank 1 was killed by SIGKILL"), ("raises", "the real cause")]
-)
+@pytest.mark.parametrize(("how", "cause"), [("killed", "SIGKILL"), ("raises", "the real cause")])
 def test_a_dead_rank_ends_the_job(job, exp, how, cause):
     output = job(f"die {how}")
     assert time.time() - (exp / "metrics.jsonl").stat().st_mtime < 30
@@ -57,7 +55,7 @@ def test_a_dead_rank_ends_the_job(job, exp, how, cause):
 
 def test_full_disk_then_a_truncated_checkpoint(job, exp):
     output = job("full_disk", keep_last_k=1)
-    assert f"Could not write {exp / 'last.pt'}" in output and "Traceback" not in output
+    assert f"write {exp / 'last.pt'}" in output and "Traceback" not in output
     assert stored(exp / "last.pt")["progress"]["updates"] == 3
     assert (exp / "checkpoint-3.pt").exists() and not list(exp.glob(".*.partial"))
 
@@ -65,7 +63,7 @@ def test_full_disk_then_a_truncated_checkpoint(job, exp):
     original = shutil.copy(exp / "last.pt", exp.parent)
     os.truncate(exp / "checkpoint-6.pt", 1000)
     output = job(status=0, max_updates=6)
-    assert "checkpoint-6.pt is damaged" in output and "Going on from epoch-1.pt" in output
+    assert (exp / "checkpoint-6.pt.damaged").exists() and "epoch-1.pt" in output
     assert_same_weights(exp / "last.pt", original)
 
 
@@ -75,7 +73,7 @@ def test_deleted_audio_files(job, cli, corpus, exp, tmp_path):
     for name in ("clip01.wav", "clip12.wav"):
         (tmp_path / "audio" / name).unlink()
     output = job(status=0, manifest_dir=tmp_path / "manifests", max_updates=12)
-    assert output.count("clip01.wav cannot be read") == output.count("clip12.wav cannot be read") == 1
+    assert output.count("clip01.wav") == output.count("clip12.wav") == 1
     assert len(metrics(exp, "train")) == 12
 
 

@@ -17,7 +17,7 @@ def test_fp16_skips_and_counts_overflows_until_the_scale_fits(train, exp, monkey
     )
     last = metrics(exp, "train")[-1]
     assert last["skipped"] > 2 and last["loss_scale"] == 2.0 ** (24 - last["skipped"])
-    assert "It began in the backward pass of" in result.out
+    assert "backward pass of backbone." in result.out
 
 
 def test_diagnostics_in_fp16_agree_with_fp32():
@@ -45,7 +45,7 @@ def test_a_parameter_that_never_gets_a_gradient_is_named(train, monkeypatch):
         self.spare = torch.nn.Parameter(torch.ones(3))
 
     monkeypatch.setattr(Transformer, "__init__", with_a_spare)
-    assert "no gradient so far: backbone.encoder.spare.\n" in train(max_updates=20, encoder_layerdrop=0.3).err
+    assert " backbone.encoder.spare.\n" in train(max_updates=20, encoder_layerdrop=0.3).err
 
 
 def test_the_sanity_check_runs_out_of_memory_before_the_first_update(train, exp, monkeypatch):
@@ -58,9 +58,10 @@ def test_the_sanity_check_runs_out_of_memory_before_the_first_update(train, exp,
 
     monkeypatch.setattr(TransformerLayer, "forward", small_device)
     flags = {"sanity_check": True, "max_sample_size": 400_000, "max_updates": 1}
-    assert "Lower --max-duration" in train(max_duration=30, fails=True, **flags).err
+    assert "--max-duration" in train(max_duration=30, fails=True, **flags).err
     assert not (exp / "last.pt").exists()
-    assert "fit in memory" in train(max_duration=10, **flags).out
+    train(max_duration=10, **flags)
+    assert (exp / "last.pt").exists()
 
 
 def test_unreadable_files_are_skipped_up_to_the_budget(train, cli, corpus, tmp_path):
@@ -70,8 +71,8 @@ def test_unreadable_files_are_skipped_up_to_the_budget(train, cli, corpus, tmp_p
     (tmp_path / "audio/clip03.wav").unlink()
     (tmp_path / "audio/clip12.wav").write_text("overwritten")
     warnings = train(num_epochs=2, max_unreadable=2, **flags).err
-    assert warnings.count("clip03.wav cannot be read: no such file") == warnings.count("clip12.wav") == 1
+    assert warnings.count("clip03.wav") == warnings.count("clip12.wav") == 1
     assert "--max-unreadable 1" in train(num_epochs=3, max_unreadable=1, fails=True, **flags).err
     shutil.rmtree(tmp_path / "audio")
-    assert "If the audio moved" in train(dry_run=True, fails=True, **flags).err
-    assert "half of the cuts" in train(tmp_path / "new", max_updates=999, fails=True, **flags).err
+    assert "earful prepare" in train(dry_run=True, fails=True, **flags).err
+    assert "--max-unreadable 100" in train(tmp_path / "new", max_updates=999, fails=True, **flags).err

@@ -47,7 +47,7 @@ def test_a_failed_write_stops_the_run_before_the_next_one_is_due(train, exp, mon
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(torch, "save", full)
-    assert "Could not write" in train(max_updates=99, save_every_n=20, epoch_interval=99, fails=True).err
+    assert "No space left" in train(max_updates=99, save_every_n=20, epoch_interval=99, fails=True).err
     assert metrics(exp, "train")[-1]["update"] < 39 and (exp / "status").read_text() == "failed\n"
 
 
