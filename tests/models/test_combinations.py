@@ -116,6 +116,7 @@ def test_the_zipformer_in_half_precision(model, precision):
 
 
 @each(LATER)
+@pytest.mark.slow
 def test_a_later_objective_trains_resumes_exactly_and_fine_tunes(train, finetune, exp, tmp_path, model):
     flags = {
         "max_duration": 5,

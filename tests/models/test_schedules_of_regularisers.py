@@ -50,14 +50,16 @@ def test_the_zipformer_and_its_front_end(late):
     ]
     for part, count, rows in ((frontend, 8, [(frontend.convnext.skip, (0.2, 0.126))]), (layer, 30, skips)):
         x = torch.ones(3, 1)
-        moments = [part.schedules.draw(x, True, context) for _ in range(3000)]
+        states = [part.schedules.draw(x, True, context) for _ in range(3000)]
         chances = list(published_chances(part))
         assert len(chances) == count
         for name, entry, published in chances:
-            assert_frequency([now.acts(entry) for now in moments], published[late], name)
+            assert_frequency([state.acts(entry) for state in states], published[late], name)
         for skip, published in rows:
-            assert_frequency([1 - now.kept_rows(skip, x).numpy() for now in moments], published[late], skip)
-    assert np.mean([now.costly for now in moments]) < (0.53, 0.28)[late]
+            assert_frequency(
+                [1 - state.kept_rows(skip, x).numpy() for state in states], published[late], skip
+            )
+    assert np.mean([state.costly for state in states]) < (0.53, 0.28)[late]
 
 
 class OneOfEach(torch.nn.Module):
@@ -72,15 +74,15 @@ class OneOfEach(torch.nn.Module):
         self.skip, self.dropout = schedules.skip({0: 0.2, 8000: 0}), schedules.dropout(2, {0: 0.3, 8000: 0.1})
 
     @one_graph()
-    def forward(self, x, now):
+    def forward(self, x, state):
         usual, rare, whiten, limit, skip, dropout = x.unbind(2)
         outputs = (
-            self.usual(usual, now),
-            self.rare(rare, now),
-            self.whiten(whiten, now),
-            self.limit(limit, now),
+            self.usual(usual, state),
+            self.rare(rare, state),
+            self.whiten(whiten, state),
+            self.limit(limit, state),
         )
-        return sum(outputs) + skip * now.kept_rows(self.skip, skip) + now.dropout(dropout, *self.dropout)
+        return sum(outputs) + skip * state.kept_rows(self.skip, skip) + state.dropout(dropout, *self.dropout)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])

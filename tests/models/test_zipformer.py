@@ -102,12 +102,12 @@ def test_soft_limits_reverse_only_outward_gradients():
 
 
 def test_schedules_run_on_audio_seconds():
-    now = partial(
-        Schedules(RegulariserConfig(ref_duration=600)).now, progress=Progress(audio_seconds=600 * 5000)
+    value = partial(
+        Schedules(RegulariserConfig(ref_duration=600)).current, progress=Progress(audio_seconds=600 * 5000)
     )
-    assert now({0: 0.3, 20_000: 0.1}) == pytest.approx(0.25)
-    assert (now({0: 0.5, 4000: 0}), now(0.7)) == (0, 0.7)
-    assert now({6000: 0.5, 7000: 0}) == 0.5
+    assert value({0: 0.3, 20_000: 0.1}) == pytest.approx(0.25)
+    assert (value({0: 0.5, 4000: 0}), value(0.7)) == (0, 0.7)
+    assert value({6000: 0.5, 7000: 0}) == 0.5
 
 
 def test_the_score_penalty_follows_the_weight_of_the_loss(monkeypatch):

@@ -54,10 +54,10 @@ def test_a_collapsed_codebook_does_not_count_as_accurate():
     objective.quantiser.scorer.bias.data[::8] = 1000
     loss = objective(make_batch(objective), FIRST_PASS)
     means = {name: (x / n).detach().numpy() for name, (x, n) in loss.statistics.items()}
-    figures = objective.metrics(means, START)
-    assert figures["loss_contrastive"] == figures["accuracy"] == 0
-    assert figures["code_perplexity"] == pytest.approx(2)
-    assert "collapsed" in objective.collapse(figures)
+    logged = objective.metrics(means, START)
+    assert logged["loss_contrastive"] == logged["accuracy"] == 0
+    assert logged["code_perplexity"] == pytest.approx(2)
+    assert "collapsed" in objective.collapse(logged)
 
 
 def test_linear_head_with_both_weights_is_the_plain_formula():

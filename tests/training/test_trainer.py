@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import earful
 from earful.objectives.hubert import Hubert
 
-OWN_FIGURES = {
+OWN_METRICS = {
     "hubert": ["loss_masked", "prediction_perplexity"],
     "wav2vec2": ["loss_contrastive", "loss_diversity", "prob_perplexity", "code_perplexity"],
 }
@@ -31,7 +31,7 @@ def test_a_run_learns_and_leaves_the_promised_files(train, exp, objective):
     assert [line["epoch"] for line in valid] == list(range(1, 17))
     assert valid[-1]["loss"] < 0.9 * valid[0]["loss"]
     assert stored(exp / "best-valid-loss.pt")["best_valid_loss"] == min(line["loss"] for line in valid)
-    assert {"accuracy", "loss_feature_penalty", *OWN_FIGURES[objective]} <= valid[0].keys()
+    assert {"accuracy", "loss_feature_penalty", *OWN_METRICS[objective]} <= valid[0].keys()
     assert "audio s/s" in out and "left" in out and "\r" not in out
     assert "Model: " in next((exp / "log").iterdir()).read_text()
     assert len(EventAccumulator(str(exp / "tensorboard")).Reload().Scalars("valid/accuracy")) == 16
