@@ -22,7 +22,8 @@ _IMPOSSIBLE = -30.0  # Toolkits write -99 for a word of their vocabulary that th
 _AS_RARE = 0.1  # In log10: words this close have been seen as seldom.
 _LEAST_UNKNOWN, _MOST_UNKNOWN = 1e-4, 0.3
 _ROUNDING = 1e-4  # Of a sum of KenLM's scores.
-_DISTINCTIVE = 3  # Times the order: so many units are known even in the midst of a longer line.
+# A text of so many units counts as seen even in the middle of a longer line.
+_DISTINCTIVE_WORDS, _DISTINCTIVE_CHARACTERS = 4, 18
 _CACHED = 2**17
 _SPELLING_ORDER, _MOST_SPELLINGS = 4, 50_000
 
@@ -102,7 +103,7 @@ class LanguageModel:
         ids = [self._ids.get(unit, 0) for unit in self._units(text)]
         if not ids or not all(ids):
             return False
-        inside = len(ids) >= _DISTINCTIVE * self._order
+        inside = len(ids) >= (_DISTINCTIVE_CHARACTERS if self.of_characters else _DISTINCTIVE_WORDS)
         contexts = {(), self.start} if inside else {self.start}
         for id in ids:
             # A recording may hold many sentences.

@@ -11,7 +11,7 @@ from earful.data.cuts import read_cuts
 from earful.data.leaks import held_out_manifests
 from earful.decoding.arpa import HIGHEST_ORDER, left_out_comment
 from earful.decoding.language_model import SPACE
-from earful.decoding.lm_text import kind_of, read_sentences
+from earful.decoding.lm_text import Sentence, is_manifest, read_sentences
 from earful.decoding.ngrams import END, START, UNKNOWN, Ngrams
 from earful.errors import UserError, some_of
 from earful.interop.sources import open_model
@@ -63,9 +63,15 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
             f"{some_of(sources)} is for dev or test, so a model must not learn it. Name the training "
             "manifests, or text files."
         )
-    if all(map(_is_manifest, learnt)):
+    if all(map(is_manifest, learnt)):
         config.refuse(["encoding"], "a text file")
-    texts = list(_texts(learnt, TextReader(config.encoding or "utf-8")))
+    texts: list[str] = []
+    held_out_rows: list[str] = []
+    for sentence in _sentences(learnt, TextReader(config.encoding or "utf-8")):
+        if sentence.is_held_out:
+            held_out_rows.append(sentence.text)
+        else:
+            texts.append(sentence.text)
     files = OwnFiles(config.out.parent, "--out")
     files.check([config.out.name])
     rule = config.choose_rule(lambda: TextRule.for_texts(texts), inherited)
@@ -74,6 +80,9 @@ def train_lm(sources: Sequence[Path], config: LmConfig) -> None:
     if held_out:
         names = some_of([manifest.name for manifest in held_out])
         texts = _without_held_out(texts, chain(*transcripts), names, rule)
+    if held_out_rows:
+        logger.info(f"Left out {len(held_out_rows):,} rows that are marked as dev or test.")
+        texts = _without_held_out(texts, held_out_rows, "the dev and test rows", rule)
     texts = [text for text in map(rule, texts) if text]
     if not texts:
         raise UserError(f"There are no words in {', '.join(map(str, sources))}. Name a file with text.")
@@ -103,12 +112,8 @@ def _rule_of_recogniser(model: Path) -> TextRule:
     return Vocabulary.of_stored(stored).rule
 
 
-def _is_manifest(source: Path) -> bool:
-    return kind_of(source) in (".jsonl", ".json")
-
-
 def _held_out_manifests(sources: Sequence[Path], folder: Path | None) -> list[Path]:
-    folders = {source.parent for source in sources if _is_manifest(source)}
+    folders = {source.parent for source in sources if is_manifest(source)}
     if folder:
         if not held_out_manifests(folder):
             raise UserError(f"--manifest-dir {folder} has no dev or test manifest. Check the path.")
@@ -144,18 +149,20 @@ def _runs(text: str, rule: TextRule) -> Iterator[str]:
                 yield "".join(units[start : start + size])
 
 
-def _texts(sources: Sequence[Path], reader: TextReader) -> Iterator[str]:
+def _sentences(sources: Sequence[Path], reader: TextReader) -> Iterator[Sentence]:
     size = 0
     for source in sources:
         before = size
-        for text in read_cuts([source]).texts if _is_manifest(source) else read_sentences(source, reader):
-            size += len(text)
+        of_cuts = is_manifest(source)
+        sentences = map(Sentence, read_cuts([source]).texts) if of_cuts else read_sentences(source, reader)
+        for sentence in sentences:
+            size += len(sentence.text)
             if size > _MOST_CHARACTERS:
                 raise UserError(
                     f"With {source} the text has more than {_MOST_CHARACTERS:,} characters. Build so large a "
                     "model with KenLM's lmplz, which works on disk."
                 )
-            if not is_ignored(text):
-                yield text
-        if size == before and not _is_manifest(source):  # A corpus may be there for pretraining alone.
+            if not is_ignored(sentence.text):
+                yield sentence
+        if size == before and not of_cuts:  # A corpus may be there for pretraining alone.
             raise UserError(f"There are no words in {source}. Name a file with text.")

@@ -123,6 +123,28 @@ def test_references_that_the_model_has_seen_are_counted(planted, lm, flags):
     assert result.references_seen_by_lm == 3 and "3 of the 6" in result.out
 
 
+def test_a_reference_inside_a_paragraph_counts_as_seen(planted, lm):
+    test = planted([("do re mi fa", TEN), ("do re mi sol", TEN)])
+    assert test.decode("--lm", lm(["La ti. Do re mi fa. Sol la."])).references_seen_by_lm == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "path,text,split\na.wav,do re,train\nb.wav,mi fa,test\nc.wav,Mi fa!,train\n"),
+        ("a.tsv", "id\tnormalized_text\tusage\tspeaker\na\tdo re\t\tDev\nb\tmi fa\tValidation\tAnn\n"),
+        ("a.csv", "text,is_test\ndo re,FALSE\nmi fa,TRUE\n"),
+        ("a.csv", "file,text\n/test/c/train/a.wav,do re\n/test/c/dev-clean/b.wav,mi fa\n"),
+        ("a.json", '{"text": "do re"}\n\n{"Text": "mi fa", "split": "dev"}\n{"text": NaN}\n'),
+    ],
+)
+def test_the_held_out_rows_of_a_list_are_not_learnt(cli, lm, tmp_path, name, content):
+    expected = lm(["do re"]).read_text()
+    (tmp_path / name).write_text(content)
+    cli("lm", tmp_path / name, "--out", tmp_path / "b.arpa")
+    assert (tmp_path / "b.arpa").read_text() == expected
+
+
 def test_held_out_sentences_are_not_learnt(cli, planted, lm, tmp_path):
     learnt = ["mi fa", "fa mi do", "Ti. Fa mi."]
     clean = lm(learnt).read_text()
@@ -242,10 +264,11 @@ def test_a_manifest_gives_the_model_of_its_text_and_mistakes_are_named(cli, plan
     assert str(both[1]) in cli("lm", *both, "--out", tmp_path / "a.arpa", fails=True).err
     (tmp_path / "empty.txt").write_text("...")
     (tmp_path / "talk.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\ndo re")
+    (tmp_path / "array.json").write_text('[{"text": "do re"}]')
     (tmp_path / "list.csv").write_text("a.wav,do re")
     (tmp_path / "commas.csv").write_text("id,text\n1,do, re")
     (tmp_path / "bars.txt").write_text("a1|do re|do re\na2|mi fa|mi fa")
-    for text in ("commas.csv", "bars.txt", "empty.txt", "list.csv", "talk.srt"):
+    for text in ("commas.csv", "bars.txt", "empty.txt", "list.csv", "talk.srt", "array.json"):
         assert text in cli("lm", tmp_path / text, "--out", tmp_path / "a.arpa", fails=True).err
         assert not (tmp_path / "a.arpa").exists()
     text = tmp_path / "text.txt"
