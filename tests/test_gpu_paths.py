@@ -22,7 +22,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def as_on_a_gpu(monkeypatch):
-    for module in ("layers.alignment", "inference"):
+    for module in ("layers.convolution", "inference"):
         monkeypatch.setattr(f"earful.{module}.has_tensor_cores", lambda device: True)
 
 
