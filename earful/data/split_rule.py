@@ -25,9 +25,10 @@ _PLAIN = {
 }
 _WORDS = {
     **_PLAIN,
-    **dict.fromkeys(["trn", "tr05"], "train"),
-    **dict.fromkeys(["devel", "validate", "validating", "dt05"], "dev"),
+    **dict.fromkeys(["trn", "tr05", "训练集", "entrenamiento", "entraînement", "treino"], "train"),
+    **dict.fromkeys(["devel", "validate", "validating", "dt05", "验证集", "开发集", "validación"], "dev"),
     **dict.fromkeys(["tst", "tests", "evaluation", "evaluate", "evl", "heldout", "holdout", "et05"], "test"),
+    **dict.fromkeys(["测试集", "prueba", "teste"], "test"),
 }
 # Beside these, a split's word can hardly be a name or an ordinary word.
 _QUALIFIERS = (
@@ -53,7 +54,7 @@ _PHRASES = {
 _PRECEDENCE = (SKIP, "test", "dev", AMBIGUOUS, LEFT_OUT, "train", UNNAMED, "")
 _LEFTOVERS = ("validated", "other", "invalidated", "unassigned")  # Common Voice's, beside its splits.
 _FOR_PRETRAINING = {"unlabeled", "unlabelled", "untranscribed", "unsupervised", "pretrain", "pretraining"}
-_TWO_LETTERS = {"tr", "cv", "tt"}  # The splits of WSJ0-2mix, and also three languages.
+_ABBREVIATION = re.compile(r"(?<![^\W_])(tr|cv|te|ts|tt)(?![^\W_])")  # Of a split, or of a language.
 
 
 @lru_cache(maxsize=4096)
@@ -131,6 +132,13 @@ def has_train_and_held_out(splits: Iterable[str]) -> bool:
     return "train" in kinds and not kinds.isdisjoint(("dev", "test"))
 
 
+def are_abbreviated_splits(names: Collection[str]) -> bool:
+    """As tr and te, or libri_tr and libri_te. They may be Turkish and Telugu too."""
+    matches = [_ABBREVIATION.search(name.lower()) for name in names]
+    found = {match[0] for match in matches if match}
+    return all(matches) and "tr" in found and len(found) > 1
+
+
 def is_for_pretraining(name: str) -> bool:
     return not _FOR_PRETRAINING.isdisjoint(re.split(r"[\W_]", name.lower()))
 
@@ -185,7 +193,7 @@ class SplitRule:
         guesses = [split_named(name, expected=True) for name in considered]
         expected = of_files or has_train_and_held_out(guesses) or any(map(is_certain, considered))
         splits = {name: split_or_ambiguous(name, expected) for name in names}
-        if set(names) in (_TWO_LETTERS, _TWO_LETTERS - {"cv"}):
+        if are_abbreviated_splits(names):
             return {name: AMBIGUOUS + name for name in names}
         training = [name for name in considered if splits[name].startswith("train")]
         has_train = any(of_files or is_certain(name) for name in training) or has_train_and_held_out(guesses)
@@ -193,7 +201,10 @@ class SplitRule:
             words = set(name.lower().replace("-", "_").split("_"))
             if splits[name]:
                 continue
-            if of_files and words.intersection(_LEFTOVERS if has_train else ["invalidated"]):
+            base = re.sub("(test|eval|dev|valid)$", "", name)
+            if base != name and base in names:  # As calls and callstest.
+                splits[name] = AMBIGUOUS + name
+            elif of_files and words.intersection(_LEFTOVERS if has_train else ["invalidated"]):
                 splits[name] = LEFT_OUT + name
             elif has_train and not is_for_pretraining(name):
                 splits[name] = UNNAMED + name

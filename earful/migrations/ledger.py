@@ -21,6 +21,7 @@ def _from_version_1(ledger: Stored) -> Stored:
 def _from_version_2(ledger: Stored) -> Stored:
     """It did not say which source each manifest came from, or whether the corpus was packed."""
     sources = (ledger["source"] or "").split(", ")
+    ledger = {name: value for name, value in ledger.items() if name != "inputs"}  # Now in a journal.
     return ledger | {
         "format_version": 3,
         "origins": dict.fromkeys(ledger["manifests"], sources),

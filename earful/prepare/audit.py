@@ -24,7 +24,7 @@ from earful.io import atomic
 from earful.io.identity import stamp
 from earful.prepare.copies import name_by_content
 from earful.prepare.corpus import Utterance
-from earful.prepare.journal import Done, do_once
+from earful.prepare.parallel import Done, do_once
 from earful.runtime.pool import WorkerPool
 
 _SLACK = 0.5  # Seconds of audio that may be missing before a transcript is taken not to fit.
@@ -177,9 +177,7 @@ def is_trained_on(utterance: Utterance) -> bool:
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:
     seconds = facts.frames / facts.rate
     repairs = list(facts.repairs)
-    begins, ends = utterance.span or (0.0, math.inf)
-    if utterance.in_samples:
-        begins, ends = begins / facts.rate, ends / facts.rate
+    begins, ends = utterance.seconds(facts.rate)
     if utterance.span:
         times = f"({begins:g} to {ends:g} s, of {seconds:g} s)"
         if begins >= seconds:

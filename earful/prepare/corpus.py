@@ -1,6 +1,7 @@
 """What the readers make of a source, before its audio is checked: utterances, each with its split."""
 
 import logging
+import math
 import os
 import re
 import shlex
@@ -39,7 +40,12 @@ class Utterance:
     in_samples: bool = False  # The span counts samples, at the file's own rate.
     language: str | None = None
     member: str = ""  # Its name in its shard.
-    stated_split: str = ""  # What its shard's column of splits holds.
+    split_cells: dict[str, str] | None = None  # By column, what its shard says that may be its split.
+
+    def seconds(self, rate: int) -> tuple[float, float]:
+        """Its start and its end, in a file of this sample rate."""
+        start, end = self.span or (0.0, math.inf)
+        return (start / rate, end / rate) if self.in_samples else (start, end)
 
 
 class Shard(NamedTuple):

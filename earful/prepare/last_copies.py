@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from earful.audio.members import file_of
 from earful.data.manifest import READERS_LOCK, Cut, find_manifests
+from earful.data.split_rule import is_held_out
 from earful.errors import some_of
 from earful.io import atomic, locks
 from earful.io.identity import digest_of, file_digest, stamp
@@ -20,11 +21,10 @@ from earful.io.ownership import EARLIER
 from earful.prepare.audit import AuditResult
 from earful.prepare.copies import COPIES, OUR_NAME, PACKS, copy_name, is_copy, names_a_copy, own_copy
 from earful.prepare.corpus import Utterance
-from earful.prepare.ledger import Ledger
+from earful.prepare.ledger import Ledger, Notes
 from earful.prepare.manifests import SUBSET_HOURS, cuts_in
 from earful.prepare.naming import Piece
 from earful.prepare.readers.lhotse_manifests import utterance_of
-from earful.prepare.summary import Notes
 
 logger = logging.getLogger(__name__)
 
@@ -161,7 +161,8 @@ def find_last_copies(
     paths = {path for utterance, facts in read for path in (utterance.path, facts.path)}
     new_ids = {(each.split, each.id) for each, facts in read if facts.checksum not in known}
     failing = {*damaged, *(each.path for each in unreadable)}
-    texts = {each.id: each.text for each in unreadable if each.text is not None}  # A list may be corrected.
+    listed = {each.id: each for each in unreadable}  # A list may have corrected a transcript or a split.
+    held_out = {each.path: each.split for each in unreadable if is_held_out(each.split) and not each.span}
 
     last = LastCopies()
     for split, cuts in before.items():
@@ -178,9 +179,10 @@ def find_last_copies(
             elif original.path.endswith("|") and not fails:
                 last.changed.add(original.path)  # Nothing tells whether the command would still work.
             elif fails or not originals.is_intact(original):
-                utterance = utterance_of(cut, copy, split)
-                if utterance.text is not None:
-                    utterance = replace(utterance, text=texts.get(cut.id, utterance.text))
+                row = listed.get(cut.id)
+                utterance = utterance_of(cut, copy, row.split if row else held_out.get(original.path, split))
+                if row and row.text is not None and utterance.text is not None:
+                    utterance = replace(utterance, text=row.text)
                 last.utterances.append(utterance)
                 last.checksums[copy] = cut.checksum
                 last.originals[copy] = original

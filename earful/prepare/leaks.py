@@ -1,15 +1,18 @@
 """Keeping the audio of a folder's dev and test manifests out of its training manifests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from earful.batch import SAMPLE_RATE
 from earful.data.leaks import HeldOut, Leak, describe_leaks, find_leaks, held_out_manifests
 from earful.data.manifest import Cut, find_manifests, read_manifest_cuts
+from earful.data.split_rule import is_held_out
 from earful.errors import UserError, some_of
+from earful.prepare.audit import AuditResult
 from earful.prepare.ledger import Ledger
-from earful.prepare.manifests import as_cut
+from earful.prepare.manifests import as_cut, manifest_name
 from earful.prepare.naming import Piece
 
 REPEATS_HELD_OUT = "its audio is held out for dev or test, so it is not trained on"
@@ -18,8 +21,11 @@ REPEATS_HELD_OUT = "its audio is held out for dev or test, so it is not trained 
 class LeakFilter:
     """For one corpus. `others` are the held-out manifests of the other corpora in its folder."""
 
-    def __init__(self, splits: Mapping[str, list[Piece]], others: Iterable[Path]) -> None:
+    def __init__(
+        self, splits: Mapping[str, list[Piece]], results: list[AuditResult], others: Iterable[Path]
+    ) -> None:
         own = [as_cut(piece) for split in splits if not _is_train(split) for piece in splits[split]]
+        own += map(as_cut, _rejected_segments(results))
         cuts = list(own)
         for manifest in others:
             with suppress(UserError):  # Training will report a damaged manifest.
@@ -49,6 +55,41 @@ class LeakFilter:
         cuts = chain.from_iterable(before[split] for split in before if _is_train(split))
         gone = (cut for cut in cuts if cut.id not in staying)
         return [cut.id for cut in gone if self._held_out and self._held_out.repeated_by(cut)]
+
+
+def _rejected_segments(results: list[AuditResult]) -> Iterator[Piece]:
+    """A held-out segment with a wrong time is still held out, since the user may correct it later."""
+    for result in results:
+        utterance, facts = result.utterance, result.facts
+        if facts and result.verdict.rejection and utterance.span and is_held_out(utterance.split):
+            start, end = (
+                round(min(time * SAMPLE_RATE, facts.samples)) for time in utterance.seconds(facts.rate)
+            )
+            if start < end:
+                yield Piece(utterance.id, utterance.id, utterance, facts, start, end - start, None)
+
+
+def refuse_formerly_held_out(
+    ledger: Ledger, before: Mapping[str, list[Cut]], now: Mapping[str, list[Piece]]
+) -> None:
+    """A forgotten --split, or a test list that was moved, must not turn a test set into training data."""
+    training = [piece for split in now if _is_train(split) for piece in now[split]]
+    clips = {(piece.facts.checksum, piece.start, piece.samples) for piece in training}
+    whole_files = {piece.facts.path for piece in training if not piece.utterance.span}
+    for split in filter(is_held_out, before):
+        held_out = {(piece.id, piece.facts.checksum) for piece in now.get(split, [])}
+        gone = (cut for cut in before[split] if (cut.id, cut.checksum) not in held_out)
+        ids = [
+            cut.id
+            for cut in gone
+            if (cut.checksum, cut.start, cut.samples) in clips or cut.path in whole_files
+        ]
+        if ids:
+            manifest = ledger.path.with_name(manifest_name(ledger.corpus, split))
+            raise UserError(
+                f"{len(ids):,} cuts of {manifest} would now be trained on: {some_of(ids)}. Give the --split "
+                "flags or the list that held them out. To train on them, delete that manifest."
+            )
 
 
 def _is_train(split: str) -> bool:

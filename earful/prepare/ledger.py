@@ -1,6 +1,7 @@
-"""CORPUS.prepared.json: what Earful wrote into a manifest folder, and from which input."""
+"""CORPUS.prepared.json: the manifests and copies that Earful wrote for a corpus, and their sources."""
 
-from collections.abc import Collection, Iterable, Mapping
+import csv
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,17 +10,21 @@ from typing import Any, Self
 from earful.data.manifest import Cut, read_manifest_cuts
 from earful.errors import UserError, some_of
 from earful.io import atomic
-from earful.io.identity import digest_of, file_digest, stamp
+from earful.io.identity import file_digest, stamp
+from earful.io.journal import Journal
 from earful.io.json_lines import parse_json
+from earful.io.ownership import OwnFiles
 from earful.migrations.ledger import upgrade
+from earful.migrations.ownership import is_notes_table
 from earful.prepare.manifests import split_of
-from earful.prepare.summary import Notes, own_files, write_notes
 
 FORMAT_VERSION = 3
 SEPARATOR = ", "  # Between the sources of one corpus.
 TABLES = ("rejected.tsv", "repaired.tsv")
 
 _SUFFIX = ".prepared.json"
+
+Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
 
 
 def in_brief(source: str | None) -> str:
@@ -31,7 +36,6 @@ def in_brief(source: str | None) -> str:
 class Ledger:
     path: Path
     source: str | None = None
-    inputs: str | None = None  # `None` until a run has finished.
     manifests: list[str] = field(default_factory=list)
     from_earlier_sources: list[str] = field(default_factory=list)  # Manifests of other splits.
     origins: dict[str, list[str]] = field(default_factory=dict)  # The sources of each manifest, if known.
@@ -96,20 +100,21 @@ class Ledger:
         return found
 
     def is_current(self, inputs: str) -> bool:
-        return self.inputs == self._state(inputs) and all(
-            (self.path.parent / name).exists() for name in TABLES
-        )
+        has_tables = all(self.path.with_name(name).exists() for name in TABLES)
+        return has_tables and inputs in self._journal().finished([inputs])
 
     def refuse_others_files(self, names: Collection[str]) -> None:
         unclaimed = sorted(set(names).difference(self.all_manifests))
-        own_files(self.path.parent).refuse_foreign([*unclaimed, *TABLES])
+        self._own_files().refuse_foreign([*unclaimed, *TABLES])
 
     def claim(self, source: str, origins: Mapping[str, list[str]], replaced: Collection[str]) -> None:
         """An interrupted run must know its own files, and must not pass as finished."""
         self.refuse_others_files(origins)
+        self.journal_of("manifests").unlink(missing_ok=True)
         claimed = {*origins, *replaced}
         self.from_earlier_sources = [name for name in self.all_manifests if name not in claimed]
-        self.source, self.inputs, self.manifests = source, None, sorted(claimed)
+        self.source = source
+        self.manifests = sorted(claimed)
         self.origins |= origins
         self.save()
 
@@ -118,23 +123,43 @@ class Ledger:
         for name in set(self.manifests).difference(names):
             self.path.with_name(name).unlink(missing_ok=True)
             self.origins.pop(name, None)
-        self.manifests, self.copies = sorted(names), sorted(copies)
-        self.inputs = inputs and self._state(inputs)
+        self.manifests = sorted(names)
+        self.copies = sorted(copies)
         self.save()
+        if inputs:
+            self._journal().finish(inputs)
 
     def save(self) -> None:
         """Also rewrites the two tables, which cover all the corpora in the folder."""
         folder = self.path.parent
         ledgers = [other for other in self.all_in(folder) if other.path != self.path]
         ledgers = sorted([*ledgers, self], key=lambda ledger: ledger.path)
-        write_notes(folder / TABLES[0], (note for ledger in ledgers for note in ledger.rejected))
-        write_notes(folder / TABLES[1], (note for ledger in ledgers for note in ledger.repaired))
+        self._write_table(TABLES[0], (note for ledger in ledgers for note in ledger.rejected))
+        self._write_table(TABLES[1], (note for ledger in ledgers for note in ledger.repaired))
         fields = {name: value for name, value in vars(self).items() if name != "path"}
         atomic.write(self.path, {"format_version": FORMAT_VERSION, **fields})
 
-    def _state(self, inputs: str) -> str:
-        """Covers what was written too, so that a damaged file is written again."""
-        manifests = (file_digest(self.path.with_name(name)) for name in self.manifests)
-        return digest_of(
-            [inputs, str(self.path.resolve()) if self.copies else "", *manifests, *map(stamp, self.copies)]
-        )
+    def _journal(self) -> Journal:
+        """Its one step is writing the manifests. A file that is damaged or missing undoes that."""
+
+        def outputs(result: None) -> object:
+            files = [self.path, *map(self.path.with_name, self.manifests)]
+            place = (
+                str(self.path.resolve()) if self.copies else ""
+            )  # The manifests name copies by their path.
+            return [place, *map(file_digest, files), *map(stamp, self.copies)]
+
+        return Journal(self.journal_of("manifests"), outputs)
+
+    def _own_files(self) -> OwnFiles:
+        return OwnFiles(self.path.parent, "--manifest-dir", unlisted=is_notes_table)
+
+    def _write_table(self, name: str, notes: Iterable[Sequence[str]]) -> None:
+        """No cell begins with text of the user's, so a spreadsheet takes none for a formula."""
+        with (
+            self._own_files().replacing([name]) as scratch,
+            scratch[name].open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            table = csv.writer(file, delimiter="\t", lineterminator="\n")
+            table.writerow(["path", "reason"])
+            table.writerows([cell.replace("\r", "\\r") for cell in note] for note in notes)

@@ -21,13 +21,12 @@ def origin_of(source: str) -> str:
     return source if source in NAMED_CORPORA else str(Path(source).resolve())
 
 
-def _exists(origin: str) -> bool:
+def source_exists(origin: str) -> bool:
     return origin in NAMED_CORPORA or os.path.lexists(origin)
 
 
-def sources_left_in_copies(sources: Iterable[str], folder: Path) -> dict[str, str]:
+def sources_left_in_copies(gone: Collection[str], folder: Path) -> dict[str, str]:
     """Of the sources that are gone, those whose audio is all in our copies, with their corpus's name."""
-    gone = [source for source in sources if not _exists(source)]
     if not gone:
         return {}
     found: dict[str, str] = {}
@@ -59,7 +58,11 @@ def refuse_replacing_others(
         lost = [cut for cut in cuts if cut.id not in same and new_audio.isdisjoint([cut.checksum, cut.path])]
         lost_texts = [cut for cut in cuts if cut.text and cut.checksum in untranscribed]
         if len(lost) < len(cuts):  # Much is the same, so what is gone from its source was given up.
-            lost = [cut for cut in lost if _exists(file_of(cut.path))] if any(map(_exists, others)) else []
+            lost = (
+                [cut for cut in lost if source_exists(file_of(cut.path))]
+                if any(map(source_exists, others))
+                else []
+            )
         if lost or lost_texts:
             loss = f"{len(lost):,} cuts" if lost else f"{len(lost_texts):,} transcripts"
             raise UserError(
@@ -72,7 +75,9 @@ def refuse_replacing_others(
 def refuse_renamed(folder: Path, pieces: list[Piece], origin: str, corpora: Collection[str]) -> None:
     """Its audio would be trained on twice, under both names. `corpora` are those of this command."""
     others = [ledger for ledger in Ledger.all_in(folder) if ledger.corpus not in corpora]
-    gone = [ledger for ledger in others if not any(map(_exists, [ledger.source or "", *ledger.sources]))]
+    gone = [
+        ledger for ledger in others if not any(map(source_exists, [ledger.source or "", *ledger.sources]))
+    ]
     if not gone:
         return
     # A cut without a checksum is known by its id.

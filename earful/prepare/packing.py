@@ -24,10 +24,10 @@ from earful.io.identity import digest_of, stamp
 from earful.io.json_lines import parse_json
 from earful.prepare.copies import PACKS, is_pack
 from earful.prepare.corpus import Corpus
-from earful.prepare.journal import Done, do_once
 from earful.prepare.ledger import Ledger
 from earful.prepare.manifests import SUBSET_HOURS, as_cut, split_of
 from earful.prepare.naming import Piece
+from earful.prepare.parallel import Done, do_once
 from earful.runtime.pool import WorkerPool
 
 _PACK_BYTES = 2**30

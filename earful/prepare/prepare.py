@@ -27,7 +27,7 @@ from earful.prepare.last_copies import (
     keep_path_ids,
     warn_of_missing_sources,
 )
-from earful.prepare.leaks import LeakFilter, leaks_in, refuse_leaks
+from earful.prepare.leaks import LeakFilter, leaks_in, refuse_formerly_held_out, refuse_leaks
 from earful.prepare.ledger import SEPARATOR, Ledger
 from earful.prepare.manifests import cuts_in, finetuning_subsets, manifest_name, write_manifests
 from earful.prepare.moves import (
@@ -35,22 +35,23 @@ from earful.prepare.moves import (
     refuse_renamed,
     refuse_replacing_others,
     require_same_cuts,
+    source_exists,
     sources_left_in_copies,
 )
 from earful.prepare.naming import Piece, assign_ids, pieces_of, with_checksums
 from earful.prepare.packing import pack, packed_corpus, without_stale_duplicates
 from earful.prepare.readers.shard_listing import list_shards
 from earful.prepare.readers.shards import expand_pattern
-from earful.prepare.readers.sources import read_sources
+from earful.prepare.readers.sources import NoAudio, read_sources
 from earful.prepare.summary import (
     describe_notes,
     describe_split,
     describe_text,
     rejections,
     repairs,
+    require_enough_usable,
     review_folder,
 )
-from earful.prepare.usable import require_enough_usable
 from earful.runtime.launch import launch
 from earful.runtime.pool import WorkerPool
 from earful.runtime.world import Place
@@ -99,12 +100,22 @@ def _may_train(parts: Collection[Corpus]) -> bool:
 
 def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
     """By the name of each corpus, its parts by their origin."""
-    gone = sources_left_in_copies(sources, config.manifest_dir)
-    present = [source for source in sources if source not in gone]
+    missing = [source for source in sources if not source_exists(source)]
+    gone = sources_left_in_copies(missing, config.manifest_dir)
     by_name: dict[str, dict[str, Corpus]] = {}
-    for name, parts in read_sources(present, config).items() if present else ():
-        for origin, part in parts.items():
-            by_name.setdefault(packed_corpus(part) or name, {})[origin] = part
+    while present := [source for source in sources if source not in gone]:
+        try:
+            corpora = read_sources(present, config)
+        except NoAudio as error:  # Its audio may have been deleted after packing.
+            emptied = sources_left_in_copies([error.source], config.manifest_dir)
+            if not emptied:
+                raise
+            gone |= emptied
+            continue
+        for name, parts in corpora.items():
+            for origin, part in parts.items():
+                by_name.setdefault(packed_corpus(part) or name, {})[origin] = part
+        break
     for source, name in gone.items():
         by_name.setdefault(name, {})[origin_of(source)] = Corpus(name)
     return by_name
@@ -151,7 +162,7 @@ class _Preparation:
         pieces = without_stale_duplicates(pieces_of(results))
 
         # Find the cuts that are about to be replaced, and keep those whose audio only we still have.
-        names = {manifest_name(self.name, piece.utterance.split) for piece in pieces}
+        names = {manifest_name(self.name, result.utterance.split) for result in results}
         replaced = ledger.replaced_by(names, self.origin)
         before = ledger.cuts(replaced)
         refuse_renamed(self.folder, pieces, self.origin, corpora)
@@ -166,8 +177,9 @@ class _Preparation:
         pieces = keep_path_ids(pieces, before, last) + pieces_of(kept)
         splits = assign_ids(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, replaced)})
         held_out = [path for path in held_out_manifests(self.folder) if path.name not in replaced]
-        leaks = LeakFilter(splits, held_out)
+        leaks = LeakFilter(splits, results, held_out)
         splits = leaks.apply(splits)
+        refuse_formerly_held_out(ledger, before, splits)
         ledger.rejected = [*ledger.rejected, *leaks.notes]
         if self.config.moved:
             require_same_cuts(before, splits | finetuning_subsets(splits), self.origin, self.folder)

@@ -1,9 +1,9 @@
 """What `earful prepare` reports: durations, repairs and rejections, and whether enough is usable."""
 
-import csv
 import logging
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,16 +14,14 @@ from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.manifest import find_manifests
 from earful.errors import UserError, some_of
-from earful.io.ownership import OwnFiles
-from earful.migrations.ownership import is_notes_table
 from earful.prepare.audit import AuditResult
+from earful.prepare.corpus import NO_AUDIO
+from earful.prepare.ledger import Ledger, Notes, in_brief
 from earful.prepare.naming import Piece
 from earful.text.rule import TextRule
 from earful.text.survey import survey
 
 logger = logging.getLogger(__name__)
-
-Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
 
 
 def rejections(results: list[AuditResult]) -> list[tuple[str, str]]:
@@ -93,16 +91,37 @@ def review_folder(folder: Path, corpora: Collection[str]) -> None:
                 )
 
 
-def own_files(manifest_dir: Path) -> OwnFiles:
-    return OwnFiles(manifest_dir, "--manifest-dir", unlisted=is_notes_table)
+def require_enough_usable(results: list[AuditResult], ledger: Ledger, origin: str, least: float) -> None:
+    """--min-usable: refuse a source of which too little is left, in entries or in hours."""
+    usable = [found for found in results if not found.verdict.rejection]
+    entries = len(usable) + sum(not reason.startswith(NO_AUDIO) for _, reason in ledger.rejected)
+    seconds = sum(map(_seconds, usable))
+    all_seconds = sum(map(_seconds, results))
+    if not usable:
+        share = "None of the audio"
+    elif len(usable) < least * entries:
+        share = f"Only {len(usable):,} of the {entries:,} entries"
+    elif seconds < least * all_seconds:
+        share = f"Only {describe_duration(seconds)} of the {describe_duration(all_seconds)} of audio"
+    else:
+        return
+    ledger.save()
+    remedy = "To go on with the rest, lower --min-usable." if usable else "Check the files, or --audio-root."
+    first = next(iter(rejections(results) or ledger.rejected), None)
+    details = f"The first is {first[0]}: {first[1]}. " if first else ""
+    raise UserError(
+        f"{share} in {in_brief(origin)} can be used:{counts_by_reason(ledger.rejected)}\n{details}"
+        f"{ledger.path.with_name('rejected.tsv')} lists them all. {remedy}"
+    )
 
 
-def write_notes(path: Path, notes: Iterable[Sequence[str]]) -> None:
-    """No cell begins with text of the user's, so a spreadsheet takes none for a formula."""
-    with (
-        own_files(path.parent).replacing([path.name]) as scratch,
-        scratch[path.name].open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        table = csv.writer(file, delimiter="\t", lineterminator="\n")
-        table.writerow(["path", "reason"])
-        table.writerows([cell.replace("\r", "\\r") for cell in note] for note in notes)
+def _seconds(result: AuditResult) -> float:
+    """By the audio or, if that cannot be read, by the list. 0 where neither tells."""
+    utterance, facts = result.utterance, result.facts
+    if utterance.in_samples and not facts:
+        return 0.0
+    whole = facts.frames / facts.rate if facts else utterance.stated_seconds
+    start, end = utterance.seconds(facts.rate if facts else SAMPLE_RATE)
+    if end == math.inf:
+        end = whole or 0.0
+    return max(0.0, min(end - start, whole or math.inf))  # One mistyped time must not outweigh a corpus.

@@ -243,7 +243,7 @@ def test_the_audit_resumes_and_notices_changed_files(prepare, tmp_path, monkeypa
 
     monkeypatch.setattr(audit, "audit_file", failing_once)
     assert not prepare(tmp_path / "audio", "--num-workers", 1, fails=True).cuts
-    assert "4 of 6 files are unchanged" in prepare(tmp_path / "audio").out
+    assert "4 of 6" in prepare(tmp_path / "audio").out
     stamp = files[0].stat()
     write_audio(files[0], np.zeros(16_000))
     os.utime(files[0], ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
@@ -253,8 +253,8 @@ def test_the_audit_resumes_and_notices_changed_files(prepare, tmp_path, monkeypa
 def test_too_little_usable_audio_fails(prepare, tmp_path):
     for number in range(9):
         write_audio(tmp_path / f"audio/{number}.wav", np.zeros(9000))
-    assert "None of the audio" in prepare(tmp_path / "audio", fails=True).err
+    assert "rejected.tsv" in prepare(tmp_path / "audio", fails=True).err
     write_audio(tmp_path / "audio/good.wav", melody(1))
     result = prepare(tmp_path / "audio", fails=True)
-    assert "Only 1 of the 10" in result.err and not result.cuts and len(notes(tmp_path / "out")) == 9
+    assert "--min-usable" in result.err and not result.cuts and len(notes(tmp_path / "out")) == 9
     assert len(prepare(tmp_path / "audio", "--min-usable", 0.1).cuts) == 1

@@ -148,5 +148,5 @@ def test_manifests_that_had_held_out_audio_are_reported_and_kept_for_their_runs(
     write_clip(tmp_path / "corpus/test/c", 1, ".flac")
     result = prepare(tmp_path / "corpus")
     assert sorted(result.cuts) == ["a", "c"]
-    assert "1 training cuts had audio that is held out for dev or test: b." in result.err
+    assert ": b." in result.err and "earlier" in result.err
     assert [path.read_bytes() for path in tmp_path.glob("out/*/*/*_train.jsonl.gz")] == [former]

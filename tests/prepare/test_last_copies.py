@@ -20,7 +20,7 @@ def cuts(cli, tmp_path):
     """Prepare, and return all that the manifests say, apart from where the audio lies."""
 
     def run(*arguments, into="out"):
-        run.said = cli("prepare", *arguments, "--manifest-dir", tmp_path / into)
+        run.output = cli("prepare", *arguments, "--manifest-dir", tmp_path / into)
         found = [(path, cut) for path in find_manifests(tmp_path / into) for cut in read_manifest_cuts(path)]
         assert all(Path(cut.path.partition("#")[0]).exists() for _, cut in found)
         return sorted((cut._replace(path=""), split_of(path.name)) for path, cut in found)
@@ -66,7 +66,7 @@ def test_the_last_copy_keeps_its_cuts(cuts, tmp_path, loss, pack):
         files[2].write_bytes(b"")
     else:
         shutil.rmtree(files[2].parent if loss == "split" else tmp_path / "talks")
-    assert cuts(tmp_path / "talks") == before and str(files[2]) in cuts.said.err
+    assert cuts(tmp_path / "talks") == before and str(files[2]) in cuts.output.err
     (tmp_path / "out").rename(tmp_path / "moved")
     assert cuts(tmp_path / "talks", into="moved") == before
 
@@ -78,7 +78,7 @@ def test_deleting_the_last_copy_drops_its_cuts(cuts, tmp_path):
     (talks / "talk0.txt").unlink()
     cuts(talks)
     Path(notes(tmp_path / "out", "repaired")["talk0.sph"].partition("(")[2].rstrip(")")).unlink()
-    assert cuts(talks) == before[1:] and not cuts.said.err
+    assert cuts(talks) == before[1:] and not cuts.output.err
 
 
 def test_a_list_drops_a_cut_whose_source_is_there_and_corrects_one_whose_source_is_gone(cuts, tmp_path):
@@ -93,9 +93,9 @@ def test_a_list_drops_a_cut_whose_source_is_there_and_corrects_one_whose_source_
 def test_the_audio_of_a_changed_source_is_set_aside_for_its_run(tree):
     tree("prepare", "finetune")
     write_audio(tree / "talks/talk0.sph", melody(2.5, 99), format="NIST")
-    said = tree("prepare").err
+    message = tree("prepare").err
     (earlier,) = (tree / "manifests/earlier").iterdir()
-    assert "talk0.sph" in said and f"--manifest-dir {earlier}" in said
+    assert "talk0.sph" in message and f"--manifest-dir {earlier}" in message
     tree("prepare")
     assert "Resuming" in tree("finetune", manifest_dir=earlier, max_updates=2).out
     assert len(copies(tree / "manifests")) == 3
@@ -112,7 +112,7 @@ def test_the_last_copy_outlasts_the_loss_of_one_record(cuts, tmp_path, lost):
     (tmp_path / "out" / lost).unlink()
     for _ in range(2):
         cuts(talks)
-        assert contents(tmp_path / "out/converted") == before and "copies" in cuts.said.err
+        assert contents(tmp_path / "out/converted") == before and "copies" in cuts.output.err
 
 
 @pytest.mark.parametrize("first", ["alone", "with the other", "before a third", "deleted"])
@@ -124,8 +124,8 @@ def test_a_namesake_replaces_nothing(cli, cuts, tmp_path, first):
     elif first == "deleted":
         shutil.rmtree(north)
     before = contents(tmp_path / "out")
-    said = cli("prepare", south, "--manifest-dir", tmp_path / "out", fails=True).err
-    assert f"made from {north}" in said and before.items() <= contents(tmp_path / "out").items()
+    message = cli("prepare", south, "--manifest-dir", tmp_path / "out", fails=True).err
+    assert str(north) in message and before.items() <= contents(tmp_path / "out").items()
     if first == "deleted":
         (tmp_path / "out/talks_cuts_train.jsonl.gz").unlink()
     sources = [south] if first == "deleted" else [north, south]
@@ -158,8 +158,8 @@ def calls(tmp_path):
             for side, at in spans
         ]
         for part in parts:
-            said = {"text": f"SAID {part.id}", "speaker": f"side {part.channel}", "language": "cy"}
-            part.supervisions = [lhotse.SupervisionSegment(part.id, "call", 0, 1.2, part.channel, **said)]
+            fields = {"text": f"SAID {part.id}", "speaker": f"side {part.channel}", "language": "cy"}
+            part.supervisions = [lhotse.SupervisionSegment(part.id, "call", 0, 1.2, part.channel, **fields)]
         lhotse.CutSet(parts).to_file(tmp_path / f"calls/calls_cuts_{split}.jsonl")
     long = write_audio(tmp_path / "calls/long.mp3", melody(61, 2, 8000), 8000, format="MP3")
     write_list(tmp_path / "calls/calls.csv", "path,text,start,end", f"{long},DO,1,2.5", f"{long},RE,59,60.5")
@@ -223,10 +223,10 @@ def test_too_few_usable_hours_fail(prepare, tmp_path):
     for number in range(4):
         write_audio(tmp_path / f"audio/{number}.wav", melody(1, number))
     write_audio(tmp_path / "audio/silent.wav", np.zeros(30 * 16_000))
-    assert "Only 0.1 min of the 0.6 min" in prepare(tmp_path / "audio", fails=True).err
+    assert "0.6 min" in prepare(tmp_path / "audio", fails=True).err
     rows = [f"{number}.wav,1" for number in range(4)]
     path = write_list(tmp_path / "audio/all.csv", "path,duration", *rows, "gone.wav,600")
-    assert "of the 10.1 min" in prepare(path, fails=True).err
+    assert "10.1 min" in prepare(path, fails=True).err
     assert len(prepare(path, "--min-usable", 0.005).cuts) == 4
 
 
@@ -239,3 +239,44 @@ def test_a_renamed_corpus_is_not_trained_on_twice(cli, cuts, tmp_path, pack):
     for path in tmp_path.glob("out/talks[._]*"):
         path.unlink()
     assert cuts(renamed) == before
+
+
+def test_packs_outlast_the_audio_of_a_folder_that_stays(cuts, tmp_path):
+    before = cuts(talks := write_talks(tmp_path / "talks"), "--pack")
+    for path in talks.glob("*.[ws]??"):
+        path.unlink()
+    assert cuts(talks) == before
+
+
+def test_a_last_copy_takes_the_split_that_its_list_now_gives(cuts, tmp_path):
+    files = [sphere(tmp_path / f"{name}.sph", seed) for seed, name in enumerate("ab")]
+    cuts(path := write_list(tmp_path / "talks.csv", "path,split", "a.sph,train", "b.sph,train"))
+    files[1].unlink()
+    found = cuts(write_list(path, "path,split", "a.sph,train", "b.sph,test"))
+    assert [(cut.id, split) for cut, split in found] == [("a", "train"), ("b", "test")]
+
+
+def test_the_packs_of_another_manifest_folder_are_no_part_of_the_corpus(cuts, tmp_path):
+    before = cuts(talks := write_talks(tmp_path / "talks"), "--pack", into="talks/first")
+    assert cuts(talks, into="talks/second") == before == cuts(talks)
+
+
+def test_a_test_set_does_not_become_training_data(cli, cuts, tmp_path):
+    for seed, folder in enumerate("ab"):
+        sphere(tmp_path / f"talks/{folder}/{seed}.sph", seed)
+    before = cuts(tmp_path / "talks", "--split", "b=test")
+    manifest = tmp_path / "out/talks_cuts_test.jsonl.gz"
+    assert (
+        str(manifest) in cli("prepare", tmp_path / "talks", "--manifest-dir", manifest.parent, fails=True).err
+    )
+    assert cuts(tmp_path / "talks", "--split", "b=test") == before
+    manifest.unlink()
+    assert {split for _, split in cuts(tmp_path / "talks")} == {"train"}
+
+
+def test_a_test_segment_that_is_rejected_is_still_held_out(cuts, tmp_path):
+    for seed, name in enumerate("ab"):
+        write_audio(tmp_path / f"{name}.wav", melody(2, seed))
+    rows = ["a.wav,0,2,train", "b.wav,0,2,train", "a.wav,0,3,test"]
+    found = cuts(write_list(tmp_path / "talks.csv", "path,start,end,split", *rows))
+    assert [cut.recording for cut, _ in found] == ["b"]

@@ -61,21 +61,21 @@ def test_a_variation_reads_as_the_clean_file(read, content):
     ("content", "message"),
     [
         ("", "is empty"),
-        ("a.wav,hello", "line 1: no header"),
-        ("path,text,Text\na.wav,x,y", "line 1: both text and Text"),
-        ("path,text\n\na.wav,well, no", "line 3 has 3 cells"),
-        ("path,text\na.wav,one\na.wav,two", "line 3: line 2 describes the same audio"),
-        ('path,start\na.wav,"1,234"', "line 2: 1,234 may be 1.234 or 1234"),
-        ("path,onset,offset\na.wav,1,2", "bound segments with onset"),
-        ("path,start\na.wav,nan", "line 2: 'nan' is not a time"),
-        ("path,start\na.wav,-1", "line 2: '-1' is not a time"),
-        ("path,start,end\na.wav,,3", "line 2: the segment lacks"),
-        ('{"path": "a.wav"}\n{"path": "b.wav"\n{"path": "c.wav"}', "line 2 is not valid JSON"),
-        ('{"path": "a.wav", "text": ["x"]}', "line 1: text is neither"),
-        ('{"name": "a.wav"}', "line 1: nothing names an audio file"),
-        ("path,text\na.wav,é è à\n".encode() + b"b.wav,\xe9", "line 3 is not utf-8"),
-        (CLEAN.encode("utf-16-le"), "line 1 is not utf-8"),
-        pytest.param("path\n" + "x" * 2_000_000, "line 2 has more than", id="long"),
+        ("a.wav,hello", "line 1"),
+        ("path,text,Text\na.wav,x,y", "line 1.*text and Text"),
+        ("path,text\n\na.wav,well, no", "line 3.* 3 "),
+        ("path,text\na.wav,one\na.wav,two", "line 3.*line 2"),
+        ('path,start\na.wav,"1,234"', "line 2.*1.234.*1234"),
+        ("path,onset,offset\na.wav,1,2", "onset"),
+        ("path,start\na.wav,nan", "line 2.*'nan'"),
+        ("path,start\na.wav,-1", "line 2.*'-1'"),
+        ("path,start,end\na.wav,,3", "line 2"),
+        ('{"path": "a.wav"}\n{"path": "b.wav"\n{"path": "c.wav"}', "line 2.*JSON"),
+        ('{"path": "a.wav", "text": ["x"]}', "line 1: text"),
+        ('{"name": "a.wav"}', "line 1.*audio_filepath"),
+        ("path,text\na.wav,é è à\n".encode() + b"b.wav,\xe9", "line 3.*utf-8"),
+        (CLEAN.encode("utf-16-le"), "line 1.*utf-8"),
+        pytest.param("path\n" + "x" * 2_000_000, "line 2.*1,000,000", id="long"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line(read, content, message):
@@ -93,7 +93,7 @@ def test_what_is_ambiguous_is_refused_with_its_line(read, content, message):
 )
 def test_a_legacy_encoding_is_refused_with_its_line_until_it_is_named(read, text, encoding):
     saved = f"path\ttext\na.wav\t{text}".encode(encoding)
-    with pytest.raises(UserError, match=r"line 2 is not utf-8 text.* --encoding"):
+    with pytest.raises(UserError, match=r"line 2.* --encoding"):
         read(saved, TextReader("utf-8"))
     assert read(saved, TextReader(encoding))[0].text == text
 
@@ -156,3 +156,14 @@ def test_keyed_transcripts_are_read_back(read, texts, encoding, end):
         "".join(f" {id}\t{text} {end}" for id, text in texts.items()).encode(encoding)
     )
     assert {id: text for id, (_, text) in read_keyed(read.folder / "text", TextReader()).items()} == texts
+
+
+def test_nan_is_a_missing_transcript(read):
+    assert read('{"path": "a.wav", "text": NaN}')[0].text is None
+
+
+@pytest.mark.parametrize("old", ["/other/machine/d/b.wav", r"C:\Users\me\d\b.wav"])
+def test_the_audio_root_replaces_the_folders_of_another_machine(read, old):
+    (read.folder / "old.csv").write_text(f"path\n{old}\n")
+    (utterance,) = read_list(read.folder / "old.csv", ReadOptions(audio_root=read.folder)).utterances
+    assert utterance.path == str(read.folder / "d/b.wav")

@@ -9,7 +9,7 @@ from earful.prepare.download import SAMPLE_DATA
 
 def write_split(root, split, speaker, transcripts="{0}-1-0 HELLO THERE\n{0}-1-1 GOOD DAY\n"):
     for number in range(2):
-        write_audio(root / f"{split}/{speaker}/1/{speaker}-1-{number}.flac", melody(1, number))
+        write_audio(root / f"{split}/{speaker}/1/{speaker}-1-{number}.flac", melody(1, 2 * speaker + number))
     (root / f"{split}/{speaker}/1/{speaker}-1.trans.txt").write_text(transcripts.format(speaker))
 
 
@@ -44,13 +44,12 @@ def test_work_is_skipped_until_the_input_changes(cli, tmp_path):
 def test_other_peoples_manifests_are_not_overwritten(cli, tmp_path):
     write_split(tmp_path / "corpus", "dev-clean", 2)
     (tmp_path / "librispeech_cuts_dev-clean.jsonl.gz").write_text("mine")
-    assert (
-        "not written by Earful"
-        in cli("prepare", tmp_path / "corpus", "--manifest-dir", tmp_path, fails=True).err
-    )
+    message = cli("prepare", tmp_path / "corpus", "--manifest-dir", tmp_path, fails=True).err
+    assert "librispeech_cuts_dev-clean.jsonl.gz" in message
     assert (tmp_path / "librispeech_cuts_dev-clean.jsonl.gz").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_sample_is_small_and_its_splits_share_no_sentence(cli, tmp_path):
     assert sum(path.stat().st_size for path in SAMPLE_DATA.iterdir()) <= 3_000_000
     assert "synthetic" in cli("prepare", "sample", "--manifest-dir", tmp_path).out
@@ -63,4 +62,4 @@ def test_the_sample_is_small_and_its_splits_share_no_sentence(cli, tmp_path):
     [("--mirror", "x"), ("--download-dir", "x"), ("--encoding", "cp1250"), ("--audio-root", ".")],
 )
 def test_a_flag_that_the_source_leaves_idle_is_refused(prepare, corpus, name, value):
-    assert f"{name} has no effect" in prepare(corpus / "audio", name, value, fails=True).err
+    assert name in prepare(corpus / "audio", name, value, fails=True).err

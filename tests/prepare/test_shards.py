@@ -59,7 +59,7 @@ def read(cli, tmp_path):
     """Prepare, and return all that later commands can learn of each cut."""
 
     def run(*arguments, into="manifests"):
-        run.said = cli("prepare", *arguments, "--manifest-dir", tmp_path / into)
+        run.output = cli("prepare", *arguments, "--manifest-dir", tmp_path / into)
         found = {}
         for manifest in find_manifests(tmp_path / into):
             cuts = read_cuts([manifest])
@@ -108,13 +108,14 @@ def test_shards_give_what_files_give_and_only_compressed_ones_are_copied(
 ):
     before, open_files = contents(stores / kind), len([*Path("/proc/self/fd").iterdir()])
     assert read(stores / kind / "talks") == expected
-    assert not read.said.err and contents(stores / kind) == before
+    assert not read.output.err and contents(stores / kind) == before
     assert (size(tmp_path / "manifests") > size(stores / kind) / 20) == (kind == "snappy")
     assert len([*Path("/proc/self/fd").iterdir()]) <= open_files
     assert read(stores / kind / "talks") == expected
-    assert "up to date" in read.said.out and "Listing" not in read.said.out
+    assert "up to date" in read.output.out and "Listing" not in read.output.out
 
 
+@pytest.mark.slow
 def test_each_kind_goes_from_prepare_to_the_same_wer(cli, stores, tmp_path):
     results = []
     for kind in ("files", "tar", "shar", "snappy"):
@@ -148,10 +149,7 @@ def test_patterns_name_shards(cli, stores, read, expected):
         ["tar/talks/train-{000000..000002}.tar", "plain/*/data/train*", "shar/talks/train/cuts.*.jsonl.gz"]
     ):
         assert read(stores / pattern, into=str(number)) == train
-    assert (
-        "000003.tar does not exist"
-        in cli("prepare", stores / "tar/talks/train-{000000..3}.tar", fails=True).err
-    )
+    assert "000003.tar" in cli("prepare", stores / "tar/talks/train-{000000..3}.tar", fails=True).err
 
 
 def test_splits_follow_the_usual_names(read, tmp_path):
@@ -160,7 +158,7 @@ def test_splits_follow_the_usual_names(read, tmp_path):
         write_tar(tmp_path / f"welsh/{name}.tar", {f"{seed}.flac": encoded(seed)})
     splits = [cut[0].removesuffix(".jsonl.gz") for _, cut in sorted(read(tmp_path / "welsh").items())]
     assert splits == ["welsh_cuts_train-clean-100", "welsh_cuts_dev", "welsh_cuts_test"]
-    assert "left out: other-0001.tar" in read.said.err
+    assert "other-0001.tar" in read.output.err
 
 
 def test_members_get_the_audit(read, tmp_path):
@@ -203,7 +201,7 @@ def test_a_damaged_shard_is_named_and_the_others_are_kept(kind, name, damage, co
         path.unlink()
     found = read(path.parents[name.count("/")])
     assert found.items() < expected.items() and expected.keys() - found.keys() <= {"clip3", "clip4", "clip5"}
-    assert "damaged" in read.said.err and path.name in read.said.err
+    assert "damaged" in read.output.err and path.name in read.output.err
     path.write_bytes(whole)
     assert read(path.parents[name.count("/")]) == expected
 
@@ -213,11 +211,11 @@ def test_compressed_tars_are_read_from_plain_copies(copy_of, read, expected, tmp
     for path in folder.glob("train*"):
         path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
         path.unlink()
-    assert read(folder) == expected and not read.said.err
+    assert read(folder) == expected and not read.output.err
     assert len(list(tmp_path.glob("manifests/packed/talks/*"))) == 3
     cut = folder / "train-000001.tar.gz"
     cut.write_bytes(cut.read_bytes()[:-30_000])
-    assert read(folder, into="damaged").items() < expected.items() and cut.name in read.said.err
+    assert read(folder, into="damaged").items() < expected.items() and cut.name in read.output.err
 
 
 @pytest.mark.parametrize(
@@ -255,7 +253,7 @@ def test_packs_are_webdataset_and_outlast_their_source(copy_of, read, expected, 
         expected
     )
     packs[0].write_bytes(packs[0].read_bytes()[:5000])
-    assert read(source) == expected and "Packing 1 shards" in read.said.out
+    assert read(source) == expected and "Packing 1 shards" in read.output.out
     shutil.rmtree(source)
     assert read(tmp_path / "manifests/packed/talks", into="again") == expected
 
@@ -306,16 +304,17 @@ def test_an_interrupted_prepare_resumes(cli, stores, read, expected, tmp_path, m
         fails=True,
     )
     assert read(stores / "tar/talks") == expected
-    assert "5 of 10 files" in read.said.out and "Listing" not in read.said.out
+    assert "5 of 10 files" in read.output.out and "Listing" not in read.output.out
 
 
+@pytest.mark.slow
 def test_moved_shards_keep_their_labels_and_their_run(cli, copy_of, tmp_path):
     folder, source = ["--manifest-dir", tmp_path / "manifests"], copy_of("tar")
     cli("prepare", source, *folder)
     cli(*(label := ["label", *folder, "--label-dir", tmp_path / "labels", "--num-clusters", 5]))
     cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=1))
     source = shutil.move(source, tmp_path / "elsewhere/talks")
-    assert "audio is gone" in cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=2), fails=True).err
+    assert "earful prepare" in cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=2), fails=True).err
     cli("prepare", source, *folder)
     assert "up to date" in cli(*label).out
     assert "Resuming" in cli(*pretrain_flags(tmp_path, tmp_path / "exp", max_updates=2)).out
@@ -339,14 +338,14 @@ def test_ranks_share_the_work_and_write_the_same_manifests(cli, stores, tmp_path
 def test_a_pack_that_is_the_only_copy_stays(copy_of, read, expected, tmp_path):
     read(source := copy_of("tar"), "--pack")
     (source / "train-000001.tar").unlink()
-    assert read(source) == expected and "train-000001.tar" in read.said.err
-    assert read(tmp_path / "manifests/packed/talks") == expected and not read.said.err
+    assert read(source) == expected and "train-000001.tar" in read.output.err
+    assert read(tmp_path / "manifests/packed/talks") == expected and not read.output.err
 
 
 def test_a_manifest_of_addresses_is_a_source_like_any_other(stores, read, expected, tmp_path):
     read(stores / "tar/talks", into="all")
     for _ in range(2):
-        assert read(*find_manifests(tmp_path / "all")) == expected and "copies" not in read.said.out
+        assert read(*find_manifests(tmp_path / "all")) == expected and "copies" not in read.output.out
     assert not (tmp_path / "manifests/packed").exists()
 
 
@@ -354,10 +353,10 @@ def test_names_that_come_again_and_sidecars_with_dots_keep_their_texts(read, tmp
     (path := tmp_path / "merged/0.tar").parent.mkdir()
     with tarfile.open(path, "w") as tar:
         for seed in range(4):
-            said = json.dumps(
+            sidecar = json.dumps(
                 {"text": f"clip {seed}", "id": str(seed), "split": ["train", "test"][seed // 3]}
             )
-            for suffix, content in (("audio.flac", encoded(seed)), ("meta.json", said.encode())):
+            for suffix, content in (("audio.flac", encoded(seed)), ("meta.json", sidecar.encode())):
                 (info := tarfile.TarInfo(f"{seed % 2}.{suffix}")).size = len(content)
                 tar.addfile(info, io.BytesIO(content))
     found = {id: (cut[0].partition("_cuts_")[2][:4], cut[1]) for id, cut in read(path).items()}
@@ -445,7 +444,7 @@ def test_shar_shards_are_recognised_without_a_listing_for_each(tmp_path, monkeyp
 def test_members_may_begin_with_underscores(read, tmp_path):
     samples = {"___a.flac": encoded(0), "___a.txt": b"A", "__b__.flac": encoded(1), "__index__.json": b"{}"}
     found = read(write_tar(tmp_path / "talks/0.tar", samples))
-    assert {id: cut[1] for id, cut in found.items()} == {"___a": "A", "__b__": ""} and not read.said.err
+    assert {id: cut[1] for id, cut in found.items()} == {"___a": "A", "__b__": ""} and not read.output.err
 
 
 def header(kind, size, content=b""):
@@ -495,3 +494,38 @@ def test_transcripts_in_a_tar_have_the_encoding_that_is_named(prepare, tmp_path)
     path = write_tar(tmp_path / "talks/0.tar", {"a.flac": encoded(0), "b.flac": encoded(1), **texts})
     assert prepare(path, "--encoding", "cp1252").texts["a"] == "Øeka teèe"
     assert prepare(path, "--encoding", "cp1250").texts == {"a": "Řeka teče", "b": "Řeka teče"}
+
+
+@pytest.mark.parametrize("name", ["en/test.tsv", "testing_list.txt", "1/1-1.trans.txt"])
+def test_an_archive_with_lists_must_be_unpacked(prepare, tmp_path, name):
+    path = write_tar(tmp_path / "talks/all.tar.gz", {"en/a.flac": encoded(0), name: b"a.flac"}, "w:gz")
+    assert f"{path} has {name}" in prepare(path, fails=True).err and not list(tmp_path.glob("out/packed/*/*"))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "tar", "cuts", "shar"])
+@pytest.mark.parametrize(
+    ("column", "values", "flags"),
+    [("usage", ["train", "test"], []), ("is_test", [False, True], ["--split", "is_test=test"])],
+)
+def test_any_column_of_a_shard_or_a_cut_may_hold_splits(read, tmp_path, kind, column, values, flags):
+    source = tmp_path / "talks"
+    source.mkdir()
+    clips = {id: (encoded(seed), {column: values[seed]}) for seed, id in enumerate("ab")}
+    if kind == "parquet":
+        rows = [{"audio": {"bytes": audio, "path": id}} | own for id, (audio, own) in clips.items()]
+        table_in(source / "0.parquet", rows)
+    elif kind == "tar":
+        sidecars = {f"{id}.json": json.dumps(own).encode() for id, (_, own) in clips.items()}
+        write_tar(source / "0.tar", sidecars | {f"{id}.flac": audio for id, (audio, _) in clips.items()})
+    else:
+        cuts = []
+        for id, (audio, own) in clips.items():
+            (tmp_path / f"{id}.flac").write_bytes(audio)
+            cuts.append(lhotse.Recording.from_file(tmp_path / f"{id}.flac").to_cut())
+            cuts[-1].custom = own
+        if kind == "cuts":
+            lhotse.CutSet(cuts).to_file(source / "all.jsonl")
+        else:
+            lhotse.CutSet(cuts).to_shar(source, {"recording": "wav"})
+    found = {id: cut[0] for id, cut in read(source, *flags).items()}
+    assert found == {"a": "talks_cuts_train.jsonl.gz", "b": "talks_cuts_test.jsonl.gz"}

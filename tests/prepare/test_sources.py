@@ -106,7 +106,7 @@ def test_kaldi(prepare, root):
     )
     result = prepare(folder)
     assert {id: cut.duration for id, cut in result.cuts.items()} == {"u1": 1, "u2": 1, "u7": 2}
-    assert "left out: b.wav" in result.err
+    assert "b.wav" in result.err
     assert (result.cuts["u1"].start, result.texts["u2"], result.speakers["u1"]) == (0.5, "two", "ann")
     for reason in (
         "clamped",

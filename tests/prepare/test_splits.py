@@ -341,7 +341,6 @@ UNREADABLE = {
     "test.tsv": "",
     "t.json": '{"split": "test"}',
     "test.xlsx": "PK",
-    "folds.csv": "path,is_test\ns1/a.wav,0\ns2/t.wav,1\n",
 }
 
 
@@ -353,7 +352,7 @@ def test_each_clip_joins_its_split(read, name):
 @pytest.mark.parametrize("name", DOUBTS)
 def test_doubt_is_a_question_that_the_flag_answers(read, name):
     command, clips, *files = DOUBTS[name]
-    with pytest.raises(UserError, match=f"not clear whether to train on {name}.*--split {name}="):
+    with pytest.raises(UserError, match=f"--split {name}="):
         read(command, clips, *files)
     answer = "test" if "t.wav" in clips else "dev"
     assert placed(read(f"{command} --split {name}={answer}")) == by_their_names(clips)
@@ -361,8 +360,9 @@ def test_doubt_is_a_question_that_the_flag_answers(read, name):
 
 @pytest.mark.parametrize("name", UNREADABLE)
 def test_splits_in_a_file_of_an_unknown_kind_stop_the_run(read, name):
-    with pytest.raises(UserError, match=f"{name}.*--split {name}=skip"):
+    with pytest.raises(UserError, match=f"{name}.*--split .*=skip"):
         read("c", "c/s1/a.wav c/s2/t.wav", {f"c/{name}": UNREADABLE[name]})
+    assert read(f"c --split {name}=skip")
 
 
 @pytest.mark.parametrize("answer", ["gone=test", "train=train", "train", "train=maybe"])
@@ -400,3 +400,85 @@ def test_splits_may_share_a_folder_of_audio_through_links(read):
 def test_folders_give_speakers_and_languages(read, clips, expected):
     rows = read("c", " ".join(f"c/{clip}" for clip in clips.split()))
     assert {row.id: (row.speaker, row.language) for row in rows} == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "clips", "files", "answer"),
+    [
+        ("c", "c/tr/a.wav c/te/t.wav", {}, "tr=train --split te=test"),
+        ("c", "c/libri_tr/a.wav c/libri_te/t.wav", {}, "libri_tr=train --split libri_te=test"),
+        ("c", "c/calls/a.wav c/callstest/t.wav", {}, "callstest=test"),
+        ("test-clean/0", "test-clean/0/t.wav", {}, "test-clean=test"),
+        ("l.csv", "a.wav t.wav", {"l.csv": "path,test\na.wav,FALSE\nt.wav,TRUE"}, "test=test"),
+        ("l.csv", "a.wav t.wav", {"l.csv": "path,holdout\na.wav,\nt.wav,x"}, "holdout=test"),
+        ("l.csv", "a.wav t.wav", {"l.csv": "path,is_test\na.wav,0\nt.wav,1"}, "is_test=test"),
+        ("l.csv", "a.wav t.wav", {"l.csv": "path,train\na.wav,yes\nt.wav,no"}, "not_train=test"),
+        ("l.csv", "a.wav t.wav", {"l.csv": "path,subset\na.wav,tr\nt.wav,te"}, "te=test --split tr=train"),
+        ("c", "c/x/1/t.wav c/y/1/t.wav", {"c/test.csv": table("/old/t.wav")}, "unlisted=test"),
+    ],
+)
+def test_a_hint_of_held_out_audio_is_a_question(read, command, clips, files, answer):
+    with pytest.raises(UserError, match=f"--split {answer.partition('=')[0][:-1]}"):
+        read(command, clips, files)
+    rows = read(f"{command} --split {answer}")
+    assert placed(row for row in rows if Path(row.path).exists()) == by_their_names(clips)
+
+
+@pytest.mark.parametrize(
+    ("command", "clips", "files"),
+    [
+        ("c", "c/a_train_0.wav c/a1.wav c/t_test_0.wav", {}),
+        ("c", "c/训练集/a.wav c/测试集/t.wav", {}),
+        ("l.csv", "a.wav t.wav", {"l.csv": "path,purpose\na.wav,\nt.wav,test"}),
+        ("l.csv", "a.wav a2.wav", {"l.csv": "path,keyword\na.wav,go\na2.wav,test"}),
+        (
+            "l.json",
+            "a.wav t.wav",
+            {"l.json": '{"path": "a.wav"}\n{"path": "t.wav", "meta": {"split": "test"}}'},
+        ),
+    ],
+)
+def test_file_names_and_other_columns_give_splits(read, command, clips, files):
+    assert placed(read(command, clips, files)) == by_their_names(clips)
+
+
+@pytest.mark.parametrize("source", ["en/clips", "en/validated.tsv"])
+def test_a_held_out_list_beside_the_source_is_not_passed_over(read, source):
+    lists = {"en/validated.tsv": table("a.wav", "t.wav"), "en/test.tsv": table("t.wav")}
+    lists = {name: text.replace(",", "\t") for name, text in lists.items()}
+    with pytest.raises(UserError, match=r"--split test\.tsv=none"):
+        read(source, "en/clips/a.wav en/clips/t.wav", lists)
+    assert len(read(f"{source} --split test.tsv=none")) == 2
+    assert ("t", "test") in placed(read(f"{source} en/test.tsv"))
+
+
+def test_a_test_list_that_matches_no_file_stops_the_run(read):
+    with pytest.raises(UserError, match=r"--split test\.csv=skip"):
+        read("c", "c/001.wav c/002.wav", {"c/test.csv": "id,text\n1,so it is"})
+
+
+def test_a_link_to_a_test_folder_is_a_question(read):
+    read("c", "c/a.wav other/test/t.wav")
+    Path("c/more").symlink_to("../other/test")
+    with pytest.raises(UserError, match="--split more="):
+        read("c")
+
+
+@pytest.mark.parametrize("suffix", ["stm", "lab", "TextGrid"])
+def test_transcripts_in_another_form_stop_the_run(read, suffix):
+    with pytest.raises(UserError, match=rf"--split '\*\.{suffix}=skip'"):
+        read("c", "c/sph/a.sph c/sph/a2.sph", {f"c/texts/{id}.{suffix}": "so" for id in ("a", "a2")})
+    assert len(read(f"c --split *.{suffix}=skip")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", "start,end,text\n0.1,1.5,so"), ("metadata.csv", "a|so it is|speaker0")]
+)
+def test_times_and_speakers_are_not_taken_for_words(read, name, text):
+    with pytest.raises(UserError, match=name):
+        read("c", "c/a.wav", {f"c/{name}": text})
+
+
+def test_two_microphones_share_a_transcript(read):
+    rows = read("c", "c/wav/p1/a_mic1.flac c/wav/p1/a_mic2.flac", {"c/txt/p1/a.txt": "so"})
+    assert [row.text for row in rows] == ["so", "so"]

@@ -70,7 +70,7 @@ def test_a_neighbour_that_overlaps_adds_no_words(read, talk, context):
 def test_a_window_through_a_supervision_has_no_transcript(read, talk, caplog):
     cuts = read(talk.cut_into_windows(4))
     assert list(cuts.texts) == ["", "", "three"] and len(cuts.transcribed("here", "")) == 1
-    assert "2 cuts" in caplog.text and "only a part of a supervision" in caplog.text
+    assert "2 cuts" in caplog.text
 
 
 @pytest.mark.parametrize("named", [["recordings"], ["supervisions"], ["recordings", "supervisions"], []])

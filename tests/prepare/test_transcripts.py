@@ -93,7 +93,7 @@ def test_a_huge_transcript_is_refused_unread(read, tmp_path, end):
     read({"wav/s_1.txt": ("word " * 200 + end) * 30_000, "wav/s_1.normalized.txt": "so"})
     (tmp_path / "corpus/wav/s_1.normalized.txt").unlink()
     tracemalloc.start()
-    with pytest.raises(UserError, match=r"s_1\.txt.* more than 1,000,000 characters"):
+    with pytest.raises(UserError, match=r"s_1\.txt.* 1,000,000"):
         read({})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

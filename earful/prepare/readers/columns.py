@@ -3,18 +3,16 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import soundfile
 
 from earful.audio.reading import ALL_CHANNELS
-from earful.data.split_rule import split_named
 from earful.errors import UserError
-from earful.prepare.corpus import Utterance, clean_text, clean_transcript
 
 # Where a list has two columns for one role, the earlier name wins.
 NAMES = {
@@ -40,7 +38,6 @@ _UNITS = {
 }
 _ELAN_UNITS = {"ssmsec": 1.0, "hhmmssms": 1.0, "msec": 1e-3}  # An export may have each time in all of them.
 
-_SHARD_ROLES = ("id", "text", "speaker", "language", "split")
 
 _CHANNEL_NAMES = {
     **dict.fromkeys(["", "all", "both", "mix", "mono", "stereo", "average"], ALL_CHANNELS),
@@ -107,29 +104,9 @@ def assign_roles(names: tuple[str, ...]) -> dict[str, str]:
     return {role: name for (role, _), name in sorted(ranked.items(), reverse=True)}
 
 
-def roles_of(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """An id that is a number may count rows or sentences, and is not taken."""
-    plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
-    roles = assign_roles(tuple(name for name in plain if name != "words" or isinstance(plain[name], str)))
-    found = {role: plain[roles[role]] for role in _SHARD_ROLES if role in roles}
-    subset = str(plain[roles["subset"]]) if "subset" in roles else ""
-    if split_named(subset, expected=True):
-        found.setdefault("split", subset)
-    return {role: str(value) for role, value in found.items() if role != "id" or isinstance(value, str)}
-
-
-def utterance_of_record(roles: Mapping[str, Any], usual_id: str, address: str, split: str) -> Utterance:
-    """`split` is the shard's. It is later weighed against the clip's own."""
-    return Utterance(
-        clean_text(roles.get("id")) or usual_id,
-        address,
-        split or "train",
-        clean_text(roles.get("speaker")),
-        clean_transcript(roles.get("text")),
-        language=clean_text(roles.get("language")),
-        member=roles.get("member") or usual_id,
-        stated_split=clean_text(roles.get("split")) or "",
-    )
+def is_missing(value: object) -> bool:
+    """pandas writes an empty cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def channels_of(listing: Path, cells: Sequence[str], files: Sequence[str]) -> list[int]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from earful.audio.names import AUDIO_SUFFIXES
 from earful.data.split_rule import (
     has_train_and_held_out,
+    is_certain,
     is_held_out,
     is_plain_split,
     is_split,
@@ -17,6 +18,7 @@ from earful.data.split_rule import (
     split_named,
 )
 from earful.errors import UserError
+from earful.prepare.copies import is_copy
 from earful.prepare.readers.columns import names_audio, roles_among
 from earful.prepare.readers.fairseq import is_fairseq
 from earful.prepare.readers.files import FileIndex
@@ -27,6 +29,7 @@ from earful.prepare.readers.transcripts import key_and_rest
 from earful.text.files import WORKBOOKS, TextReader
 
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
+OTHER_TRANSCRIPTS = (".stm", ".lab", ".srt", ".vtt", ".textgrid", ".trn", ".trs", ".eaf", ".cha")
 _OUR_TABLES = ("rejected.tsv", "repaired.tsv")
 _ID_SUFFIXES = ("", ".lst", ".list", ".scp", ".ids", ".uttids", ".fileids")
 _LINES = 50  # As many are looked at to judge a file.
@@ -50,6 +53,8 @@ def without_our_files(files: list[Path]) -> list[Path]:
     folders = {path.parent for path in ledgers}
 
     def is_ours(path: Path) -> bool:
+        if any(is_copy(str(path), folder) for folder in folders):
+            return True
         corpus, cuts, _ = path.name.partition("_cuts_")
         if cuts:  # Earlier manifests lie further down.
             return any(folder / f"{corpus}.prepared.json" in ledgers for folder in path.parents)
@@ -141,6 +146,9 @@ class FolderContents(NamedTuple):
 
 def seems_needed(path: Path, index: FileIndex, known: FolderContents, reader: TextReader) -> bool:
     """Whether a file that is not read seems to hold splits or transcripts that are missing."""
+    recordings = index.matches(path.stem) if path.suffix.lower() in OTHER_TRANSCRIPTS else []
+    if any(file not in known.transcribed for file in recordings):
+        return True
     own = kind_of(split_named(name_for_split(path), expected=True))
     is_of_splits = _NAMES_SPLITS.search(path.stem)
     is_table = _has_list_suffix(path)
@@ -149,6 +157,8 @@ def seems_needed(path: Path, index: FileIndex, known: FolderContents, reader: Te
         return False
     if path.suffix.lower() in WORKBOOKS:
         return not known.is_divided
+    if is_table and is_held_out(own) and is_certain(name_for_split(path)) and not known.is_divided:
+        return True  # Even if it matches no file, as where a spreadsheet has dropped leading zeros.
     lines = _beginning(path, reader)
     if not lines:  # As a failed export leaves it.
         return is_held_out(own) and not known.is_divided and (is_table or is_text)

@@ -1,6 +1,7 @@
 """Finding files: all below a folder, those that a list names, and those that match a part of a path."""
 
 import os
+import re
 import shlex
 import unicodedata
 from collections import defaultdict
@@ -15,6 +16,7 @@ _HELD_OUT, _TRAIN, _NO_SPLIT = range(3)
 
 _AUDIO_FOLDERS = ("clips", "wavs", "audio", "audios", "wav")
 _PROBES = 200
+_ABSOLUTE = re.compile(r"([A-Za-z]:)?[/\\]")
 
 
 def find_files(root: Path, unreadable: dict[str, str]) -> list[Path]:
@@ -65,11 +67,28 @@ class Locator:
                 f"The paths in {listing} may start from {self._base} or from {rivals[0]}. Name the right "
                 "folder with --audio-root."
             )
+        self._stale_folders = _count_stale_folders(words, self._base) if root else 0
 
     def locate(self, entry: str) -> str:
         if entry.endswith("|"):
             return f"cd {shlex.quote(str(self._base))} && {entry}"
-        return _existing(self._base, entry) or _join(self._base, entry)
+        found = _existing(self._base, entry)
+        if not found and self._stale_folders and _ABSOLUTE.match(entry):
+            found = _existing(self._base, _tail(entry, self._stale_folders))
+        return found or _join(self._base, entry)
+
+
+def _count_stale_folders(entries: list[str], root: Path) -> int:
+    """For absolute paths of another machine: how many of their first folders `root` stands for."""
+    stale = [entry for entry in entries if _ABSOLUTE.match(entry) and not _existing(root, entry)]
+    deepest = max((entry.replace("\\", "/").count("/") for entry in stale), default=0)
+    return max(
+        range(deepest + 1), key=lambda n: sum(bool(_existing(root, _tail(entry, n))) for entry in stale)
+    )
+
+
+def _tail(entry: str, folders: int) -> str:
+    return "/".join(entry.replace("\\", "/").split("/")[folders:])
 
 
 def files_in(path: str) -> list[str]:

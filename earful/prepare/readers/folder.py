@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from earful.data.split_rule import (
     SKIP,
     UNNAMED,
     is_for_pretraining,
+    is_held_out,
     is_split,
     kind_of,
     split_named,
@@ -121,7 +123,9 @@ class _Folder:
         except UserError as error:
             if self.options.splits.answered("", name_for_split(path), path) == SKIP:
                 return []
-            raise UserError(f"{error} To do without it, give --split {path.name}=skip.") from None
+            name = f"*{path.suffix}" if path.suffix.lower() in discovery.OTHER_TRANSCRIPTS else path.name
+            answer = shlex.quote(f"{name}=skip")
+            raise UserError(f"{error} To do without it, give --split {answer}.") from None
 
     def _with_files_found(self, part: Part) -> Part:
         """A list need not say in which of the folders its files lie."""
@@ -203,6 +207,7 @@ class _Folder:
         scopes = {self.root if part.path in self.librispeech else part.path.parent for part in choosing}
         paths = {row.path for part in choosing for row in part.corpus.utterances}
         chosen = {self.folders.get(file) for path in paths for file in files_in(path)}
+        unmatched = self._unmatched_held_out(parts)
         loose = []
         for file, folder in self.folders.items():
             if real(file) in named:
@@ -214,8 +219,24 @@ class _Folder:
             is_beside_lists = scopes and not scopes.isdisjoint(Path(file).parents)
             if is_beside_lists and not split and not is_for_pretraining("/".join(folder)):
                 split = self.options.splits.answered(f"{UNNAMED}unlisted", "unlisted")
+            elif unmatched and not split:
+                split = self.options.splits.answered(UNNAMED, "unlisted")
+                if split == UNNAMED:
+                    raise UserError(
+                        f"{unmatched} holds out audio that is not found, and no list names {file}, which "
+                        "may be that audio. Correct the list, or give --split unlisted=train or =skip."
+                    )
             loose.append(Utterance("", file, split, recording=""))
         return loose
+
+    def _unmatched_held_out(self, parts: list[Part]) -> Path | None:
+        """A list that holds out files which do not exist. Beside shards, it names their members."""
+        for part in parts:
+            held_out = (row.path for row in part.corpus.utterances if is_held_out(row.split))
+            lost_rows = is_held_out(part.split) and part.corpus.rejected and part.path.is_file()
+            if not self.shards and (lost_rows or not all(map(self._exists, held_out))):
+                return part.path
+        return None
 
     def _is_of_a_split(self, part: Part) -> bool:
         return bool(split_named(part.name, expected=True))

@@ -25,6 +25,7 @@ Folder = tuple[str, ...]  # The names on the way to it.
 
 _DIALECT_REGION = re.compile("DR[1-8]", re.I)  # TIMIT's speakers lie below these.
 _LEVELS_ABOVE = 2
+_WORK_FOLDERS = ("dev", "development")  # As in ~/dev/corpus.
 _NAMELESS = re.compile(
     "metadata|manifest|cuts|recordings|supervisions|wavs?|audios?|clips|flac|sph|mp3", re.I
 )
@@ -94,6 +95,8 @@ def places_of(
                 split = ""  # It holds nothing out, and may be a speaker.
             elif is_split(above.split):
                 split = _below_a_split(above.split, split, name, divided)
+            if not split and (path / name).is_symlink() and _held_out_split((path / name).resolve()):
+                split = AMBIGUOUS + name
             split = rule.answered(split, name, path / name)
             is_other = not is_split(split) and name not in languages and not _DIALECT_REGION.fullmatch(name)
             places[*parent, name] = FolderMeaning(
@@ -143,7 +146,7 @@ def split_above(source: Path, rule: SplitRule) -> str:
     """As in data/test/wavs. A folder above a source counts only if a training folder lies beside it.
 
     One that is far above, as ~/dev may be, must also share with that the next folder on the way. A source
-    without a name of its own, such as metadata.csv, goes by its folder in any case.
+    without a name of its own, such as metadata.csv, goes by its folder. Of any other, the user is asked.
     """
     for level, (folder, inner) in enumerate(zip(source.parents, (source, *source.parents), strict=False)):
         if split := _held_out_split(folder):
@@ -155,7 +158,7 @@ def split_above(source: Path, rule: SplitRule) -> str:
     if split := _held_out_split(folder):
         if source.is_file() and _NAMELESS.fullmatch(source.name.partition(".")[0]):
             return rule.answered(split, folder.name, folder)
-        if _NAMELESS.fullmatch(source.name):
+        if _NAMELESS.fullmatch(source.name) or folder.name.lower() not in _WORK_FOLDERS:
             return rule.answered(AMBIGUOUS + folder.name, folder.name, folder)
     return ""
 

@@ -14,13 +14,15 @@ from earful.data.split_rule import split_named
 from earful.data.supervisions import Fields, cuts_of_supervisions, supervisions_of
 from earful.errors import UserError, some_of
 from earful.prepare.audit import LONGEST_UNCUT
-from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, clean_text, clean_transcript
+from earful.prepare.corpus import NO_AUDIO, Corpus, ReadOptions, Utterance, clean_text, clean_transcript
 from earful.prepare.readers.columns import roles_among
 from earful.prepare.readers.files import Locator
+from earful.prepare.readers.rows import split_cells, splits_of_rows
 
 logger = logging.getLogger(__name__)
 
 _PARTS = re.compile("recordings?|supervisions?")
+_Row = tuple[list[Cut], dict[str, str]]  # The cuts of one line, and its `split_cells`.
 
 
 def kind_of_manifest(path: Path) -> str | None:
@@ -36,14 +38,14 @@ def kind_of_manifest(path: Path) -> str | None:
     return None
 
 
-def read_lhotse(path: Path, kind: str, audio_root: Path | None) -> dict[str, Corpus]:
+def read_lhotse(path: Path, kind: str, options: ReadOptions) -> dict[str, Corpus]:
     """By the name of the cut manifest that each would be. Several supervisions may share their recordings."""
     if kind == "cuts":
         if next(read_manifest(path, lambda fields: "kmeans" in (fields.get("custom") or {})), False):
             logger.warning(
                 "The labels in %s are not carried over. To use them, name it with --train-cuts.", path
             )
-        return {path.name: _to_corpus(path, chain.from_iterable(read_manifest(path, parts_of)), audio_root)}
+        return {path.name: _to_corpus(path, read_manifest(path, cuts_and_split_cells), options)}
     kinds = {other: kind_of_manifest(other) for other in sorted(path.parent.glob("[!.]*.json*"))}
     kinds[path] = kind
     all_recordings = [other for other in kinds if kinds[other] == "recordings"]
@@ -60,10 +62,10 @@ def read_lhotse(path: Path, kind: str, audio_root: Path | None) -> dict[str, Cor
         own = [other for other in supervisions if _bare(other) == _bare(path)][:1]
         own = own or [other for other in supervisions if _recordings_of(other, all_recordings) == path]
         pairs = [(path, other) for other in own] or [(path, None)]
-    return dict(_read_pair(recordings, supervisions, audio_root) for recordings, supervisions in pairs)
+    return dict(_read_pair(recordings, supervisions, options) for recordings, supervisions in pairs)
 
 
-def _read_pair(recordings: Path, supervisions: Path | None, audio_root: Path | None) -> tuple[str, Corpus]:
+def _read_pair(recordings: Path, supervisions: Path | None, options: ReadOptions) -> tuple[str, Corpus]:
     by_recording: dict[str, list[Fields]] = defaultdict(list)
     if supervisions:
         logger.info("%s is read with %s.", recordings, supervisions.name)
@@ -73,7 +75,7 @@ def _read_pair(recordings: Path, supervisions: Path | None, audio_root: Path | N
     parts = read_manifest(
         recordings, lambda fields: list(_of_recording(fields, by_recording.pop(fields["id"], [])))
     )
-    corpus = _to_corpus(recordings, chain.from_iterable(parts), audio_root)
+    corpus = _to_corpus(recordings, chain.from_iterable(parts), options)
     named = recordings
     for part in chain(*by_recording.values()):
         corpus.rejected[f"{supervisions}, {part.get('id')}"] = f"{NO_AUDIO} ({part['recording_id']})"
@@ -104,13 +106,14 @@ def _recordings_of(supervisions: Path, beside: list[Path]) -> Path | None:
     return found[0] if found else None
 
 
-def _of_recording(recording: Fields, supervisions: list[Fields]) -> Iterator[Cut]:
+def _of_recording(recording: Fields, supervisions: list[Fields]) -> Iterator[_Row]:
     """Each supervision is a cut, and the audit judges whether it lies in the recording."""
     whole = {"type": "MultiCut", "recording": recording}
     for part in supervisions:
         place = {name: part[name] for name in ("id", "start", "duration")}
         place["channel"] = part.get("channel", 0)
-        yield parse_cut(whole | place | {"supervisions": [part | {"start": 0}]})
+        cut = parse_cut(whole | place | {"supervisions": [part | {"start": 0}]})
+        yield [cut], split_cells(part.get("custom") or {})
     if supervisions:
         return
     whole |= {"start": 0, "duration": recording["duration"]}
@@ -118,10 +121,17 @@ def _of_recording(recording: Fields, supervisions: list[Fields]) -> Iterator[Cut
         id = recording["id"]
         if len(recording["sources"]) > 1:
             id += f"-{source['channels'][0]}"
-        yield parse_cut(whole | {"id": id, "channel": source["channels"]})
+        yield [parse_cut(whole | {"id": id, "channel": source["channels"]})], {}
 
 
-def parts_of(fields: Fields) -> list[Cut]:
+def cuts_and_split_cells(fields: Fields) -> _Row:
+    cells: dict[str, str] = {}
+    for each in [fields, *fields.get("supervisions", [])]:
+        cells |= split_cells(each.get("custom") or {})
+    return _parts_of(fields), cells
+
+
+def _parts_of(fields: Fields) -> list[Cut]:
     """A long cut with several transcribed supervisions stands for those."""
     if (
         fields.get("duration", 0) > LONGEST_UNCUT
@@ -132,15 +142,19 @@ def parts_of(fields: Fields) -> list[Cut]:
     return parse_cuts(fields)
 
 
-def _to_corpus(path: Path, found: Iterable[Cut], audio_root: Path | None) -> Corpus:
-    cuts = list(found)
-    locator = Locator(path, [cut.path for cut in cuts], audio_root)
+def _to_corpus(path: Path, rows: Iterable[_Row], options: ReadOptions) -> Corpus:
+    pairs = [(cut, cells) for cuts, cells in rows for cut in cuts]
+    cuts = [cut for cut, _ in pairs]
+    splits, _ = splits_of_rows([cells for _, cells in pairs], options.splits)
+    locator = Locator(path, [cut.path for cut in cuts], options.audio_root)
     if through := [cut.id for cut in cuts if cut.transcript == Transcribed.CUT_THROUGH]:
         logger.warning(
             f"{len(through):,} cuts of {path} hold only a part of a supervision, so they have no transcript: "
             f"{some_of(through)}."
         )
-    utterances = [utterance_of(cut, locator.locate(cut.path), "") for cut in cuts]
+    utterances = [
+        utterance_of(cut, locator.locate(cut.path), split) for cut, split in zip(cuts, splits, strict=True)
+    ]
     return Corpus("", utterances, has_lists=True)
 
 

@@ -3,11 +3,10 @@
 import logging
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +15,6 @@ from earful.data.split_rule import (
     AMBIGUOUS,
     SplitRule,
     has_train_and_held_out,
-    is_certain,
-    is_held_out,
-    split_named,
-    strictest,
 )
 from earful.errors import UserError, some_of
 from earful.prepare.corpus import Corpus, ReadOptions, Utterance, clean_text, clean_transcript, ids_of_files
@@ -29,13 +24,14 @@ from earful.prepare.readers.columns import (
     TimeParser,
     assign_roles,
     channels_of,
+    is_missing,
     names_audio,
-    roles_among,
     unit_of,
 )
 from earful.prepare.readers.fairseq import fairseq_rows
 from earful.prepare.readers.files import Locator
 from earful.prepare.readers.parquet import parquet_rows
+from earful.prepare.readers.rows import split_cells, splits_of_rows
 from earful.prepare.readers.speechbrain import counts_samples, speechbrain_rows, without_root
 from earful.prepare.readers.tables import Row, read_rows
 from earful.text.files import TextReader
@@ -46,15 +42,13 @@ _OTHER_BOUNDS = re.compile(
     r"onset.*|from|to|(start|end|begin|stop|offset)\W*_?(sample|frame|idx|index)s?\W?", re.I
 )
 _OTHER_TIMES = re.compile(r"(start|begin)\W*_?time.+", re.I)
-_SHORT_NAME = re.compile(r" *[^\W\d][\w -]{2,24}")
-_FLAG = re.compile(r"(?:is|in|for)[ _-]?(.+)", re.I)
 
 
 class _Entry(NamedTuple):
     line: int
     values: dict[str, str]  # By role.
     columns: dict[str, str]  # By role.
-    marks: dict[str, str]  # By column, the other cells that name a split.
+    split_cells: dict[str, str]  # By column.
 
 
 @contextmanager
@@ -81,8 +75,8 @@ def read_list(path: Path, options: ReadOptions) -> Corpus:
     located = {name: locator.locate(name) for name in set(paths)}
     files = [located[name] for name in paths]
     channels = channels_of(path, [entry.values.get("channel", "") for entry in entries], files)
-    splits, split_columns = _splits(entries, options.splits)
-    _report_unread_columns(path, sorted(unread - split_columns), entries, options.reported)
+    splits, split_columns = _splits(entries, unread, options.splits)
+    _report_unread_columns(path, sorted(unread.keys() - split_columns - {""}), entries, options.reported)
 
     recordings = ids_of_files(set(files), path.parent)
     channel_counts = Counter(file for file, _ in set(zip(files, channels, strict=True)))
@@ -126,11 +120,11 @@ def read_list(path: Path, options: ReadOptions) -> Corpus:
     return corpus
 
 
-def _entries(path: Path, rows: Iterable[Row], rejected: dict[str, str]) -> tuple[list[_Entry], set[str]]:
-    """Also returns the columns that have no role."""
+def _entries(path: Path, rows: Iterable[Row], rejected: dict[str, str]) -> tuple[list[_Entry], Counter[str]]:
+    """Also returns how many cells are filled in each column that has no role."""
     is_typed = ".json" in path.name.lower() or path.suffix.lower() == ".parquet"
     entries = []
-    unread: set[str] = set()
+    unread: Counter[str] = Counter()
     for number, row in rows:
         with at_line(path, number):
             # A column named words may also count them, or list them with their times.
@@ -139,42 +133,24 @@ def _entries(path: Path, rows: Iterable[Row], rejected: dict[str, str]) -> tuple
                 raise UserError(f"nothing names an audio file. Use a key such as {NAMES['path'].split()[0]}.")
             columns = {role: name for role, name in columns.items() if role != "subset"}
             values = {
-                role: _as_text(row[name], name) for role, name in columns.items() if row[name] is not None
+                role: _as_text(row[name], name) for role, name in columns.items() if not is_missing(row[name])
             }
-        others = row.keys() - columns.values()
-        unread |= others
+        unread.update({name: int(row[name] not in ("", None)) for name in row.keys() - columns.values()})
         values["path"] = without_root(values.get("path" if "path" in columns else "id", ""))
         if not (values.get("text") or is_typed):
             values.pop("text", None)  # An empty cell is a missing transcript, and not silence.
         if values["path"]:
-            marks = {name: row[name].strip() for name in others if _may_be_split(row[name])}
-            entries.append(_Entry(number, values, columns, marks))
+            entries.append(_Entry(number, values, columns, split_cells(row)))
         else:
             rejected[f"{path}, line {number}"] = "it names no audio file"
-    return entries, unread - {""}
+    return entries, unread
 
 
-def _may_be_split(value: Any) -> bool:
-    return isinstance(value, str) and bool(_SHORT_NAME.fullmatch(value)) and bool(split_named(value, True))
-
-
-def _splits(entries: list[_Entry], rule: SplitRule) -> tuple[list[str], set[str]]:
-    """Each row's split, and the columns that hold splits under another name."""
-    marks = defaultdict(set)
-    for entry in entries:
-        for column, value in entry.marks.items():
-            marks[column].add(value)
-    columns = {
-        column
-        for column, values in marks.items()
-        if "subset" in roles_among([column])
-        or has_train_and_held_out(map(split_named, filter(is_certain, values)))
-    }
-    of_cell = cache(rule.of_cell)
-    splits = []
-    for entry in entries:
-        cells = [entry.values.get("split"), *(entry.marks.get(column) for column in sorted(columns))]
-        splits.append(strictest("", *(of_cell(cell) for cell in cells if cell)))
+def _splits(entries: list[_Entry], unread: Mapping[str, int], rule: SplitRule) -> tuple[list[str], set[str]]:
+    """Each row's split, and the columns that gave them."""
+    counts = Counter(column for entry in entries for column in entry.split_cells)
+    only_splits = [column for column in counts if counts[column] == unread.get(column)]
+    splits, columns = splits_of_rows([entry.split_cells for entry in entries], rule, only_splits)
     if has_train_and_held_out(splits) and not all(splits):
         blank = rule.answered(f"{AMBIGUOUS}blank", "blank")
         splits = [split or blank for split in splits]
@@ -190,13 +166,6 @@ def _report_unread_columns(
     if bounds:
         raise UserError(
             f"{path} seems to bound segments with {some_of(bounds)}. Give start and end, in seconds."
-        )
-    matches = filter(None, map(_FLAG.fullmatch, names))
-    flags = [match[0] for match in matches if is_held_out(split_named(match[1]))]
-    if flags and "split" not in roles:
-        raise UserError(
-            f"{path} seems to mark held-out rows with {some_of(flags)}. Give it a column named split, with "
-            "train, dev or test."
         )
     if names and tuple(names) not in reported:
         reported.add(tuple(names))

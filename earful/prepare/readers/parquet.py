@@ -15,8 +15,9 @@ from earful.errors import UserError, some_of
 from earful.io.json_lines import parse_json
 from earful.prepare.corpus import Corpus
 from earful.prepare.packing import add_sample, suffix_of, writing_pack
-from earful.prepare.readers.columns import roles_among, roles_of, utterance_of_record
+from earful.prepare.readers.columns import roles_among
 from earful.prepare.readers.files import Locator
+from earful.prepare.readers.rows import flagged_split, record_of, utterance_of_record
 from earful.prepare.readers.tars import until_damage
 
 _CLIPS_AT_ONCE = 16
@@ -64,17 +65,20 @@ def _clips(path: Path) -> Iterator[tuple[dict[str, Any], str | bytes]]:
 
 def _records(parquet: Any, group: int, audio_leaf: str, shard_name: str) -> Iterator[dict[str, Any]]:
     audio_column = audio_leaf.removesuffix(".bytes")
-    leaves = [column.path for column in parquet.schema if column.path != audio_leaf]
-    wanted = [
-        leaf for leaf in leaves if leaf == f"{audio_column}.path" or ("." not in leaf and roles_among([leaf]))
-    ]
+    class_names = _class_names(parquet)
+    wanted = []
+    for column in parquet.schema:
+        name = column.path
+        is_text = column.logical_type.type == "STRING" and not column.max_repetition_level
+        is_known = "." not in name and (roles_among([name]) or flagged_split(name) or name in class_names)
+        if name != audio_leaf and (is_text or is_known):
+            wanted.append(name)
     if wanted:
         rows = parquet.read_row_group(group, wanted).to_pylist()
     else:
         rows = repeat({}, parquet.metadata.row_group(group).num_rows)
-    class_names = _class_names(parquet)
     for number, row in enumerate(rows):
-        record = roles_of(_with_class_names(row, class_names))
+        record = record_of(_with_class_names(row, class_names))
         record["member"] = (row.get(audio_column) or {}).get("path") or ""
         stem = PurePosixPath(record["member"]).stem
         record["id"] = record.get("id") or stem or f"{shard_name}-{group}-{number}"

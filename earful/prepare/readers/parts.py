@@ -40,7 +40,7 @@ def read_parts(path: Path, options: ReadOptions) -> list[Part]:
         return [Part(path, path.name, read_kaldi(path, options))]
     kind = None if path.suffix.lower() == ".parquet" else kind_of_manifest(path)
     if kind:
-        found = read_lhotse(path, kind, options.audio_root)
+        found = read_lhotse(path, kind, options)
         return [
             Part(path.with_name(name), name_for_split(Path(name)), found[name], "", True) for name in found
         ]

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ from earful.errors import UserError, some_of
 from earful.io.identity import digest_of, file_digest, stamp
 from earful.prepare.copies import is_pack
 from earful.prepare.corpus import NO_AUDIO, Corpus, Shard, Utterance, finalize_splits, take_unlisted
-from earful.prepare.journal import Done, do_once
 from earful.prepare.packing import cuts_by_manifests, pack_name
+from earful.prepare.parallel import Done, do_once
 from earful.prepare.readers.files import FileIndex
 from earful.prepare.readers.layout import splits_of_listed
 from earful.prepare.readers.lhotse_manifests import utterance_of
 from earful.prepare.readers.parquet import list_parquet
+from earful.prepare.readers.rows import splits_of_rows
 from earful.prepare.readers.shards import shar_cuts
 from earful.prepare.readers.tars import (
     DAMAGED,
@@ -122,12 +123,18 @@ def _list(packs: Path, encoding: str, shard: Shard) -> Done:
     else:
         with rejecting_damage(path, found.rejected):
             pack = pack_path() if is_compressed(path) else None
+        is_new = pack and not pack.exists()
         if pack:
             decompress(path, pack, found.rejected)
-        if manifest := shar_cuts(path):
-            list_shar(pack or path, manifest, split, found)
-        else:
-            cuts = list_webdataset(pack or path, split, found, TextReader(encoding))
+        try:
+            if manifest := shar_cuts(path):
+                list_shar(pack or path, manifest, split, found)
+            else:
+                cuts = list_webdataset(pack or path, split, found, TextReader(encoding), path)
+        except UserError:
+            if pack and is_new:  # It may be as large as a whole corpus.
+                pack.unlink()
+            raise
     if str(pack) in found.rejected:  # The user knows the shard, and not its copy.
         found.rejected.setdefault(str(path), found.rejected.pop(str(pack)))
     if not (found.utterances or cuts or found.rejected):
@@ -147,21 +154,19 @@ def _describe_members(corpus: Corpus, unpacked: Mapping[str, str]) -> None:
     by_folder = splits_of_listed({_as_path(row) for row in clips}, None, rule)
     by_shard = {str(shard.path): shard.split for shard in corpus.shards}
     described = _described(corpus, clips)
-    of_cell = cache(rule.of_cell)
+    by_columns, _ = splits_of_rows([row.split_cells or {} for row in corpus.utterances], rule)
     lists_choose = any(row.split.startswith("train") for row in corpus.members)
     utterances = []
-    for row in corpus.utterances:
+    for row, stated in zip(corpus.utterances, by_columns, strict=True):
         file = file_of(row.path)
         shard = unpacked.get(file, file)
         if not row.language and corpus.languages.get(shard):
             row = replace(row, language=corpus.languages[shard])
         if not row.member:
-            utterances.append(row)
+            utterances.append(replace(row, split=strictest(row.split, stated), split_cells=None))
             continue
-        split = strictest(
-            by_shard.get(shard, row.split), of_cell(row.stated_split) if row.stated_split else ""
-        )
-        row = replace(row, split=with_folder(split, by_folder.get(_as_path(row), "")))
+        split = strictest(by_shard.get(shard, row.split), stated)
+        row = replace(row, split=with_folder(split, by_folder.get(_as_path(row), "")), split_cells=None)
         if row.member in described:
             utterances += [_with_listed(row, listed) for listed in described[row.member]]
         elif corpus.only_members or (lists_choose and not row.split):

@@ -1,8 +1,10 @@
 """From the arguments of `earful prepare` to corpora: each source goes to the reader of its kind."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from earful.data.split_rule import (
     is_plain_split,
     is_split,
     kind_of,
+    split_named,
     split_or_ambiguous,
     strictest,
 )
@@ -46,6 +49,12 @@ from earful.text.files import TextReader
 logger = logging.getLogger(__name__)
 
 
+class NoAudio(UserError):
+    def __init__(self, source: str, details: str = "") -> None:
+        super().__init__(f"{source} holds or names no audio file.{details}")
+        self.source = source
+
+
 def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, Corpus]]:
     """By the name of each corpus, its parts by their origin."""
     if DOWNLOADS.keys().isdisjoint(sources):
@@ -63,6 +72,9 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
         for source in dict.fromkeys(sources)
     }
     corpora = list(read.values())
+    for source, path in paths.items():
+        _split_by_file_names(read[source], rule)
+        _refuse_held_out_beside(path, read[source], paths.values(), options)
     take_unlisted(corpora, rule)
     _refuse_ambiguous_in_all(read)
     by_name: dict[str, dict[str, Corpus]] = {}
@@ -81,6 +93,46 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
     if not any(corpus.has_lists for corpus in corpora):
         config.refuse(["audio_root"], "a list that names the audio")
     return by_name
+
+
+def _split_by_file_names(corpus: Corpus, rule: SplitRule) -> None:
+    """As for train_001.wav beside test_001.wav. Names count only where they give both kinds of split."""
+    words = {}
+    for row in corpus.utterances:
+        if not row.split and not row.path.endswith("|"):
+            name = row.path.rpartition("/")[2].lower()
+            words[row.path] = next(filter(is_plain_split, re.findall(r"[^\W\d_]+", name)), "")
+    if has_train_and_held_out(map(split_named, set(words.values()))):
+        splits = {path: rule.of(word) for path, word in words.items() if word}
+        corpus.utterances = [
+            replace(row, split=row.split or splits.get(row.path, "")) for row in corpus.utterances
+        ]
+
+
+def _refuse_held_out_beside(
+    source: Path, corpus: Corpus, sources: Collection[Path], options: ReadOptions
+) -> None:
+    """As for Common Voice's clips/ or validated.tsv, which hold the clips of the test.tsv beside them."""
+    without_split = {row.path for row in corpus.utterances if not row.split}
+    if not without_split:
+        return
+    for path in sorted(source.parent.glob("*.[tcj]s[vo]*")):  # .tsv, .csv, .json and .jsonl
+        name = name_for_split(path)
+        if (
+            path in sources
+            or "_cuts_" in path.name
+            or not (is_certain(name) and is_held_out(split_named(name)))
+        ):
+            continue
+        shared = set()
+        with suppress(UserError, OSError):  # It may be of another corpus, or no list at all.
+            parts = read_parts(path, ReadOptions(TextReader(options.text.encoding), options.audio_root))
+            shared = without_split & {row.path for part in parts for row in part.corpus.utterances}
+        if shared and options.splits.answered(split_named(name), name, path):
+            raise UserError(
+                f"{path} holds out {len(shared):,} files of {source}. Prepare {path.parent} instead, or name "
+                f"that list as a source too. To train on those files, give --split {path.name}=none."
+            )
 
 
 def _refuse_ambiguous_in_all(read: dict[str, Corpus]) -> None:
@@ -117,9 +169,7 @@ def _read_path(source: str, path: Path, beside: str, config: PrepareConfig, opti
     if path.is_dir():  # The manifests may be inside it.
         corpus.utterances = [each for each in corpus.utterances if not is_copy(each.path, root)]
     if not corpus.utterances and not corpus.shards:
-        raise UserError(
-            f"{source} holds or names no audio file.{counts_by_reason(list(corpus.rejected.items()))}"
-        )
+        raise NoAudio(source, counts_by_reason(list(corpus.rejected.items())))
     commands = [each.path for each in corpus.utterances + corpus.unlisted if each.path.endswith("|")]
     if commands and not config.allow_commands:
         raise UserError(

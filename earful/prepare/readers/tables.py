@@ -47,7 +47,7 @@ def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
     if candidates:
         _, place, separator = max(candidates, key=lambda found: (*found[:2], found[2] in head[found[1]][1]))
         return _table_rows(path, head[place], chain(head[place + 1 :], filled), separator, suffixes)
-    if path.name == "metadata.csv" and all(line.count("|") == 2 for _, line in head):  # LJ Speech
+    if path.name == "metadata.csv" and _is_lj_speech(head):
         return _table_rows(path, (0, "path|raw_transcription|text"), chain(head, filled), "|", suffixes)
     if all(_FLEURS_ROW.fullmatch(line.strip()) for _, line in head):
         return _table_rows(path, (0, _FLEURS_HEADER), chain(head, filled), "\t", suffixes)
@@ -57,6 +57,14 @@ def read_rows(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
         f"{path}, line {head[0][0]}: no header names a column of audio files. Begin the list with one, such "
         f"as path,text. That column may be called {', '.join(NAMES['path'].split()[:4])}."
     )
+
+
+def _is_lj_speech(head: list[Line]) -> bool:
+    """An id, its text, and that text normalised. Other lists of three columns have a speaker there."""
+    rows = [[set(re.findall(r"\w+", cell.lower())) for cell in line.split("|")] for _, line in head]
+    if any(len(row) != 3 for row in rows):
+        return False
+    return 2 * sum(bool(raw & normalised) for _, raw, normalised in rows) >= len(rows)
 
 
 def _is_comment(line: str) -> bool:

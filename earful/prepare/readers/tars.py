@@ -8,27 +8,29 @@ import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self, TypeVar
 
 from earful.audio.members import ByteRange, reading
 from earful.audio.names import AUDIO_SUFFIXES
-from earful.data.manifest import Cut, read_manifest
+from earful.data.manifest import read_manifest
+from earful.data.split_rule import is_certain
 from earful.errors import UserError
 from earful.io import atomic
 from earful.io.json_lines import parse_json
-from earful.prepare.corpus import NO_AUDIO, Corpus
+from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance
 from earful.prepare.packing import CUTS_SUFFIX, SplitCuts, parse_description
-from earful.prepare.readers.columns import roles_of, utterance_of_record
-from earful.prepare.readers.lhotse_manifests import parts_of, utterance_of
+from earful.prepare.readers.lhotse_manifests import cuts_and_split_cells, utterance_of
+from earful.prepare.readers.rows import record_of, utterance_of_record
 from earful.text.files import LONGEST_LINE, TextReader
 
 Item = TypeVar("Item")
 
 DAMAGED = "it is a damaged shard"
 _SIDECARS = (".json", ".txt")
+_LISTS = (".tsv", ".csv", ".jsonl", ".trans.txt", ".stm", ".scp")
 _BAD_SIDECAR = "it is a transcript that cannot be read"
 _LONGEST_HEADER = 2**16  # Bytes of a long name, or of a member's attributes.
 _EXTENDED = (
@@ -98,10 +100,10 @@ def is_compressed(path: Path) -> bool:
     return head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) and b"ustar" not in head
 
 
-def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -> SplitCuts:
-    """Into `found`. The cuts that a pack describes are returned instead."""
+def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader, shard: Path) -> SplitCuts:
+    """Into `found`. The cuts that a pack describes are returned instead. `path` may be a copy of `shard`."""
     described = []
-    for audio, sidecars in _members(path, (*_SIDECARS, CUTS_SUFFIX), found.rejected):
+    for audio, sidecars in _members(path, (*_SIDECARS, *_LISTS, CUTS_SUFFIX), found.rejected):
         clips = Counter(map(_key, audio))
         by_key = defaultdict(list)
         paired = set()
@@ -125,8 +127,17 @@ def list_webdataset(path: Path, split: str, found: Corpus, reader: TextReader) -
             else:
                 roles = _roles_in(own, reader, found.rejected) | {"member": name}
                 found.utterances.append(utterance_of_record(roles, stem.rpartition("/")[2], address, split))
-        if audio:
-            found.rejected |= {f"{path}, {name}": NO_AUDIO for name in sidecars.keys() - paired}
+        if not audio:
+            continue
+        for name in sorted(sidecars.keys() - paired):
+            is_list = name.endswith(_LISTS) or is_certain(PurePosixPath(name).stem)
+            if is_list and _key(name) not in clips:
+                raise UserError(
+                    f"{shard} has {name}, which seems to hold splits or transcripts. It is an archive and "
+                    "not a WebDataset shard: unpack it, and prepare its folder."
+                )
+            if name.endswith(_SIDECARS):
+                found.rejected[f"{shard}, {name}"] = NO_AUDIO
     return described
 
 
@@ -143,7 +154,7 @@ def list_shar(path: Path, cuts: Path, split: str, found: Corpus) -> None:
         for name, address in audio.items():
             addresses[name.rpartition(".")[0]].append(address)
 
-    def parse(fields: dict[str, Any]) -> list[Cut]:
+    def parse(fields: dict[str, Any]) -> list[Utterance]:
         left = addresses[str(fields["id"])]
         if not left:
             if str(path) not in found.rejected:
@@ -151,11 +162,16 @@ def list_shar(path: Path, cuts: Path, split: str, found: Corpus) -> None:
             return []
         source = {"type": "file", "source": left.popleft()}
         sources = [each | source for each in fields["recording"]["sources"]]
-        return parts_of(fields | {"recording": fields["recording"] | {"sources": sources}})
+        parts, cells = cuts_and_split_cells(
+            fields | {"recording": fields["recording"] | {"sources": sources}}
+        )
+        return [
+            replace(utterance_of(cut, cut.path, split or "train"), split_cells=cells or None) for cut in parts
+        ]
 
     try:
-        for cut in chain.from_iterable(read_manifest(cuts, parse)):
-            found.utterances.append(utterance_of(cut, cut.path, split or "train"))
+        for utterances in read_manifest(cuts, parse):
+            found.utterances += utterances
     except UserError as error:
         found.rejected[str(cuts)] = f"{DAMAGED} ({str(error).partition('. ')[0]})"
 
@@ -170,7 +186,7 @@ def _roles_in(sidecars: dict[str, ByteRange], reader: TextReader, rejected: dict
                 continue
             fields = parse_json(text)
             if isinstance(fields, dict):
-                roles |= roles_of(fields)
+                roles |= record_of(fields)
         except (ValueError, UserError) as error:
             rejected[f"{member.file}, {name}"] = f"{_BAD_SIDECAR} ({error})"
     return roles

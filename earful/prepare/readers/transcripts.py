@@ -21,7 +21,9 @@ _ANY_SUFFIX = "|".join(map(re.escape, AUDIO_SUFFIXES))
 _PATH_AND_TAB = re.compile(rf"[^\t]*({_ANY_SUFFIX})(\t|$)", re.I)  # As `earful transcribe` writes.
 _SAMPLE_NUMBERS = re.compile(r"\s*0 (\d{4,9}) ")  # As in TIMIT.
 _LABEL = re.compile(r"(\d{1,6}[.,]\d+)\t(\d{1,6}[.,]\d+)\t(.*)")  # As Audacity exports.
-_TWO_TIMES = re.compile(r"\d[.,:]\d+(\t| --> )\d+[.,:]\d")  # As in ELAN's tables, and in subtitles.
+# As in ELAN's tables, in subtitles, and at the start of a row of CSV.
+_TWO_TIMES = re.compile(r"\d[.,:]\d+(\t| --> )\d+[.,:]\d|^\s*\d+\.\d+[,; ]+\d+\.\d+[,; ]")
+_MICROPHONE = re.compile(r"_mic\d$")  # VCTK has two recordings for each transcript.
 _KEYED = re.compile(rf"\s*([^\t|]*?(?:{_ANY_SUFFIX})(?=[\s|,;:]|$)|[^\s|,;:]+)\s*[|,;:]?\s*(.*)", re.I)
 
 
@@ -38,7 +40,11 @@ def pair_transcripts(texts: list[Path], audio: Collection[str]) -> tuple[dict[st
     names = {file: _without_suffix(Path(file))[0] for file in audio}
     ranked = sorted(((_without_suffix(path), path) for path in texts), reverse=True)
     by_name = {name: path for (name, _), path in ranked}
-    stems = Counter(name.rpartition("/")[2] for name in [*by_name, *names.values()])
+    text_stems = {name.rpartition("/")[2] for name in by_name}
+    for file, name in names.items():
+        if name.rpartition("/")[2] not in text_stems:
+            names[file] = _MICROPHONE.sub("", name)
+    stems = Counter(name.rpartition("/")[2] for name in [*by_name, *set(names.values())])
     by_stem = {name.rpartition("/")[2]: name for name in by_name}
     by_stem = {stem: name for stem, name in by_stem.items() if stems[stem] == 2}  # One text, one recording.
     found = {

@@ -1,19 +1,17 @@
 """Parallel work on files or shards. A journal keeps each result, so that the next run need not repeat it."""
 
-import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from earful.io import atomic
-from earful.io.identity import digest_of, stamp
-from earful.io.json_lines import read_lines
+from earful.io.identity import stamp
+from earful.io.journal import Journal
 from earful.runtime.pool import WorkerPool
 
 logger = logging.getLogger(__name__)
@@ -39,9 +37,14 @@ def do_once(
     pool: WorkerPool,
 ) -> list[Any]:
     """The results, in the order of `jobs`. A job's key is a hash of all that its result depends on."""
-    lines = {line[0]: line for line in _valid_lines(journal) if line[0] in jobs}
-    atomic.write(journal, "".join(json.dumps(line) + "\n" for line in lines.values()))
-    results = {key: line[1] for key, line in lines.items()}
+    folder = str(journal.parent.resolve())  # A copy of the manifest folder must not use the original's files.
+
+    def outputs(entry: list[Any]) -> object:
+        _, written = entry
+        return written and (folder, stamp(written))
+
+    steps = Journal(journal, outputs)
+    results = {key: result for key, (result, _) in steps.finished(jobs).items()}
     todo = [key for key in jobs if key not in results]
     if results:
         logger.info(f"{len(results):,} of {len(jobs):,} {unit} are unchanged since the last run.")
@@ -51,26 +54,12 @@ def do_once(
     outcomes = pool.map(work, (jobs[key] for key in todo), _JOBS_PER_THREAD[unit])
     bar = tqdm(outcomes, verb, len(todo), disable=None, leave=False)
     last_logged = time.monotonic()
-    with closing(outcomes), atomic.naming(journal), journal.open("a", buffering=1) as file:
+    with closing(outcomes), steps.recording() as record:
         for key, done in zip(todo, bar, strict=True):
             results[key] = done.result
             if done.is_final:
-                file.write(json.dumps([key, done.result, done.written, _state(done)]) + "\n")
+                record(key, [done.result, done.written])
             if not sys.stderr.isatty() and time.monotonic() - last_logged > _SECONDS_BETWEEN_LINES:
                 logger.info(f"{len(results):,} of {len(jobs):,} {unit} are done.")
                 last_logged = time.monotonic()
     return [results[key] for key in jobs]
-
-
-def _valid_lines(journal: Path) -> Iterator[list[Any]]:
-    folder = f"{journal.parent.resolve()}/"
-    for line in read_lines(journal):
-        with suppress(ValueError, TypeError):
-            key, result, written, state = line
-            is_here = written is None or str(written).startswith(folder)  # The folder may be a copy.
-            if isinstance(key, str) and is_here and state == _state(Done(result, written)):
-                yield line
-
-
-def _state(done: Done) -> str:
-    return digest_of([json.dumps(done.result), done.written and stamp(done.written)])
