@@ -28,7 +28,7 @@ from earful.io.space import shortage
 if sys.version_info >= (3, 11, 4):
     import tarfile
 else:  # Debian 12 has Python 3.11.2, whose tarfile has no filters.
-    from backports import tarfile
+    from backports import tarfile  # type: ignore[no-redef]
 
 logger = logging.getLogger(__name__)
 

@@ -108,7 +108,7 @@ def _recordings_of(supervisions: Path, beside: list[Path]) -> Path | None:
 
 def _of_recording(recording: Fields, supervisions: list[Fields]) -> Iterator[_Row]:
     """Each supervision is a cut, and the audit judges whether it lies in the recording."""
-    whole = {"type": "MultiCut", "recording": recording}
+    whole: Fields = {"type": "MultiCut", "recording": recording}
     for part in supervisions:
         place = {name: part[name] for name in ("id", "start", "duration")}
         place["channel"] = part.get("channel", 0)

@@ -34,9 +34,11 @@ def record_of(row: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, str | int | float) and not is_missing(value)
     }
     columns = assign_roles(tuple(name for name in plain if name != "words" or isinstance(plain[name], str)))
-    found = {role: plain[columns[role]] for role in ("id", "text", "speaker", "language") if role in columns}
-    record = {role: str(value) for role, value in found.items() if role != "id" or isinstance(value, str)}
-    return {**record, "split_cells": split_cells(row)}
+    record: dict[str, Any] = {"split_cells": split_cells(row)}
+    for role in ("id", "text", "speaker", "language"):
+        if role in columns and (role != "id" or isinstance(plain[columns[role]], str)):
+            record[role] = str(plain[columns[role]])
+    return record
 
 
 def utterance_of_record(record: Mapping[str, Any], usual_id: str, address: str, split: str) -> Utterance:
@@ -55,7 +57,7 @@ def utterance_of_record(record: Mapping[str, Any], usual_id: str, address: str, 
 
 def split_cells(row: Mapping[str, Any]) -> dict[str, str]:
     """By column, the cells of a row that may tell its split. An object, such as `custom`, is searched too."""
-    cells = {}
+    cells: dict[str, str] = {}
     for column, value in row.items():
         role = _role(column)
         if isinstance(value, dict):
