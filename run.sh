@@ -49,13 +49,22 @@ check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
   fail "${extra[0]} is not an option of run.sh: see $0 --help. For a flag of the trainer, select one" \
     "stage, as in --stage 1 --stop-stage 1. For one of earful prepare or label, use ./prepare.sh."
-[[ "$stage,$stop_stage,$encoder" != @(1,1,zipformer|3,3,!(|zipformer)) ]] ||
-  fail "Stage $stage does not train the $encoder. See $0 --help."
+if ((stage == stop_stage)); then
+  if [[ "$stage" == 1 && "$encoder" == zipformer ]] || [[ "$stage" == 3 && "${encoder:-zipformer}" != zipformer ]]; then
+    fail "Stage $stage does not train the $encoder. See $0 --help."
+  fi
+fi
 choose_folders
 use_environment ""
 check_choices
 if [[ -n "$objective" ]]; then
-  if ! $needs_labels; then skipped=(1 3 4 5); elif [[ "$encoder" == zipformer ]]; then skipped=(2); else skipped=(2 3); fi
+  if ! $needs_labels; then
+    skipped=(1 3 4 5)
+  elif [[ "$encoder" == zipformer ]]; then
+    skipped=(2)
+  else
+    skipped=(2 3)
+  fi
   ((stage < stop_stage)) || ! is_skipped "$stage" || fail "--objective $objective does not need stage $stage."
 fi
 check_space
@@ -74,16 +83,22 @@ zipformer="$exp_dir/zipformer$suffix"
 pretrained="$exp_dir/$name-iter2$suffix"
 finetuned="$exp_dir/${prefix}finetune$suffix"
 if [[ "${objective:-hubert}" != hubert ]]; then
-  pretrained=$label_free finetuned="$exp_dir/${prefix}finetune-$objective$suffix"
+  pretrained=$label_free
+  finetuned="$exp_dir/${prefix}finetune-$objective$suffix"
 fi
 
 if begin_stage 0 "prepare the data" || [[ ! -d "$manifests" ]]; then
-  needed=() made="$labels/info.json"
-  $needs_labels || needed=(--stop-stage 0) made=$manifests
-  if ((stop_stage > 0)) && [[ -e "$made" ]] && has_unfinished_run "$exp_dir"; then
+  if $needs_labels; then
+    last_output="$labels/info.json"
+    prepare_stages=()
+  else
+    last_output=$manifests
+    prepare_stages=(--stop-stage 0)
+  fi
+  if ((stop_stage > 0)) && [[ -e "$last_output" ]] && has_unfinished_run "$exp_dir"; then
     echo "Keeping $data_dir as it is, since an unfinished run in $exp_dir needs it to resume."
   else
-    supervised ./prepare.sh "${corpora[@]/#/--corpus=}" --data-dir "$data_dir" "${reading[@]}" "${needed[@]}"
+    supervised ./prepare.sh "${corpora[@]/#/--corpus=}" --data-dir "$data_dir" "${reading[@]}" "${prepare_stages[@]}"
   fi
 fi
 
@@ -173,7 +188,8 @@ if begin_stage 7 "decode"; then
   done
 
   # Without a test split, each half of the dev speakers is scored with the weights of the other.
-  dev=("$manifests"/*_cuts_dev*.jsonl.gz) tests=("$manifests"/*_cuts_test*.jsonl.gz)
+  dev=("$manifests"/*_cuts_dev*.jsonl.gz)
+  tests=("$manifests"/*_cuts_test*.jsonl.gz)
   ((${#tests[@]})) || tests=("${dev[@]}")
   if ((${#dev[@]} && !${#extra[@]})) && can_use_lm "$finetuned"; then
     decode_with_lm "${dev[0]}" "${tests[@]}" || echo "The recipe goes on without a language model."

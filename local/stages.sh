@@ -7,7 +7,14 @@ cd "$(dirname "$0")" || exit
 source local/environment.sh
 shopt -s extglob
 
-stage=0 stop_stage=100 data_dir="" exp_dir="" corpus="" corpora=() split="" splits=() extra=() skipped=() needs_labels=true
+# The options. Each --corpus and --split passes through the first variable into the list beside it.
+stage=0 stop_stage=100
+data_dir="" exp_dir=""
+corpus="" corpora=()
+split="" splits=()
+extra=() # Flags that are passed on to a stage's command.
+# What follows from --objective.
+skipped=() needs_labels=true
 # What make_plan sets.
 has_transcripts=false mfcc_flags=() iteration1_flags=() label_free_flags=() zipformer_flags=() relabel_flags=()
 iteration2_flags=() finetune_flags=() probe_flags=()
@@ -105,7 +112,7 @@ check_choices() {
   if ! is_count "${world_size:-1}" || [[ "${world_size:-}" == 0 ]]; then
     fail "--world-size must be a whole number from 1, not $world_size."
   fi
-  if [[ "${preset:-}${objective:-}${encoder:-}${frontend:-}${device:-}" != conv ]]; then
+  if [[ -n "${preset:-}${objective:-}${encoder:-}${device:-}" || "${frontend:-}" != conv ]]; then
     assignments=$(python -m local.plan --preset "$preset" --objective "$objective" --encoder "$encoder" \
       --frontend "$frontend" --device "$device")
     eval "$assignments"
@@ -120,17 +127,19 @@ make_plan() {
   eval "$assignments"
 }
 
+# A run's `status` file is all that these scripts know of it. An unusable run has reached its end too.
+ended='finished|unusable'
+
 has_run() {
   grep -qs . "$1"/*/status
 }
 
-# The run has reached its end, well or badly.
 is_finished() {
-  grep -qsxE 'finished|unusable' "$1/status"
+  grep -qsxE "$ended" "$1/status"
 }
 
 has_unfinished_run() {
-  grep -qsvxE 'finished|unusable' "$1"/*/status
+  grep -qsvxE "$ended" "$1"/*/status
 }
 
 # A stage is about to build on the run $1, unless it has already made $2, or the user's flag $3 names the model.
@@ -141,7 +150,8 @@ check_run() {
 
 # Refuse the whole 960 h recipe now, and not after days, if the disk is too small for it.
 check_space() {
-  if [[ "${corpora[*]},${preset:-base},$stage,$stop_stage" == librispeech,@(base|large),0,7 ]] && ! has_run "$exp_dir"; then
+  [[ "${corpora[*]}" == librispeech && "${preset:-base}" == @(base|large) ]] || return 0
+  if ((stage == 0 && stop_stage == 7)) && ! has_run "$exp_dir"; then
     python -m local.check_space "${preset:-base}" "$data_dir" "$exp_dir"
   fi
 }
@@ -204,7 +214,11 @@ choose_folders() {
     fi
     subfolder+="+$name"
   done
-  if [[ "$subfolder" == +sample && "${corpora[0]}" == sample ]]; then subfolder=""; else subfolder="/${subfolder#+}"; fi
+  if [[ "$subfolder" == +sample && "${corpora[0]}" == sample ]]; then
+    subfolder=""
+  else
+    subfolder="/${subfolder#+}"
+  fi
   if [[ -n "${audio_root:-}" ]]; then audio_root=$(from_caller "$audio_root"); fi
   reading=("${splits[@]/#/--split=}")
   for name in $reading_options; do

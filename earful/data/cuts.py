@@ -1,4 +1,4 @@
-"""A selection of cuts, as columns."""
+"""A table of cuts. It is a choice of rows from the memory-mapped index of their manifests."""
 
 import hashlib
 import logging
@@ -32,8 +32,11 @@ class Strings(Sequence[str]):
     """A column whose entries are decoded when they are asked for."""
 
     def __init__(self, index: Columns, name: str, rows: np.ndarray) -> None:
-        self._index, self._name, self._rows = index, name, rows
-        self._content, self._bounds = index.bytes_of(name), index.numbers(f"{name}_bounds")
+        self._index = index
+        self._name = name
+        self._rows = rows
+        self._content = index.bytes_of(name)
+        self._bounds = index.numbers(f"{name}_bounds")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,7 +59,7 @@ class Strings(Sequence[str]):
             firsts = sizes.cumsum() - sizes
             part = content.take(np.arange(sizes.sum()) + np.repeat(starts - 1 - firsts, sizes))
             part[firsts] = ord("\n")
-            yield part[number == 0 :].tobytes()
+            yield (part[1:] if number == 0 else part).tobytes()
 
     @property
     def empty(self) -> np.ndarray:
@@ -128,24 +131,25 @@ class CutTable:
         keys = self.numbers("audio_key").astype("<i8")
         return hashlib.sha256(keys.data).hexdigest()[:16] if keys.all() else None
 
-    def transcribed(self, where: str, remedy: str, heed_ignored: bool = True) -> Self:
+    def transcribed(self, where: str, remedy: str, skips_ignored: bool = True) -> Self:
         """The cuts that have a transcript, and not a mark that says to ignore them. The others are named."""
 
         def fill(writer: Writer) -> None:
             writer.add("ignored", array("b", map(is_ignored, self.texts)))
 
-        kinds, bare = self.numbers("transcript"), self.texts.empty
-        if heed_ignored:
-            bare = bare | self.derived("the cuts to ignore", None, fill).numbers("ignored", np.bool_)
-        if through := self.ids[kinds == Transcribed.CUT_THROUGH]:
-            logger.warning(f"{len(through):,} cuts {where} hold only a part of a supervision.")
-        if bare.all():
-            raise UserError(f"There are no transcripts {where}. {remedy}")
-        if bare.any():
-            logger.warning(
-                f"These cuts {where} have no transcript, and are left out: {some_of(self.ids[bare])}."
+        untranscribed = self.texts.empty
+        if skips_ignored:
+            untranscribed = untranscribed | self.derived("the cuts to ignore", None, fill).numbers(
+                "ignored", np.bool_
             )
-        return self.take(~bare)
+        if through := self.ids[self.numbers("transcript") == Transcribed.CUT_THROUGH]:
+            logger.warning(f"{len(through):,} cuts {where} hold only a part of a supervision.")
+        if untranscribed.all():
+            raise UserError(f"There are no transcripts {where}. {remedy}")
+        if untranscribed.any():
+            ids = some_of(self.ids[untranscribed])
+            logger.warning(f"These cuts {where} have no transcript, and are left out: {ids}.")
+        return self.take(~untranscribed)
 
     def missing_audio(self) -> str | None:
         """A file that is gone, if most of a sample are, as after a move."""

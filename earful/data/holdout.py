@@ -42,7 +42,8 @@ def hold_out(
     """
     parts = [rows for rows in parts if len(rows) > 1]
     most = max(_HELD_OUT_SECONDS / max(1, len(parts)), _LEAST_PER_PART)
-    held_out, used = np.zeros(len(cuts), bool), np.zeros(len(cuts), bool)
+    held_out = np.zeros(len(cuts), bool)
+    used = np.zeros(len(cuts), bool)
     for rows in parts:
         part = cuts.take(rows)
         wanted = min(_HELD_OUT_SHARE * part.seconds, most) * SAMPLE_RATE
@@ -57,7 +58,7 @@ def hold_out(
         used[rows] = chosen
     if held_out.any():
         logger.info(
-            "For want of a dev split, %s, are held out of the training data. --valid-cuts names others.",
+            "Without a dev split, %s, are held out of the training data. --valid-cuts names others.",
             cuts.take(held_out).describe(),
         )
     return held_out, used
@@ -65,7 +66,8 @@ def hold_out(
 
 def _rows_by_origin(cuts: CutTable) -> dict[tuple[str, str], np.ndarray]:
     """(corpus, language) -> rows"""
-    origins, of_cut = cuts.index.value("origins"), cuts.numbers("origin")
+    origins = cuts.index.value("origins")
+    of_cut = cuts.numbers("origin")
     order = of_cut.argsort(kind="stable")
     found: dict[tuple[str, str], np.ndarray] = {}
     for number, rows in enumerate(np.split(order, np.bincount(of_cut).cumsum()[:-1])):

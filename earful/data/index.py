@@ -38,45 +38,53 @@ def columns_of_manifests(manifests: Sequence[Path], fill: Fill, title: str, kind
     """Those of large manifests are kept beside the first of them, until one of them changes."""
     if not all(map(Path.is_file, manifests)) or sum(p.stat().st_size for p in manifests) < _WORTH_KEEPING:
         return open_columns(None, "", fill, title)
-    folder, inputs = manifests[0].parent, digest_of([_VERSION, *map(file_digest, manifests)])
+    folder = manifests[0].parent
+    inputs = digest_of([_VERSION, *map(file_digest, manifests)])
     name = digest_of(os.path.relpath(manifest, folder) for manifest in manifests)
     return open_columns(folder / f".{kind}-{name}", inputs, fill, title)
 
 
 def _write(manifests: Sequence[Path], writer: Writer) -> None:
-    columns, texts = [array("q") for _ in _NUMBERS], [writer.scratch() for _ in _STRINGS]
-    bounds = [array("q", [0]) for _ in _STRINGS]
-    text_bounds = bounds[_STRINGS.index("text")]
+    numbers = {name: array("q") for name in _NUMBERS}
+    strings = {name: writer.scratch() for name in _STRINGS}  # Each column's entries lie end to end.
+    bounds = {name: array("q", [0]) for name in _STRINGS}
     known: dict[str, tuple[int, int]] = {}  # id -> (row, hash of its audio)
     origins: dict[tuple[str, str], int] = {}  # (corpus, language) -> its number
     for manifest in manifests:
         corpus = corpus_of(manifest)
         for cut in chain.from_iterable(read_manifest(manifest, _parse_file_cuts)):
-            row, audio = known.get(cut.id, (None, hash(cut[3:7])))
-            if audio != hash(cut[3:7]):
-                raise UserError(
-                    f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. Labels "
-                    "are stored by id, so make the ids unique."
-                )
-            if row is not None and not (cut.text and text_bounds[row] == text_bounds[row + 1]):
-                continue  # A repeat counts only if it brings the transcript.
-            known[cut.id] = len(text_bounds) - 1, audio
-            for value, text, ends in zip(cut[:4], texts, bounds, strict=True):
-                ends.append(ends[-1] + text.write(encoded(value)))
-            group, origin = cut.speaker.casefold() or cut.recording, (corpus, cut.language)
-            keys = key_of(cut.id), key_of(group), _audio_key(cut)
-            numbers = (*cut[4:7], *keys, cut.transcript, origins.setdefault(origin, len(origins)))
-            for column, number in zip(columns, numbers, strict=True):
-                column.append(number)
+            audio = hash((cut.path, cut.channel, cut.start, cut.samples))
+            if cut.id in known:
+                row, known_audio = known[cut.id]
+                if audio != known_audio:
+                    raise UserError(
+                        f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. Labels "
+                        "are stored by id, so make the ids unique."
+                    )
+                had_text = bounds["text"][row] < bounds["text"][row + 1]
+                if had_text or not cut.text:
+                    continue  # A repeat counts only if it brings the transcript.
+            known[cut.id] = len(numbers["samples"]), audio
+            for name, ends in bounds.items():
+                ends.append(ends[-1] + strings[name].write(encoded(getattr(cut, name))))
+            numbers["channel"].append(cut.channel)
+            numbers["start"].append(cut.start)
+            numbers["samples"].append(cut.samples)
+            numbers["id_key"].append(key_of(cut.id))
+            numbers["group_key"].append(key_of(cut.speaker.casefold() or cut.recording))
+            numbers["audio_key"].append(_audio_key(cut))
+            numbers["transcript"].append(cut.transcript)
+            numbers["origin"].append(origins.setdefault((corpus, cut.language), len(origins)))
     if not known:
         raise UserError(f"There are no cuts in {', '.join(map(str, manifests))}. Prepare the corpus again.")
-    for name, text, ends in zip(_STRINGS, texts, bounds, strict=True):
-        writer.add(name, text)
-        writer.add(f"{name}_bounds", ends)
-    for name, column in zip(_NUMBERS, columns, strict=True):
+    for name in _STRINGS:
+        writer.add(name, strings[name])
+        writer.add(f"{name}_bounds", bounds[name])
+    for name, column in numbers.items():
         writer.add(name, column)
     writer.add("order", array("q", (known[id][0] for id in sorted(known))))
-    writer.add("origins", dict(zip(("corpus", "language"), zip(*origins, strict=True), strict=True)))
+    corpora, languages = zip(*origins, strict=True)
+    writer.add("origins", {"corpus": corpora, "language": languages})
 
 
 def _audio_key(cut: Cut) -> int:

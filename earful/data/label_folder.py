@@ -6,7 +6,7 @@ import logging
 import os
 import tokenize
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,11 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 UNFINISHED = ".unfinished-"
-INFO, _LABELS, _INDEX, _CENTROIDS, _AUDIO = (
-    "info.json",
-    "labels.bin",
-    "index.json",
-    "centroids.npy",
-    "audio.bin",
-)
+INFO = "info.json"
+_LABELS = "labels.bin"
+_INDEX = "index.json"
+_CENTROIDS = "centroids.npy"
+_AUDIO = "audio.bin"
 FILES = (_LABELS, _INDEX, _CENTROIDS, _AUDIO, INFO)
 _AUDIO_DTYPE = np.dtype("<i8")
 _ALWAYS_VERIFIED = 2**27  # Bytes. A larger labels.bin is read through only when it may have changed.
@@ -55,7 +53,8 @@ def write_labels(
     audio_keys: np.ndarray | None = None,
 ) -> None:
     """Store a stream of (cut id, labels). `info` has at least `num_clusters` and `label_rate`."""
-    lengths, digest = {}, hashlib.sha256()
+    lengths = {}
+    digest = hashlib.sha256()
     with own_files(folder).replacing(FILES) as scratch:
         with atomic.naming(scratch[_LABELS]), scratch[_LABELS].open("wb") as file:
             for cut_id, labels in labelled:
@@ -71,28 +70,35 @@ def write_labels(
         if audio_keys is not None:
             atomic.fill(scratch[_AUDIO], audio_keys.astype(_AUDIO_DTYPE).tobytes())
         atomic.fill(scratch[INFO], info)
-        _keep_unless(info["identity"], folder)
+        _keep_replaced_labels(folder, info["identity"])
 
 
 def refresh(folder: Path, info: dict[str, Any], audio_keys: np.ndarray) -> None:
-    """For labels that are still right: bring what is said about them up to date."""
-    said = {
+    """For labels that are still right: bring their description up to date, if the folder can be written."""
+    if not os.access(folder, os.W_OK):
+        return
+    contents = {
         _AUDIO: audio_keys.astype(_AUDIO_DTYPE).tobytes(),
         INFO: atomic.as_bytes(read_info(folder) | info),
     }
-    for name, content in said.items() if os.access(folder, os.W_OK) else ():
+    for name, content in contents.items():
         if not (folder / name).exists() or (folder / name).read_bytes() != content:
             own_files(folder).write({name: content})
 
 
-def _keep_unless(identity: str, folder: Path) -> None:
-    with suppress(BadLabels):
-        if (replaced := read_labels(folder).identity) != identity:
-            (kept := folder / EARLIER / replaced).mkdir(parents=True, exist_ok=True)
-            for name in FILES:
-                if (folder / name).exists():
-                    atomic.link(folder / name, kept / name)
-            logger.info("The labels that were there are kept in %s, for runs that began with them.", kept)
+def _keep_replaced_labels(folder: Path, new_identity: str) -> None:
+    try:
+        identity = read_labels(folder).identity
+    except BadLabels:
+        return
+    if identity == new_identity:
+        return
+    kept = folder / EARLIER / identity
+    kept.mkdir(parents=True, exist_ok=True)
+    for name in FILES:
+        if (folder / name).exists():
+            atomic.link(folder / name, kept / name)
+    logger.info("The labels that were there are kept in %s, for runs that began with them.", kept)
 
 
 def earlier_labels(folder: Path, identity: str | None) -> Path | None:

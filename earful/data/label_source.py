@@ -93,19 +93,25 @@ def _read_from_cuts(manifests: Sequence[Path], rate: float, num_classes: int) ->
 
 
 def _index_labels(manifests: Sequence[Path], writer: Writer) -> None:
-    stored, lengths, starts = writer.scratch(), dict[str, int](), dict[str, int]()
+    stored = writer.scratch()
+    lengths: dict[str, int] = {}
+    starts: dict[str, int] = {}
 
     def labels_of(id: str) -> bytes:
         stored.seek(starts[id])
         return stored.read(lengths[id] * DTYPE.itemsize)
 
     def parse(cut: dict[str, Any]) -> None:
-        if (text := _kmeans_text(cut)) is None:
+        text = _kmeans_text(cut)
+        if text is None:
             return
-        if (labels := parse_labels(text)) is None:
+        labels = parse_labels(text)
+        if labels is None:
             raise UserError(f"custom.kmeans of cut {cut['id']} is not whole numbers from 0 to 65,535.")
-        if (id := str(cut["id"])) not in lengths:
-            lengths[id], starts[id] = len(labels), stored.seek(0, os.SEEK_END)
+        id = str(cut["id"])
+        if id not in lengths:
+            lengths[id] = len(labels)
+            starts[id] = stored.seek(0, os.SEEK_END)
             stored.write(labels.data)
         elif labels_of(id) != labels.tobytes():
             raise UserError(f"cut {id} has other labels in another manifest. Keep one of the two.")

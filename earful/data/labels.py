@@ -43,7 +43,8 @@ def labels_in_memory(
 def write_table(writer: Writer, lengths: dict[str, int], audio_keys: np.ndarray | None = None) -> None:
     """Where each cut's labels are, if they lie end to end in the order of `lengths` and `audio_keys`."""
     keys = np.fromiter(map(key_of, lengths), np.int64, len(lengths))
-    counts, order = np.fromiter(lengths.values(), np.int64, len(lengths)), keys.argsort()
+    counts = np.fromiter(lengths.values(), np.int64, len(lengths))
+    order = keys.argsort()
     audio_keys = np.zeros_like(keys) if audio_keys is None else audio_keys
     for name, column in zip(_TABLE, (keys, counts, counts.cumsum(), audio_keys), strict=True):
         writer.add(name, column[order])
@@ -53,8 +54,11 @@ class LabelStore:
     def __init__(
         self, labels: np.ndarray, table: Columns, info: dict[str, Any], origin: str, remedy: str
     ) -> None:
-        """`table` comes from `write_table`."""
-        self._labels, self.info, self.origin, self._remedy = labels, info, origin, remedy
+        """`labels` lie end to end, and `table` comes from `write_table`. The last two are for messages."""
+        self._labels = labels
+        self.info = info
+        self.origin = origin
+        self._remedy = remedy
         self.num_clusters: int = info["num_clusters"]
         self.rate: float = info["label_rate"]
         self.identity: str = info["identity"]
@@ -66,7 +70,9 @@ class LabelStore:
         return bool(self._keys[self._place(key)] == key)
 
     def __getitem__(self, cut_id: str) -> np.ndarray:
-        if self._keys[place := self._place(key := key_of(cut_id))] != key:
+        key = key_of(cut_id)
+        place = self._place(key)
+        if self._keys[place] != key:
             raise KeyError(cut_id)
         return self._labels[self._ends[place] - self._counts[place] : self._ends[place]]
 
@@ -91,7 +97,8 @@ class LabelStore:
             for cuts in splits:
                 for cut_id in cuts.ids:
                     self._in_range(cut_id)
-        if (share := counts.max() / counts.sum()) > _MOST_FOR_ONE_LABEL:
+        share = counts.max() / counts.sum()
+        if share > _MOST_FOR_ONE_LABEL:
             raise UserError(
                 f"Nearly all labels in {self.origin} are the same: {share:.1%} are {counts.argmax()}. The "
                 "audio may be silent, or the model that made them collapsed. Mend that, and label again."
@@ -114,15 +121,17 @@ class LabelStore:
         for first in range(0, len(cuts), _CUTS_AT_ONCE):
             rows = np.arange(first, min(first + _CUTS_AT_ONCE, len(cuts)))
             part = cuts.take(rows)
-            keys, now = part.numbers("id_key"), part.numbers("audio_key")
+            keys = part.numbers("id_key")
             order = keys.argsort()  # Searching in order is several times as fast.
             places = np.empty_like(order)
             places[order] = self._place(keys[order])
-            counts, then = self._counts[places], self._audio_keys[places]
+            counts = self._counts[places]
             missing[rows] = self._keys[places] != keys
             error = abs(counts / self.rate - part.samples / SAMPLE_RATE)
             wrong[rows] = (error > _LENGTH_SLACK + 1 / self.rate) | (counts == 0)
-            stale[rows] = (then != now) & (then != 0) & (now != 0)
+            labelled_audio = self._audio_keys[places]  # 0 where it is not known.
+            audio = part.numbers("audio_key")
+            stale[rows] = (labelled_audio != audio) & (labelled_audio != 0) & (audio != 0)
         self._table.release()
         if missing.any():
             raise UserError(
@@ -130,7 +139,8 @@ class LabelStore:
             )
         if wrong.any():
             row = int((cuts.samples * wrong).argmax())
-            count, seconds = len(self[cuts.ids[row]]), cuts.samples[row] / SAMPLE_RATE
+            count = len(self[cuts.ids[row]])
+            seconds = cuts.samples[row] / SAMPLE_RATE
             raise UserError(
                 f"The labels of {wrong.sum():,} of {len(cuts):,} cuts in {self.origin} do not fit their "
                 f"audio at {self.rate:g} Hz. Cut {cuts.ids[row]} has {count} for {seconds:.2f} "

@@ -63,7 +63,8 @@ def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iter
     try:
         opener = gzip.open if path.suffix == ".gz" else open
         with atomic.naming(path), opener(path, "rt", encoding="utf-8-sig") as lines:
-            if (first := lines.readline()).lstrip().startswith("["):  # lhotse's .json is one array.
+            first = lines.readline()
+            if first.lstrip().startswith("["):  # lhotse's .json is one array.
                 number = 1
                 yield from map(parse, parse_json(first + lines.read()))
                 return
@@ -89,10 +90,9 @@ def read_manifest_cuts(path: Path) -> Iterator[Cut]:
 
 def parse_cuts(cut: dict[str, Any]) -> list[Cut]:
     """One or, if its supervisions lie on different channels, one for each of those."""
-    return [
-        parse_cut(part)
-        for part in (cuts_of_supervisions(cut) if cut["type"] == "MultiCut" and has_sides(cut) else [cut])
-    ]
+    if cut["type"] == "MultiCut" and has_sides(cut):
+        return [parse_cut(part) for part in cuts_of_supervisions(cut)]
+    return [parse_cut(cut)]
 
 
 def parse_cut(cut: dict[str, Any]) -> Cut:
@@ -121,7 +121,7 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
         id=str(cut["id"]),
         speaker=str(next((s["speaker"] for s in supervisions if s.get("speaker")), "")),
         text=" ".join(filter(None, texts)),
-        path=source["source"] + " |" * (source["type"] == "command"),
+        path=f"{source['source']} |" if source["type"] == "command" else source["source"],
         channel=source["channels"].index(wanted[0]) if len(wanted) == 1 else ALL_CHANNELS,
         start=round(cut["start"] * SAMPLE_RATE),
         samples=round(cut["duration"] * SAMPLE_RATE),

@@ -12,23 +12,24 @@ def channels_of(part: Fields, usual: list[int] | None = None) -> list[int]:
 
 
 def supervisions_of(cut: Fields) -> list[Fields]:
-    """Those on its channels, in order."""
+    """The supervisions on the cut's channels, in order."""
     own = channels_of(cut)
-    heard = (
+    parts = (
         part for part in cut.get("supervisions") or [] if not set(own).isdisjoint(channels_of(part, own))
     )
-    return sorted(heard, key=lambda part: part["start"])
+    return sorted(parts, key=lambda part: part["start"])
 
 
 def has_sides(cut: Fields) -> bool:
-    """As a call has, with a speaker on each channel."""
+    """Whether its supervisions lie on different channels, like the two sides of a call."""
     own = channels_of(cut)
     return any(not set(own) <= set(channels_of(part, own)) for part in supervisions_of(cut))
 
 
 def cuts_of_supervisions(cut: Fields) -> list[Fields]:
-    """A cut for each, of as much of it as lies in this one."""
-    cuts, own = [], channels_of(cut)
+    """One cut for each supervision, of as much of it as lies within this cut."""
+    cuts = []
+    own = channels_of(cut)
     parts = supervisions_of(cut)
     if any(_is_inside(part, cut) and part["duration"] > cut["duration"] - _SLACK for part in parts):
         parts = [part for part in parts if _is_inside(part, cut)]  # It was trimmed to that one.
@@ -44,7 +45,7 @@ def cuts_of_supervisions(cut: Fields) -> list[Fields]:
 
 
 def own_supervisions(cut: Fields) -> tuple[list[Fields], bool]:
-    """And whether they are cut through, so that their text is not what is said in the cut."""
+    """The supervisions that belong to the cut, and whether it holds only a part of their words."""
     parts = [
         part
         for part in supervisions_of(cut)

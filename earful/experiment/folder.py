@@ -55,16 +55,19 @@ class CheckpointConfig(Settings):
 
 @dataclass(frozen=True)
 class Start:
+    """The checkpoint that a run starts from."""
+
     path: Path | None  # None: a new run.
-    damaged: Sequence[Path] = ()
-    rewinds: bool = False
+    damaged: Sequence[Path] = ()  # Checkpoints that cannot be read.
+    rewinds: bool = False  # --start-epoch or --start-batch chose it, so later ones are set aside.
 
 
 class Experiment:
     """Only one rank at a time may call the methods that write."""
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self.folder, self.config = folder, config
+        self.folder = folder
+        self.config = config
         self.metrics = folder / METRICS
         self._applied_start = folder / "start.json"
 
@@ -81,14 +84,15 @@ class Experiment:
         with suppress(UserError):
             return read_checkpoint(self.folder / LAST, verify=False)
         with suppress(UserError, IndexError):
-            return read_checkpoint(list(self._survey()[0])[-1], verify=False)
+            return read_checkpoint(list(self._open_all()[0])[-1], verify=False)
         return None
 
     def find_start(self) -> Start:
         """Decide where to start, and change nothing."""
-        if (requested := self._requested_start()) is not None:
+        requested = self._requested_start()
+        if requested:
             return Start(requested, rewinds=True)
-        intact, damaged = self._survey()
+        intact, damaged = self._open_all()
         for path in reversed(intact):
             try:
                 read_checkpoint(path)
@@ -133,20 +137,22 @@ class Experiment:
         for _, path in self._numbered("checkpoint-")[: -self.config.keep_last_k]:
             path.unlink()
         for epoch, path in self._numbered("epoch-")[: -self.config.keep_last_epochs]:
-            if not self._lasts(epoch):
+            if not self._is_kept_as_round(epoch):
                 path.unlink()
 
     def check_space(self, checkpoint_bytes: int, last_epoch: int | None) -> None:
         """Refuse if not even the next checkpoint fits, and warn if not all that will be kept do."""
-        config, epochs = self.config, last_epoch or _MANY_EPOCHS
+        config = self.config
+        epochs = last_epoch or _MANY_EPOCHS
         remedy = "Free some space, or give an --exp-dir on another disk."
         if lack := shortage([(self.folder, checkpoint_bytes)]):
             raise UserError(f"A checkpoint needs {lack}. {remedy}")
         recent = min(epochs, config.keep_last_epochs or epochs)
-        kept = recent + sum(map(self._lasts, range(1, epochs - recent + 1))) + config.keep_last_k
-        there = len({path.stat().st_ino for path in self._checkpoints()})
+        round_epochs = sum(map(self._is_kept_as_round, range(1, epochs - recent + 1)))
+        kept = recent + round_epochs + config.keep_last_k
+        present = len({path.stat().st_ino for path in self._checkpoints()})
         # The best one may be none of those, and one more is being written.
-        if lack := shortage([(self.folder, (kept + 2 - there) * checkpoint_bytes)]):
+        if lack := shortage([(self.folder, (kept + 2 - present) * checkpoint_bytes)]):
             logger.warning(
                 "The checkpoints to come may need %s. %s --keep-last-epochs and --keep-last-k bound them.",
                 lack,
@@ -155,14 +161,16 @@ class Experiment:
 
     def way_back(self, attempts: int) -> str:
         """Name the newest checkpoint of no more than `attempts` updates, and how to go back to it."""
-        earlier = [path for path, progress in self._survey()[0].items() if progress.attempts <= attempts]
+        earlier = [path for path, progress in self._open_all()[0].items() if progress.attempts <= attempts]
         if not earlier:
             return "none"
         kind, _, number = earlier[-1].stem.partition("-")
         if kind not in ("epoch", "checkpoint") or number == "0":
             return f"{earlier[-1]} (use --init-from and another --exp-dir)"
         request = f"--start-epoch {int(number) + 1}" if kind == "epoch" else f"--start-batch {number}"
-        return f"{earlier[-1]} (use {request}{', and delete start.json' * self._applied_start.exists()})"
+        if self._applied_start.exists():
+            request += ", and delete start.json"
+        return f"{earlier[-1]} (use {request})"
 
     def write_config(self, text: str) -> None:
         """A file that the user has written or edited in its place is kept, under another name."""
@@ -175,21 +183,23 @@ class Experiment:
             )
         files.write({CONFIG: f"# The settings of this run, for --config.\n\n{text}"})
 
-    def begin(self, progress: Progress, **facts: object) -> None:
-        self.record("started", progress, **facts)
+    def begin(self, progress: Progress, **details: object) -> None:
+        self.record("started", progress, **details)
         self._set_status("running")
 
-    def end(self, status: str, progress: Progress, **facts: object) -> None:
+    def end(self, status: str, progress: Progress, **details: object) -> None:
         self._set_status(status)
-        self.record("finished" if status == "unusable" else status, progress, **facts)
+        self.record("finished" if status == "unusable" else status, progress, **details)
 
-    def record(self, event: str, progress: Progress, **facts: object) -> None:
+    def record(self, event: str, progress: Progress, **details: object) -> None:
         """For programs, as the log is for people. docs/formats.md lists the events."""
         when = {"time": round(time.time(), 3), "update": progress.updates}
-        append_line(self.folder / EVENTS, {"format_version": EVENTS_VERSION, "event": event, **when, **facts})
+        append_line(
+            self.folder / EVENTS, {"format_version": EVENTS_VERSION, "event": event, **when, **details}
+        )
 
-    def _lasts(self, epoch: int) -> bool:
-        """A small corpus has thousands of epochs."""
+    def _is_kept_as_round(self, epoch: int) -> bool:
+        """1 to 9, 10, 20 and so on. A small corpus has thousands of epochs, so not all can stay."""
         return self.config.keep_round_epochs and len(str(epoch).rstrip("0")) == 1
 
     def _set_status(self, status: str) -> None:
@@ -203,13 +213,15 @@ class Experiment:
         paths = [path for path in self._checkpoints() if path.name.startswith(prefix)]
         return sorted((int(path.stem.removeprefix(prefix)), path) for path in paths)
 
-    def _survey(self) -> tuple[dict[Path, Progress], list[Path]]:
+    def _open_all(self) -> tuple[dict[Path, Progress], list[Path]]:
         """The checkpoints that open, oldest first, and those that do not."""
-        intact, damaged = {}, []
+        intact = {}
+        damaged = []
         # Among names of one state, the most lasting comes last.
         for path in sorted(self._checkpoints(), key=lambda path: (path.name not in _REPLACED, path.name)):
             try:
-                if "optimizer" not in (checkpoint := read_checkpoint(path, verify=False)):
+                checkpoint = read_checkpoint(path, verify=False)
+                if "optimizer" not in checkpoint:
                     raise UserError(
                         f"{path} holds no run to resume. Give it to --init-from, and another --exp-dir."
                     )
@@ -221,9 +233,11 @@ class Experiment:
     def _requested_start(self) -> Path | None:
         config = self.config
         if config.start_batch:
-            request, name = f"--start-batch {config.start_batch}", f"checkpoint-{config.start_batch}.pt"
+            request = f"--start-batch {config.start_batch}"
+            name = f"checkpoint-{config.start_batch}.pt"
         elif config.start_epoch > 1:
-            request, name = f"--start-epoch {config.start_epoch}", f"epoch-{config.start_epoch - 1}.pt"
+            request = f"--start-epoch {config.start_epoch}"
+            name = f"epoch-{config.start_epoch - 1}.pt"
         else:
             return None
         present = sorted(path.name for path in self._checkpoints())
@@ -251,7 +265,7 @@ class Experiment:
             ) from None
 
     def _set_aside_after(self, start: Progress) -> None:
-        intact, damaged = self._survey()
+        intact, damaged = self._open_all()
         later = [path for path, progress in intact.items() if progress.attempts > start.attempts] + damaged
         if not later:
             return

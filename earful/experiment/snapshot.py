@@ -1,4 +1,4 @@
-"""A copy of a run's state on the host, which training can leave behind."""
+"""A copy of a run's state in CPU memory, which is written to disk while training goes on."""
 
 from collections import defaultdict
 
@@ -24,7 +24,8 @@ class Snapshots:
 
         def copy(tensor: Tensor) -> Tensor:
             storage = tensor.untyped_storage()
-            key, size = (tensor.device, storage.data_ptr()), storage.nbytes()
+            key = tensor.device, storage.data_ptr()
+            size = storage.nbytes()
             if key not in copies:
                 buffer = spare[size].pop() if spare[size] else torch.empty(size, dtype=torch.uint8)
                 copies[key] = buffer.copy_(tensor.new_empty(0, dtype=torch.uint8).set_(storage))

@@ -11,7 +11,7 @@ _LONGEST_TRIAL = 200  # Updates. So short a run tries the commands out, and nobo
 
 
 def read_status(folder: Path) -> str:
-    """The metrics judge a run that has ended, since earlier releases called every such run finished."""
+    """The `status` file says whether a run has ended. Its metrics say whether it is usable."""
     if not (folder / STATUS).is_file():
         return "unknown"
     status = (folder / STATUS).read_text(errors="replace").strip()
@@ -19,11 +19,12 @@ def read_status(folder: Path) -> str:
 
 
 def refuse_bad_run(folder: Path, strict: bool = True) -> None:
-    """Anything but a run's folder passes.
+    """Refuse the folder of a run that failed or is unusable. Any other path passes, such as a checkpoint's.
 
-    Unless `strict`, so does a trial, and a recogniser that emits only blanks: neither can mislead.
+    Unless `strict`, so does a short trial, and a recogniser that emits only blanks: neither can mislead.
     """
-    status, reasons = read_status(folder), list[str]()
+    status = read_status(folder)
+    reasons: list[str] = []
     if status == "failed":
         reasons = ["Its log has the cause, and its own command resumes it."]
     elif status == "unusable" and (strict or not _is_trial(folder)):

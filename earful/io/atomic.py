@@ -21,7 +21,7 @@ Content = bytes | str | np.ndarray | dict[str, Any]
 
 @contextmanager
 def naming(path: Path | str) -> Iterator[None]:
-    """A failure of the disk comes out as an `OSError` with a name: this one, if it has none."""
+    """Make a failure of the disk an `OSError` that names a file. It gets `path` if it names none."""
     try:
         yield
     except UserError:
@@ -36,7 +36,7 @@ def naming(path: Path | str) -> Iterator[None]:
 
 @contextmanager
 def _claiming(lock: Path) -> Iterator[bool]:
-    """Whether no other writer holds this lock, which exists only while one does."""
+    """Yield whether this is the only writer. The lock's file is deleted after, so that none litters."""
     with ExitStack() as stack:
         try:
             file = stack.enter_context(lock.open("a"))

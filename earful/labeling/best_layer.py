@@ -41,8 +41,10 @@ def best_layer(
     backbone = load_backbone(open_model(model))
     weights = weights_identity(backbone.state_dict().values())
     beside_model = home_of(locate(model)) / probe_file_name(locate(model))
-    for path in () if alignments else (label_dir / PROBE, beside_model):
-        if (stored := read_probe(path)) and stored["weights"] == weights and stored.get("best_layer"):
+    stored_probes = [] if alignments else [label_dir / PROBE, beside_model]
+    for path in stored_probes:
+        stored = read_probe(path)
+        if stored and stored["weights"] == weights and stored.get("best_layer"):
             logger.info("The best layer is %d, by %s.", stored["best_layer"], path)
             return stored["best_layer"]
     sample = Sample.of(cuts, alignments, SAMPLE_SECONDS)
@@ -51,7 +53,8 @@ def best_layer(
         raise UserError(
             " ".join(["--layer best needs transcripts or phone alignments.", *sample.notes, remedy])
         )
-    (files := OwnFiles(label_dir, "--label-dir")).check([PROBE])
+    files = OwnFiles(label_dir, "--label-dir")
+    files.check([PROBE])
     result = Prober(sample, inference, device).report(model, backbone, label_dir / PROBE)
     files.write({PROBE: result})
     return result["best_layer"]

@@ -42,11 +42,13 @@ class Clustering:
     @property
     def scratch(self) -> Path:
         """Named after the inputs, so that work on other inputs is never taken up."""
-        return self.folder / f"{UNFINISHED}{hashlib.sha256(json.dumps(self.info).encode()).hexdigest()[:16]}"
+        inputs = hashlib.sha256(json.dumps(self.info).encode()).hexdigest()[:16]
+        return self.folder / f"{UNFINISHED}{inputs}"
 
     def run(self, train: CutTable, cuts: CutTable, known: np.ndarray | None = None) -> None:
         """With `known` centroids, nothing is fitted."""
-        world, centroid_file = self.world, self.scratch / "centroids.npz"
+        world = self.world
+        centroid_file = self.scratch / "centroids.npz"
         if world.is_main and not _is_whole(centroid_file):
             self.scratch.mkdir(parents=True, exist_ok=True)
             _save(centroid_file, centroids=self._fit(train) if known is None else known)
@@ -76,20 +78,24 @@ class Clustering:
                 shutil.rmtree(scratch)
 
     def _fit(self, train: CutTable) -> np.ndarray:
-        clusters, source = self.info["num_clusters"], self.info["source"]
+        clusters = self.info["num_clusters"]
+        source = self.info["source"]
         order = np.random.default_rng(source["seed"]).permutation(len(train))
-        groups, seconds = Groups.chosen(train, self.balance), min(source["fit_duration"], train.seconds)
-        if (shares := groups.shares(self.balance)) is None:
+        groups = Groups.chosen(train, self.balance)
+        shares = groups.shares(self.balance)
+        if shares is None:
             rows = _first(train, order, source["fit_duration"])
         else:
+            seconds = min(source["fit_duration"], train.seconds)
             parts = []
             for number, wanted in enumerate(shares * seconds):  # A small group is repeated, as in training.
                 own = order[groups.of_cut[order] == number]
                 parts.append(_first(train, np.tile(own, 1 + int(wanted / train.take(own).seconds)), wanted))
             rows = np.concatenate(parts)
         logger.info("Fitting k-means on %s.", train.take(rows).describe())
-        for number, name in enumerate(groups.names if len(groups) > 1 else ()):
-            logger.info("  %s: %s", name, train.take(rows[groups.of_cut[rows] == number]).describe())
+        if len(groups) > 1:
+            for number, name in enumerate(groups.names):
+                logger.info("  %s: %s", name, train.take(rows[groups.of_cut[rows] == number]).describe())
         frames = torch.cat([frames.cpu() for _, frames in self._extract(train, rows)]).numpy()
         if len(frames) < clusters:
             raise UserError(

@@ -54,8 +54,9 @@ def _read_pair(tsv: Path) -> Iterator[tuple[int, str, np.ndarray]]:
     for count, (entry, line) in enumerate(zip_longest(entries, lines), 1):
         if entry is None or line is None:
             raise UserError(
-                f"{km} and {tsv} part ways at line {count} of the labels. Each path needs one line."
+                f"{km} and {tsv} differ in length, from line {count} of the labels. Each path needs one line."
             )
-        if (labels := parse_labels(line[1])) is None:
+        labels = parse_labels(line[1])
+        if labels is None:
             raise UserError(f"{km}, line {line[0]} is not whole numbers from 0 to 65,535. Check the file.")
         yield entry.number, entry.path, labels

@@ -24,7 +24,8 @@ from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place
 
 _CHUNK_SECONDS = 40.0
-_MFCC_HOP, _MFCC_BLOCK = 160, 30_000  # In samples, and in frames.
+_MFCC_HOP = 160  # Samples.
+_MFCC_BLOCK = 30_000  # Frames.
 _LIFTER = 22  # Kaldi's.
 _NEIGHBOUR = 2  # In frames of 10 ms.
 
@@ -37,8 +38,9 @@ class Features:
 
 
 def refuse_model_flags(inference: InferenceConfig, lacking: str) -> None:
-    """For features that no model computes. --device cpu is no lie there, as MFCC are computed on the CPU."""
-    inference.refuse((n for n in inference.rules() if n != "device" or inference.device == "cuda"), lacking)
+    """For features that no model computes. --device cpu passes, as MFCC are computed on the CPU."""
+    idle = [name for name in inference.rules() if name != "device" or inference.device == "cuda"]
+    inference.refuse(idle, lacking)
 
 
 def mfcc_features(workers: int, normalize: bool = False) -> Features:

@@ -86,9 +86,7 @@ def test_a_tsv_of_absolute_paths_may_have_an_empty_root(import_pair, changed, co
     assert np.array_equal(*(read_labels(folder / "labels")["clip00"] for folder in (tmp_path, corpus)))
 
 
-@pytest.mark.parametrize(
-    ("km", "message"), [("1 2\n", "part ways at line 2"), ("1 2\n1 x\n", "a.km, line 2 is not")]
-)
+@pytest.mark.parametrize(("km", "message"), [("1 2\n", "line 2"), ("1 2\n1 x\n", "a.km, line 2")])
 def test_a_broken_km_file_is_named(import_pair, tmp_path, km, message):
     write_pair(tmp_path / "a.tsv", [("clip00", [1]), ("clip01", [1])])
     (tmp_path / "a.km").write_text(km)

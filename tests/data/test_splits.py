@@ -86,8 +86,8 @@ def test_fine_tuning_stops_if_a_few_long_cuts_hold_most_of_the_audio(finetune, t
 def test_a_dev_split_of_hours_long_cuts_gives_way_to_held_out_ones(finetune, corpus, tmp_path):
     (tmp_path / "audio_cuts_train.jsonl.gz").symlink_to(corpus / "transcribed/audio_cuts_train.jsonl.gz")
     write_cuts(tmp_path, "audio/dev", 3, seconds=3600)
-    said = finetune(manifest_dir=tmp_path, max_updates=1)
-    assert "3 validation cuts are left out" in said.err and "valid: loss" in said.out
+    result = finetune(manifest_dir=tmp_path, max_updates=1)
+    assert "3 validation cuts are left out" in result.err and "valid: loss" in result.out
     assert len(read_splits(SplitConfig(tmp_path, max_keep_size=400_000))[1]) == 1
 
 

@@ -47,7 +47,7 @@ def test_later_stages_stop_unless_they_are_given_a_checkpoint(tree):
         ("pretrain", "init_from", {"dry_run": True, "exp_dir": tree / "next"}),
         ("label", "checkpoint", {"label_dir": tree / "new"}),
     ):
-        assert "Do not build on it" in tree(command, fails=True, **own, **{flag: run}).err
+        assert str(run / "last.pt") in tree(command, fails=True, **own, **{flag: run}).err
         tree(command, **own, **{flag: run / "last.pt"})
     (run / "status").write_text("failed\n")
     assert "status failed" in tree("decode", checkpoint=None, exp_dir=run, fails=True).err

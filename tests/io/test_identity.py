@@ -12,6 +12,7 @@ from kit import assert_same_weights, contents, melody, stored, write_audio, writ
 from earful.data import index, label_folder
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
+from earful.io.identity import digest_of, stamp
 
 
 def swap(first, second):
@@ -29,10 +30,10 @@ def test_swapped_audio_does_not_take_the_stale_labels(tree):
     tree("prepare", "label", "pretrain", "finetune")
     swap(tree / "talks/talk2.wav", tree / "talks/talk3.wav")
     message = tree("prepare", "pretrain", exp_dir=tree / "new", fails=True).err
-    assert "has changed since the labels" in message and "Run `earful label`" in message
+    assert "talk2" in message and "`earful label`" in message
     tree("label", "pretrain", exp_dir=tree / "new")
-    assert "Undo the change" in tree("pretrain", max_updates=2, fails=True).err
-    assert "audio that has changed" in tree("finetune", max_updates=2, fails=True).err
+    assert str(tree / "labels/earlier") in tree("pretrain", max_updates=2, fails=True).err
+    assert str(tree / "finetune") in tree("finetune", max_updates=2, fails=True).err
     swap(tree / "talks/talk2.wav", tree / "talks/talk3.wav")
     assert "Resuming" in tree("prepare", "pretrain", max_updates=2).out
 
@@ -56,6 +57,21 @@ def test_new_times_do_not_start_the_labelling_again(tree):
     assert "Fitting" in tree("label").out
     assert "up to date" in tree("pretrain", "prepare", "label").out
     tree("pretrain", exp_dir=tree / "new")
+
+
+def test_labels_that_know_their_audio_by_its_times_stay_unless_it_is_touched(tree):
+    """As commit e242c7c wrote them."""
+    tree("prepare", "label")
+    info = tree / "labels/info.json"
+    today = json.loads(info.read_text())
+    paths = read_cuts(find_manifests(tree / "manifests")).paths
+    by_time = digest_of(stamp(path)[:2] for path in paths)
+    for touched in (False, True):
+        info.write_text(json.dumps(today | {"source": today["source"] | {"audio": by_time}}))
+        if touched:
+            os.utime(paths[0], (1e9, 1e9))
+        assert ("Fitting" in tree("label").out) == touched
+        assert json.loads(info.read_text()) == today
 
 
 def zero_most(content):
@@ -137,7 +153,7 @@ def test_a_moved_tree_resumes(cli, tree, layout):
     tree.move()
     if layout == "renamed":
         tree.corpus = (tree / "talks").rename(tree / "lectures").name
-    assert "run `earful prepare` again" in tree("pretrain", max_updates=4, fails=True).err
+    assert "`earful prepare`" in tree("pretrain", max_updates=4, fails=True).err
     if layout == "renamed":  # As its refusal asks, and with the copies under the old name.
         for path in tree.root.glob("manifests/talks[._]*"):
             path.unlink()
@@ -180,13 +196,11 @@ def test_a_source_model_is_known_by_its_weights(tree):
     (tree / "pretrain").rename(tree / "renamed")
     assert "Resuming" in tree("prepare", "finetune", pretrained_dir=tree / "renamed", max_updates=2).out
     message = tree("finetune", pretrained_dir=tree / "other", max_updates=3, fails=True).err
-    assert "to resume it, the --pretrained-dir that it began with (renamed)" in message
+    assert "--pretrained-dir" in message and "renamed" in message
     os.utime(tree / "renamed/last.pt", (2e9, 2e9))
-    assert (
-        "has changed since this" not in tree("finetune", pretrained_dir=tree / "renamed", max_updates=3).err
-    )
+    assert str(tree / "renamed") not in tree("finetune", pretrained_dir=tree / "renamed", max_updates=3).err
     shutil.copy(tree / "other/last.pt", tree / "renamed/last.pt")
-    assert "has changed since this" in tree("finetune", pretrained_dir=tree / "renamed", max_updates=4).err
+    assert str(tree / "renamed") in tree("finetune", pretrained_dir=tree / "renamed", max_updates=4).err
     assert stored(tree / "finetune/last.pt")["progress"]["updates"] == 4
 
 

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from kit import assert_same_weights, contents, holding, melody, write_arpa, write_audio, write_talks
+from kit import assert_same_weights, contents, holding, melody, stored, write_arpa, write_audio, write_talks
 from processes import start
 
 from earful.data.manifest import read_manifest_cuts
@@ -33,13 +33,14 @@ def test_files_beside_the_copies_are_the_users(cli, tree):
         ("prepare finetune decode", "decoded/errors.txt"),
         ("prepare finetune extract", "features/talk3.npy"),
         ("prepare finetune report", "report.html"),
+        ("prepare bpe", "bpe.model"),
         ("prepare finetune", "finetune/metrics.jsonl"),
     ],
 )
 def test_a_foreign_file_is_not_replaced(tree, commands, file):
     (tree / file).parent.mkdir(exist_ok=True)
     (tree / file).write_text('{"mine": 1}')
-    assert f"{tree / file} was not written by Earful" in tree(*commands.split(), fails=True).err
+    assert str(tree / file) in tree(*commands.split(), fails=True).err
     assert (tree / file).read_text() == '{"mine": 1}'
     (tree / file).unlink()
     tree(*commands.split()[-1:] * 2)
@@ -47,17 +48,24 @@ def test_a_foreign_file_is_not_replaced(tree, commands, file):
         for path in (tree / file).parent.glob("[!.]*"):
             path.unlink()
         (tree / file).write_text('{"mine": 1}')
-        assert "was not written by Earful" in tree(commands.split()[-1], fails=True).err
+        assert str(tree / file) in tree(commands.split()[-1], fails=True).err
 
 
-def test_results_from_before_the_list_of_own_files_are_known_by_their_content(tree):
-    tree("prepare", "label", "finetune", "decode")
+def test_results_from_before_the_list_of_own_files_are_known_by_their_content(cli, tree):
+    average = ("average", tree / "finetune/last.pt", "--out", tree / "average.pt")
+    tree("prepare", "label", "bpe", "finetune", "decode", "report")
+    cli(*average)
     for record in tree.root.rglob(".earful-files"):
         record.unlink()
-    tree("decode", "label", seed=7)
+    (tree / "talks/talk5.wav").unlink()
+    tree("prepare", "bpe", vocab_size=15)
+    tree("decode", "report", "label", seed=7)
+    cli(*average)
     (tree / "labels/.earful-files").unlink()
     (tree / "labels/info.json").write_text("{")
     tree("label")
+    (tree / "report.html").write_text((tree / "report.html").read_text() + "My notes")
+    assert "report.html" in tree("report", fails=True).err
 
 
 @pytest.mark.parametrize("checksums", [True, False])
@@ -82,7 +90,7 @@ def test_no_other_corpus_takes_the_place_of_one_that_is_gone(cli, tree, checksum
 def test_a_run_keeps_the_labels_that_it_began_with(tree):
     tree("prepare", "label", "pretrain", exp_dir=tree / "whole", max_updates=4)
     tree("pretrain", "label", seed=7, num_clusters=6)
-    assert "goes on with those that it began with" in tree("pretrain", max_updates=4).err
+    assert str(tree / "labels/earlier") in tree("pretrain", max_updates=4).err
     assert_same_weights(tree / "pretrain/last.pt", tree / "whole/last.pt")
     assert "6 clusters" in tree("pretrain", exp_dir=tree / "new").out
 
@@ -93,7 +101,8 @@ def test_relabelling_with_a_model_that_has_moved_on_strands_no_run(tree):
         tree("prepare", "label", "pretrain", max_updates=updates)
         tree("label", checkpoint=tree / "pretrain/last.pt", label_dir=tree / "second")
         result = tree("pretrain", max_updates=updates, **second)
-    assert "Resuming" in result.out and "has new labels" in result.err
+    assert stored(tree / "iteration2/last.pt")["progress"]["updates"] == 2
+    assert str(tree / "second/earlier") in result.err
 
 
 def test_a_run_keeps_the_bpe_model_that_it_began_with(tree):
@@ -101,7 +110,7 @@ def test_a_run_keeps_the_bpe_model_that_it_began_with(tree):
     tree("prepare", "bpe", "finetune", exp_dir=tree / "whole", max_updates=3, **bpe)
     tree("finetune", **bpe)
     tree("bpe", vocab_size=15)
-    assert "the one that it began with" in tree("finetune", max_updates=3, **bpe).err
+    assert str(tree / "earlier") in tree("finetune", max_updates=3, **bpe).err
     assert_same_weights(tree / "finetune/last.pt", tree / "whole/last.pt")
 
 
@@ -164,7 +173,7 @@ def test_a_second_command_is_kept_out(tree, commands, folder):
     *before, name = commands.split()
     (tree / folder).mkdir()
     with holding(tree / folder / f".{name}.lock"):
-        assert f"Another `earful {name}` is using" in tree(*before, name, fails=True).err
+        assert str(tree / folder) in tree(*before, name, fails=True).err
     assert not contents(tree / folder)
 
 

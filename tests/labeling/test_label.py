@@ -96,13 +96,13 @@ def test_a_models_layer_gives_labels_that_train(cli, train, relabel, tmp_path, e
     layer_two = {"transformer": -1, "zipformer": -2}[encoder]  # Of two layers, and three stacks.
     cli(*relabel(tmp_path / "backwards", encoder), "--layer", layer_two)
     assert read_labels(tmp_path / "backwards").identity == batched.identity
-    assert "is beyond the" in cli(*relabel(tmp_path / "deep", encoder), "--layer", 9, fails=True).err
+    assert "--layer 9" in cli(*relabel(tmp_path / "deep", encoder), "--layer", 9, fails=True).err
 
 
 def test_relabelling_does_not_replace_the_first_labels_unasked(cli, relabel, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(corpus / "labels", "data/labels")
-    assert "holds mfcc labels" in cli(*relabel(None), fails=True).err
+    assert "--label-dir" in cli(*relabel(None), fails=True).err
 
 
 def test_interrupted_labelling_resumes(cli, relabel, tmp_path, monkeypatch):

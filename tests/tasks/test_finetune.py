@@ -36,7 +36,7 @@ def test_the_architecture_comes_from_the_checkpoint_and_the_freezing_does_not(
     flags = {"pretrained_dir": tmp_path / "pre/last.pt", "freeze_finetune_updates": 21}
     result = finetune(max_updates=21, **flags)
     assert not changed() and "no gradient" not in result.err
-    assert "Give that flag" in finetune(encoder=encoder, fails=True).err
+    assert "--pretrained-dir" in finetune(encoder=encoder, fails=True).err
     finetune(max_updates=23, **flags)
     assert {"frontend", "encoder"} <= changed()
     assert {"wer", "cer", "blank_share", "accuracy"} <= metrics(exp, "valid")[-1].keys()
