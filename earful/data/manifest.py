@@ -13,10 +13,11 @@ from earful.batch import SAMPLE_RATE
 from earful.data.supervisions import channels_of, cuts_of_supervisions, has_sides, own_supervisions
 from earful.errors import UserError
 from earful.io import atomic
-from earful.io.json_lines import parse_json
+from earful.io.json_lines import fits, parse_json, read_json
 
 Parsed = TypeVar("Parsed")
 CHECKSUM_KEY, SKETCH_KEY = "audio_checksum", "audio_sketch"
+LEDGER_SUFFIX = ".prepared.json"  # After a corpus's name: what `earful prepare` notes about its manifests.
 READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
 
 
@@ -54,6 +55,12 @@ def find_manifests(folder: Path, split: str = "") -> list[Path]:
 
 def corpus_of(manifest: Path) -> str:
     return manifest.name.partition("_cuts")[0].partition(".json")[0]
+
+
+def count_rejected(manifest: Path) -> int:
+    """The entries of a dev or test split that `earful prepare` rejected, and that its manifest so lacks."""
+    ledger = read_json(manifest.with_name(corpus_of(manifest) + LEDGER_SUFFIX))
+    return ledger["rejected_counts"].get(manifest.name, 0) if fits(ledger, rejected_counts=dict) else 0
 
 
 def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:

@@ -30,6 +30,8 @@ def caveats(scores: dict[str, Any]) -> list[str]:
     left_out = scores.get("left_out", {})
     if fits(left_out, cuts=int, seconds=(int, float)) and left_out["cuts"]:
         found.append(f"{left_out['cuts']:,} cuts of {left_out['seconds']:,.0f} s in all are left out")
+    if fits(scores, rejected_entries=int) and scores["rejected_entries"]:
+        found.append(f"it lacks {scores['rejected_entries']:,} entries that `earful prepare` rejected")
     if fits(scores, references_seen_by_lm=int, utterances=int) and scores["references_seen_by_lm"]:
         found.append(
             f"the language model has seen {scores['references_seen_by_lm']:,} of the "

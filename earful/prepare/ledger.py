@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from earful.data.manifest import Cut, read_manifest_cuts
+from earful.data.manifest import LEDGER_SUFFIX, Cut, read_manifest_cuts
 from earful.errors import UserError, some_of
 from earful.io import atomic
 from earful.io.identity import file_digest, stamp
@@ -21,8 +21,6 @@ from earful.prepare.manifests import split_of
 FORMAT_VERSION = 3
 SEPARATOR = ", "  # Between the sources of one corpus.
 TABLES = ("rejected.tsv", "repaired.tsv")
-
-_SUFFIX = ".prepared.json"
 
 Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
 
@@ -42,11 +40,12 @@ class Ledger:
     copies: list[str] = field(default_factory=list)
     packing: bool = False
     rejected: Notes = ()
+    rejected_counts: dict[str, int] = field(default_factory=dict)  # By dev or test manifest, for its WER.
     repaired: Notes = ()
 
     @classmethod
     def of(cls, folder: Path, corpus: str) -> Self:
-        path = folder / f"{corpus}{_SUFFIX}"
+        path = folder / f"{corpus}{LEDGER_SUFFIX}"
         stored: dict[str, Any]
         try:
             stored = parse_json(path.read_bytes()) if path.exists() else {"format_version": FORMAT_VERSION}
@@ -60,12 +59,12 @@ class Ledger:
 
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:
-        paths = sorted(folder.glob(f"[!.]*{_SUFFIX}"))
-        return [cls.of(folder, path.name.removesuffix(_SUFFIX)) for path in paths]
+        paths = sorted(folder.glob(f"[!.]*{LEDGER_SUFFIX}"))
+        return [cls.of(folder, path.name.removesuffix(LEDGER_SUFFIX)) for path in paths]
 
     @property
     def corpus(self) -> str:
-        return self.path.name.removesuffix(_SUFFIX)
+        return self.path.name.removesuffix(LEDGER_SUFFIX)
 
     @property
     def sources(self) -> list[str]:

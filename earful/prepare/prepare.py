@@ -44,6 +44,7 @@ from earful.prepare.readers.shard_listing import list_shards
 from earful.prepare.readers.shards import expand_pattern
 from earful.prepare.readers.sources import NoAudio, read_sources
 from earful.prepare.summary import (
+    count_held_out_rejections,
     describe_notes,
     describe_split,
     describe_text,
@@ -218,6 +219,8 @@ class _Preparation:
         saved = {original.path for original in last.originals.values()}
         results = [found for found in results if found.utterance.path not in saved] + kept
         self.ledger.rejected = [*self.corpus.rejected.items(), *rejections(results)]
+        for split, count in count_held_out_rejections(results, self.corpus.rejected).items():
+            self.ledger.rejected_counts[manifest_name(self.name, split)] = count
         self.ledger.repaired = [*repairs(results), *last.notes()]
         require_enough_usable(results, self.ledger, self.origin, self.config.min_usable)
 

@@ -13,6 +13,7 @@ from earful.audio.members import member_at
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.manifest import find_manifests
+from earful.data.split_rule import is_certain, is_held_out, split_named
 from earful.errors import UserError, some_of
 from earful.prepare.audit import AuditResult
 from earful.prepare.corpus import NO_AUDIO
@@ -26,6 +27,20 @@ logger = logging.getLogger(__name__)
 
 def rejections(results: list[AuditResult]) -> list[tuple[str, str]]:
     return [_note(result, result.verdict.rejection) for result in results if result.verdict.rejection]
+
+
+def count_held_out_rejections(results: list[AuditResult], unread: Iterable[str]) -> dict[str, int]:
+    """By dev or test split. Of an entry that gave no utterance, only its place can tell the split."""
+    counts = {result.utterance.split: 0 for result in results if is_held_out(result.utterance.split)}
+    splits = [result.utterance.split for result in results if result.verdict.rejection]
+    for place in unread:  # As in corpus/test/a.txt, or corpus/test.tsv, line 3.
+        *folders, name = place.partition(", line ")[0].split("/")
+        named = [split_named(each) for each in [*folders, name.partition(".")[0]] if is_certain(each)]
+        splits += named[-1:]
+    for split in splits:
+        if split in counts:
+            counts[split] += 1
+    return counts
 
 
 def repairs(results: list[AuditResult]) -> list[tuple[str, str]]:

@@ -15,6 +15,7 @@ from earful.config.components import COMPONENTS
 from earful.config.model import ModelSettings
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.leaks import count_trained_on
+from earful.data.manifest import count_rejected
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import Weights
 from earful.decoding.transcriber import SearchConfig, Transcriber
@@ -121,6 +122,7 @@ def decode(
             **_score(pairs, scored, transcriber.lm, cuts.texts),
             "seconds": round(scored.seconds, 2),
             "left_out": references.count_left_out(),
+            "rejected_entries": count_rejected(config.cuts),
             "cuts_trained_on": count_trained_on(path, config.cuts),
             "under_text_rule": {"name": own_rule.name, **own_counts},
             "tuning": [_describe_fold(fold, chosen) for fold, chosen in zip(folds, tuned, strict=True)],

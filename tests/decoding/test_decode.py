@@ -119,6 +119,31 @@ def test_what_is_left_out_is_counted(planted):
     assert "2 cuts" in result.out
 
 
+def test_entries_that_prepare_rejected_mark_the_wer(cli, run, tmp_path):
+    for number, name in enumerate(["train/a", "train/b", "train/c", "test/d", "test/e", "test/f", "dev/g"]):
+        (tmp_path / "c" / name).parent.mkdir(parents=True, exist_ok=True)
+        write_audio(tmp_path / f"c/{name}.wav", melody(1 + number / 2, number))
+        (tmp_path / f"c/{name}.txt").write_text("do re")
+
+    def decode(split):
+        cuts = tmp_path / f"m/c_cuts_{split}.jsonl.gz"
+        printed = cli("decode", "--exp-dir", run, "--cuts", cuts, "--out-dir", tmp_path / split).out
+        count = json.loads((tmp_path / split / "scores.json").read_text())["rejected_entries"]
+        assert (f"{count} entries" in printed) == bool(count)
+        return count
+
+    prepare = ["prepare", tmp_path / "c", "--manifest-dir", tmp_path / "m", "--min-usable", 0]
+    for name in ("train/c", "test/e"):
+        (tmp_path / f"c/{name}.wav").write_bytes(b"")
+    (tmp_path / "c/test/f.wav").unlink()
+    cli(*prepare)
+    assert (decode("test"), decode("dev")) == (2, 0)
+    write_audio(tmp_path / "c/test/e.wav", melody(6, 20))
+    (tmp_path / "c/test/f.txt").unlink()
+    cli(*prepare)
+    assert decode("test") == 0
+
+
 @pytest.mark.parametrize(
     ("rule", "hypothesis", "errors_under_it"),
     [
