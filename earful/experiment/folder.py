@@ -82,7 +82,8 @@ class Experiment:
     def peek(self) -> Checkpoint | None:
         """A checkpoint of the run in this folder, if there is one. Damage is dealt with when it starts."""
         with suppress(UserError):
-            return read_checkpoint(self.folder / LAST, verify=False)
+            last = read_checkpoint(self.folder / LAST, verify=False)
+            return last if "optimizer" in last else None  # An average or an import is no run.
         with suppress(UserError, IndexError):
             return read_checkpoint(list(self._open_all()[0])[-1], verify=False)
         return None
