@@ -341,6 +341,8 @@ UNREADABLE = {
     "test.tsv": "",
     "t.json": '{"split": "test"}',
     "test.xlsx": "PK",
+    "test.pkl": "",
+    "spk.test": "s2",
 }
 
 

@@ -149,6 +149,10 @@ def seems_needed(path: Path, index: FileIndex, known: FolderContents, reader: Te
     recordings = index.matches(path.stem) if path.suffix.lower() in OTHER_TRANSCRIPTS else []
     if any(file not in known.transcribed for file in recordings):
         return True
+    is_pickled_split = path.suffix.lower() in (".pkl", ".npy") and is_certain(path.stem)
+    word = path.stem if is_pickled_split else path.suffix[1:]  # As in test.pkl, or spk.test.
+    if is_held_out(split_named(word)) and not known.is_divided:
+        return True
     own = kind_of(split_named(name_for_split(path), expected=True))
     is_of_splits = _NAMES_SPLITS.search(path.stem)
     is_table = _has_list_suffix(path)
