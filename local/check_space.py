@@ -6,7 +6,7 @@ from pathlib import Path
 from earful.errors import UserError, without_tracebacks
 from earful.io.space import shortage
 
-# Bytes that all stages take on LibriSpeech's 960 h. docs/recipe.md has the sum.
+# Bytes that all stages take on LibriSpeech's 960 h. docs/housekeeping.md has the sum.
 LIBRISPEECH_DATA = 65e9
 LIBRISPEECH_RUNS = {"base": 85e9, "large": 280e9}
 

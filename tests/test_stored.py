@@ -31,6 +31,7 @@ from earful.errors import UserError
 from earful.experiment.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
 from earful.migrations.checkpoint import upgrade
 from earful.prepare.ledger import Ledger
+from earful.tasks.resolution import resolve
 
 STORED = Path(__file__).with_name("stored") / "v1"
 FOLDERS = ("v1", "v1/e242c7c", "v1/7a55758")
@@ -93,6 +94,27 @@ def test_a_run_resumes_and_gives_the_features_that_its_release_gave(cli, tmp_pat
     assert stored("exp/last.pt")["settings"] == read_checkpoint(checkpoint)["settings"] | {"max_updates": 4}
     if command == "finetune":
         assert cli("transcribe", "exp/last.pt", path).out.startswith(f"{path}\t")
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_stored_run_keeps_its_architecture_under_another_schedule(tmp_path, folder):
+    shutil.copy(STORED.parent / folder / "hubert.pt", tmp_path / "last.pt")
+    run = resolve({"preset": "tiny", "scheduler": "cosine", "exp_dir": tmp_path}).run
+    assert run.model.backbone.common.normalize_eps == 1e-5
+
+
+def test_a_run_that_does_not_know_its_sources_weights_knows_its_name(train, finetune, exp, tmp_path):
+    for name in ("source", "other"):
+        train(tmp_path / name, max_updates=1)
+    finetune(pretrained_dir=tmp_path / "source/last.pt", max_updates=1)
+    checkpoint = stored(exp / "last.pt")
+    del checkpoint["data"]["source"]  # As in e242c7c.
+    for path in exp.glob("*.pt"):
+        torch.save(checkpoint | {"format_version": 1}, path)
+    other = finetune(pretrained_dir=tmp_path / "other/last.pt", max_updates=2, fails=True)
+    assert "--pretrained-dir" in other.err
+    finetune(pretrained_dir=tmp_path / "source/last.pt", max_updates=2)
+    assert stored(exp / "last.pt")["progress"]["updates"] == 2
 
 
 def test_no_setting_or_entry_comes_or_goes_without_a_new_version():

@@ -95,7 +95,6 @@ class Checkpoint(Header):
     plan_length: NotRequired[int]
     best_valid_loss: NotRequired[float | None]
     awaiting_validation: NotRequired[list[str] | None]
-    health: NotRequired[dict[str, Any]]
     probed: NotRequired[dict[str, Any]]
     names: NotRequired[list[str]]  # Of the files that hold this state, besides last.pt.
 

@@ -76,6 +76,7 @@ def _from_version_1(checkpoint: Stored) -> Stored:
         settings.setdefault("nominal_max_duration", defaults["settings"].get("nominal_max_duration", 87.5))
     if "optimizer" in checkpoint:
         upgraded.setdefault("probed", {})
+        upgraded.pop("health", None)  # The metrics tell as much.
     return upgraded
 
 

@@ -143,6 +143,7 @@ def test_copies_stay_while_a_run_is_alive(tree):
     assert len(contents(tree / "manifests/converted")) == 1
 
 
+@pytest.mark.slow
 def test_decodings_of_other_inputs_get_folders_of_their_own(tree):
     tree("prepare", "finetune")
     write_talks(tree / "other", first_seed=10)
