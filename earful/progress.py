@@ -31,7 +31,7 @@ class ForwardContext:
     # What the summed loss is multiplied by before the backward pass. A penalty that is added
     # straight to a gradient must be multiplied by the same.
     loss_weight: float = 1.0
-    # For trial passes. True: no layer is dropped, and every costly regulariser acts. False: none acts.
+    # None in a real pass. A trial drops no layer, and has all costly regularisers (True) or none (False).
     costliest: bool | None = None
 
 

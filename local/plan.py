@@ -14,7 +14,7 @@ from earful.config import icefall
 from earful.config.components import RECOGNITION, Choices, objective_class
 from earful.config.files import read_toml
 from earful.config.layers import Defaults, owners, read_config
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.config.tags import PRESET_FOLDER, known_tags
 from earful.data.cuts import read_cuts
 from earful.data.manifest import find_manifests
@@ -79,7 +79,7 @@ def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: l
     if stage in _LABELLING:  # `earful label` takes the settings of the labels that are there.
         wanted = {} if (folders[stage] / "info.json").exists() else wanted
     elif checkpoint := Experiment(folders[stage], CheckpointConfig()).peek():
-        wanted = _as_it_began(Run.of(checkpoint), usual, wanted)
+        wanted = _as_it_began(RunConfig.of(checkpoint), usual, wanted)
     elif warm and extra:  # They may give the model another shape.
         advice = f"it goes on from iteration 1 only if they include --init-from {wanted.pop('init_from')}"
         if (folders["relabel"] / "info.json").exists():
@@ -87,7 +87,7 @@ def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: l
     return [word for name, value in wanted.items() for word in (flag(name), spell(value))]
 
 
-def _as_it_began(begun: Run, usual: Values, wanted: Values) -> Values:
+def _as_it_began(begun: RunConfig, usual: Values, wanted: Values) -> Values:
     """The flags that the run has had, and those that a flag of the user's stood in for until now."""
     stored = begun.to_values()
     preset = Defaults.of(begun.model.choices.to_values()).run.to_values()

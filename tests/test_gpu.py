@@ -71,7 +71,7 @@ def test_a_step_uses_flash_attention_and_never_waits(encoder):
     try:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             stepper.accumulate([batch], batch.targets.count, START)
-            stepper.apply(stepper.gradient_norm(), 1)
+            stepper.clip_and_step(stepper.finish_gradients(), 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

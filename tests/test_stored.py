@@ -23,7 +23,7 @@ from kit import (
 import earful
 from earful.config.components import COMPONENTS, Choices
 from earful.config.model import ModelSettings, load_recogniser
-from earful.config.run import Run, sections
+from earful.config.run import RunConfig, sections
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import read_labels
 from earful.data.manifest import find_manifests
@@ -139,7 +139,7 @@ def test_no_setting_or_entry_comes_or_goes_without_a_new_version():
 @pytest.mark.parametrize("file", RUNS)
 def test_a_stored_run_has_exactly_todays_settings(file):
     checkpoint = read_checkpoint(STORED.parent / file)
-    assert checkpoint["settings"].keys() == Run.of(checkpoint).to_values().keys()
+    assert checkpoint["settings"].keys() == RunConfig.of(checkpoint).to_values().keys()
 
 
 @pytest.mark.parametrize("name", ["conv_pos_stack", "encoder", "decay_vectors"])
@@ -154,7 +154,7 @@ def test_upper_case_cannot_be_chosen_but_a_run_that_chose_it_opens(cli):
     assert "--text-rule" in cli("finetune", "--text-rule", "upper-case", fails=True).err
     checkpoint = stored(STORED / "7a55758/recogniser.pt")
     checkpoint["settings"]["text_rule"] = "upper-case"
-    assert Run.of(upgrade(checkpoint)).finetuning.text_rule is None
+    assert RunConfig.of(upgrade(checkpoint)).finetuning.text_rule is None
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Settings that would have no effect are refused. One that equals its default passes."""
+"""A setting is idle if it would have no effect. It is refused, unless it equals its default."""
 
 import logging
 from types import SimpleNamespace
@@ -12,14 +12,15 @@ from earful.settings import Values, flag, refuse_idle, same
 logger = logging.getLogger(__name__)
 
 
-def effective(defaults: Values, from_files: Values, flags: Values) -> Values:
+def drop_or_refuse_idle(defaults: Values, from_files: Values, flags: Values) -> Values:
     """The settings of the files and the flags, less the files' that a flag has made idle."""
     given = from_files | flags
-    final, files_first = defaults | given, defaults | flags | from_files
+    final = defaults | given
+    files_first = defaults | flags | from_files  # The run as it would be if the files overrode the flags.
     present = _present(final)
     replaced = _present(files_first) - present  # Of a component that a file chose, and a flag replaced.
-    idle_in_files = _lacking(files_first, from_files).keys() - replaced
-    for name, need in _lacking(final, given).items():
+    idle_in_files = _needs_of_idle(files_first, from_files).keys() - replaced
+    for name, need in _needs_of_idle(final, given).items():
         is_default = name in defaults and same(given[name], defaults[name])
         # A copy of a preset has keys of several components. A flag of an absent one is always a mistake.
         if is_default and (name in present or name not in flags):
@@ -42,20 +43,20 @@ def _present(values: Values) -> set[str]:
     return {name for section in sections(Choices.from_values(values)) for name in section.rules()}
 
 
-def _lacking(values: Values, given: Values) -> dict[str, str]:
+def _needs_of_idle(values: Values, given: Values) -> dict[str, str]:
     """For each idle setting of those `given`, what it needs."""
     choices = Choices.from_values(values)
     rules = {name: rules for section in sections(choices) for name, rules in section.rules().items()}
     fields = {name: value for section in sections(choices) for name, value in section.defaults().items()}
     everything = SimpleNamespace(**(fields | values))
-    lacking = {name: _homes(name, choices) for name in given if name not in rules}
+    lacking = {name: _choices_that_have(name, choices) for name in given if name not in rules}
     for name in given:
         if name in rules and rules[name].is_idle(everything):
             lacking[name] = rules[name].lacking
     return lacking
 
 
-def _homes(name: str, choices: Choices) -> str:
+def _choices_that_have(name: str, choices: Choices) -> str:
     """The choices under which a setting exists."""
     homes = [
         f"{flag(kind)} {choice}"

@@ -9,7 +9,7 @@ from earful.config.components import Choices
 from earful.config.files import Owners, Table, read_toml
 from earful.config.icefall import IcefallFlags, translate
 from earful.config.plugins import load_plugin
-from earful.config.run import Run, Sections, all_sections, sections, usual_folder
+from earful.config.run import RunConfig, Sections, all_sections, sections, usual_folder
 from earful.config.tags import choose, known_tags, preset_values, select
 from earful.errors import UserError
 from earful.settings import Values, flag
@@ -47,8 +47,8 @@ class Defaults:
         return select(table, self.choices, [*self.tags, *tags])
 
     @property
-    def run(self) -> Run:
-        return Run.from_values(self.values)
+    def run(self) -> RunConfig:
+        return RunConfig.from_values(self.values)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ Sections = list[type[Settings]]
 
 
 @dataclass(frozen=True)
-class Run(Tree):
+class RunConfig(Tree):
     model: ModelSettings
     loop: LoopConfig
     splits: SplitConfig

@@ -14,7 +14,7 @@ PRESET_FOLDER = Path(__file__).with_name("presets")
 # halfway to the next on a log scale.
 AMOUNTS = {"10min": 0.4, "1h": 3.2, "10h": 32.0, "100h": 320.0, "1000h": math.inf}
 CONTINUED = "continued"  # Pretraining goes on from a model.
-KEPT_HEAD = "recogniser"  # A recogniser is fine-tuned further, with its own head.
+KEPT_HEAD = "kept-head"  # A recogniser is fine-tuned further, with its own head.
 DERIVED_TAGS = frozenset({*AMOUNTS, CONTINUED, KEPT_HEAD})  # They follow from the source model and the data.
 _OTHER_TAGS = ("teacher", "scratch", "pretrained", "ctc", "transducer")
 

@@ -47,16 +47,16 @@ class LabelSource(Settings):
 
 
 def open_labels(
-    source: LabelSource, splits: SplitConfig, num_classes: int | None, began_with: str | None
+    source: LabelSource, splits: SplitConfig, num_classes: int | None, resumed_data: str | None
 ) -> LabelStore:
-    """`began_with` is the identity of a resumed run's labels."""
+    """`resumed_data` is the identity of a resumed run's labels."""
     train, valid = split_manifests(splits)
     if source.label_dir is None and next(read_manifest(train[0], _kmeans_text), None) is not None:
         return _read_from_cuts(
             train + valid, source.label_rate or FRAME_RATE, num_classes or _ICEFALL_CLASSES
         )
     folder = source.label_dir or _USUAL_FOLDER
-    if kept := earlier_labels(folder, began_with):
+    if kept := earlier_labels(folder, resumed_data):
         logger.warning(
             f"{folder} has new labels. This run goes on with those that it began with, in {kept}. To train "
             "on the new ones, give another --exp-dir."

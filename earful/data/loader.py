@@ -86,7 +86,7 @@ class Loader(ABC):
                     yield RankBatches(batches or [self._filler()], unreadable, taken)
 
     @abstractmethod
-    def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+    def _example(self, cut_index: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
         """At most `samples` of a cut's audio, and its labels."""
 
     @abstractmethod
@@ -97,11 +97,11 @@ class Loader(ABC):
         rng = np.random.default_rng(planned.seed)
         examples = []
         unreadable = {}
-        for row in planned.rows.tolist():
+        for cut_index in planned.rows.tolist():
             try:
-                examples.append((self.cuts.ids[row], *self._example(row, planned.samples, rng)))
+                examples.append((self.cuts.ids[cut_index], *self._example(cut_index, planned.samples, rng)))
             except UnreadableAudio as error:
-                unreadable[self.cuts.ids[row]] = f"{self.cuts.paths[row]} cannot be read: {error}"
+                unreadable[self.cuts.ids[cut_index]] = f"{self.cuts.paths[cut_index]} cannot be read: {error}"
         if not examples:
             return None, unreadable
         ids, waveforms, labels = zip(*examples, strict=True)
@@ -130,12 +130,12 @@ class CroppingLoader(Loader):
     config: CropConfig
     labels: LabelStore | None = None
 
-    def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+    def _example(self, cut_index: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
         # Crops begin on a frame, so that audio and labels stay aligned.
-        spare_frames = (self.cuts.samples[row] - samples) // FRAME_HOP
+        spare_frames = (self.cuts.samples[cut_index] - samples) // FRAME_HOP
         first = int(rng.integers(spare_frames + 1)) if self.config.random_crop else 0
-        labels = self.labels and self.labels.at_frames(self.cuts.ids[row], first, samples // FRAME_HOP)
-        return self.cuts.audio(row, first * FRAME_HOP, samples), labels
+        labels = self.labels and self.labels.at_frames(self.cuts.ids[cut_index], first, samples // FRAME_HOP)
+        return self.cuts.audio(cut_index, first * FRAME_HOP, samples), labels
 
     def _filler_labels(self) -> np.ndarray:
         return np.zeros(FRAME_RATE, dtype=np.int64)
@@ -154,9 +154,11 @@ class PaddingLoader(Loader):
         slowest = min([1, *self.speeds])
         return self.cuts.samples if slowest == 1 else np.ceil(self.cuts.samples / slowest).astype(np.int64)
 
-    def _example(self, row: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, Transcript]:
-        audio = self.cuts.audio(row)
-        transcript = self.transcribe(self.cuts.texts[row], len(audio))
+    def _example(
+        self, cut_index: int, samples: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Transcript]:
+        audio = self.cuts.audio(cut_index)
+        transcript = self.transcribe(self.cuts.texts[cut_index], len(audio))
         speed = rng.choice(self.speeds) if self.speeds else 1
         if speed != 1:
             perturbed = soxr.resample(audio, SAMPLE_RATE * speed, SAMPLE_RATE)

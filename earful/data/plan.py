@@ -58,7 +58,7 @@ class CropConfig(PlanConfig):
 
 @dataclass(frozen=True)
 class PlannedBatch:
-    rows: np.ndarray  # Into the cut table.
+    rows: np.ndarray  # The indices of its cuts.
     samples: int  # What each is cropped or padded to.
     seed: int
 
@@ -68,7 +68,7 @@ class Plan(Sequence[PlannedBatch]):
     """As arrays, since a large corpus has millions of micro-batches."""
 
     rows: np.ndarray
-    batches: np.ndarray  # For each: where it begins in `rows`, its number of rows, its samples and its seed.
+    batches: np.ndarray  # For each: where it begins in `rows`, its number of cuts, its samples and its seed.
 
     def __len__(self) -> int:
         return len(self.batches)

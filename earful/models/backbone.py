@@ -41,7 +41,7 @@ class BackboneConfig(Settings):
 class Frames:
     features: Tensor  # (batch, frames, output_dim)
     # (batch, frames, target_dim): each frame alone and unmasked. `None` if the features are just that.
-    targets: Tensor | None = None
+    quantiser_input: Tensor | None = None
 
 
 class Frontend(nn.Module, ABC):
@@ -97,7 +97,7 @@ class Encoder(nn.Module, ABC):
 class Embedded:
     raw: Tensor  # (batch, frames, front end's width): what the feature penalty reads.
     normed: Tensor  # The same after LayerNorm.
-    targets: Tensor  # What a quantiser reads.
+    quantiser_input: Tensor
     lengths: Tensor | None
 
     def trim(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,7 +135,9 @@ class Backbone(nn.Module):
         raw = scale_grad(frames.features, self.config.feature_grad_mult)
         normed = self.norm(raw)
         frame_lengths = None if lengths is None else self.frontend.count_frames(lengths).clamp(min=0)
-        return Embedded(raw, normed, normed if frames.targets is None else frames.targets, frame_lengths)
+        return Embedded(
+            raw, normed, normed if frames.quantiser_input is None else frames.quantiser_input, frame_lengths
+        )
 
     def encoder_input(
         self, embedded: Embedded, time_mask: Tensor | None = None, channel_mask: Tensor | None = None

@@ -148,7 +148,7 @@ class ConvBlock(nn.Module):
 
 
 class GroupNormBlock(nn.Module):
-    """The first convolution, a GroupNorm with one group per channel, GELU.
+    """Equals `F.gelu(self.norm(self.conv(x)))`, where the norm has one group per channel.
 
     A channel's variance over time is w Σ wᵀ, where Σ is the covariance of the waveform's patches. So
     the norm is folded into per-utterance weights, and the model's largest activation is written once.
@@ -171,7 +171,7 @@ class GroupNormBlock(nn.Module):
         weight = self.conv.weight[:, 0].T.double()  # (kernel, channels)
         variance = (covariance @ weight * weight).sum(1, keepdim=True)  # (batch, 1, channels)
 
-        # Folding puts the norm's parameters upstream of ScaleGrad, so undo it for them.
+        # Folding puts the norm's parameters upstream of `scale_grad`, so undo it for them.
         gain = scale_grad(self.norm.weight, 1 / self.guard.grad_scale)
         shift = scale_grad(self.norm.bias, 1 / self.guard.grad_scale)
         folded = (weight * gain * (variance + self.norm.eps).rsqrt()).to(x.dtype)

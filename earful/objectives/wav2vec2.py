@@ -121,7 +121,7 @@ class Wav2Vec2(MaskedPrediction):
         count = batch.targets.count
         embedded, hidden, penalty = self.masked_pass(batch, context)
         features = dropout(
-            gather_frames(embedded.targets, drawn["masked"]), config.dropout_features, self.training
+            gather_frames(embedded.quantiser_input, drawn["masked"]), config.dropout_features, self.training
         )
         noise = self.quantiser.noise(features)
         contrastive, soft_perplexity, correct, code_counts, tied = self._score(

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.data.augmentation import Augmenter
 from earful.data.cuts import CutTable
 from earful.data.splits import SplitRules, refuse_held_out_noise
@@ -27,12 +27,12 @@ logger = logging.getLogger(__name__)
 def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     """The task's settings are final. Every rank must call it."""
     torch.manual_seed(job.run.loop.seed)
-    rules = SplitRules(**job.began_with["train"]["rules"]) if "train" in job.began_with else SplitRules()
+    rules = SplitRules(**job.resumed_data["train"]["rules"]) if "train" in job.resumed_data else SplitRules()
     make_task = finetuning_task if job.run.finetuning else pretraining_task
-    task = make_task(job.run, job.began_with, rules)
+    task = make_task(job.run, job.resumed_data, rules)
     job = replace(job, run=task.run)
     task.data.update(assign_groups(task.train, task.valid, job.run.balance))
-    if not job.began_with:
+    if not job.resumed_data:
         refuse_held_out_noise(job.run.augmentation.noise_cuts, job.run.splits)
     task.train.augmenter = Augmenter.of(job.run.augmentation, task.manifests)
     stepper = Stepper(job.run.step, task.objective, job.run.model.build_optimizer(), world)
@@ -53,12 +53,12 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     state = RunState(stepper, ModelAverage(run.checkpoints.average_period), header, len(plan))
     _describe_model(run, stepper)
     _describe_data(task, state.plan_length)
-    if run.loop.dry_run or not job.began_with:
+    if run.loop.dry_run or not job.resumed_data:
         describe_groups(task.train, plan)
     return task, state
 
 
-def take_up(start: Start, task: Task, state: RunState) -> Checkpoint | None:
+def resume_or_initialise(start: Start, task: Task, state: RunState) -> Checkpoint | None:
     """Resume, or else begin with the source's weights. Returns the checkpoint that is resumed."""
     if start.path is None:
         initialise_from(task)
@@ -74,7 +74,7 @@ def _cuts_entry(cuts: CutTable) -> CutsEntry:
     return {"identity": cuts.identity(), "description": cuts.describe(), "audio": cuts.audio_identity()}
 
 
-def _describe_model(run: Run, stepper: Stepper) -> None:
+def _describe_model(run: RunConfig, stepper: Stepper) -> None:
     choices = run.model.choices
     device = stepper.world.device.type
     parameters = sum(parameter.numel() for parameter in stepper.objective.parameters())

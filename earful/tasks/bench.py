@@ -93,10 +93,10 @@ def _bench(job: Job, config: BenchConfig) -> None:
         stepper.accumulate(batches, batch.targets.count * stepper.scale, start)  # So fp16 does not overflow.
         wait_for(world.device)
         passes.append(time.perf_counter() - began)
-        norm = stepper.gradient_norm()
+        norm = stepper.finish_gradients()
         if not norm.isfinite():
             raise UserError("The gradient is not finite. Try another --precision.")
-        stepper.apply(norm, lr_factor=1e-3)
+        stepper.clip_and_step(norm, lr_factor=1e-3)
         stepper.after_update(Progress(seed + 1))
         wait_for(world.device)
         steps.append(time.perf_counter() - began - passes[-1])

@@ -12,7 +12,7 @@ import torch
 from earful import __version__
 from earful.config.files import as_toml
 from earful.config.layers import Defaults
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.experiment.checkpoint import Data, Header
 from earful.settings import AUTO, Values, plain
 
@@ -24,11 +24,13 @@ FOR_ONE_START = ("start_epoch", "start_batch", "dry_run", "print_diagnostics", "
 
 @dataclass(frozen=True)
 class Job:
-    run: Run
+    """The resolved settings, before any model or loader exists. Each rank builds its `Task` from this."""
+
+    run: RunConfig
     defaults: Defaults  # As they were when the run began.
     sizes_itself: bool  # Then --max-duration is still to be chosen, on the GPU.
     fills_update: bool  # Then --accum-grad follows from --max-duration.
-    began_with: Data  # If the run has begun, what its checkpoint says about its data.
+    resumed_data: Data  # If the run has begun, what its checkpoint says about its data.
 
     def with_max_duration(self, seconds: float) -> Self:
         """And with the accumulation that follows from it."""
@@ -50,11 +52,11 @@ class Job:
         defaults = {name: plain(self.defaults.values[name]) for name in settings}
         return {
             "settings": settings,
-            "data": self.began_with,
+            "data": self.resumed_data,
             "defaults": {"situation": sorted(self.defaults.tags), "settings": defaults},
         }
 
-    def to_config(self, run: Run) -> str:
+    def to_config(self, run: RunConfig) -> str:
         """The config.toml that repeats `run`, which is this job's with what the data and the GPU settled."""
         values = run.to_values()
         for name in (*FOR_ONE_START, "nominal_max_duration"):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import TypeVar
 
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.evaluation.measures import layers_of_cuts, measure
 from earful.evaluation.sample import Sample
 from earful.experiment.quality import Metrics
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 
-def probe_sample(run: Run) -> Sample | None:
+def probe_sample(run: RunConfig) -> Sample | None:
     config = run.probing
     if not config or not config.probe_cuts:
         return None
@@ -36,7 +36,7 @@ def probe_sample(run: Run) -> Sample | None:
     return sample
 
 
-def probing(run: Run, sample: Sample, state: RunState, stop_request: StopRequest) -> Probing:
+def probing(run: RunConfig, sample: Sample, state: RunState, stop_request: StopRequest) -> Probing:
     assert run.probing
     backbone = state.stepper.objective.backbone
     device = state.stepper.world.device

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from earful.config import icefall
 from earful.config.components import RECOGNITION, Choices
-from earful.config.idle import effective
+from earful.config.idle import drop_or_refuse_idle
 from earful.config.layers import Defaults, UserSettings
 from earful.config.model import ModelSettings
 from earful.config.plugins import load_plugin
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.config.tags import DERIVED_TAGS
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, DefaultsEntry
@@ -37,6 +37,7 @@ _FIRST_PHASES = ("warmup_updates", "freeze_finetune_updates")
 
 def resolve(flags: Values, resumes: bool = True) -> Job:
     """Refuses impossible values, and settings that would have no effect."""
+    # The top two layers come first, since they name the source model, the folder and the preset.
     user = UserSettings.read(flags)
     if resumes and user.unconditional.get("init_from") and "objective" not in user.unconditional:
         user.flags["objective"] = objective_to_continue(user.unconditional)
@@ -47,7 +48,8 @@ def resolve(flags: Values, resumes: bool = True) -> Job:
     if source and not checkpoint:
         refuse_bad_run(source.path)
 
-    defaults, inherited = _defaults(user, source, checkpoint, reads_data=resumes)
+    # The lower three layers: the fields' defaults with the preset, and the source model.
+    defaults, from_source = _defaults(user, source, checkpoint, reads_data=resumes)
     from_files = user.from_files(defaults)
     given = from_files | user.flags
     if source:
@@ -55,14 +57,15 @@ def resolve(flags: Values, resumes: bool = True) -> Job:
     if not checkpoint:
         defaults = _fitted_to_the_length(defaults, given, from_a_model=bool(source))
     launcher = outer_world_size(user.flags.get("world_size"))
-    below = _with_the_users_limit(defaults.values | inherited, given) | launcher
+    lower_layers = _with_the_users_limit(defaults.values | from_source, given) | launcher
     if user.wants_masks:
-        user.flags.update(icefall.masks_for_spec_aug(below | given, user.flags))
+        user.flags.update(icefall.masks_for_spec_aug(lower_layers | given, user.flags))
 
-    given = effective(below, from_files, user.flags)
-    values = below | given | launcher
-    changed = [name for name in given if name in Choices.rules() or not same(given[name], below.get(name))]
-    run = Run.from_values(values, typed=changed)
+    overrides = drop_or_refuse_idle(lower_layers, from_files, user.flags)
+    values = lower_layers | overrides | launcher  # torchrun and srun have the last word on --world-size.
+    changed = {name for name in overrides if not same(overrides[name], lower_layers.get(name))}
+    changed |= overrides.keys() & Choices.rules().keys()  # The defaults have taken these over.
+    run = RunConfig.from_values(values, typed=changed)
     _refuse_contradictions(run, values, source)
     return _sized(run, values, defaults, checkpoint)
 
@@ -72,13 +75,13 @@ def _defaults(
 ) -> tuple[Defaults, Values]:
     """The preset's layer, and the source model's. A resumed run keeps the defaults that it began with."""
     given = user.unconditional
-    begun = Run.of(checkpoint).model if checkpoint else None
-    inherited, heads = Values(), Values()
+    resumed = RunConfig.of(checkpoint).model if checkpoint else None
+    from_source, heads = Values(), Values()
     if source:
         if source.model.choices.finetunes and given.get("objective") == RECOGNITION:
-            heads = kept_heads(begun or source.model, given)
-        inherited = source.suggested | heads | source.architecture
-    known = inherited | given
+            heads = kept_heads(resumed or source.model, given)
+        from_source = source.suggested | heads | source.architecture
+    known = from_source | given
     if checkpoint:
         derived = set(DERIVED_TAGS.intersection(checkpoint["defaults"]["situation"]))
     elif reads_data:
@@ -91,21 +94,24 @@ def _defaults(
         known.pop(name, None)
     # Another model is refused later, and its optimiser would only confuse the message.
     new = Choices.from_values(known)
-    same_model = begun and (begun.choices.objective, begun.choices.encoder) == (new.objective, new.encoder)
-    defaults = Defaults.of(known, derived, user.files, begun.choices if begun and same_model else None)
-    if checkpoint and begun:
-        kept = _defaults_to_keep(checkpoint["defaults"], defaults, begun)
+    same_model = resumed and (resumed.choices.objective, resumed.choices.encoder) == (
+        new.objective,
+        new.encoder,
+    )
+    defaults = Defaults.of(known, derived, user.files, resumed.choices if resumed and same_model else None)
+    if checkpoint and resumed:
+        kept = _defaults_to_keep(checkpoint["defaults"], defaults, resumed)
         defaults = replace(defaults, values=defaults.values | kept | defaults.choices.to_values())
-    return defaults, inherited
+    return defaults, from_source
 
 
-def _defaults_to_keep(stored: DefaultsEntry, today: Defaults, begun: ModelSettings) -> Values:
+def _defaults_to_keep(stored: DefaultsEntry, today: Defaults, resumed: ModelSettings) -> Values:
     """All of them, unless flags have changed the run's tags. Within a preset the backbone keeps its own."""
     if set(stored["situation"]) == today.tags:
         return stored["settings"]
-    if begun.choices.preset != today.choices.preset:
+    if resumed.choices.preset != today.choices.preset:
         return {}
-    architecture = begun.backbone.architecture()
+    architecture = resumed.backbone.architecture()
     return {name: value for name, value in stored["settings"].items() if name in architecture}
 
 
@@ -127,7 +133,7 @@ def _with_the_users_limit(defaults: Values, given: Values) -> Values:
     return defaults | {name: None for name in _LIMITS if changed and name not in changed}
 
 
-def _refuse_contradictions(run: Run, values: Values, source: Source | None) -> None:
+def _refuse_contradictions(run: RunConfig, values: Values, source: Source | None) -> None:
     if values.get("pretrained_dir") and values["init_from"]:
         raise UserError("--pretrained-dir and --init-from set the same thing. Give only one of them.")
     if "max_duration" in run.plan.typed and values["max_duration"] == AUTO and not run.loop.update_duration:
@@ -139,7 +145,7 @@ def _refuse_contradictions(run: Run, values: Values, source: Source | None) -> N
             raise UserError(f"--plugin {plugin} has no effect here: it needs {choices}.")
 
 
-def _sized(run: Run, values: Values, defaults: Defaults, checkpoint: Checkpoint | None) -> Job:
+def _sized(run: RunConfig, values: Values, defaults: Defaults, checkpoint: Checkpoint | None) -> Job:
     """A micro-batch that is `auto` is chosen once, on the GPU, and a resumed run keeps it."""
     open_size, fills_update = values["max_duration"] == AUTO, values["accum_grad"] == AUTO
     may_choose = open_size and fills_update and run.loop.update_duration
@@ -148,16 +154,16 @@ def _sized(run: Run, values: Values, defaults: Defaults, checkpoint: Checkpoint 
     if sizes_itself:
         return job
     if checkpoint and open_size:
-        begun = Run.of(checkpoint)
-        return job.with_max_duration(_shared_out(run, begun) if may_choose else begun.plan.max_duration)
+        resumed = RunConfig.of(checkpoint)
+        return job.with_max_duration(_shared_out(run, resumed) if may_choose else resumed.plan.max_duration)
     return job.with_max_duration(run.plan.max_duration)
 
 
-def _shared_out(run: Run, begun: Run) -> float:
+def _shared_out(run: RunConfig, resumed: RunConfig) -> float:
     """A micro-batch that was chosen for other GPUs shrinks, if the update would not stay as it was."""
-    seconds, nominal = begun.plan.max_duration, run.plan.nominal_max_duration
+    seconds, nominal = resumed.plan.max_duration, run.plan.nominal_max_duration
     update, ranks = run.loop.update_duration, run.loop.world_size
-    if not update or seconds == nominal or ranks == begun.loop.world_size:
+    if not update or seconds == nominal or ranks == resumed.loop.world_size:
         return seconds
     fraction = update / ranks / math.ceil(round(update / ranks / seconds, 6))
     if math.isclose(fraction, seconds):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from earful.batch import SAMPLE_RATE
 from earful.config.components import objective_class
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.data.cuts import CutTable
 from earful.data.label_source import open_labels
 from earful.data.loader import CroppingLoader, Loader, PaddingLoader
@@ -29,7 +29,9 @@ _MOST_SURVEYED = 300_000
 
 @dataclass(frozen=True)
 class Task:
-    run: Run  # With what the data has settled.
+    """What a `Job` becomes once its data is read: the model, and the loaders that feed it."""
+
+    run: RunConfig  # With what the data has settled.
     objective: Objective
     train: Loader
     valid: Loader
@@ -38,15 +40,15 @@ class Task:
     left_out_long_cuts: bool = False  # A larger --max-duration would take them in.
 
 
-def pretraining_task(run: Run, began_with: Data, rules: SplitRules) -> Task:
-    """`began_with` comes from the run's checkpoint, and is empty for a new run."""
+def pretraining_task(run: RunConfig, resumed_data: Data, rules: SplitRules) -> Task:
+    """`resumed_data` comes from the run's checkpoint, and is empty for a new run."""
     assert run.labels and isinstance(run.plan, CropConfig)
     crop = run.plan
     splits = read_splits(run.splits, balance=run.balance, rules=rules)
     labels = None
     data: Data = {}
     if objective_class(run.model.choices.objective).needs.labels:
-        identity = began_with["labels"]["identity"] if "labels" in began_with else None
+        identity = resumed_data["labels"]["identity"] if "labels" in resumed_data else None
         labels = open_labels(run.labels, run.splits, run.model.num_classes, identity)
         labels.check_usable(*splits)
         run = replace(run, model=run.model.with_classes(labels.num_clusters))
@@ -58,7 +60,7 @@ def pretraining_task(run: Run, began_with: Data, rules: SplitRules) -> Task:
     return Task(run, objective, train, valid, manifests, data)
 
 
-def finetuning_task(run: Run, began_with: Data, rules: SplitRules) -> Task:
+def finetuning_task(run: RunConfig, resumed_data: Data, rules: SplitRules) -> Task:
     assert run.finetuning
     subset = run.finetuning.subset
     splits = with_subset(run.splits, subset)
@@ -67,7 +69,7 @@ def finetuning_task(run: Run, began_with: Data, rules: SplitRules) -> Task:
     train_cuts, valid_cuts = read_splits(
         splits, transcribed=True, balance=run.balance, rules=rules, longest_valid=run.plan.max_duration
     )
-    begun = Vocabulary.of_stored(began_with["vocabulary"]) if "vocabulary" in began_with else None
+    begun = Vocabulary.of_stored(resumed_data["vocabulary"]) if "vocabulary" in resumed_data else None
     vocabulary = choose_vocabulary(run, train_cuts, begun)
     if not begun or run.loop.dry_run:
         _survey(train_cuts, vocabulary.rule)

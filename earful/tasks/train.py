@@ -13,7 +13,7 @@ import torch
 
 from earful import __version__
 from earful.config.components import FULL_SIZE
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.data.leaks import record_training_manifests
 from earful.data.loader import Loader
 from earful.data.manifest import READERS_LOCK
@@ -30,7 +30,7 @@ from earful.runtime.launch import launch
 from earful.runtime.signals import STOP_SIGNALS, StopRequest, handling
 from earful.runtime.world import Place, World, join, leave
 from earful.settings import flag, spell
-from earful.tasks.assembly import assemble, take_up
+from earful.tasks.assembly import assemble, resume_or_initialise
 from earful.tasks.job import Job
 from earful.tasks.probes import probe_sample, probing
 from earful.tasks.task import Task
@@ -114,7 +114,7 @@ def _begin_or_resume(experiment: Experiment, job: Job, task: Task, state: RunSta
     """Nothing in the folder changes until every rank has read the checkpoint and accepted it."""
     world = state.stepper.world
     start = world.from_main(experiment.find_start)
-    checkpoint = take_up(start, task, state)
+    checkpoint = resume_or_initialise(start, task, state)
     world.barrier()
     if world.is_main:
         log = experiment.folder / "log" / time.strftime("log-train-%Y-%m-%d-%H-%M-%S")
@@ -161,7 +161,7 @@ def _inspect(job: Job) -> None:
     task, state = assemble(job, Place(), join(Place(), job.run.hardware.device))
     run = task.run
     probe_sample(run)
-    take_up(Experiment(run.loop.exp_dir, run.checkpoints).find_start(), task, state)
+    resume_or_initialise(Experiment(run.loop.exp_dir, run.checkpoints).find_start(), task, state)
     if run.health.sanity_check:
         _try_largest_batches(state, task.train)
     plan = task.train.plan(run.loop.seed, state.progress.epochs + 1)
@@ -189,7 +189,7 @@ def _try_largest_batches(state: RunState, loader: Loader) -> None:
     logger.info("The largest micro-batches fit in memory.")
 
 
-def should_compile(run: Run, world: World) -> bool:
+def should_compile(run: RunConfig, world: World) -> bool:
     if run.step.compile != "auto":
         return bool(run.step.compile)
     return world.device.type == "cuda" and run.model.choices.preset in FULL_SIZE and not run.health.inf_check

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from earful.batch import SAMPLE_RATE, Transcript
-from earful.config.run import Run
+from earful.config.run import RunConfig
 from earful.data.columns import Columns, Writer
 from earful.data.cuts import CutTable
 from earful.data.index import encoded
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _UNSPELLABLE = -1
 
 
-def choose_vocabulary(run: Run, cuts: CutTable, begun: Vocabulary | None) -> Vocabulary:
+def choose_vocabulary(run: RunConfig, cuts: CutTable, begun: Vocabulary | None) -> Vocabulary:
     """`begun` is the vocabulary of a resumed run."""
     config = run.finetuning
     assert config

@@ -33,7 +33,7 @@ def _all_finite(value: Any) -> bool:
     return all(tensor.isfinite().all() for tensor in float_tensors(value))
 
 
-class NonFiniteProbe:
+class NonFiniteWatcher:
     """Gives each node of the autograd graph to the innermost module that made it.
 
     So a backward overflow is blamed on the right module even where gradients of several branches meet.
@@ -45,7 +45,7 @@ class NonFiniteProbe:
         self._claimed: set[Node] = set()
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator["NonFiniteProbe"]:
+    def watching(self, model: nn.Module) -> Iterator["NonFiniteWatcher"]:
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 label = f"{name or 'the loss'} ({type(module).__name__})"
@@ -112,7 +112,9 @@ class _Size:
 def diagnostics_table(stepper: Stepper, batches: Sequence[Batch], progress: Progress) -> str:
     """Gradients are those of the loss per target, without the loss scale. No weight changes."""
     sizes = _measure(stepper, batches, progress)
-    while stepper.loss_scale and not stepper.loss_scale.exhausted and not stepper.gradient_norm().isfinite():
+    while (
+        stepper.loss_scale and not stepper.loss_scale.exhausted and not stepper.finish_gradients().isfinite()
+    ):
         stepper.loss_scale.record(finite=False)
         sizes = _measure(stepper, batches, progress)
     names = [name for name, _ in stepper.objective.named_modules() if name in sizes]

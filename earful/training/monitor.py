@@ -20,7 +20,7 @@ from earful.experiment.health import HealthConfig, collapsed_since
 from earful.experiment.metrics import read_metrics
 from earful.io import atomic
 from earful.training.checkpointing import RunState, Saver
-from earful.training.diagnostics import NonFiniteProbe
+from earful.training.diagnostics import NonFiniteWatcher
 from earful.training.step import UpdateResult
 
 logger = logging.getLogger(__name__)
@@ -46,14 +46,14 @@ class HealthMonitor:
         self._collapsed_since = self.world.from_main(self._collapse_before_this_start)
 
     @contextmanager
-    def watching(self) -> Iterator[NonFiniteProbe]:
+    def watching(self) -> Iterator[NonFiniteWatcher]:
         """Spans an update. Only with --inf-check does the probe see anything."""
-        probe = NonFiniteProbe()
-        with probe.watching(self.stepper.objective) if self.config.inf_check else nullcontext():
-            yield probe
+        watcher = NonFiniteWatcher()
+        with watcher.watching(self.stepper.objective) if self.config.inf_check else nullcontext():
+            yield watcher
 
     def check_update(
-        self, result: UpdateResult, probe: NonFiniteProbe, batches: Sequence[Batch], count: float
+        self, result: UpdateResult, watcher: NonFiniteWatcher, batches: Sequence[Batch], count: float
     ) -> None:
         """Called before the progress counts the update."""
         progress = self.state.progress
@@ -65,7 +65,7 @@ class HealthMonitor:
                 logger.warning("These trainable parameters have had no gradient so far: %s.", names)
             return
 
-        place = next(filter(None, self.world.gather(probe.finding)), None)
+        place = next(filter(None, self.world.gather(watcher.finding)), None)
         message = f"Skipped a non-finite gradient after update {progress.updates}."
         if place:
             message += f" It began in {place}."
@@ -135,10 +135,10 @@ class HealthMonitor:
         self.saver.wait()
         mine = None
         for batch in batches:
-            with NonFiniteProbe().watching(self.stepper.objective) as probe:
+            with NonFiniteWatcher().watching(self.stepper.objective) as watcher:
                 self.stepper.accumulate([batch], count, self.state.progress, alone=True)
-            if probe.finding:
-                mine = probe.finding, batch
+            if watcher.finding:
+                mine = watcher.finding, batch
                 break
         if self.world.is_main:
             write_checkpoint(folder / "bad-model.pt", self.state.to_checkpoint() | {"names": []})

@@ -22,8 +22,8 @@ from earful.runtime.world import World
 from earful.settings import Settings, setting
 from earful.training.graphs import Graphs
 
-_START, _HIGHEST = 2.0**14, 2.0**24
-_SMALL = 128.0
+_INITIAL_LOSS_SCALE, _LARGEST_LOSS_SCALE = 2.0**14, 2.0**24
+_SMALL_LOSS_SCALE = 128.0
 _PATIENCE, _PATIENCE_WHEN_SMALL = 2000, 50
 OptimizerFactory = Callable[[list[dict[str, nn.Parameter]]], torch.optim.Optimizer]
 Sums = dict[str, Tensor]
@@ -36,7 +36,7 @@ class LossScale:
     A small scale doubles much sooner: one bad stretch must not leave gradients underflowing for hours.
     """
 
-    value: float = _START
+    value: float = _INITIAL_LOSS_SCALE
     clean_updates: int = 0
 
     @property
@@ -48,8 +48,8 @@ class LossScale:
         self.clean_updates = self.clean_updates + 1 if finite else 0
         if not finite:
             self.value = max(1.0, self.value / 2)
-        elif self.clean_updates >= (_PATIENCE_WHEN_SMALL if self.value < _SMALL else _PATIENCE):
-            self.value = min(_HIGHEST, self.value * 2)
+        elif self.clean_updates >= (_PATIENCE_WHEN_SMALL if self.value < _SMALL_LOSS_SCALE else _PATIENCE):
+            self.value = min(_LARGEST_LOSS_SCALE, self.value * 2)
             self.clean_updates = 0
 
 
@@ -69,7 +69,7 @@ class StepConfig(Settings):
         automatic=True,
     )
     deterministic: bool = setting(
-        False, "make a run on a GPU repeat and resume exactly; about a seventh slower"
+        False, "make a run on a GPU repeat and resume exactly; it is somewhat slower"
     )
     clip_norm: float = setting(0.0, "largest norm of the gradient per target; 0 is off", at_least=0)
     grad_mult: tuple[str, ...] = setting(
@@ -167,13 +167,13 @@ class Stepper:
             if is_out_of_memory(error):
                 raise BatchTooLarge from error
             raise
-        norm = self.gradient_norm()
+        norm = self.finish_gradients()
         overflow_expected = self.loss_scale is not None and not self.loss_scale.exhausted
         # The update's one wait for the device. All ranks have the same gradients, so all skip or none does.
         result = UpdateResult(statistics, norm.item(), overflow_expected)
         if result.applied:
             with _unchanged(self.objective.frozen_parameters(progress)):
-                self.apply(norm, lr_factor)
+                self.clip_and_step(norm, lr_factor)
         if self.loss_scale:
             self.loss_scale.record(result.applied)
         return result
@@ -228,8 +228,8 @@ class Stepper:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def gradient_norm(self) -> Tensor:
-        """Apply --grad-mult, and return the norm without the loss scale."""
+    def finish_gradients(self) -> Tensor:
+        """Give dropped layers zeros and apply --grad-mult. Returns the norm, without the loss scale."""
         for name, parameter in self.parameters.items():
             if parameter.grad is None:  # A dropped layer. With zeros its moments and weights decay as usual.
                 parameter.grad = torch.zeros_like(parameter)
@@ -239,7 +239,7 @@ class Stepper:
                 parameter.grad.mul_(self._grad_factors[name])
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients()))) / self.scale
 
-    def apply(self, norm: Tensor, lr_factor: float) -> None:
+    def clip_and_step(self, norm: Tensor, lr_factor: float) -> None:
         """Remove the loss scale, clip, and step the optimiser."""
         if self.config.clip_norm:
             torch._foreach_mul_(self._gradients(), (self.config.clip_norm / norm).clamp(max=1) / self.scale)

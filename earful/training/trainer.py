@@ -114,7 +114,7 @@ class RunLength:
 
 @dataclass
 class Trainer:
-    """Every rank runs one. `names` are always the file names that the next checkpoint gets."""
+    """Every rank runs one."""
 
     config: LoopConfig
     state: RunState
@@ -160,13 +160,13 @@ class Trainer:
         world = self.world
         updates = self.train.updates_of_epochs(self._plans(), world.rank, world.size, self.config.accum_grad)
         with closing(updates):
-            for mine in self._metrics_logger.waiting_for(updates):
+            for rank_batches in self._metrics_logger.waiting_for(updates):
                 self.saver.check()
                 # Whatever one rank alone knows is summed over all, so they take the same branches below.
-                targets, seconds, unreadable, stop, save_is_due = world.sum(
-                    sum(batch.targets.count for batch in mine.batches),
-                    sum(batch.seconds for batch in mine.batches if batch.targets.count),
-                    len(mine.unreadable),
+                num_targets, seconds, unreadable, stop, save_is_due = world.sum(
+                    sum(batch.targets.count for batch in rank_batches.batches),
+                    sum(batch.seconds for batch in rank_batches.batches if batch.targets.count),
+                    len(rank_batches.unreadable),
                     bool(self.stop_request),
                     world.is_main and self._timed_save_is_due(),
                 )
@@ -175,8 +175,8 @@ class Trainer:
                 if stop:
                     return False
                 if unreadable:
-                    self.monitor.check_unreadable(mine.unreadable)
-                applied = self._update(mine, targets, seconds)
+                    self.monitor.check_unreadable(rank_batches.unreadable)
+                applied = self._update(rank_batches, num_targets, seconds)
                 self._log_validate_and_save(applied)
                 if self.limit_reached():
                     break
@@ -189,12 +189,12 @@ class Trainer:
         for epoch in count_from(start.epochs + 2):
             yield self.train.plan(self.config.seed, epoch)
 
-    def _update(self, mine: RankBatches, targets: float, seconds: float) -> bool:
+    def _update(self, rank_batches: RankBatches, num_targets: float, seconds: float) -> bool:
         """`targets` and `seconds` are totals over all ranks. Returns whether the weights have changed."""
         before = self.state.progress
         lr_factor = self.schedule.factor(before)
-        result = self._step(mine.batches, targets, lr_factor) if targets else None
-        after = replace(before, batches=before.batches + mine.taken)
+        result = self._step(rank_batches.batches, num_targets, lr_factor) if num_targets else None
+        after = replace(before, batches=before.batches + rank_batches.taken)
         if after.batches == self.state.plan_length:
             after = replace(after, epochs=after.epochs + 1, batches=0)
         if result is None or not result.applied:
@@ -209,11 +209,11 @@ class Trainer:
         self._metrics_logger.advance(after)
         return True
 
-    def _step(self, batches: list[Batch], targets: float, lr_factor: float) -> UpdateResult:
+    def _step(self, batches: list[Batch], num_targets: float, lr_factor: float) -> UpdateResult:
         progress = self.state.progress
         try:
-            with self.monitor.watching() as probe:
-                result = self.stepper.update(batches, targets, progress, lr_factor)
+            with self.monitor.watching() as watcher:
+                result = self.stepper.update(batches, num_targets, progress, lr_factor)
         except BatchTooLarge as error:
             if progress.updates:
                 self.saver.rescue([f"checkpoint-{progress.updates}.pt"])
@@ -222,7 +222,7 @@ class Trainer:
                 f"from {self.train.config.max_duration:g} (--update-duration keeps the audio per update), or "
                 "set --checkpoint-activations 1."
             ) from error
-        self.monitor.check_update(result, probe, batches, targets)
+        self.monitor.check_update(result, watcher, batches, num_targets)
         return result
 
     def _log_validate_and_save(self, applied: bool) -> None:
@@ -235,36 +235,36 @@ class Trainer:
         run_ended = self.limit_reached() is not None
         epoch_is_due = run_ended or progress.epochs % self.config.epoch_interval == 0
         epoch_ended = progress.batches == 0 and epoch_is_due
-        names = []
+        checkpoint_names = []
         if every(self.experiment.config.save_every_n):
-            names.append(f"checkpoint-{progress.updates}.pt")
+            checkpoint_names.append(f"checkpoint-{progress.updates}.pt")
         if epoch_ended:
-            names.append(f"epoch-{progress.epochs}.pt")
+            checkpoint_names.append(f"epoch-{progress.epochs}.pt")
         if every(self.config.log_interval):
             self._log()
-        names += self._probe()
+        checkpoint_names += self._probe()
         if epoch_ended or run_ended or every(self.config.valid_interval):
-            self._validate_and_save(names)
-        elif names:
-            self._save(names)
+            self._validate_and_save(checkpoint_names)
+        elif checkpoint_names:
+            self._save(checkpoint_names)
 
     def _finish_interrupted_work(self) -> None:
         """A stop or a failure may have come in the middle of a probe or of a validation."""
-        names = self._probe()
+        checkpoint_names = self._probe()
         if self.state.awaiting_validation is not None:
-            self._validate_and_save(self.state.awaiting_validation + names)
-        elif names:
-            self._save(names)
+            self._validate_and_save(self.state.awaiting_validation + checkpoint_names)
+        elif checkpoint_names:
+            self._save(checkpoint_names)
 
-    def _validate_and_save(self, names: list[str]) -> None:
+    def _validate_and_save(self, checkpoint_names: list[str]) -> None:
         """The state is written once, with the result. A failure or a stop writes it without."""
-        self.state.awaiting_validation = names
+        self.state.awaiting_validation = checkpoint_names
         self._log()
         try:
             loss = self._validate()
         except Exception:
             try:
-                self.saver.rescue(names)
+                self.saver.rescue(checkpoint_names)
             except Exception as error:  # It must not hide the cause.
                 logger.warning("The run could not be saved: %s", error)
             raise
@@ -274,9 +274,9 @@ class Trainer:
             is_lowest = math.isfinite(loss) and (best is None or loss < best)
             if is_lowest and self.stepper.objective.loss_shows_quality:
                 self.state.best_valid_loss = loss
-                names = [*names, BEST]
-        if names or self.limit_reached():
-            self._save(names)
+                checkpoint_names = [*checkpoint_names, BEST]
+        if checkpoint_names or self.limit_reached():
+            self._save(checkpoint_names)
 
     def _probe(self) -> list[str]:
         if self.probing is None:
@@ -312,9 +312,9 @@ class Trainer:
             logger.info("  %s", example)
         return result.metrics["loss"]
 
-    def _save(self, names: list[str]) -> None:
+    def _save(self, checkpoint_names: list[str]) -> None:
         self._log()  # A resumed run could not log the updates since the last line.
-        self.saver.save(names)
+        self.saver.save(checkpoint_names)
         # The write before this one may hold the main rank up for longer than NCCL would wait for gradients.
         self._while_saving.barrier()
         self._saved_at = time.monotonic()

@@ -8,7 +8,7 @@ from earful import UserError
 from earful.config.components import COMPONENTS, PRESETS
 from earful.config.layers import Defaults
 from earful.config.plugins import refuse_taken_flags
-from earful.config.run import COMMON_SECTIONS, Run, sections
+from earful.config.run import COMMON_SECTIONS, RunConfig, sections
 from earful.settings import Settings, setting
 
 
@@ -38,4 +38,4 @@ def test_no_two_parts_of_earful_declare_one_name():
 def test_a_run_has_the_parts_that_its_help_lists_and_survives_storage(preset, objective):
     run = Defaults.of({"preset": preset, "objective": objective}).run
     assert set(map(type, run.parts())) == set(sections(run.model.choices))
-    assert Run.from_values(run.to_values()) == run
+    assert RunConfig.from_values(run.to_values()) == run

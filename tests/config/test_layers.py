@@ -94,7 +94,7 @@ def test_each_entry_of_a_preset_reaches_some_run(preset):
         if model["preset"] == preset
         for optimizer, scheduler in itertools.product(COMPONENTS["optimizer"], COMPONENTS["scheduler"])
     ]
-    free = {*AMOUNTS, "continued", "recogniser", "pretrained", "transducer", "teacher"}
+    free = {*AMOUNTS, "continued", "kept-head", "pretrained", "transducer", "teacher"}
 
     def check(table, tags):
         matching = [run for run in runs if tags - free <= run.tags]

@@ -76,7 +76,7 @@ def test_a_step_runs_on_the_meta_device(model):
     stepper = make_stepper("meta", **model, **random, **extras)
     (statistics,) = stepper.accumulate([make_batch(stepper.objective)], 100, START, costliest=True)
     for _ in range(12 if model.get("encoder") == "zipformer" else 1):  # Far enough for ScaledAdam to clip.
-        stepper.apply(stepper.gradient_norm(), 1)
+        stepper.clip_and_step(stepper.finish_gradients(), 1)
     stepper.after_update(Progress(1))
     assert all(total.is_meta for total, _ in statistics.values())
     assert len(stepper.optimizer.state) == len(stepper.parameters)

@@ -28,7 +28,7 @@ def test_no_feature_depends_on_audio_that_only_masked_frames_cover(backbone):
     other[:, 19 * 320 + 400 : 25 * 320] *= 10
     first, second = (backbone.embed(x, FIRST_PASS, time_mask=mask) for x in (audio, other))
     assert first.raw.equal(second.raw)
-    assert (first.targets - second.targets)[:, 20:25].abs().min() > 0.1
+    assert (first.quantiser_input - second.quantiser_input)[:, 20:25].abs().min() > 0.1
 
 
 def test_a_tone_lands_in_its_mel_band():

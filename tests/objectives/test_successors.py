@@ -329,7 +329,7 @@ def test_base_has_the_published_rates_and_size(name, rates, millions):
 def test_vectors_can_be_spared_the_decay():
     stepper = make_stepper(decay_vectors=False, weight_decay=0.5, lr=1, lr_mult=("head=0.5",))
     before = {name: p.detach().clone() for name, p in stepper.parameters.items()}
-    stepper.apply(stepper.gradient_norm(), 1)
+    stepper.clip_and_step(stepper.finish_gradients(), 1)
     for name, factor in (
         ("backbone.norm.weight", 1),
         ("backbone.projection.weight", 0.5),

@@ -40,21 +40,21 @@ def attend(
     All are (batch, heads, frames, size). `padding` is (batch, frames), and true where padded.
     `bias` is added to the scores, which are (batch, heads, frames, frames).
     """
-    hidden = None if padding is None else padding[:, None, None, :]
+    key_padding = None if padding is None else padding[:, None, None, :]
     bias = None if bias is None else bias.to(query.dtype)
     lowest = torch.finfo(query.dtype).min
     # The CPU's fused kernel has no dropout and no gradient for a bias, and torch's fallback is in float32.
     if query.device.type != "cpu" or not (dropout_p or (bias is not None and bias.requires_grad)):
         if bias is None:
-            mask = None if hidden is None else ~hidden
+            mask = None if key_padding is None else ~key_padding
         else:
-            mask = bias if hidden is None else torch.where(hidden, lowest, bias)
+            mask = bias if key_padding is None else torch.where(key_padding, lowest, bias)
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout_p)
     scores = (query * query.size(-1) ** -0.5) @ key.transpose(-1, -2)
     if bias is not None:
         scores = scores + bias
-    if hidden is not None:
-        scores = scores.masked_fill(hidden, lowest)
+    if key_padding is not None:
+        scores = scores.masked_fill(key_padding, lowest)
     return dropout(scores.softmax(-1), dropout_p, training=True) @ value
 
 
@@ -153,12 +153,14 @@ class TransformerLayer(nn.Module):
         config = self.config
         projected = self.qkv(x).unflatten(-1, (3, config.encoder_attention_heads, -1))
         query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
-        scores = None
+        attention_bias = None
         if self.gate:
-            scores = self.gate(x, bias)
+            attention_bias = self.gate(x, bias)
         elif isinstance(bias, Distances):
-            scores = bias.scores()
-        mixed = attend(query, key, value, padding, scores, config.attention_dropout if self.training else 0)
+            attention_bias = bias.scores()
+        mixed = attend(
+            query, key, value, padding, attention_bias, config.attention_dropout if self.training else 0
+        )
         return dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), config.dropout, self.training)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
