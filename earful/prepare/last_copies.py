@@ -159,6 +159,8 @@ def find_last_copies(
     checksums = {facts.checksum for _, facts in read}
     known = {cut.checksum for cut in chain(*before.values())}
     paths = {path for utterance, facts in read for path in (utterance.path, facts.path)}
+    new_copies = {Path(path).stem for path in paths if is_copy(path, root)}
+    digest_of_copy = cache(file_digest)
     new_ids = {(each.split, each.id) for each, facts in read if facts.checksum not in known}
     failing = {*damaged, *(each.path for each in unreadable)}
     listed = {each.id: each for each in unreadable}  # A list may have corrected a transcript or a split.
@@ -171,6 +173,8 @@ def find_last_copies(
         for cut in cuts:
             copy = None if cut.checksum in checksums else own_copy(cut.path, root)
             if not copy or copy in paths:
+                continue
+            if not cut.checksum and digest_of_copy(copy) in new_copies:  # The same bytes, under a new name.
                 continue
             original = originals.of.get(copy_name(copy)) or Original(cut.id, None, cut.checksum)
             fails = original.path in failing or file_of(original.path) in failing

@@ -280,3 +280,16 @@ def test_a_test_segment_that_is_rejected_is_still_held_out(cuts, tmp_path):
     rows = ["a.wav,0,2,train", "b.wav,0,2,train", "a.wav,0,3,test"]
     found = cuts(write_list(tmp_path / "talks.csv", "path,start,end,split", *rows))
     assert [cut.recording for cut, _ in found] == ["b"]
+
+
+def test_a_copy_under_a_former_name_is_not_taken_for_changed_audio(cuts, tmp_path):
+    first = cuts(write_talks(tmp_path / "talks"))
+    (manifest,) = find_manifests(tmp_path / "out")
+    old = lhotse.load_manifest(manifest).to_eager()
+    for number, cut in enumerate(old):
+        cut.custom, source = None, cut.recording.sources[0]
+        if "converted" in source.source:
+            source.source = str(Path(source.source).rename(Path(source.source).with_stem(f"{number:024}")))
+    old.to_file(manifest)
+    assert cuts(tmp_path / "talks") == first
+    assert not (tmp_path / "out/earlier").exists()
