@@ -63,7 +63,7 @@ class Data(TypedDict, total=False):
 class DefaultsEntry(TypedDict):
     """What the run would have been without flags and config files, when it began."""
 
-    situation: list[str]  # The run's tags.
+    tags: list[str]
     settings: dict[str, Any]
 
 

@@ -101,7 +101,7 @@ def _defaults(stored: Stored | None, settings: Stored) -> Stored:
     if settings["preset"] in ("base", "large") and "max_duration" in values:
         values["nominal_max_duration"] = values["max_duration"]
         values["max_duration"] = "auto"
-    return defaults | {"settings": values}
+    return {"tags": defaults["situation"], "settings": values}
 
 
 def _defaults_of_e242c7c(settings: Stored) -> Stored:

@@ -53,7 +53,7 @@ class Job:
         return {
             "settings": settings,
             "data": self.resumed_data,
-            "defaults": {"situation": sorted(self.defaults.tags), "settings": defaults},
+            "defaults": {"tags": sorted(self.defaults.tags), "settings": defaults},
         }
 
     def to_config(self, run: RunConfig) -> str:

@@ -83,7 +83,7 @@ def _defaults(
         from_source = source.suggested | heads | source.architecture
     known = from_source | given
     if checkpoint:
-        derived = set(DERIVED_TAGS.intersection(checkpoint["defaults"]["situation"]))
+        derived = set(DERIVED_TAGS.intersection(checkpoint["defaults"]["tags"]))
     elif reads_data:
         derived = derived_tags(known, keeps_head="use_ctc" in heads and not given.get("bpe_model"))
     else:
@@ -107,7 +107,7 @@ def _defaults(
 
 def _defaults_to_keep(stored: DefaultsEntry, today: Defaults, resumed: ModelSettings) -> Values:
     """All of them, unless flags have changed the run's tags. Within a preset the backbone keeps its own."""
-    if set(stored["situation"]) == today.tags:
+    if set(stored["tags"]) == today.tags:
         return stored["settings"]
     if resumed.choices.preset != today.choices.preset:
         return {}
