@@ -108,7 +108,7 @@ def test_a_run_that_does_not_know_its_sources_weights_knows_its_name(train, fine
         train(tmp_path / name, max_updates=1)
     finetune(pretrained_dir=tmp_path / "source/last.pt", max_updates=1)
     checkpoint = stored(exp / "last.pt")
-    del checkpoint["data"]["source"]  # As in e242c7c.
+    del checkpoint["data"]["source"], checkpoint["defaults"]  # As in e242c7c.
     for path in exp.glob("*.pt"):
         torch.save(checkpoint | {"format_version": 1}, path)
     other = finetune(pretrained_dir=tmp_path / "other/last.pt", max_updates=2, fails=True)
