@@ -44,7 +44,7 @@ def on_last_rank():
 
 
 def save_first_gradient(path):
-    @wrap(Stepper, "apply")
+    @wrap(Stepper, "clip_and_step")
     def _(apply, self, *args):
         if now["update"] == 1 and self.world.is_main:
             torch.save({name: p.grad.clone() for name, p in self.parameters.items()}, path)
@@ -133,7 +133,7 @@ def killed_in_the_background():
             half_written.set()
             threading.Event().wait()
 
-    @wrap(Stepper, "apply")
+    @wrap(Stepper, "clip_and_step")
     def _(apply, *args):
         if now["update"] == 8 and half_written.wait(30):
             os.killpg(0, signal.SIGKILL)
@@ -172,7 +172,7 @@ def compile_as_on_a_gpu(last_backend):
         graphs.BACKEND = last_backend if on_last_rank() else "aot_eager"
         return True
 
-    @wrap(Stepper, "apply")
+    @wrap(Stepper, "clip_and_step")
     def _(apply, self, *args):
         print(f"Rank {self.world.rank} is {'compiled' if self.graphs else 'eager'}.", flush=True)
         apply(self, *args)
@@ -228,7 +228,7 @@ def slow_second_call(owner, name):
     """It takes longer than the gradients' group waits, as NCCL's may for ten minutes."""
     calls = itertools.count(1)
 
-    @wrap(Stepper, "apply")
+    @wrap(Stepper, "clip_and_step")
     def _(apply, *args):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
         apply(*args)
@@ -254,7 +254,7 @@ def forget_the_temporary_folder():
 def full_disk():
     """From update 4 the system refuses to let any file grow past 50 kB."""
 
-    @wrap(Stepper, "apply")
+    @wrap(Stepper, "clip_and_step")
     def _(apply, *args):
         if now["update"] == 4:
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

@@ -255,8 +255,8 @@ def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_i
         (77, [], "--total-updates 500"),
     ],
 )
-def test_a_stage_that_has_begun_keeps_its_length(planned, train, tmp_path, resumed_data, typed, flags):
-    train(tmp_path / "iteration1", max_updates=1, total_updates=resumed_data)
+def test_a_stage_that_has_begun_keeps_its_length(planned, train, tmp_path, began_with, typed, flags):
+    train(tmp_path / "iteration1", max_updates=1, total_updates=began_with)
     assert planned("--preset=tiny", "--", *typed)["iteration1_flags"] == flags
 
 

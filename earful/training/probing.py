@@ -72,9 +72,12 @@ class Probing:
         for layer in layers:
             metrics |= {f"layer_{layer['layer']}/{name}": layer[name] for name in MEASURES if name in layer}
         metrics_logger.report("probe", progress, metrics)
-        if measure not in chosen or merit(chosen, measure) <= probed.get("best", -math.inf):
+        if measure not in chosen:
             return []
-        probed["best"] = merit(chosen, measure)
+        score = merit(chosen, measure)
+        if score <= probed.get("best", -math.inf):
+            return []
+        probed["best"] = score
         return [BEST_PROBE]
 
     def _try(self) -> list[Metrics] | None:

@@ -123,7 +123,7 @@ def test_a_resumed_run_reads_neither_transcripts_nor_labels_again(cli, corpus, t
         out = cli(*finetune_flags(corpus, tmp_path / "ctc", **own)).out
         out += cli(*pretrain_flags(corpus, tmp_path / "hubert", label_dir=None, **own)).out
         first = "Resuming" not in out
-        assert ("Indexing custom.kmeans" in out) == ("Indexing the training transcripts" in out) == first
+        assert ("Indexing custom.kmeans" in out) == ("Indexing the training texts" in out) == first
     assert not first and len(ruled) < len(cuts)
 
 

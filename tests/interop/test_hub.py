@@ -13,7 +13,7 @@ from kit import stored
 
 @pytest.mark.slow
 def test_a_failing_hub_is_not_taken_to_lack_the_file(cli, save, tmp_path):
-    cli("export", save(do_normalize=True), tmp_path / "model")
+    cli("export", save(do_normalize=True, normalize_eps=1e-7), tmp_path / "model")
     failing = {"preprocessor_config.json"}
 
     class Handler(http.server.BaseHTTPRequestHandler):

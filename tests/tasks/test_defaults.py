@@ -78,5 +78,6 @@ def test_full_size_runs_of_e242c7c_keep_their_settings_and_checkpoints(exp, give
     values = resolve(given).run.to_values()
     assert now.items() <= values.items() and not values.pop("keep_round_epochs")
     exp.mkdir()
-    torch.save({"format_version": 1, "model": {}, "data": {}, "settings": values | then}, exp / "last.pt")
+    old = {"format_version": 1, "model": {}, "optimizer": {}, "data": {}, "settings": values | then}
+    torch.save(old, exp / "last.pt")
     assert (then | {"keep_round_epochs": True}).items() <= resolve(given).run.to_values().items()

@@ -25,7 +25,7 @@ def chosen(given, *names):
 def begin(given, exp):
     checkpoint = resolve(given).to_checkpoint()
     exp.mkdir()
-    write_checkpoint(exp / "last.pt", {"model": {}, **checkpoint})
+    write_checkpoint(exp / "last.pt", {"model": {}, "optimizer": {}, **checkpoint})
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def without_kernels(monkeypatch):
     ("model", "backend"),
     [
         *(pytest.param(model, "inductor", marks=needs_gxx) for model in ("zipformer", "transformer")),
-        *((model, "aot_eager") for model in SUCCESSORS),
+        *((model, "aot_eager") for model in ("zipformer", *SUCCESSORS)),
     ],
 )
 def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, monkeypatch):
@@ -73,7 +73,11 @@ def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, 
     relative = 3e-3 if (model, backend) == ("zipformer", "inductor") else 1e-4
     graphs = [graphs_compiled()]
     for seed, costliest in enumerate([True, False, *[None] * 14, True]):
-        batch = make_batch(eager.objective, rows=2 + seed % 3, samples=320 * (41 + 7 * seed) + 80, seed=seed)
+        rows, frames = 2 + seed % 3, 41 + 7 * seed
+        if (model, backend) == ("zipformer", "inductor"):
+            # On a CPU, each of its many sums gets another graph beyond 4,096 terms. aot_eager has all sizes.
+            rows, frames = 2, 41 + 2 * (seed % 3)
+        batch = make_batch(eager.objective, rows=rows, samples=320 * frames + 80, seed=seed)
         for stepper in (eager, compiled):
             progress = Progress(seed, audio_seconds=3000 * seed**3)
             stepper.accumulate([batch], batch.targets.count, progress, costliest=costliest)
