@@ -76,7 +76,7 @@ def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, 
         rows, frames = 2 + seed % 3, 41 + 7 * seed
         if (model, backend) == ("zipformer", "inductor"):
             # On a CPU, each of its many sums gets another graph beyond 4,096 terms. aot_eager has all sizes.
-            rows, frames = 2, 41 + 2 * (seed % 3)
+            rows, frames = 2, 45 + 2 * (seed % 3)
         batch = make_batch(eager.objective, rows=rows, samples=320 * frames + 80, seed=seed)
         for stepper in (eager, compiled):
             progress = Progress(seed, audio_seconds=3000 * seed**3)
