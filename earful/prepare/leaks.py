@@ -1,6 +1,6 @@
 """Keeping the audio of a folder's dev and test manifests out of its training manifests."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -107,13 +107,14 @@ def leaks_in(folder: Path) -> list[Leak]:
     return []
 
 
-def refuse_leaks(leaks: list[Leak], folder: Path) -> None:
-    """For manifests that this command did not write."""
+def refuse_leaks(leaks: list[Leak], folder: Path, prepared: Collection[str]) -> None:
+    """For manifests that this command did not write. `prepared` are its sources, which need no second try."""
     if not leaks:
         return
     manifests = {leak.manifest for leak in leaks}
     origins = {name: own for ledger in Ledger.all_in(folder) for name, own in ledger.origins.items()}
     sources = [source for name in sorted(manifests) for source in origins.get(name, ())]
+    sources = [source for source in sources if source not in prepared]
     again = f" or prepare {some_of(list(dict.fromkeys(sources)))} again, which leaves those cuts out"
     raise UserError(
         f"The new manifests are written, but {folder} cannot be trained on yet. {describe_leaks(leaks)} "

@@ -90,7 +90,8 @@ def _prepare(sources: Sequence[str], config: PrepareConfig, pool: WorkerPool) ->
         for name in sorted({corpus_of(Path(leak.manifest)) for leak in leaks}.intersection(by_name)):
             logger.info("%s has audio that another corpus holds out, and is written again without it.", name)
             _Preparation(name, by_name[name], config, pool).run(by_name, force=True)
-        refuse_leaks(leaks and leaks_in(config.manifest_dir), config.manifest_dir)
+        origins = {origin for parts in by_name.values() for origin in parts}
+        refuse_leaks(leaks and leaks_in(config.manifest_dir), config.manifest_dir, origins)
     review_folder(config.manifest_dir, by_name)
 
 
