@@ -232,7 +232,7 @@ def test_the_small_zipformer_gets_normalised_labels_and_goes_on_from_its_first_i
         warm,
     )
     assert told["relabel_flags"] == "--num-clusters 100 --layer -1 --normalize-features 1"
-    assert planned(*zipformer, "--", "--num-heads", 1, "--lr", 1e-3)["iteration2_flags"] == ""
+    assert planned(*zipformer, "--", "--num-heads", 1, "--optimizer", "adamw")["iteration2_flags"] == ""
 
     # Work that has begun goes on as it began.
     shutil.copytree(corpus / "labels", tmp_path / "relabel")

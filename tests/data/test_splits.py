@@ -99,7 +99,7 @@ def test_a_run_keeps_the_cuts_that_it_began_with(train, corpus, exp, tmp_path, m
         earlier.setattr("earful.tasks.assembly.SplitRules", partial(SplitRules, skips_sample=False))
         train(max_updates=1, **flags)
     before = stored(exp / "last.pt")
-    del before["data"]["train"]["rules"]
+    del before["data"]["train"]["rules"], before["defaults"]
     torch.save(before | {"format_version": 1}, exp / "last.pt")
     for updates in (2, 3):
         assert "sample_cuts_train" in train(max_updates=updates, **flags).out

@@ -31,6 +31,7 @@ def planted(sample, code):
     return measure(sample, features, torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_features_that_are_the_phones(sample):
     metrics = planted(sample, lambda phones, speaker: phones)
     assert metrics["cer"] < 0.01 and metrics["phone_accuracy"] == 1 and metrics["pnmi"] > 0.99

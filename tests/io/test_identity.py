@@ -131,6 +131,7 @@ def test_a_damaged_index_is_built_again(tree, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["folder", "list beside the audio", "two lists", "overlap", "renamed"])
+@pytest.mark.slow
 def test_a_moved_tree_resumes(cli, tree, layout):
     write_talks(tree / "talks/more", first_seed=10)
     files = sorted(path.relative_to(tree.root) for path in tree.root.glob("talks/**/*.[ws]??"))

@@ -84,6 +84,7 @@ def relabel(train, corpus, exp):
 
 
 @pytest.mark.parametrize("encoder", ["transformer", "zipformer"])
+@pytest.mark.slow
 def test_a_models_layer_gives_labels_that_train(cli, train, relabel, tmp_path, encoder):
     cli(*relabel(tmp_path / "batched", encoder))
     cli(*relabel(tmp_path / "single", encoder), "--max-duration", 1)

@@ -43,6 +43,7 @@ def each(models):
         {"encoder": "zipformer", "optimizer": "adamw", "scheduler": "eden"},
     ]
 )
+@pytest.mark.slow
 def test_trains_resumes_exactly_and_loads(train, exp, tmp_path, model):
     flags = {"max_duration": 3, "average_period": 2, **model}
     train(tmp_path / "whole", max_updates=13, **flags)

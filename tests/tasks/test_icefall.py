@@ -40,6 +40,7 @@ def raw(corpus, tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_a_users_command(raw, tmp_path):
     raw()
     command = [
