@@ -36,6 +36,9 @@ def chart(
     if zoom:
         later = (points[points[:, 0] >= _STEEP_START * points[:, 0].max()] for _, points in drawn)
         high = max(points[:, 1].max() for points in later)
+        # A training loss that falls to nothing must not flatten the validation curves.
+        validated = [points[:, 1].min() for curve, points in drawn if "valid" in curve.classes.split()]
+        low = max(low, min(validated, default=low) / 2)
         logarithmic = logarithmic or 0 < 10 * low < high  # A run that diverges must not flatten the others.
     else:
         high = max(points[:, 1].max() for _, points in drawn)
@@ -61,6 +64,9 @@ def chart(
             place = f'x="{x_of(tick):.1f}" y="{_HEIGHT - 8}"'
             parts.append(f'<text {place} text-anchor="middle">{_short(tick)}</text>')
     for curve, points in drawn:
+        points = points[points[:, 1] >= min(low, y_ticks[0])]
+        if not len(points):
+            continue
         xs, ys = _thinned(points).T
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(x_of(xs), y_of(ys), strict=True))
         title = escape(f"{curve.label}: {ys[-1]:.4g} at {along} {xs[-1]:,.0f}")

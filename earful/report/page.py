@@ -232,7 +232,8 @@ def _curves(runs: list[Run]) -> str:
             charts.append(f"<figure><figcaption>{title}</figcaption>{drawing}</figure>")
     note = (
         "By update. Thin lines are training, and thick ones validation. The loss axis leaves out each run's "
-        "steep start. Losses compare only between runs with the same objective and labels."
+        "steep start, and training losses far below validation's. "
+        "Losses compare only between runs with the same objective and labels."
     )
     heading = f"<h2>Curves</h2><p class=note>{note}</p><div class=legend>{boxes}</div>"
     return f"{heading}<div class=charts>{''.join(charts)}</div>"

@@ -193,6 +193,13 @@ def test_the_loss_axis_shows_differences_late_in_a_run(cli, tmp_path, floors, le
     assert ends[0] - ends[1] > least_gap  # In pixels.
 
 
+def test_a_training_loss_near_zero_does_not_flatten_the_validation_curves():
+    overfitted = Curve("a", "train", [(n, 0.8**n) for n in range(1, 100)])
+    validated = [Curve("b", "valid", [(1, 9.0), (99, end)]) for end in (2.0, 2.5)]
+    ends = re.findall(r',([-\d.]+)"><title>b', chart([overfitted, *validated], zoom=True))
+    assert float(ends[0]) - float(ends[1]) > 40  # In pixels.
+
+
 def test_with_a_teacher_the_lowest_loss_is_not_called_the_best(tmp_path):
     write_run(tmp_path, teacher_decay=0.99, loss=4)
     for name in ("best-valid-loss.pt", "checkpoint-30.pt", "last.pt"):
