@@ -26,12 +26,12 @@ class Table:
         values = Values()
         for name, value in self.values.items():
             if name not in owners:
-                nearest = suggestion(_key(name), map(_key, owners))
-                raise UserError(f"{path} has the key {_key(name)}, which is no flag.{nearest}")
+                nearest = suggestion(key_of(name), map(key_of, owners))
+                raise UserError(f"{path} has the key {key_of(name)}, which is no flag.{nearest}")
             try:
                 values[name] = owners[name].parse(name, value)
             except ValueError as error:
-                raise UserError(f"{path}, {_key(name)}: {error}.") from None
+                raise UserError(f"{path}, {key_of(name)}: {error}.") from None
         for tag in self.tables:
             if tag not in tags:
                 raise UserError(f"{path} has a table [{tag}], which no run has.{suggestion(tag, tags)}")
@@ -74,7 +74,8 @@ def _as_table(content: Mapping[str, Any], path: Path) -> Table:
     return table
 
 
-def _key(name: str) -> str:
+def key_of(name: str) -> str:
+    """A setting's name as a file spells it."""
     return name.replace("_", "-")
 
 
@@ -84,6 +85,6 @@ def as_toml(sections: Mapping[str, Values], versions: Mapping[str, str]) -> str:
 
     parts = []
     for heading, values in sections.items():
-        keys = {_key(name): "none" if value is None else value for name, value in values.items()}
+        keys = {key_of(name): "none" if value is None else value for name, value in values.items()}
         parts.append(f"# {heading}\n{tomli_w.dumps(keys)}")
     return "\n".join([*parts, tomli_w.dumps({VERSIONS: versions})])

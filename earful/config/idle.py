@@ -4,6 +4,7 @@ import logging
 from types import SimpleNamespace
 
 from earful.config.components import COMPONENTS, RECOGNITION, Choices
+from earful.config.files import key_of
 from earful.config.icefall import GIVEN_BY_HABIT
 from earful.config.run import sections
 from earful.errors import UserError
@@ -29,7 +30,7 @@ def drop_or_refuse_idle(defaults: Values, from_files: Values, flags: Values) -> 
             del given[name]
         elif name not in flags:
             raise UserError(
-                f"{flag(name)[2:]} in the config file has no effect here: it needs {need}. Take it out."
+                f"{key_of(name)} in the config file has no effect here: it needs {need}. Take it out."
             )
         elif name in GIVEN_BY_HABIT:
             logger.warning("%s has no effect here: it needs %s.", flag(name), need)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Self
 
 from earful.config.components import Choices
-from earful.config.files import Owners, Table, read_toml
+from earful.config.files import Owners, Table, key_of, read_toml
 from earful.config.icefall import IcefallFlags, translate
 from earful.config.plugins import load_plugin
 from earful.config.run import RunConfig, Sections, all_sections, sections, usual_folder
 from earful.config.tags import choose, known_tags, preset_values, select
 from earful.errors import UserError
-from earful.settings import Values, flag
+from earful.settings import Values
 
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
@@ -95,6 +95,6 @@ def read_config(path: Path) -> Table:
     table = table.parsed(owners(), known_tags(), path)
     misplaced = table.names_in_tables() & _ONLY_AT_THE_TOP
     if misplaced:
-        key = flag(min(misplaced)).removeprefix("--")
+        key = key_of(min(misplaced))
         raise UserError(f"{path} sets {key} in a table. Move it above the file's first table.")
     return table

@@ -19,7 +19,7 @@ from earful.audio.reading import ALL_CHANNELS, UnreadableAudio, read_audio
 from earful.batch import FRAME_HOP, SAMPLE_RATE
 from earful.data.columns import Writer
 from earful.data.index import columns_of_manifests
-from earful.data.manifest import Cut, read_manifest_cuts
+from earful.data.manifest import Cut, name_parts, read_manifest_cuts
 from earful.data.split_rule import AMBIGUOUS, is_certain, is_held_out, split_named
 from earful.errors import some_of
 from earful.io import atomic
@@ -152,7 +152,7 @@ def held_out_manifests(folder: Path) -> list[Path]:
     """By the split in each name: CORPUS_cuts_SPLIT, or else the whole name, as in test_cuts."""
     found = []
     for path in sorted(folder.glob("[!.]*")):
-        split = path.name.partition(".jsonl")[0].rpartition("_cuts_")[2]
+        _, split = name_parts(path)
         is_manifest = "cuts" in path.name.lower() and path.name.endswith((".jsonl", ".jsonl.gz"))
         if is_manifest and is_held_out(split_named(split, expected=True)):
             found.append(path)
@@ -161,7 +161,7 @@ def held_out_manifests(folder: Path) -> list[Path]:
 
 def is_named_as_held_out(manifest: Path) -> bool:
     """As test-clean_cuts_train and x_cuts_train_dev are. `earful prepare` has asked about its own."""
-    corpus, _, split = manifest.name.partition(".jsonl")[0].rpartition("_cuts_")
+    corpus, split = name_parts(manifest)
     in_doubt = split_named(split, expected=True) == AMBIGUOUS
     if not in_doubt and not (is_certain(corpus) and is_held_out(split_named(corpus))):
         return False

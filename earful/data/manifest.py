@@ -53,6 +53,12 @@ def find_manifests(folder: Path, split: str = "") -> list[Path]:
     return sorted(path for end in ("jsonl.gz", "jsonl") for path in folder.glob(f"[!.]*_cuts_{split}*.{end}"))
 
 
+def name_parts(manifest: Path) -> tuple[str, str]:
+    """CORPUS and SPLIT of CORPUS_cuts_SPLIT. A name of another form is all split."""
+    corpus, _, split = manifest.name.partition(".jsonl")[0].rpartition("_cuts_")
+    return corpus, split
+
+
 def corpus_of(manifest: Path) -> str:
     return manifest.name.partition("_cuts")[0].partition(".json")[0]
 

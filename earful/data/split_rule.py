@@ -118,6 +118,10 @@ def kind_of(split: str) -> str:
     return next(kind for kind in _PRECEDENCE if split.startswith(kind))
 
 
+def is_train(split: str) -> bool:
+    return split.startswith("train")
+
+
 def is_held_out(split: str) -> bool:
     return split.startswith(("dev", "test"))
 

@@ -19,6 +19,7 @@ from earful.audio.inspection import AudioFacts, Loudness, inspect_audio
 from earful.audio.members import file_of, member_at, reading
 from earful.audio.reading import UnreadableAudio, decoding_failure
 from earful.batch import SAMPLE_RATE
+from earful.data.split_rule import is_train
 from earful.data.splits import SHORTEST_CLIP
 from earful.io import atomic
 from earful.io.identity import stamp
@@ -171,7 +172,7 @@ def _run(command: str, output: Path) -> None:
 
 
 def is_trained_on(utterance: Utterance) -> bool:
-    return utterance.split.startswith("train")
+    return is_train(utterance.split)
 
 
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:

@@ -8,7 +8,7 @@ from pathlib import Path
 from earful.batch import SAMPLE_RATE
 from earful.data.leaks import HeldOut, Leak, describe_leaks, find_leaks, held_out_manifests
 from earful.data.manifest import Cut, find_manifests, read_manifest_cuts
-from earful.data.split_rule import is_held_out
+from earful.data.split_rule import is_held_out, is_train
 from earful.errors import UserError, some_of
 from earful.prepare.audit import AuditResult
 from earful.prepare.ledger import Ledger
@@ -24,7 +24,7 @@ class LeakFilter:
     def __init__(
         self, splits: Mapping[str, list[Piece]], results: list[AuditResult], others: Iterable[Path]
     ) -> None:
-        own = [as_cut(piece) for split in splits if not _is_train(split) for piece in splits[split]]
+        own = [as_cut(piece) for split in splits if not is_train(split) for piece in splits[split]]
         own += map(as_cut, _rejected_segments(results))
         cuts = list(own)
         for manifest in others:
@@ -37,7 +37,7 @@ class LeakFilter:
 
     def apply(self, splits: Mapping[str, list[Piece]]) -> dict[str, list[Piece]]:
         kept = {
-            split: [piece for piece in pieces if not (_is_train(split) and self._leaks(piece))]
+            split: [piece for piece in pieces if not (is_train(split) and self._leaks(piece))]
             for split, pieces in splits.items()
         }
         return {split: pieces for split, pieces in kept.items() if pieces}
@@ -51,8 +51,8 @@ class LeakFilter:
 
     def leaked(self, before: Mapping[str, list[Cut]], now: Mapping[str, list[Piece]]) -> list[str]:
         """The ids of the training cuts `before` that have gone because their audio is held out."""
-        staying = {piece.id for split in now if _is_train(split) for piece in now[split]}
-        cuts = chain.from_iterable(before[split] for split in before if _is_train(split))
+        staying = {piece.id for split in now if is_train(split) for piece in now[split]}
+        cuts = chain.from_iterable(before[split] for split in before if is_train(split))
         gone = (cut for cut in cuts if cut.id not in staying)
         return [cut.id for cut in gone if self._held_out and self._held_out.repeated_by(cut)]
 
@@ -73,7 +73,7 @@ def refuse_formerly_held_out(
     ledger: Ledger, before: Mapping[str, list[Cut]], now: Mapping[str, list[Piece]]
 ) -> None:
     """A forgotten --split, or a test list that was moved, must not turn a test set into training data."""
-    training = [piece for split in now if _is_train(split) for piece in now[split]]
+    training = [piece for split in now if is_train(split) for piece in now[split]]
     clips = {(piece.facts.checksum, piece.start, piece.samples) for piece in training}
     whole_files = {piece.facts.path for piece in training if not piece.utterance.span}
     for split in filter(is_held_out, before):
@@ -90,10 +90,6 @@ def refuse_formerly_held_out(
                 f"{len(ids):,} cuts of {manifest} would now be trained on: {some_of(ids)}. Give the --split "
                 "flags or the list that held them out. To train on them, delete that manifest."
             )
-
-
-def _is_train(split: str) -> bool:
-    return split.startswith("train")
 
 
 def leaks_in(folder: Path) -> list[Leak]:

@@ -15,7 +15,7 @@ from earful.config.components import COMPONENTS
 from earful.config.model import ModelSettings
 from earful.data.cuts import CutTable, read_cuts
 from earful.data.leaks import count_trained_on
-from earful.data.manifest import count_rejected
+from earful.data.manifest import count_rejected, name_parts
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import Weights
 from earful.decoding.transcriber import SearchConfig, Transcriber
@@ -244,7 +244,7 @@ def _place(path: Path) -> str:
 
 def usual_folder(home: Path, method: str, inputs: dict[str, Input]) -> Path:
     """Named after the split. If other inputs have that folder, also after the corpus, or else their hash."""
-    corpus, _, split = inputs["cuts"].path.name.partition(".jsonl")[0].rpartition("_cuts_")
+    corpus, split = name_parts(inputs["cuts"].path)
     names = [f"{split}-{method}"]
     if corpus:
         names.append(f"{corpus}-{split}-{method}")

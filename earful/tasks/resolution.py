@@ -94,11 +94,9 @@ def _defaults(
         known.pop(name, None)
     # Another model is refused later, and its optimiser would only confuse the message.
     new = Choices.from_values(known)
-    same_model = resumed and (resumed.choices.objective, resumed.choices.encoder) == (
-        new.objective,
-        new.encoder,
-    )
-    defaults = Defaults.of(known, derived, user.files, resumed.choices if resumed and same_model else None)
+    old = resumed.choices if resumed else None
+    same_model = old is not None and old.objective == new.objective and old.encoder == new.encoder
+    defaults = Defaults.of(known, derived, user.files, old if same_model else None)
     if checkpoint and resumed:
         kept = _defaults_to_keep(checkpoint["defaults"], defaults, resumed)
         defaults = replace(defaults, values=defaults.values | kept | defaults.choices.to_values())
