@@ -17,8 +17,8 @@ from earful.batch import FRAME_HOP, SAMPLE_RATE, Batch
 from earful.config.components import COMPONENTS
 from earful.config.model import ModelSettings
 from earful.config.tags import choose, preset_values
+from earful.layers.linear import Linear
 from earful.models.backbone import BackboneConfig
-from earful.models.transformer.encoder import Linear
 from earful.objectives.masking import span_mask
 from earful.progress import ForwardContext, Progress
 from earful.runtime.device import choose_dtype, tune_for_training

@@ -67,7 +67,7 @@ def checkpoint(cuts: CutTable, folder: Path) -> None:
     load = contenders.Workload(1, 1, DEVICE, "bf16")
     stepper, average = contenders.stepper(load, {}), ModelAverage(1)
     contenders.updates(stepper, load)()
-    average.sample(stepper.objective, 1)
+    average.sample(stepper.objective.state_dict, 1)
     time_checkpoints(RunState(stepper, average, {"settings": {}, "data": {}}, 1), folder)
 
 

@@ -14,9 +14,9 @@ from earful.config.model import BackboneSettings, load_backbone
 from earful.errors import UserError
 from earful.interop.sources import announce_exceptions, open_model
 from earful.layers.padding import padding_mask, zero_padding
-from earful.models.backbone import Embedded
+from earful.models.backbone import Embedded, trim
 from earful.models.conv_frontend import ConvFrontendConfig
-from earful.models.transformer.encoder import TransformerConfig
+from earful.models.layer_stack import LayerStackConfig
 from earful.models.zipformer.schedules import RegulariserConfig
 from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.progress import AFTER_TRAINING
@@ -29,7 +29,8 @@ class SpeechModel(nn.Module):
     """A front end and an encoder. Make one with `earful.load`.
 
     `waveforms` is raw 16 kHz audio, (batch, samples), and `lengths` counts each row's samples. Features
-    are (batch, frames, width) at 50 Hz, zero where padded, and come with each row's frame count.
+    are (batch, frames, width), zero where padded, and come with each row's frame count. The layers' are at
+    50 Hz, and the output's at `frame_rate`.
     """
 
     def __init__(self, source: Path, layerdrop: float, mask_prob: float, mask_length: int) -> None:
@@ -38,14 +39,15 @@ class SpeechModel(nn.Module):
         checkpoint = open_model(source)
         announce_exceptions(checkpoint)
         stored = BackboneSettings.of(checkpoint)
-        if layerdrop and not isinstance(stored.encoder, TransformerConfig):
-            raise UserError(f"layerdrop needs a Transformer, and {source} has none. Leave it out.")
+        if layerdrop and not isinstance(stored.encoder, LayerStackConfig):
+            raise UserError(f"layerdrop needs a Transformer or a Conformer, unlike {source}. Leave it out.")
         parts = (_without_regularisers(part, layerdrop) for part in (stored.frontend, stored.encoder))
         plain = BackboneSettings(replace(stored.common, feature_grad_mult=1.0), *parts)
         self.backbone = load_backbone(checkpoint, plain)
         self.backbone.mask_vector.requires_grad_(mask_prob > 0)  # DDP rejects an unused parameter.
         self.num_layers: int = self.backbone.encoder.num_layers
-        self.output_dim: int = self.backbone.encoder.output_dim
+        self.output_dim: int = self.backbone.output_dim
+        self.frame_rate: int = self.backbone.frame_rate
 
     def forward(
         self, waveforms: Tensor, lengths: Lengths = None, layer: int | None = None
@@ -53,19 +55,22 @@ class SpeechModel(nn.Module):
         if layer is not None and layer not in range(1, self.num_layers + 1):
             raise UserError(f"layer must be from 1 to {self.num_layers}, or None; it is {layer}.")
         embedded, x = self._embed(waveforms, lengths)
-        return embedded.trim(self.backbone.encoder(x, embedded.lengths, AFTER_TRAINING, layer))
+        encoded = self.backbone.encoder(x, embedded.lengths, AFTER_TRAINING, layer)
+        if layer:
+            return trim(encoded, embedded.lengths)
+        return trim(*self.backbone.finish(encoded, embedded.lengths))
 
     def extract_features(
         self, waveforms: Tensor, lengths: Lengths = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The output of `layer`, counted from 1. `None` is the encoder's output."""
+        """The output of `layer`, counted from 1. `None` is the model's output."""
         return self(waveforms, lengths, layer)
 
     def extract_layers(self, waveforms: Tensor, lengths: Lengths = None) -> tuple[list[Tensor], Tensor]:
         """The outputs of all `num_layers` layers."""
         embedded, x = self._embed(waveforms, lengths)
         outputs = self.backbone.encoder.each_layer(x, embedded.lengths, AFTER_TRAINING)
-        trimmed = [embedded.trim(output) for output in outputs]
+        trimmed = [trim(output, embedded.lengths) for output in outputs]
         return [features for features, _ in trimmed], trimmed[0][1]
 
     def freeze_frontend(self) -> Self:
@@ -111,7 +116,7 @@ def _without_regularisers(part: Settings, layerdrop: float) -> Settings:
     """Whatever pretraining used, another program expects plain gradients and every layer."""
     if isinstance(part, ConvFrontendConfig):
         return replace(part, conv_grad_scale=1.0, conv_abs_limit=0.0)
-    if isinstance(part, TransformerConfig):
+    if isinstance(part, LayerStackConfig):
         return replace(part, encoder_layerdrop=layerdrop)
     return replace(part, regularisers=False) if isinstance(part, RegulariserConfig) else part
 
@@ -122,7 +127,7 @@ class WeightedSum(nn.Module):
     def __init__(self, model: SpeechModel) -> None:
         super().__init__()
         self.model = model
-        self.output_dim = model.output_dim
+        self.output_dim = model.backbone.encoder.output_dim
         self.logits = nn.Parameter(model.backbone.mask_vector.new_zeros(model.num_layers))
 
     @property

@@ -46,7 +46,7 @@ class InferenceConfig(DeviceConfig):
 
 class _Chunk(NamedTuple):
     audio: Tensor
-    kept: slice  # Its own frames. The others are context, which its neighbours keep.
+    kept: slice  # Its own frames of the features. The others are context, which its neighbours keep.
     is_last: bool
 
 
@@ -85,6 +85,10 @@ class Inference:
             if finished:
                 yield finished
 
+    @property
+    def frame_rate(self) -> int:
+        return self.backbone.frame_rate if self.layer is None else FRAME_RATE
+
     @cached_property
     def _batch_seconds(self) -> float:
         if self.config.max_duration or self.device.type != "cuda":
@@ -100,18 +104,21 @@ class Inference:
     def _chunks(self, clip: Clip) -> Iterator[_Chunk]:
         """A chunk ends in a pause, as the training cuts did. Without one it overlaps the next."""
         size = int(self.chunk_seconds * FRAME_RATE)
+        stride = FRAME_RATE // self.frame_rate
         own_start = overlap = 0
         while True:
             first = max(0, own_start - overlap)
             remaining = clip.samples - first * FRAME_HOP
             if remaining <= (size + 1) * FRAME_HOP:
                 audio = clip.read(first * FRAME_HOP, remaining)
-                yield _Chunk(torch.from_numpy(audio), slice(own_start - first, None), True)
+                yield _Chunk(torch.from_numpy(audio), slice((own_start - first) // stride, None), True)
                 return
             audio = clip.read(first * FRAME_HOP, (size + 1) * FRAME_HOP)
             join, overlap = _place_join(np.square(audio).reshape(-1, FRAME_HOP).sum(1)[:size])
+            join -= join % stride
+            overlap -= overlap % stride
             audio = audio[: (join + overlap + 1) * FRAME_HOP]
-            yield _Chunk(torch.from_numpy(audio), slice(own_start - first, join), False)
+            yield _Chunk(torch.from_numpy(audio), slice((own_start - first) // stride, join // stride), False)
             own_start = first + join
 
     def _batches(self, chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
@@ -148,7 +155,8 @@ class Inference:
         # A model that was trained in bf16 may overflow fp16.
         if automatic and dtype == torch.float16 and not features.isfinite().all():
             features = self._features(batch, torch.float32)
-        counts = (max(0, self.backbone.frontend.count_frames(len(chunk.audio))) for chunk in batch.chunks)
+        counter = self.backbone if self.layer is None else self.backbone.frontend
+        counts = (max(0, counter.count_frames(len(chunk.audio))) for chunk in batch.chunks)
         rows = zip(batch.chunks, features, counts, strict=True)
         return [row[:count][chunk.kept] for chunk, row, count in rows]
 

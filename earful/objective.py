@@ -54,10 +54,6 @@ class Objective(nn.Module, ABC):
         """Parameters that have stopped training. Neither momentum nor weight decay moves them."""
         return []
 
-    def partly_frozen(self, progress: Progress) -> bool:
-        """Whether trainable parameters are, for now, meant to get no gradient."""
-        return False
-
     def take_examples(self) -> list[str]:
         """Lines for the log, gathered in validation."""
         return []

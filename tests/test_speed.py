@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from kit import ROOT, START, assert_near, make_batch, make_stepper, metrics
 
 from earful.data.loader import Loader
-from earful.models.transformer.encoder import Linear
+from earful.layers.linear import Linear
 from earful.training.step import Stepper
 
 

@@ -12,12 +12,13 @@ from earful.config.plugins import load_plugin
 from earful.config.run import RunConfig, Sections, all_sections, sections, usual_folder
 from earful.config.tags import choose, known_tags, preset_values, select
 from earful.errors import UserError
+from earful.models.adaptation import AdaptationConfig
 from earful.settings import Values
 
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
     *("preset", "objective", "encoder", "frontend", "plugin", "exp_dir", "init_from", "pretrained_dir"),
-    *("subset", "manifest_dir", "train_cuts", *IcefallFlags.rules()),
+    *("subset", "manifest_dir", "train_cuts", *AdaptationConfig.rules(), *IcefallFlags.rules()),
 }
 
 

@@ -12,11 +12,14 @@ from torch import nn
 from earful.config.components import COMPONENTS, Choices, from_checkpoint, make
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
+from earful.models.adaptation import AdaptationConfig, adapt
 from earful.models.backbone import Backbone, BackboneConfig
+from earful.models.layer_stack import LayerStackConfig
+from earful.models.output_adapter import OutputAdapter
 from earful.objective import LabelledConfig, Objective
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.optim.schedule import Schedule
-from earful.settings import Settings, Tree, Values
+from earful.settings import Settings, Tree, Values, refuse_idle
 from earful.text.vocabulary import Vocabulary
 from earful.training.step import OptimizerFactory
 
@@ -38,7 +41,17 @@ class BackboneSettings(Tree):
 
     def build(self) -> Backbone:
         encoder = make(self.encoder)
-        return Backbone(self.common, make(self.frontend, encoder.input_dim), encoder)
+        return Backbone(self.common, make(self.frontend, encoder.input_dim), encoder, self._build_adapter())
+
+    def _build_adapter(self) -> OutputAdapter | None:
+        width = self.common.output_adapter_dim
+        if not width:
+            return None
+        stack = self.encoder
+        if not isinstance(stack, LayerStackConfig):
+            refuse_idle("output_adapter_dim", "a Transformer or a Conformer")
+        sizes = stack.encoder_attention_heads, stack.encoder_ffn_embed_dim
+        return OutputAdapter(stack.encoder_embed_dim, width, *sizes, stack.activation_dropout)
 
 
 @dataclass(frozen=True)
@@ -72,8 +85,13 @@ class ModelSettings(Tree):
             return self
         return replace(self, objective=replace(self.objective, num_classes=self.num_classes or count))
 
-    def build(self, vocabulary: Vocabulary | None = None) -> Objective:
-        return make(self.objective, self.backbone.build(), *([vocabulary] if vocabulary else []))
+    def build(
+        self, vocabulary: Vocabulary | None = None, adaptation: AdaptationConfig | None = None
+    ) -> Objective:
+        backbone = self.backbone.build()
+        if adaptation and adaptation.freezes:
+            adapt(backbone, adaptation)
+        return make(self.objective, backbone, *([vocabulary] if vocabulary else []))
 
     def build_optimizer(self) -> OptimizerFactory:
         return partial(make, self.optimizer)

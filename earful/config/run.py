@@ -16,6 +16,7 @@ from earful.data.splits import SplitConfig
 from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import CheckpointConfig
 from earful.experiment.health import HealthConfig
+from earful.models.adaptation import AdaptationConfig
 from earful.models.backbone import BackboneConfig
 from earful.runtime.device import DeviceConfig
 from earful.settings import AUTO, Settings, Tree, Values
@@ -34,6 +35,7 @@ class RunConfig(Tree):
     labels: LabelSource | None  # A run has either these or `finetuning`.
     probing: ProbingConfig | None  # Likewise.
     finetuning: FinetuningConfig | None
+    adaptation: AdaptationConfig
     plan: PlanConfig
     balance: BalanceConfig
     augmentation: AugmentationConfig
@@ -58,6 +60,7 @@ class RunConfig(Tree):
             labels=None if finetunes else LabelSource.from_values(values, typed),
             probing=None if finetunes else ProbingConfig.from_values(values, typed),
             finetuning=FinetuningConfig.from_values(values, typed) if finetunes else None,
+            adaptation=AdaptationConfig.from_values(values, typed),
             plan=(PlanConfig if finetunes else CropConfig).from_values(values, typed),
             balance=BalanceConfig.from_values(values, typed),
             augmentation=AugmentationConfig.from_values(values, typed),
@@ -94,7 +97,7 @@ def sections(choices: Choices) -> Sections:
     own: Sections = (
         [FinetuningConfig, PlanConfig] if choices.finetunes else [LabelSource, CropConfig, ProbingConfig]
     )
-    own += [BalanceConfig, AugmentationConfig]
+    own += [AdaptationConfig, BalanceConfig, AugmentationConfig]
     common: Sections = [DeviceConfig, StepConfig, CheckpointConfig, HealthConfig, BackboneConfig]
     return [Choices, LoopConfig, SplitConfig, *own, *common, *map(choices.section, COMPONENTS)]
 

@@ -15,13 +15,16 @@ PRESET_FOLDER = Path(__file__).with_name("presets")
 AMOUNTS = {"10min": 0.4, "1h": 3.2, "10h": 32.0, "100h": 320.0, "1000h": math.inf}
 CONTINUED = "continued"  # Pretraining goes on from a model.
 KEPT_HEAD = "kept-head"  # A recogniser is fine-tuned further, with its own head.
-DERIVED_TAGS = frozenset({*AMOUNTS, CONTINUED, KEPT_HEAD})  # They follow from the source model and the data.
+NEW_HEAD = "new-head"  # Pretraining goes on from a model that lacks the objective's head.
+# They follow from the source model and the data.
+DERIVED_TAGS = frozenset({*AMOUNTS, CONTINUED, KEPT_HEAD, NEW_HEAD})
+_OF_FLAGS = {"frozen-layers": "freeze_layers", "lora": "lora_rank", "adapters": "adapters_only"}
 _OTHER_TAGS = ("teacher", "scratch", "pretrained", "ctc", "transducer")
 
 
 def known_tags() -> set[str]:
     components = (name for table in COMPONENTS.values() for name in table)
-    return {*PRESETS, *components, *DERIVED_TAGS, *_OTHER_TAGS}
+    return {*PRESETS, *components, *DERIVED_TAGS, *_OF_FLAGS, *_OTHER_TAGS}
 
 
 @cache
@@ -38,6 +41,7 @@ def choose(
     """
     choices = Choices.from_values(given)
     tags = {choices.preset, choices.objective, choices.encoder, choices.frontend, *derived}
+    tags |= {tag for tag, name in _OF_FLAGS.items() if given.get(name)}
     if choices.finetunes:
         tags = _with_finetuning_tags(tags, given)
     # The optimiser may follow from the model, and the schedule from the optimiser.

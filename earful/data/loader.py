@@ -39,6 +39,8 @@ class Loader(ABC):
     augmenter: Augmenter | None = None
     groups: Groups | None = None  # Only if there are several.
     balance: Balance | None = None  # Validation takes every cut once, and weighs the groups' metrics by it.
+    # Further tensors for a batch's targets, from its unpadded waveforms.
+    stored_targets: Callable[[Sequence[np.ndarray]], dict[str, torch.Tensor]] | None = None
     workers = 0
     pin_memory = False
 
@@ -112,6 +114,8 @@ class Loader(ABC):
         targets = self.draw_targets(audio, labels, rng)
         if self.augmenter:
             unreadable |= self.augmenter(unpadded, rng)
+        if self.stored_targets:
+            targets.tensors.update(self.stored_targets(unpadded))
         batch = Batch(torch.from_numpy(audio), targets, planned.seed, ids)
         return batch.map(torch.Tensor.pin_memory) if self.pin_memory else batch, unreadable
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torchaudio.functional import forced_align
 
-from earful.batch import FRAME_RATE
 from earful.decoding.words import Word, words_of
 from earful.objectives.recognition.ctc import frames_needed
 from earful.objectives.recognition.greedy_search import Emission, emissions_along, tokens_of
@@ -39,7 +38,7 @@ def is_numeral(word: str) -> bool:
     return any(map(str.isnumeric, UNSPACED_LETTER.sub("", word)))
 
 
-def align_text(scores: Tensor, text: str, vocabulary: Vocabulary) -> Aligned:
+def align_text(scores: Tensor, text: str, vocabulary: Vocabulary, frame_rate: int) -> Aligned:
     """A word that the model cannot spell, such as 14, gets a wildcard token, which fits any frames."""
     best = scores.max(-1)
     best_path, best_scores = best.indices.numpy(), best.values.numpy()
@@ -61,13 +60,13 @@ def align_text(scores: Tensor, text: str, vocabulary: Vocabulary) -> Aligned:
         found = list(islice(emissions, len(spelling)))
         if spelling[0] == wildcard:
             frames = slice(found[0].frame, found[0].frame + found[0].frames)
-            parts = words_of(emissions_along(best_path[frames], best_scores[frames]), vocabulary)
+            parts = words_of(emissions_along(best_path[frames], best_scores[frames]), vocabulary, frame_rate)
             room = _LETTERS_PER_DIGIT * len(word) if is_numeral(word) else 0
             loss += _UNEXPLAINED * max(0, sum(len(part.text) for part in parts) - room)
             confidence = min((part.confidence for part in parts), default=0)
-            timed.append(Word(word, frames.start / FRAME_RATE, frames.stop / FRAME_RATE, confidence))
+            timed.append(Word(word, frames.start / frame_rate, frames.stop / frame_rate, confidence))
             continue
-        parts = words_of(found, vocabulary)
+        parts = words_of(found, vocabulary, frame_rate)
         if len(parts) > 1 and UNSPACED_LETTER.search(word):
             timed += parts
         else:  # Of a word that a long pause splits, the larger part gives the times.

@@ -100,6 +100,7 @@ class Transcriber:
                 f"{path} has no {self.head} head. Fine-tune with --use-{self.head} 1, or leave the flag out."
             )
         self.vocabulary = self._recogniser.vocabulary
+        self.frame_rate = self._recogniser.backbone.frame_rate
         self.lm = LanguageModel(search.lm, self.vocabulary) if search.lm else None
         self.weights = _UNTUNED._replace(**search.fixed_weights)
         # A scorer remembers what it has looked up, so each serves many utterances.

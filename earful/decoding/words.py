@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from earful.batch import FRAME_RATE
 from earful.objectives.recognition.greedy_search import Emission
 from earful.text.rule import UNSPACED_LETTER
 from earful.text.vocabulary import Vocabulary
@@ -34,15 +33,15 @@ class Word:
 Cue = list[list[Word]]  # One subtitle, by its lines.
 
 
-def words_of(emissions: Iterable[Emission], vocabulary: Vocabulary) -> list[Word]:
+def words_of(emissions: Iterable[Emission], vocabulary: Vocabulary, frame_rate: int) -> list[Word]:
     """In a script without spaces, each character is a word. So is each part of one that a pause splits."""
     words: list[Word] = []
     spaced = True
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     for token, frame, frames, log_probability in emissions:
         confidence = math.exp(log_probability)
-        start = frame / FRAME_RATE
-        end = (frame + min(frames, _LONGEST_TOKEN * FRAME_RATE)) / FRAME_RATE  # A held note can hold a token.
+        start = frame / frame_rate
+        end = (frame + min(frames, _LONGEST_TOKEN * frame_rate)) / frame_rate  # A held note can hold a token.
         for letter in decoder.decode(vocabulary.spellings[token]):
             if letter.isspace():
                 spaced = True

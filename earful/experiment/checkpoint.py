@@ -84,6 +84,7 @@ class Header(TypedDict):
 class Checkpoint(Header):
     model: dict[str, torch.Tensor]
     format_version: NotRequired[int]  # `write_checkpoint` adds it.
+    frozen: NotRequired[str | None]  # If `model` lacks the frozen weights, the identity of their file.
     imported: NotRequired[ImportEntry]
     averaged: NotRequired[str]
     progress: NotRequired[dict[str, Any]]  # The fields of `Progress`.

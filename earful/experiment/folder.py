@@ -11,6 +11,7 @@ from pathlib import Path
 
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from earful.experiment.frozen_weights import PATTERN as FROZEN
 from earful.experiment.portable import RUN_CHECKPOINT
 from earful.io import atomic, locks
 from earful.io.identity import file_digest
@@ -274,6 +275,8 @@ class Experiment:
         shutil.copymode(self.folder, aside)
         if self.metrics.exists():
             shutil.copy(self.metrics, aside)
+        for path in self.folder.glob(FROZEN):
+            atomic.link(path, aside / path.name)
         for path in later:
             path.rename(aside / path.name)
         logger.info("Moved %d later checkpoints to %s.", len(later), aside)

@@ -9,6 +9,7 @@ from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
 from earful.experiment.folder import LAST
+from earful.experiment.frozen_weights import as_plain_model
 from earful.experiment.status import refuse_bad_run
 from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, correct_blank, to_checkpoint
@@ -51,7 +52,7 @@ def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -
     on_hub = _HUB_NAME.fullmatch(source.as_posix()) and not source.parent.exists()
     if not on_hub and not source.is_dir():
         try:
-            return read_checkpoint(source, verify)
+            return as_plain_model(read_checkpoint(source, verify), source, verify)
         except ForeignCheckpoint:
             pass
     try:

@@ -13,7 +13,7 @@ from torchaudio.compliance import kaldi
 from torchaudio.functional import compute_deltas
 
 from earful.audio.reading import Clip
-from earful.batch import FRAME_RATE, FRAME_WINDOW, SAMPLE_RATE
+from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.config.model import load_backbone
 from earful.errors import UserError
 from earful.experiment.checkpoint import weights_identity
@@ -102,7 +102,7 @@ def model_features(
         for frames in inference.features(clips):
             yield standardise_over_time(frames[None], None)[0] if normalize else frames
 
-    return Features(extract, FRAME_RATE, source)
+    return Features(extract, inference.frame_rate, source)
 
 
 def _source(kind: str, normalize: bool) -> dict[str, Any]:

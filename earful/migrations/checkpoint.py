@@ -14,8 +14,8 @@ Stored = dict[str, Any]
 # Settings that version 1 gained over time, at the values that do what was done without them.
 # The tag `run` is for any model but an imported one.
 _ADDED: list[tuple[str, Stored]] = [
-    ("", {"normalize_eps": 1e-5, "always_project": False, "plugin": []}),
-    ("transformer", {"conv_pos_stack": 0, "position_bias": "none"}),
+    ("", {"normalize_eps": 1e-5, "always_project": False, "plugin": [], "output_adapter_dim": 0}),
+    ("transformer", {"conv_pos_stack": 0, "position_bias": "none", "adapter_dim": 0}),
     ("transformer", {"bias_buckets": 320, "bias_distance": 800}),
     ("zipformer", {"regularisers": True, "feedforward_dropout": None}),
     ("fbank", {"regularisers": True}),
@@ -26,6 +26,8 @@ _ADDED: list[tuple[str, Stored]] = [
     ("run", {"compile": False, "epoch_interval": 1}),
     ("run", {"noise_cuts": [], "noise_prob": 0.5, "noise_snr": [10.0, 20.0]}),
     ("run", {"rir_cuts": [], "rir_prob": 0.5, "mix_prob": 0.0, "mix_noise_prob": 0.1}),
+    ("run", {"keep_layers": None, "freeze_layers": 0, "lora_rank": 0, "adapters_only": False}),
+    ("run", {"freeze_finetune_updates": 0, "head_lr_mult": 1.0}),
     ("run pretraining", {"probe_cuts": [], "probe_phones": None}),
     ("run pretraining", {"probe_interval": 10_000, "probe_duration": 1200.0}),
     ("run recognition", {"text_rule": None, "keep_signs": None, "new_head": False, "speed_factors": []}),

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from earful.batch import FRAME_RATE
 from earful.layers.dropout import dropout
 from earful.layers.gradients import scale_grad
 from earful.layers.graph import one_graph
 from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
+from earful.models.output_adapter import STRIDE, OutputAdapter, count_output_frames
 from earful.progress import AFTER_TRAINING, ForwardContext
 from earful.settings import Settings, probability, setting
 
@@ -32,6 +34,12 @@ class BackboneConfig(Settings):
     )
     always_project: bool = setting(
         False, "map to the encoder's width even from the same width, as transformers does", architecture=True
+    )
+    output_adapter_dim: int = setting(
+        0,
+        "width of w2v-BERT 2.0's adapter, one more layer under a recogniser's head, at 25 Hz; 0: none",
+        at_least=0,
+        architecture=True,
     )
     dropout_input: float = probability(0.1, "dropout on the encoder's input")
     feature_grad_mult: float = setting(0.1, "factor on the front end's gradient; 0 freezes it", at_least=0)
@@ -100,16 +108,23 @@ class Embedded:
     quantiser_input: Tensor
     lengths: Tensor | None
 
-    def trim(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Set the padded frames of an encoder's output to zero, and count the others."""
-        rows, frames, _ = features.shape
-        if self.lengths is None:
-            return features, torch.full((rows,), frames, device=features.device)
-        return zero_padding(features, padding_mask(self.lengths, frames)), self.lengths
+
+def trim(features: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Set the padded frames to zero, and count the others."""
+    rows, frames, _ = features.shape
+    if lengths is None:
+        return features, torch.full((rows,), frames, device=features.device)
+    return zero_padding(features, padding_mask(lengths, frames)), lengths
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: BackboneConfig, frontend: Frontend, encoder: Encoder) -> None:
+    def __init__(
+        self,
+        config: BackboneConfig,
+        frontend: Frontend,
+        encoder: Encoder,
+        adapter: OutputAdapter | None = None,
+    ) -> None:
         super().__init__()
         self.config = config
         self.frontend = frontend
@@ -118,8 +133,17 @@ class Backbone(nn.Module):
         self.projection = nn.Linear(frontend.output_dim, encoder.input_dim) if projects else nn.Identity()
         self.mask_vector = nn.Parameter(torch.rand(encoder.input_dim))
         self.encoder = encoder
+        self.adapter = adapter
+        # These describe the output. The encoder's layers are always at the front end's rate.
+        self.output_dim = (adapter or encoder).output_dim
+        self.frame_rate = FRAME_RATE // STRIDE if adapter else FRAME_RATE
         if config.feature_grad_mult == 0:
             frontend.requires_grad_(False)
+
+    def count_frames(self, samples: Any) -> Any:
+        """Of the output, for ints and tensors."""
+        frames = self.frontend.count_frames(samples)
+        return count_output_frames(frames) if self.adapter else frames
 
     def embed(
         self,
@@ -164,6 +188,13 @@ class Backbone(nn.Module):
         x = self.encoder_input(embedded, time_mask, channel_mask)
         return self.encoder(x, embedded.lengths, context, layer)
 
+    def finish(self, encoded: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """From the encoder's output and its frame counts to the backbone's."""
+        if self.adapter is None:
+            return encoded, lengths
+        output = self.adapter(encoded, padding_mask(lengths, encoded.size(1)))
+        return output, None if lengths is None else count_output_frames(lengths)
+
     def each_layer(self, waveforms: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
         """Features without masking. Padded frames are not zeroed."""
         embedded = self.embed(waveforms, AFTER_TRAINING, lengths)
@@ -174,4 +205,5 @@ class Backbone(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Features without masking, and each row's frame count. Padding must be finite."""
         embedded = self.embed(waveforms, AFTER_TRAINING, lengths)
-        return embedded.trim(self.encode(embedded, AFTER_TRAINING, layer=layer))
+        encoded = self.encode(embedded, AFTER_TRAINING, layer=layer)
+        return trim(encoded, embedded.lengths) if layer else trim(*self.finish(encoded, embedded.lengths))

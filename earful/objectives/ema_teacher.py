@@ -49,7 +49,8 @@ class EmaTeacher(nn.Module):
 
     def __init__(self, student: Encoder) -> None:
         super().__init__()
-        self.encoder = deepcopy(student).requires_grad_(False).eval()
+        shared = {id(weight): weight for weight in student.parameters() if not weight.requires_grad}  # Frozen
+        self.encoder = deepcopy(student, shared).requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
         return self
@@ -97,7 +98,8 @@ class SelfDistillation(Objective):
         decay = self.ema_decay(progress)
         if decay < 1:
             averaged, copied = self._pairs
-            torch._foreach_lerp_(*averaged, 1 - decay)
+            if averaged[0]:
+                torch._foreach_lerp_(*averaged, 1 - decay)
             if copied[0]:
                 torch._foreach_copy_(*copied)
 
@@ -113,9 +115,11 @@ class SelfDistillation(Objective):
         averaged: tuple[list[Tensor], list[Tensor]] = ([], [])
         copied: tuple[list[Tensor], list[Tensor]] = ([], [])
         for name, weight in self.teacher.encoder.named_parameters():
-            teacher, student = copied if name.startswith(self.copied) else averaged
-            teacher.append(weight)
-            student.append(self.backbone.encoder.get_parameter(name))
+            source = self.backbone.encoder.get_parameter(name)
+            if source is not weight:
+                teacher, student = copied if name.startswith(self.copied) else averaged
+                teacher.append(weight)
+                student.append(source)
         return [averaged, copied]
 
 

@@ -72,6 +72,6 @@ def _align_cuts(cuts: CutTable, texts: dict[str, str], transcriber: Transcriber)
     all_scores = transcriber.log_probabilities(map(cuts.clip, order))
     progress = tqdm(all_scores, "Aligning", len(cuts), disable=None, leave=False)
     return {
-        id: align_text(scores, texts[id], vocabulary)
+        id: align_text(scores, texts[id], vocabulary, transcriber.frame_rate)
         for id, scores in zip(cuts.ids[order], progress, strict=True)
     }

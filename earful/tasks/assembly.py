@@ -1,6 +1,7 @@
 """From a job to a model, its data and the state of its run."""
 
 import logging
+import math
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -12,12 +13,13 @@ from earful.data.cuts import CutTable
 from earful.data.splits import SplitRules, refuse_held_out_noise
 from earful.experiment.checkpoint import Checkpoint, CutsEntry, Data, read_checkpoint
 from earful.experiment.folder import Start
+from earful.experiment.frozen_weights import all_weights
 from earful.runtime.world import Place, World
 from earful.tasks.groups import assign_groups, describe_groups
 from earful.tasks.inheritance import check_resumable, initialise_from
 from earful.tasks.job import Job
 from earful.tasks.task import Task, finetuning_task, pretraining_task
-from earful.training.checkpointing import ModelAverage, RunState
+from earful.training.checkpointing import ModelAverage, RunState, frozen_names
 from earful.training.sizing import choose_max_duration
 from earful.training.step import Stepper
 
@@ -51,6 +53,8 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     header = job.to_checkpoint() | {"data": task.data}
     plan = task.train.plan(0, 0)
     state = RunState(stepper, ModelAverage(run.checkpoints.average_period), header, len(plan))
+    if run.adaptation.freezes:
+        state.frozen_names = frozen_names(task.objective)
     _describe_model(run, stepper)
     _describe_data(task, state.plan_length)
     if run.loop.dry_run or not job.resumed_data:
@@ -65,7 +69,7 @@ def resume_or_initialise(start: Start, task: Task, state: RunState) -> Checkpoin
         return None
     checkpoint = read_checkpoint(start.path)
     check_resumable(start.path, checkpoint, task)
-    state.restore(checkpoint)
+    state.restore(checkpoint | {"model": all_weights(checkpoint, start.path)})
     logger.info("Resuming from %s, at update %d.", start.path, state.progress.updates)
     return checkpoint
 
@@ -86,8 +90,18 @@ def _describe_model(run: RunConfig, stepper: Stepper) -> None:
     logger.info(f"Optimiser: {choices.optimizer} at {stepper.base_lr:g}, {choices.scheduler} schedule.")
     if run.step.deterministic and device == "cpu" and run.step.compile is not True:
         logger.info("--deterministic 1 changes nothing here: eager runs on a CPU are exact anyway.")
-    if run.model.backbone.common.feature_grad_mult == 0:
+    if run.adaptation.freezes:
+        trained = sum(parameter.numel() for parameter in stepper.parameters.values())
+        logger.info(f"{trained:,} of the parameters are trained ({trained / parameters:.1%}).")
+    elif run.model.backbone.common.feature_grad_mult == 0:
         logger.info("The front end is frozen, as --feature-grad-mult is 0.")
+    if run.step.freeze_finetune_updates >= (
+        run.loop.max_updates or run.model.build_schedule().length or math.inf
+    ):
+        logger.warning(
+            "The run ends within --freeze-finetune-updates, so only the heads will train. For a short run "
+            "that trains the encoder too, lower that flag, or give --total-updates in place of --max-updates."
+        )
 
 
 def _describe_data(task: Task, plan_length: int) -> None:

@@ -15,6 +15,7 @@ from earful.experiment.folder import LAST
 from earful.experiment.portable import RUN_CHECKPOINT, portable
 from earful.interop.sources import announce_exceptions, locate, open_model, pretrained_with
 from earful.io.identity import digest_of
+from earful.layers.linear import is_lora
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.progress import Progress
 from earful.settings import flag, spell
@@ -179,8 +180,10 @@ def initialise_from(task: Task) -> None:
             logger.info("The %s head is new, as the source has none of that shape.", " and the ".join(new))
     else:
         head = weights
+    objective.load_state_dict(head, strict=False)
+    # It may lose layers and gain adapters. It comes last, as a teacher may share its frozen weights.
     backbone = {name: weight for name, weight in weights.items() if name.startswith("backbone.")}
-    objective.load_state_dict(objective.state_dict() | head | backbone)
+    objective.load_state_dict(backbone, strict=False)
     if mismatch:
         objective.adopt_backbone()
         logger.info("Starting from the weights of %s. The head is reset, as %s.", path, mismatch)
@@ -195,6 +198,10 @@ def _head_mismatch(source: Checkpoint, task: Task) -> str | None:
         return "it has none"
     if ModelSettings.of(source).choices.objective != task.run.model.choices.objective:
         return "it was trained with another objective"
+    if task.run.adaptation.keep_layers:
+        return "it reads a layer that --keep-layers drops"
+    if source["settings"]["output_adapter_dim"] != task.run.model.backbone.common.output_adapter_dim:
+        return "it reads another layer"
     if task.run.finetuning:
         if task.run.finetuning.new_head:
             return "--new-head asks"
@@ -209,4 +216,4 @@ def _head_mismatch(source: Checkpoint, task: Task) -> str | None:
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: weight.shape for name, weight in weights.items()}
+    return {name: weight.shape for name, weight in weights.items() if not is_lora(name)}

@@ -19,7 +19,7 @@ from earful.experiment.checkpoint import Checkpoint, DefaultsEntry
 from earful.experiment.status import refuse_bad_run
 from earful.runtime.device import uses_gpu
 from earful.runtime.launch import outer_world_size
-from earful.settings import AUTO, Values, same
+from earful.settings import AUTO, Values, refuse_idle, same
 from earful.tasks.job import Job
 from earful.tasks.source_model import (
     Source,
@@ -85,7 +85,8 @@ def _defaults(
     if checkpoint:
         derived = set(DERIVED_TAGS.intersection(checkpoint["defaults"]["tags"]))
     elif reads_data:
-        derived = derived_tags(known, keeps_head="use_ctc" in heads and not given.get("bpe_model"))
+        keeps_head = bool(source and source.has_head) and "use_ctc" in heads and not given.get("bpe_model")
+        derived = derived_tags(known, source, keeps_head)
     else:
         derived = set()
 
@@ -134,6 +135,15 @@ def _with_the_users_limit(defaults: Values, given: Values) -> Values:
 def _refuse_contradictions(run: RunConfig, values: Values, source: Source | None) -> None:
     if values.get("pretrained_dir") and values["init_from"]:
         raise UserError("--pretrained-dir and --init-from set the same thing. Give only one of them.")
+    backbone = run.model.backbone.common
+    if backbone.output_adapter_dim and not run.finetuning:
+        refuse_idle("output_adapter_dim", "`earful finetune`")
+    if run.adaptation.freezes:
+        backbone.refuse(
+            ["feature_grad_mult"], "a run without --freeze-layers, --lora-rank or --adapters-only"
+        )
+    if run.adaptation.freeze_layers and run.finetuning:
+        backbone.refuse(["dropout_input"], "--freeze-layers 0")
     if "max_duration" in run.plan.typed and values["max_duration"] == AUTO and not run.loop.update_duration:
         raise UserError("--max-duration auto needs an --update-duration to divide. Give one, or a number.")
     for plugin in run.model.choices.plugin if source is None else ():

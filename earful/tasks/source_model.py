@@ -7,14 +7,14 @@ from typing import NamedTuple
 from earful.config.components import COMPONENTS, FULL_SIZE, RECOGNITION, Choices, objective_class
 from earful.config.model import ModelSettings
 from earful.config.run import usual_folder
-from earful.config.tags import AMOUNTS, CONTINUED, KEPT_HEAD
+from earful.config.tags import AMOUNTS, CONTINUED, KEPT_HEAD, NEW_HEAD
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.interop.sources import locate, open_model, pretrained_with
-from earful.settings import Values, flag, same, spell
+from earful.settings import Values, flag, refuse_idle, same, spell
 from earful.tasks.inheritance import same_name
 from earful.tasks.task import with_subset
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Free to change, but their preset values would not suit another checkpoint's model.
 _FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
+_ADAPTERS = ("adapter_dim", "output_adapter_dim")  # A run may add those that its source lacks.
 _HEAD_KINDS = ("use_ctc", "use_transducer")
 
 
@@ -30,6 +31,7 @@ class Source(NamedTuple):
     model: ModelSettings
     architecture: Values  # Of its backbone. Nothing may change it.
     suggested: Values  # Defaults that suit it.
+    has_head: bool  # One that reads the layer that the run's head will read.
 
 
 def folder_of(given: Values) -> Path:
@@ -47,13 +49,36 @@ def open_source(given: Values) -> Source | None:
         return None
     path, own = locate(Path(named)), folder_of(given) / LAST
     gone = own.exists() and not path.exists()  # A run that has begun no longer needs it.
-    model = ModelSettings.of(open_model(own if gone else path, verify=False))
+    checkpoint = open_model(own if gone else path, verify=False)
+    model = ModelSettings.of(checkpoint)
     stored, choices = model.to_values(), model.choices
+    wanted = Choices.from_values(given)
     architecture = model.backbone.architecture() | {"frontend": choices.frontend, "encoder": choices.encoder}
+    if not wanted.finetunes:
+        architecture["output_adapter_dim"] = 0  # It goes with the recogniser's head.
+    for name in _ADAPTERS:
+        if not architecture.get(name):
+            architecture.pop(name, None)
+    if given.get("keep_layers") and not gone:
+        architecture["encoder_layers"] = _layers_kept(given["keep_layers"], architecture, path)
     suggested = {name: stored[name] for name in _FOLLOW_THE_SOURCE if name in stored}
-    if choices.objective == Choices.from_values(given).objective != RECOGNITION:
+    if choices.objective == wanted.objective != RECOGNITION:
         suggested |= _head_settings(model) | {"num_classes": None}  # So that its head still fits.
-    return Source(Path(named), model, architecture, suggested)
+    has_head = not all(name.startswith("backbone.") for name in checkpoint["model"])
+    adds_layer = given.get("output_adapter_dim") and "output_adapter_dim" not in architecture
+    has_head = has_head and not given.get("keep_layers") and not adds_layer
+    return Source(Path(named), model, architecture, suggested, has_head)
+
+
+def _layers_kept(wanted: int, architecture: Values, path: Path) -> int:
+    layers = architecture.get("encoder_layers")
+    if layers is None:
+        refuse_idle("keep_layers", "a Transformer or a Conformer")
+    if wanted >= layers:
+        raise UserError(
+            f"--keep-layers {wanted} drops nothing, as {path} has {layers}. Lower it, or leave it out."
+        )
+    return wanted
 
 
 def refuse_other_architecture(source: Source, given: Values) -> None:
@@ -102,13 +127,15 @@ def _head_settings(model: ModelSettings) -> Values:
     return {name: value for name, value in model.objective.to_values().items() if rules[name].architecture}
 
 
-def derived_tags(known: Values, keeps_head: bool) -> set[str]:
+def derived_tags(known: Values, source: Source | None, keeps_head: bool) -> set[str]:
     """For a new run. `known` holds what the user gives, and what the source model settles."""
     choices, tags = Choices.from_values(known), set[str]()
     if keeps_head:
         tags.add(KEPT_HEAD)
-    if known.get("init_from") and not choices.finetunes:
+    if source and not choices.finetunes:
         tags.add(CONTINUED)
+        if not source.has_head or source.model.choices.objective != choices.objective:
+            tags.add(NEW_HEAD)
     goes_by_hours = CONTINUED in tags or (choices.finetunes and not known.get("subset"))
     if choices.preset in FULL_SIZE and goes_by_hours and (seconds := _seconds(known, choices.finetunes)):
         amount = next(name for name, most in AMOUNTS.items() if seconds / 3600 < most)

@@ -54,7 +54,7 @@ def pretraining_task(run: RunConfig, resumed_data: Data, rules: SplitRules) -> T
         run = replace(run, model=run.model.with_classes(labels.num_clusters))
         description = f"{labels.num_clusters} clusters at {labels.rate:g} Hz"
         data["labels"] = labels.info | {"description": description}
-    objective = run.model.build()
+    objective = run.model.build(adaptation=run.adaptation)
     train, valid = (CroppingLoader(cuts, objective.target_drawer(), crop, labels) for cuts in splits)
     manifests, _ = split_manifests(run.splits, rules)
     return Task(run, objective, train, valid, manifests, data)
@@ -73,7 +73,7 @@ def finetuning_task(run: RunConfig, resumed_data: Data, rules: SplitRules) -> Ta
     vocabulary = choose_vocabulary(run, train_cuts, begun)
     if not begun or run.loop.dry_run:
         _survey(train_cuts, vocabulary.rule)
-    recogniser = run.model.build(vocabulary)
+    recogniser = run.model.build(vocabulary, run.adaptation)
     assert isinstance(recogniser, Recogniser)
 
     def loader(transcripts: Transcripts) -> PaddingLoader:
@@ -95,12 +95,6 @@ def finetuning_task(run: RunConfig, resumed_data: Data, rules: SplitRules) -> Ta
     }
     if not run.source:
         logger.info("Training from scratch, as there is no --pretrained-dir.")
-    updates = run.loop.max_updates or run.model.build_schedule().length or math.inf
-    if recogniser.config.freeze_finetune_updates >= updates:
-        logger.warning(
-            "The run ends within --freeze-finetune-updates, so only the heads will train. For a short run "
-            "that trains the encoder too, lower that flag, or give --total-updates in place of --max-updates."
-        )
     longest = max(train_cuts.samples.max(), valid_cuts.samples.max()) / SAMPLE_RATE
     manifests, _ = split_manifests(splits, rules)
     return Task(run, recogniser, train, valid, manifests, data, longest > run.plan.max_duration)

@@ -20,6 +20,7 @@ from earful.data.manifest import READERS_LOCK
 from earful.data.plan import largest_batches, typical_batches
 from earful.errors import UserError, explain
 from earful.experiment.folder import BEST, BEST_PROBE, Experiment
+from earful.experiment.frozen_weights import write_frozen
 from earful.experiment.health import UNUSABLE, final_problems
 from earful.experiment.metrics import read_metrics
 from earful.interop.sources import locate
@@ -31,6 +32,7 @@ from earful.runtime.signals import STOP_SIGNALS, StopRequest, handling
 from earful.runtime.world import Place, World, join, leave
 from earful.settings import flag, spell
 from earful.tasks.assembly import assemble, resume_or_initialise
+from earful.tasks.frozen_outputs import store_frozen_outputs
 from earful.tasks.job import Job
 from earful.tasks.probes import probe_sample, probing
 from earful.tasks.task import Task
@@ -92,8 +94,10 @@ def _run_rank(job: Job, place: Place) -> None:
         )
         if world.is_main and not trainer.limit_reached():
             experiment.check_space(state.checkpoint_bytes(), trainer.last_epoch())
-        if should_compile(run, world) and not trainer.limit_reached():
-            _compile(state, task.train, experiment.folder / "compile-cache", stop_request)
+        if not trainer.limit_reached():
+            store_frozen_outputs(task, state, stop_request)
+            if should_compile(run, world):
+                _compile(state, task.train, experiment.folder / "compile-cache", stop_request)
 
         began_at = state.progress
         finished = trainer.run()
@@ -126,6 +130,10 @@ def _begin_or_resume(experiment: Experiment, job: Job, task: Task, state: RunSta
         source = locate(task.run.source) if task.run.source and not checkpoint else None
         record_training_manifests(experiment.folder, task.manifests, source)
         experiment.begin(state.progress, log=log.name, manifests=[path.name for path in task.manifests])
+    if state.frozen_names and not checkpoint:
+        state.frozen_identity = world.from_main(
+            lambda: write_frozen(experiment.folder, state.weights(frozen=True))
+        )
     # If the best checkpoint has been deleted, the next one takes its place.
     if not world.from_main((experiment.folder / BEST).exists):
         state.best_valid_loss = None

@@ -61,7 +61,9 @@ def transcribe(
         if files:
             files.check(names.values())
         for path, id, found in zip(paths, ids, transcriber.emissions(clips), strict=True):
-            output = _FORMATS[config.format](path, id, words_of(found, transcriber.vocabulary))
+            output = _FORMATS[config.format](
+                path, id, words_of(found, transcriber.vocabulary, transcriber.frame_rate)
+            )
             if files:
                 files.write({names[id]: output})
                 logger.info("Wrote %s.", files.folder / names[id])

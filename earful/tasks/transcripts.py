@@ -38,7 +38,7 @@ def choose_vocabulary(run: RunConfig, cuts: CutTable, begun: Vocabulary | None) 
     base = begun
     if config.bpe_model:
         base = _of_bpe_model(config.bpe_model, begun)
-    elif run.source and not begun and not config.new_head:
+    elif run.source and not begun and not config.new_head and not run.adaptation.keep_layers:
         base = _of_recogniser(run.source)
     if base is None:
         rule = config.choose_rule(lambda: _usual_rule(cuts))
@@ -163,7 +163,7 @@ class Transcripts:
         return usable
 
     def _frames(self, samples: Any) -> Any:
-        return self.recogniser.backbone.frontend.count_frames(samples)
+        return self.recogniser.backbone.count_frames(samples)
 
     def _frames_needed(self, tokens: Any) -> int:
         return frames_needed(tokens) if self.recogniser.ctc else len(tokens)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -32,15 +32,22 @@ class ModelAverage:
         self.samples = 0
         self.weights: dict[str, Tensor] = {}
 
-    def sample(self, model: nn.Module, updates: int) -> None:
+    def sample(self, weights: Callable[[], dict[str, Tensor]], updates: int) -> None:
         if not self.period or updates % self.period:
             return
         self.samples += 1
-        for name, weight in model.state_dict().items():
+        for name, weight in weights().items():
             if self.samples == 1 or not weight.is_floating_point():
                 self.weights[name] = weight.to("cpu", copy=True)
             else:
                 self.weights[name].lerp_(weight.to(torch.device("cpu")), 1 / self.samples)
+
+
+def frozen_names(objective: nn.Module) -> frozenset[str]:
+    """Of the backbone's frozen parameters. An EMA teacher shares those, under names of its own."""
+    parameters = dict(objective.named_parameters(remove_duplicate=False))
+    frozen = {id(p) for name, p in parameters.items() if name.startswith("backbone.") and not p.requires_grad}
+    return frozenset(name for name, parameter in parameters.items() if id(parameter) in frozen)
 
 
 @dataclass
@@ -53,11 +60,19 @@ class RunState:
     best_valid_loss: float | None = None
     awaiting_validation: list[str] | None = None  # The names that this state gets once it is validated.
     probed: dict[str, Any] = field(default_factory=dict)  # The probes' sample, latest update and best merit.
+    frozen_names: frozenset[str] = frozenset()  # Of the weights that are not in the checkpoints,
+    frozen_identity: str | None = None  # but in a file that is named after this.
+
+    def weights(self, frozen: bool = False) -> dict[str, Tensor]:
+        """Those that the checkpoints hold, or else the others."""
+        weights = self.stepper.objective.state_dict()
+        return {name: weight for name, weight in weights.items() if (name in self.frozen_names) == frozen}
 
     def to_checkpoint(self) -> Checkpoint:
         stepper = self.stepper
         return {
-            "model": stepper.objective.state_dict(),
+            "model": self.weights(),
+            "frozen": self.frozen_identity,
             **self.header,
             "progress": asdict(self.progress),
             "plan_length": self.plan_length,
@@ -73,7 +88,7 @@ class RunState:
 
     def checkpoint_bytes(self) -> int:
         """About: the weights, the optimiser's two moments, and the average."""
-        weights, trained = self.stepper.objective.state_dict().values(), self.stepper.parameters.values()
+        weights, trained = self.weights().values(), self.stepper.parameters.values()
         moments = 2 * sum(parameter.nbytes for parameter in trained)
         copies = 2 if self.average.period else 1
         return moments + copies * sum(weight.nbytes for weight in weights)
@@ -81,6 +96,7 @@ class RunState:
     def restore(self, checkpoint: Checkpoint) -> None:
         stepper = self.stepper
         stepper.objective.load_state_dict(checkpoint["model"])
+        self.frozen_identity = checkpoint.get("frozen")
         optimizer = stepper.optimizer.state_dict()
         optimizer["state"] = {
             index: checkpoint["optimizer"][name]

@@ -92,7 +92,7 @@ def compile_model(
 def _build(
     stepper: Stepper, graphs: Graphs, shapes: Iterator[Batch], sample: Batch, progress: Progress
 ) -> None:
-    phases = dict.fromkeys([unfrozen(stepper, progress), progress])  # Fine-tuning begins partly frozen.
+    phases = dict.fromkeys([unfrozen(stepper, progress), progress])  # The heads may train alone at first.
     counts = []
     for number, batch in enumerate(shapes):
         before_batch = graphs_compiled()

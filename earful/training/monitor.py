@@ -58,7 +58,7 @@ class HealthMonitor:
         """Called before the progress counts the update."""
         progress = self.state.progress
         if result.applied:
-            if not self.stepper.objective.partly_frozen(progress):
+            if not self.stepper.trains_only_heads(progress):
                 self._updates_made += 1
             if self._updates_made == _UPDATES_TO_GET_A_GRADIENT and self.stepper.never_had_gradient:
                 names = some_of(sorted(self.stepper.never_had_gradient), 20)

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -79,6 +79,8 @@ class StepConfig(Settings):
         repeatable=True,
     )
     lr_mult: tuple[str, ...] = setting((), "PATTERN=FACTOR: scale their learning rate", repeatable=True)
+    freeze_finetune_updates: int = setting(0, "updates during which only the heads train", at_least=0)
+    head_lr_mult: float = setting(1.0, "scale the heads' learning rate, as new ones may need more", above=0)
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,11 @@ class UpdateResult:
 
 class BatchTooLarge(MemoryError):
     """Memory ran out before the update had changed anything."""
+
+
+def is_head(name: str) -> bool:
+    """An output adapter counts as a part of the head that it serves."""
+    return not name.startswith("backbone.") or name.startswith("backbone.adapter.")
 
 
 class _TensorOutput(nn.Module):
@@ -127,6 +134,8 @@ class Stepper:
 
         groups: dict[float, dict[str, nn.Parameter]] = {}
         lr_factors = factors_by_name("--lr-mult", config.lr_mult, self.parameters)
+        for name in filter(is_head, lr_factors):
+            lr_factors[name] *= config.head_lr_mult
         for name, factor in lr_factors.items():
             groups.setdefault(factor, {})[name] = self.parameters[name]
         self.optimizer = optimizer(list(groups.values()))
@@ -153,6 +162,16 @@ class Stepper:
     @property
     def scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
+
+    def trains_only_heads(self, progress: Progress) -> bool:
+        return progress.updates < self.config.freeze_finetune_updates
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return (
+            nullcontext()
+            if self.dtype == torch.float32
+            else torch.autocast(self.world.device.type, self.dtype)
+        )
 
     def update(
         self, batches: Sequence[Batch], count: float, progress: Progress, lr_factor: float
@@ -206,12 +225,16 @@ class Stepper:
         self.clear_gradients()
         statistics = []
         self._sums = {}
+        waiting = []
+        if self.trains_only_heads(progress):
+            waiting = [parameter for name, parameter in self.parameters.items() if not is_head(name)]
         for number, batch in enumerate(batches, 1):
             context = ForwardContext(progress, weight if batch.targets.count else 0.0, costliest)
             skips_sync = isinstance(model, DistributedDataParallel) and number < len(batches)
             with (
                 model.no_sync() if skips_sync else nullcontext(),  # type: ignore[operator]
                 self.graphs.in_use() if self.graphs and not alone else nullcontext(),
+                _without_gradients(waiting),
                 # With one device per process, a thread for the backward pass only costs the host time.
                 torch.autograd.set_multithreading_enabled(False),
             ):
@@ -259,7 +282,7 @@ class Stepper:
     ) -> tuple[Tensor, Statistics, Sums]:
         device = self.world.device
         seed_generators(batch.seed, device)
-        with nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype):
+        with self.autocast():
             return model(batch.map(lambda tensor: tensor.to(device, non_blocking=True)), context)
 
     def _gradients(self) -> list[Tensor]:
@@ -274,3 +297,14 @@ def _unchanged(parameters: list[Tensor]) -> Iterator[None]:
     yield
     if weights:
         torch._foreach_copy_(weights, before)
+
+
+@contextmanager
+def _without_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)

@@ -205,7 +205,7 @@ class Trainer:
         self.stepper.after_update(after)  # An EMA teacher moves here.
         self._accumulator.add(result.statistics)
         self._latest_update = {"lr": self.stepper.base_lr * lr_factor, "grad_norm": result.gradient_norm}
-        self.state.average.sample(self.stepper.objective, after.updates)
+        self.state.average.sample(self.state.weights, after.updates)
         self._metrics_logger.advance(after)
         return True
 

@@ -30,7 +30,7 @@ def trial_pass(
 
 def unfrozen(stepper: Stepper, progress: Progress) -> Progress:
     """As late in the run as it takes for every trainable parameter to train."""
-    return replace(progress, updates=sys.maxsize) if stepper.objective.partly_frozen(progress) else progress
+    return replace(progress, updates=sys.maxsize) if stepper.trains_only_heads(progress) else progress
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def test_cues_are_short_and_end_at_pauses():
 )
 def test_no_word_or_cue_spans_a_long_pause(frames, length, parts):
     found = [Emission(2 + n % 2, frame, length, 0) for n, frame in enumerate(frames)]
-    words = words_of(found, Vocabulary.of_characters(["ab"]))
+    words = words_of(found, Vocabulary.of_characters(["ab"]), 50)
     assert [word.text for word in words] == parts and as_text(words) == "".join(parts)
     assert max(word.end - word.start for word in words) <= 5 and as_srt(words).count("-->") == 2
 
@@ -120,7 +120,7 @@ def aligned(text, hypothesis):
     vocabulary = Vocabulary.of_characters([hypothesis], TextRule())
     path = torch.tensor([[token, token, 0, 0] for token in vocabulary.encode(hypothesis)]).flatten()
     scores = (12.0 * torch.eye(len(vocabulary.tokens))[path]).log_softmax(1)
-    return forced_alignment.align_text(scores, text, vocabulary)
+    return forced_alignment.align_text(scores, text, vocabulary, 50)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from earful.batch import Batch, Examples, Loss, Needs, Statistics, Targets, Tran
 from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.models.backbone import Backbone
+from earful.models.layer_stack import LayerStack
 from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, padded_span_mask
 from earful.objectives.recognition.ctc import CtcHead
@@ -50,7 +51,6 @@ class RecogniserConfig(MaskConfig):
         2, "tokens that the decoder sees", at_least=1, architecture=True, needs=_FOR_TRANSDUCER
     )
     final_dropout: float = probability(0.0, "dropout on the encoder's output")
-    freeze_finetune_updates: int = setting(0, "updates during which only the heads train", at_least=0)
 
     def check(self) -> None:
         if not self.use_ctc and not self.use_transducer:
@@ -65,7 +65,7 @@ class Recogniser(Objective):
         self.config = config
         self.backbone = backbone
         self.vocabulary = vocabulary
-        width = backbone.encoder.output_dim
+        width = backbone.output_dim
         size = len(vocabulary.tokens)
         self.transducer = (
             TransducerHead(width, size, config.joiner_dim, config.context_size)
@@ -73,7 +73,8 @@ class Recogniser(Objective):
             else None
         )
         self.ctc = CtcHead(width, size) if config.use_ctc else None
-        backbone.mask_vector.requires_grad_(config.mask_prob > 0)
+        if not config.mask_prob:
+            backbone.mask_vector.requires_grad_(False)
         self._examples: list[str] = []
 
     @property
@@ -97,9 +98,6 @@ class Recogniser(Objective):
             if {name: w.shape for name, w in grown.items()} == {name: w.shape for name, w in own.items()}:
                 taken |= grown
         return taken
-
-    def partly_frozen(self, progress: Progress) -> bool:
-        return progress.updates < self.config.freeze_finetune_updates
 
     def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
         config = self.config
@@ -128,15 +126,11 @@ class Recogniser(Objective):
 
     def forward(self, batch: Batch, context: ForwardContext) -> Loss:
         drawn, transcripts = batch.targets.tensors, batch.targets.transcripts
-        time_mask, channel_mask = (
-            drawn.get(name) if self.training else None for name in ("time_mask", "channel_mask")
-        )
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.partly_frozen(context.progress)):
-            embedded = self.backbone.embed(batch.waveforms, context, drawn["lengths"], time_mask)
-            hidden = self.backbone.encode(embedded, context, time_mask, channel_mask)
+        hidden, lengths = self._encode(batch.waveforms, drawn, context)
         hidden = dropout(hidden, self.config.final_dropout, self.training)
+        hidden, _ = self.backbone.finish(hidden, lengths)
 
-        frames = [self.backbone.frontend.count_frames(transcript.samples) for transcript in transcripts]
+        frames = [self.backbone.count_frames(transcript.samples) for transcript in transcripts]
         token_counts = [len(transcript.tokens) for transcript in transcripts]
         losses = {
             name: head.loss(hidden, drawn["tokens"], frames, token_counts)
@@ -151,6 +145,38 @@ class Recogniser(Objective):
                 [row[:length] for row, length in zip(hidden, frames, strict=True)], transcripts
             )
         return Loss(total + self.config.ctc_loss_scale * sum(auxiliary), statistics)
+
+    def _encode(
+        self, waveforms: Tensor, drawn: Mapping[str, Tensor], context: ForwardContext
+    ) -> tuple[Tensor, Tensor | None]:
+        """The encoder's output, and its frame counts."""
+        backbone = self.backbone
+        encoder = backbone.encoder
+        time_mask = drawn.get("time_mask") if self.training else None
+        channel_mask = drawn.get("channel_mask") if self.training else None
+        if not (isinstance(encoder, LayerStack) and encoder.frozen_layers):
+            embedded = backbone.embed(waveforms, context, drawn["lengths"], time_mask)
+            return backbone.encode(embedded, context, time_mask, channel_mask), embedded.lengths
+
+        # The masks come above the frozen layers, so that those give the same output in each epoch.
+        x = drawn.get("frozen_output")
+        x = self.frozen_output(waveforms, drawn["lengths"]) if x is None else x.float()
+        if time_mask is not None:
+            x = x.masked_fill(time_mask[:, : x.size(1), None], 0)
+        if channel_mask is not None:
+            x = x.masked_fill(channel_mask[:, None, :], 0)
+        lengths = backbone.frontend.count_frames(drawn["lengths"])
+        return encoder.above_frozen(x, lengths, context), lengths
+
+    def frozen_output(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
+        """That of the highest frozen layer, without masks or dropout."""
+        backbone = self.backbone
+        assert isinstance(backbone.encoder, LayerStack)
+        training = backbone.training
+        try:
+            return backbone.eval().extract_features(waveforms, lengths, backbone.encoder.frozen_layers)[0]
+        finally:
+            backbone.train(training)
 
     def _score(self, rows: list[Tensor], transcripts: Sequence[Transcript]) -> Statistics:
         searched = next(iter(self.heads.values())).greedy_search(rows)

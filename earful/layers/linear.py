@@ -1,0 +1,60 @@
+"""Linear maps of (batch, time, channels): plain, and with a low-rank update (LoRA, Hu et al., 2022)."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from earful.layers.convolution import convolve_time
+
+_WORTH_REORDERING = 2**18 if torch.backends.mkldnn.is_available() else math.inf  # Weights
+
+
+class Linear(nn.Linear):
+    """With the best kernel for the device."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if plain_fp32 and self.weight.numel() >= _WORTH_REORDERING and not torch.compiler.is_compiling():
+            # torch gives convolutions to oneDNN and products to MKL, which has half its speed on AMD's CPUs.
+            return convolve_time(x, self.weight[..., None], self.bias)
+        return super().forward(x)
+
+
+def small_linear(inputs: int, outputs: int) -> Linear:
+    """With BERT's first weights."""
+    linear = Linear(inputs, outputs)
+    nn.init.normal_(linear.weight, std=0.02)
+    nn.init.zeros_(linear.bias)
+    return linear
+
+
+class LoraLinear(Linear):
+    """y = Wx + BAx. W keeps its name, so a plain model's weights load into it."""
+
+    def __init__(self, plain: nn.Linear, rank: int) -> None:
+        super().__init__(plain.in_features, plain.out_features, device="meta")
+        self.weight = plain.weight
+        self.bias = plain.bias
+        bound = plain.in_features**-0.5
+        self.lora_a = nn.Parameter(torch.empty(rank, plain.in_features).uniform_(-bound, bound))
+        self.lora_b = nn.Parameter(torch.zeros(plain.out_features, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + F.linear(F.linear(x, self.lora_a), self.lora_b)
+
+
+def is_lora(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
+def merge_lora(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of the plain model that computes the same."""
+    merged = {name: weight for name, weight in weights.items() if not is_lora(name)}
+    for linear in {name.rpartition(".")[0] for name in weights if is_lora(name)}:
+        a = weights[f"{linear}.lora_a"].float()
+        b = weights[f"{linear}.lora_b"].float()
+        merged[f"{linear}.weight"] = weights[f"{linear}.weight"].float().addmm(b, a)
+    return merged
