@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from earful.errors import UserError, some_of
 from earful.experiment.checkpoint import Checkpoint
+from earful.models.conformer.config import ConformerConfig
+from earful.models.conformer.encoder import Conformer
 from earful.models.conv_frontend import ConvFrontend, ConvFrontendConfig
 from earful.models.fbank_frontend import FbankFrontend, FbankFrontendConfig
+from earful.models.kaldi_frontend import KaldiFrontend, KaldiFrontendConfig
 from earful.models.transformer.encoder import Transformer, TransformerConfig
 from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.encoder import Zipformer
@@ -46,9 +49,11 @@ COMPONENTS: dict[str, dict[str, Component]] = {
     "frontend": {
         "conv": Component(ConvFrontendConfig, ConvFrontend),
         "fbank": Component(FbankFrontendConfig, FbankFrontend),
+        "kaldi": Component(KaldiFrontendConfig, KaldiFrontend),
     },
     "encoder": {
         "transformer": Component(TransformerConfig, Transformer),
+        "conformer": Component(ConformerConfig, Conformer),
         "zipformer": Component(ZipformerConfig, Zipformer),
     },
     "objective": {

@@ -16,6 +16,7 @@ from earful.evaluation.phones import count_pairs, entropy, pnmi
 from earful.evaluation.sample import CLUSTERS, Sample
 from earful.experiment.quality import Metrics
 from earful.inference import EVERY_LAYER, Inference, InferenceConfig
+from earful.layers.padding import extend_with_edges
 from earful.models.backbone import Backbone
 
 _CHUNK_SECONDS = 40.0
@@ -28,9 +29,11 @@ def layers_of_cuts(
 ) -> Iterator[tuple[Tensor, ...]]:
     """For each cut, each layer's (frames, width), on the host."""
     features = Inference(backbone, config, device, _CHUNK_SECONDS, EVERY_LAYER).features(sample.clips())
-    for id, frames in zip(sample.cuts.ids, features, strict=True):
+    for id, count, frames in zip(sample.cuts.ids, sample.frames.tolist(), features, strict=True):
         if not frames.isfinite().all():
             raise UserError(f"The features of cut {id} are not finite, so the model cannot be probed.")
+        # Kaldi's filter banks may end a frame early. All models are measured on the same frames.
+        frames = extend_with_edges(frames[None], None, 0, count - len(frames))[0]
         yield frames.cpu().split(list(backbone.encoder.layer_dims), dim=1)
 
 

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 # format -> a function that writes a model to a path, and returns a way to run what it wrote
 _WRITERS: dict[str, Callable[[Exportable, Path], Runner]] = {"hf": write_transformers, "onnx": write_onnx}
-_TEST_BATCHES = ([400], [4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
+_TEST_BATCHES = ([560], [4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
 _QUIET_BATCHES = ([16_080, 9_000],)
 _TEST_LEVELS = (0.3, 1e-3, 3e-5)  # Deviations: loud, 50 dB lower, and one step of 16-bit audio.
 _TOLERANCE = 1e-3

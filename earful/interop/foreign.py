@@ -177,6 +177,8 @@ def _their_names(ours: list[str], foreign: ForeignModel) -> list[str]:
 def _fit(name: str, weight: Tensor, shape: torch.Size, foreign: ForeignModel) -> Tensor:
     if name == "quantiser.codebook" and weight.shape == (1, shape[0] * shape[1], shape[2]):
         weight = weight.reshape(shape)
+    if weight.shape == (*shape, 1):  # A pointwise convolution
+        weight = weight.squeeze(-1)
     if weight.shape != shape:
         theirs = some_of(_their_names([name], foreign) or [name])
         raise UserError(

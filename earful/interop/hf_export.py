@@ -100,8 +100,9 @@ def _config(model: ModelSettings, family: hf_names.Family, vocabulary: Vocabular
     config["conv_dim"], config["conv_kernel"], config["conv_stride"] = zip(
         *settings["conv_feature_layers"], strict=True
     )
-    their_modes = {ours: theirs for theirs, ours in hf_names.EXTRACTOR_MODES.items()}
+    their_modes = {ours: theirs for theirs, ours in hf_names.WORDS["extractor_mode"].items()}
     config["feat_extract_norm"] = their_modes[settings["extractor_mode"]]
+    config["adapter_attn_dim"] = settings["adapter_dim"] or None
     if vocabulary:
         config |= {"vocab_size": len(vocabulary.tokens), "pad_token_id": BLANK}
     return config | {"layerdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
@@ -116,7 +117,7 @@ def _weights(ours: Weights, width: int, prefix: str | None) -> Weights:
         }
     if "quantiser.codebook" in ours:
         ours["quantiser.codebook"] = ours["quantiser.codebook"].flatten(0, 1)[None]
-    theirs = to_their_names(ours, hf_names.BACKBONE)
+    theirs = to_their_names(ours, hf_names.FAMILIES["wav2vec2"].names)
     if prefix:
         theirs = {f"{prefix}.{name}": w for name, w in theirs.items()} | to_their_names(ours, hf_names.HEADS)
     return {name: weight.clone() for name, weight in theirs.items()}  # safetensors refuses shared memory.

@@ -14,15 +14,6 @@ from earful.models.conv_frontend import standard_layout
 from earful.settings import Values
 from earful.text.vocabulary import Vocabulary
 
-_SUPPORTED = {
-    "hidden_act": "gelu",
-    "feat_extract_activation": "gelu",
-    "layer_norm_eps": 1e-5,
-    "add_adapter": False,
-    "adapter_attn_dim": None,
-    "feat_proj_layer_norm": True,
-    "conv_pos_batch_norm": False,
-}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
 _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
@@ -65,36 +56,64 @@ def download(name: str) -> Path:
 
 
 def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
-    config = _read_config(folder)
-    family = hf_names.FAMILIES[config["model_type"]]
-    notes = []
+    config, family, settings = _read_config(folder)
+    notes: list[str] = []
     weights = {
         name.removeprefix(f"{family.prefix}."): weight for name, weight in _read_weights(folder).items()
     }
     processor = _read_json(folder / "processor_config.json")
     audio = processor.get("feature_extractor") or _read_json(folder / "preprocessor_config.json")
     require(audio, {"sampling_rate": SAMPLE_RATE})
-    if not audio:
-        notes.append("It has no preprocessor_config.json, so it is taken to read audio without normalising.")
-    columns = zip(_CONV_KEYS, zip(*standard_layout(512), strict=True), strict=True)
-    settings: Values = {
-        "objective": family.objective,
-        "num_classes": 2,  # transformers has no HuBERT head.
-        "conv_feature_layers": tuple(zip(*(config.get(key, usual) for key, usual in columns), strict=True)),
-        "extractor_mode": hf_names.EXTRACTOR_MODES[config.get("feat_extract_norm", "group")],
-        "do_normalize": bool(audio) and audio.get("do_normalize", True),
-        "normalize_eps": hf_names.NORMALISATION_EPS,
-        "always_project": True,
-        **family.implied,
-        **{ours: config[theirs] for theirs, ours in family.settings.items() if theirs in config},
-    }
+    if settings.get("frontend") == "kaldi":
+        require(audio, {"feature_extractor_type": "SeamlessM4TFeatureExtractor", "stride": 2})
+        settings["num_mel_bins"] = audio.get("num_mel_bins", 80)
+    else:
+        settings |= _read_convolutions(config, audio, notes)
+    if settings.get("encoder") == "conformer":
+        weights = {name: w for name, w in weights.items() if not hf_names.UNUSED_IN_CONFORMER.fullmatch(name)}
     vocabulary = None
     if "lm_head.weight" in weights and not backbone_only:
         settings["objective"] = RECOGNITION
         vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config, notes)
         weights |= {name: weight[order] for name, weight in weights.items() if name.startswith("lm_head.")}
-    names = [*hf_names.BACKBONE, *hf_names.HEADS]
+    names = [*family.names, *hf_names.HEADS]
     return ForeignModel(settings, weights, names, vocabulary, notes, family.objective)
+
+
+def _read_settings(config: dict[str, Any], family: hf_names.Family) -> Values:
+    settings: Values = {
+        "objective": family.objective,
+        "num_classes": 2,  # transformers has no HuBERT head.
+        "always_project": True,
+        **family.implied,
+    }
+    for theirs, ours in family.settings.items():
+        words = hf_names.WORDS.get(ours)
+        if words and theirs in config:
+            if config[theirs] not in words:
+                raise UserError(
+                    f"it has {theirs} = {config[theirs]}, and Earful supports only {', '.join(words)}."
+                )
+            settings[ours] = words[config[theirs]]
+        elif config.get(theirs) is not None:
+            settings[ours] = config[theirs]
+    if not settings.get("layer_norm_first"):
+        settings.pop("adapter_dim", None)  # transformers gives adapters only to pre-norm layers.
+    if config.get("add_adapter"):
+        require(config, hf_names.SUPPORTED_OUTPUT_ADAPTER)
+        settings["output_adapter_dim"] = config.get("output_hidden_size") or settings["encoder_embed_dim"]
+    return settings
+
+
+def _read_convolutions(config: dict[str, Any], audio: dict[str, Any], notes: list[str]) -> Values:
+    if not audio:
+        notes.append("It has no preprocessor_config.json, so it is taken to read audio without normalising.")
+    columns = zip(_CONV_KEYS, zip(*standard_layout(512), strict=True), strict=True)
+    return {
+        "conv_feature_layers": tuple(zip(*(config.get(key, usual) for key, usual in columns), strict=True)),
+        "do_normalize": bool(audio) and audio.get("do_normalize", True),
+        "normalize_eps": hf_names.NORMALISATION_EPS,
+    }
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -104,13 +123,15 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"its {path.name} is damaged ({error}).") from error
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path) -> tuple[dict[str, Any], hf_names.Family, Values]:
+    """config.json, its family, and what it says under our names."""
     config = _read_json(folder / "config.json")
     kind = config.get("model_type")
     if kind not in hf_names.FAMILIES:
         raise UserError(f"it is a {kind} model, and Earful supports only {', '.join(hf_names.FAMILIES)}.")
-    require(config, _SUPPORTED)
-    return config
+    family = hf_names.FAMILIES[kind]
+    require(config, family.supported)
+    return config, family, _read_settings(config, family)
 
 
 def _shards(folder: Path, file: str) -> list[str]:

@@ -23,11 +23,12 @@ class Linear(nn.Linear):
         return super().forward(x)
 
 
-def small_linear(inputs: int, outputs: int) -> Linear:
+def small_linear(inputs: int, outputs: int, bias: bool = True) -> Linear:
     """With BERT's first weights."""
-    linear = Linear(inputs, outputs)
+    linear = Linear(inputs, outputs, bias)
     nn.init.normal_(linear.weight, std=0.02)
-    nn.init.zeros_(linear.bias)
+    if bias:
+        nn.init.zeros_(linear.bias)
     return linear
 
 

@@ -27,20 +27,24 @@ from earful.models.zipformer.scaling import (
 )
 from earful.models.zipformer.schedules import PassState, RegulariserConfig, Schedules
 from earful.progress import ForwardContext
-from earful.settings import setting
+from earful.settings import Settings, setting
 
-_MEL_HOP = FRAME_HOP // 2  # So mel frame 2t has exactly the window of frame t.
-_FFT_SIZE = 512
+MEL_HOP = FRAME_HOP // 2  # So mel frame 2t has exactly the window of frame t.
+FFT_SIZE = 512
 _POWER_FLOOR = 1e-7  # About the noise of 16-bit audio.
 _TYPICAL_LOG_POWER, _TYPICAL_SPREAD = -5.0, 4.0
 _CONTEXT = 4  # Mel frames that the three convolutions use up on each side.
 
 
 @dataclass(frozen=True)
-class FbankFrontendConfig(RegulariserConfig):
+class MelConfig(Settings):
+    num_mel_bins: int = setting(80, "mel bands", at_least=7, at_most=112, architecture=True)
+
+
+@dataclass(frozen=True)
+class FbankFrontendConfig(MelConfig, RegulariserConfig):
     """Filter banks"""
 
-    num_mel_bins: int = setting(80, "mel bands", at_least=7, at_most=112, architecture=True)
     fbank_channels: tuple[int, ...] = setting(
         (8, 32, 128), "channels of the three subsampling convolutions", at_least=1, architecture=True
     )
@@ -51,6 +55,16 @@ class FbankFrontendConfig(RegulariserConfig):
             raise UserError("--fbank-channels takes three numbers, as in 8,32,128.")
 
 
+def band_powers(frames: Tensor, window: Tensor, bands: Tensor) -> Tensor:
+    """(batch, frames, samples) -> (batch, frames, bands), in float32"""
+    spectrum = torch.fft.rfft(frames * window.float(), FFT_SIZE)
+    return (spectrum.real.square() + spectrum.imag.square()) @ bands.float()
+
+
+def count_mel_frames(samples: Any) -> Any:
+    return (samples - FRAME_WINDOW) // MEL_HOP + 1
+
+
 class LogMel(nn.Module):
     window: Tensor
     bands: Tensor
@@ -58,17 +72,15 @@ class LogMel(nn.Module):
     def __init__(self, bins: int) -> None:
         super().__init__()
         with torch.device("cpu"):  # Real even in a model on the meta device, as no checkpoint holds them.
-            bands = melscale_fbanks(_FFT_SIZE // 2 + 1, 20, SAMPLE_RATE / 2 - 400, bins, SAMPLE_RATE)
+            bands = melscale_fbanks(FFT_SIZE // 2 + 1, 20, SAMPLE_RATE / 2 - 400, bins, SAMPLE_RATE)
             self.register_buffer("bands", bands, persistent=False)
             self.register_buffer("window", torch.hann_window(FRAME_WINDOW, periodic=False), persistent=False)
 
     def forward(self, waveforms: Tensor) -> Tensor:
         """(batch, samples) -> (batch, 100 Hz frames, bins), with speech near zero mean and unit spread."""
         with without_autocast(waveforms.device):
-            frames = waveforms.float().unfold(1, FRAME_WINDOW, _MEL_HOP)
-            frames = (frames - frames.mean(-1, keepdim=True)) * self.window.float()
-            spectrum = torch.fft.rfft(frames, _FFT_SIZE)
-            power = (spectrum.real.square() + spectrum.imag.square()) @ self.bands.float()
+            frames = waveforms.float().unfold(1, FRAME_WINDOW, MEL_HOP)
+            power = band_powers(frames - frames.mean(-1, keepdim=True), self.window, self.bands)
         return (((power + _POWER_FLOOR).log() - _TYPICAL_LOG_POWER) / _TYPICAL_SPREAD).to(waveforms.dtype)
 
 
@@ -147,7 +159,7 @@ class FbankFrontend(Frontend):
 
     @one_graph()
     def _subsample(self, mel: Tensor, lengths: Tensor | None, state: PassState) -> Tensor:
-        mel_lengths = None if lengths is None else (lengths - FRAME_WINDOW) // _MEL_HOP + 1
+        mel_lengths = None if lengths is None else count_mel_frames(lengths)
         x = extend_with_edges(mel, mel_lengths, _CONTEXT, _CONTEXT)[..., None]
         for number, (conv, balance) in enumerate(zip(self.convs, self.balancers, strict=True)):
             scaled = number == 0 and self.config.regularisers

@@ -42,7 +42,7 @@ def peer_weights(tensors, objective):
     """torchaudio's names are nearly those of transformers."""
     prefixes = r"^wav2vec2\.(encoder\.(?=feature_projection))?|transformer\."
     names = [
-        *hf_names.BACKBONE,
+        *hf_names.FAMILIES["wav2vec2"].names,
         *hf_names.HEADS,
         ("mask_generator.mask_embedding", "backbone.mask_vector"),
         ("logit_generator.label_embeddings", "head.embeddings"),
