@@ -16,17 +16,26 @@ class Linear(nn.Linear):
     """With the best kernel for the device."""
 
     def forward(self, x: Tensor) -> Tensor:
-        plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if plain_fp32 and self.weight.numel() >= _WORTH_REORDERING and not torch.compiler.is_compiling():
-            # torch gives convolutions to oneDNN and products to MKL, which has half its speed on AMD's CPUs.
+        if _convolution_is_faster(x, self.weight):
             return convolve_time(x, self.weight[..., None], self.bias)
         return super().forward(x)
+
+
+def _convolution_is_faster(x: Tensor, weight: Tensor) -> bool:
+    """torch gives products to MKL, which has half oneDNN's speed on AMD's CPUs.
+
+    It gives pointwise convolutions to oneDNN, but on one thread to a kernel that is slower than either.
+    """
+    plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    eager = not torch.compiler.is_compiling()
+    return plain_fp32 and weight.numel() >= _WORTH_REORDERING and eager and torch.get_num_threads() > 1
 
 
 def small_linear(inputs: int, outputs: int, bias: bool = True) -> Linear:
     """With BERT's first weights."""
     linear = Linear(inputs, outputs, bias)
-    nn.init.normal_(linear.weight, std=0.02)
+    if not linear.weight.is_meta:  # There it draws nothing, and takes milliseconds.
+        nn.init.normal_(linear.weight, std=0.02)
     if bias:
         nn.init.zeros_(linear.bias)
     return linear

@@ -53,7 +53,7 @@ class SelfAttention(nn.Module):
         self.out = small_linear(width, width)
         if config.attention_positions == "relative-key":  # Shaw et al. (2018)
             offsets = config.max_left_offset + 1 + config.max_right_offset
-            self.offset_keys = nn.Parameter(0.02 * torch.randn(offsets, config.head_dim))
+            self.offset_keys = nn.Parameter(torch.zeros(offsets, config.head_dim))
         elif config.attention_positions == "transformer-xl":  # Dai et al. (2019)
             self.position = small_linear(width, width, bias=False)
             self.content_bias = nn.Parameter(torch.zeros(config.encoder_attention_heads, config.head_dim))
