@@ -138,6 +138,13 @@ def syllables(seconds, seed=0):
     return 3 * audio * np.interp(np.arange(len(audio)) / 2000, np.arange(len(loudness)), loudness)
 
 
+def telephone(audio):
+    """300 to 3,400 Hz at 8 kHz, through a filter that turns the phase as an analogue one does."""
+    frequencies = np.fft.rfftfreq(len(audio), 1 / 16_000)
+    response = (1j * frequencies / (300 + 1j * frequencies)) ** 4 * (frequencies < 3400)
+    return np.fft.irfft(np.fft.rfft(audio) * response, len(audio))[::2]
+
+
 def write_audio(path, audio, rate=16_000, **options):
     import soundfile  # Deferred: the GPU tests run without it.
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from earful.audio.decoders import Stream, decoding
 from earful.audio.reading import ALL_CHANNELS, Clip, UnreadableAudio, mono
-from earful.audio.sketch import sketch_of
 from earful.audio.writing import writing_audio
 from earful.batch import FRAME_RATE, SAMPLE_RATE
 from earful.errors import UserError
@@ -40,7 +39,6 @@ class AudioFacts:
     checksum: str
     repairs: tuple[str, ...] = ()
     lost_end: bool = False  # So much that a transcript no longer fits.
-    sketch: str = ""  # See `sketch_of`.
 
     @property
     def samples(self) -> int:
@@ -96,8 +94,7 @@ def inspect_audio(
             blocks = (block[:, kept] * np.float32(gain) for block in again.blocks)
             scan = _scan(replace(again, channels=facts.channels, blocks=blocks), channel, copy)
         copied = True
-    sketch = sketch_of(scan.loudness.variance, scan.loudness.window / SAMPLE_RATE)
-    return replace(facts, path=str(copy) if copied else path, sketch=sketch), scan.loudness
+    return replace(facts, path=str(copy) if copied else path), scan.loudness
 
 
 def _gain_for(scan: _Scan) -> float:

@@ -34,9 +34,12 @@ def open_index(manifests: Sequence[Path]) -> Columns:
     return columns_of_manifests(manifests, partial(_write, manifests), "the manifests")
 
 
-def columns_of_manifests(manifests: Sequence[Path], fill: Fill, title: str, kind: str = "index") -> Columns:
-    """Those of large manifests are kept beside the first of them, until one of them changes."""
-    if not all(map(Path.is_file, manifests)) or sum(p.stat().st_size for p in manifests) < _WORTH_KEEPING:
+def columns_of_manifests(
+    manifests: Sequence[Path], fill: Fill, title: str, kind: str = "index", is_slow: bool = False
+) -> Columns:
+    """Those of large manifests, or of a slow `fill`, are kept beside the first until one of them changes."""
+    least = 0 if is_slow else _WORTH_KEEPING
+    if not all(map(Path.is_file, manifests)) or sum(p.stat().st_size for p in manifests) < least:
         return open_columns(None, "", fill, title)
     folder = manifests[0].parent
     inputs = digest_of([_VERSION, *map(file_digest, manifests)])

@@ -1,139 +1,160 @@
-"""Finding held-out audio among training cuts, whatever its name, container, codec, rate or level.
+"""Finding held-out audio among training cuts, whatever its name, container, codec, rate, level or place.
 
-A training cut leaks if it overlaps a held-out cut in the same file, or in a copy of that file. Recordings of
-nearly the same length and sketch may be copies, and their waveforms then decide.
+A training cut leaks if it overlaps a held-out cut in the same file, or a stretch that repeats a held-out cut.
+Fingerprints propose such stretches, and the waveforms then decide.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
-from itertools import chain
+from functools import partial
+from itertools import accumulate, chain, product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from earful.audio import sketch
-from earful.audio.reading import ALL_CHANNELS, UnreadableAudio, read_audio
-from earful.batch import FRAME_HOP, SAMPLE_RATE
+from earful.audio import landmarks
+from earful.audio.coherence import repeated_stretch
+from earful.audio.reading import ALL_CHANNELS, Clip, UnreadableAudio, read_audio
+from earful.batch import SAMPLE_RATE
 from earful.data.columns import Writer
+from earful.data.fingerprints import (
+    JOURNAL,
+    Fingerprints,
+    clip_of,
+    fingerprint,
+    journals_beside,
+    stored_fingerprints,
+)
 from earful.data.index import columns_of_manifests
-from earful.data.manifest import Cut, name_parts, read_manifest_cuts
+from earful.data.manifest import Cut, corpus_of, is_prepared, name_parts, read_manifest_cuts
 from earful.data.split_rule import AMBIGUOUS, is_certain, is_held_out, split_named
 from earful.errors import some_of
 from earful.io import atomic
 from earful.io.identity import file_digest
+from earful.io.json_lines import append_line, fits, read_lines
 from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place
 
 # In a run's folder: its training manifests, and those of the runs that it builds on.
 TRAINED_ON = "trained-on"
+_COMPARED = ".compared.jsonl"  # Beside manifests: the hashes of those that have no audio in common.
 _LEAST_OVERLAP = SAMPLE_RATE // 10  # Neighbouring segments often share a few frames.
-_MOST_PADDING = 3 * SAMPLE_RATE // 10  # What a lossy codec may add to a recording.
-_LEAST_LIKENESS = 0.955  # Of two sketches. Unrelated speech has about 0.8, and a lossy copy over 0.96.
-_MOST_CANDIDATES = 4
-_LEAST_CORRELATION = 0.8  # Of two waveforms.
-_COMPARED, _READ_AT_ONCE = 10 * SAMPLE_RATE, 60 * SAMPLE_RATE
+# So many candidates may fail at one place of a cut. A jingle would otherwise be compared with all its uses.
+_MOST_REFUTED, _REFUTED_WITHIN = 3, 4 * SAMPLE_RATE
+_QUICKLY_COMPARED = 1800 * SAMPLE_RATE
 
 
-class _Recording(NamedTuple):
-    path: str
-    channel: int
-    samples: int
-    checksum: str  # Empty where the manifest does not tell, like `sketch`.
-    sketch: str
+class _Stretches:
+    """Those of one recording that have held-out audio, each with the cut whose audio it is."""
 
-    @classmethod
-    def of(cls, cut: Cut) -> "_Recording":
-        return cls(cut.path, cut.channel, cut.recording_samples, cut.checksum, cut.sketch)
+    def __init__(self) -> None:
+        self._cuts: list[Cut] = []
+        self._bounds: list[tuple[int, int]] = []
+        self._array: np.ndarray | None = None
+
+    def add(self, start: int, end: int, held: Cut) -> None:
+        self._cuts.append(held)
+        self._bounds.append((start, end))
+        self._array = None
+
+    def within(self, cut: Cut) -> list[Cut]:
+        if self._array is None:
+            self._array = np.array(self._bounds).reshape(-1, 2)
+        starts, ends = self._array.T
+        overlaps = np.minimum(ends, cut.start + cut.samples) - np.maximum(starts, cut.start)
+        return [self._cuts[place] for place in np.flatnonzero(overlaps >= _LEAST_OVERLAP)]
 
 
 class HeldOut:
-    def __init__(self, cuts: Iterable[Cut]) -> None:
-        self._cuts: dict[_Recording, list[Cut]] = defaultdict(list)
-        for cut in cuts:
-            self._cuts[_Recording.of(cut)].append(cut)
-        self._recordings = sorted(self._cuts, key=lambda recording: recording.samples)
-        self._lengths = np.array([recording.samples for recording in self._recordings])
-        directions = prefetch(_direction_of, self._recordings, Place().readers())
-        self._directions = np.array(list(directions)).reshape(-1, sketch.SIZE)
-        self._bounds = {
-            recording: np.array([(cut.start, cut.start + cut.samples) for cut in own])
-            for recording, own in self._cuts.items()
-        }
-        self._by_path: dict[str, list[_Recording]] = defaultdict(list)
-        self._by_checksum: dict[tuple[str, int], list[_Recording]] = defaultdict(list)
-        for recording in self._recordings:
-            self._by_path[recording.path].append(recording)
-            if recording.checksum:
-                self._by_checksum[recording.checksum, recording.samples].append(recording)
-        self._candidates = lru_cache(maxsize=1024)(self._possible_copies)  # A recording has many cuts.
+    def __init__(self, cuts: Iterable[Cut], stored: Fingerprints | None = None) -> None:
+        """`stored` has fingerprints of these cuts, and of those that will be compared with them."""
+        self._cuts = list(cuts)
+        self._stored = stored or {}
+        fingerprints = prefetch(partial(fingerprint, stored=self._stored), self._cuts, Place().readers())
+        self._index = landmarks.LandmarkIndex(fingerprints)
+        self._by_file: dict[object, _Stretches] = defaultdict(_Stretches)
+        for cut in self._cuts:
+            for name in _names_of_file(cut):
+                self._by_file[name].add(cut.start, cut.start + cut.samples, cut)
 
     def repeated_by(self, cut: Cut) -> Cut | None:
         """A held-out cut whose audio this one has, wholly or in part."""
-        for recording in self._by_path.get(cut.path, ()):
-            if ALL_CHANNELS in (cut.channel, recording.channel) or cut.channel == recording.channel:
-                for held in self._overlapping(cut, recording):
-                    return held
-        for recording in self._candidates(_Recording.of(cut)):
-            for held in self._overlapping(cut, recording):
-                if _sound_alike(cut, held):
-                    return held
-        return None
+        return next((held for _, held in self.repeats(lambda: [cut], threads=0)), None)
 
-    def _overlapping(self, cut: Cut, recording: _Recording) -> Iterator[Cut]:
-        starts, ends = self._bounds[recording].T
-        overlaps = np.minimum(ends, cut.start + cut.samples) - np.maximum(starts, cut.start)
-        return (self._cuts[recording][place] for place in np.flatnonzero(overlaps >= _LEAST_OVERLAP))
+    def repeats(
+        self, cuts: Callable[[], Iterable[Cut]], threads: int | None = None
+    ) -> Iterator[tuple[Cut, Cut]]:
+        """Each of the cuts that has held-out audio, with each held-out cut whose audio it has.
 
-    def _possible_copies(self, recording: _Recording) -> list[_Recording]:
-        found = list(self._by_checksum.get((recording.checksum, recording.samples), ()))
-        limits = recording.samples - _MOST_PADDING, recording.samples + _MOST_PADDING
-        first, end = self._lengths.searchsorted(limits)
-        if first < end:
-            likeness = self._directions[first:end] @ _direction_of(recording)
-            alike = np.flatnonzero(likeness >= _LEAST_LIKENESS)
-            nearest = alike[np.argsort(-likeness[alike])][:_MOST_CANDIDATES]
-            found += [self._recordings[first + place] for place in nearest]
-        return [other for other in dict.fromkeys(found) if other.path != recording.path]
+        They are gone through twice, because a copy that one cut shows may reach a little into its neighbour.
+        """
+        copies: dict[tuple[str, int], _Stretches] = defaultdict(_Stretches)
+        threads = Place().readers() if threads is None else threads
+        for cut, found in prefetch(lambda cut: (cut, list(self._copies_in(cut))), cuts(), threads):
+            for stretch in found:
+                copies[cut.path, cut.channel].add(*stretch)
+        for cut in cuts():
+            repeated = self._in_same_file(cut)
+            if (cut.path, cut.channel) in copies:
+                repeated += copies[cut.path, cut.channel].within(cut)
+            for held in dict.fromkeys(repeated):
+                yield cut, held
+
+    def _in_same_file(self, cut: Cut) -> list[Cut]:
+        files = [self._by_file[name] for name in _names_of_file(cut) if name in self._by_file]
+        return [
+            held
+            for held in chain.from_iterable(file.within(cut) for file in files)
+            if ALL_CHANNELS in (cut.channel, held.channel) or cut.channel == held.channel
+            if cut.path == held.path or _has_same_samples(cut.path, held)
+        ]
+
+    def _copies_in(self, cut: Cut) -> Iterator[tuple[int, int, Cut]]:
+        """The start and the end of each in the cut's recording, and the held-out cut that it repeats."""
+        known = set(self._in_same_file(cut))
+        refuted: Counter[int] = Counter()
+        for number, held_place, place in self._index.candidates(fingerprint(cut, self._stored)):
+            held = self._cuts[number]
+            if held in known or refuted[place // _REFUTED_WITHIN] == _MOST_REFUTED:
+                continue
+            if stretch := _shared_stretch(cut, place, held, held_place):
+                known.add(held)
+                yield *stretch, held
+            else:
+                refuted[place // _REFUTED_WITHIN] += 1
 
 
-def _direction_of(recording: _Recording) -> np.ndarray:
-    """The audio is read if its manifest has no sketch. Whoever needs an unreadable file will report it."""
-    if recording.sketch:
-        return sketch.direction(recording.sketch)
-    variances, length = [np.zeros(0)], recording.samples // FRAME_HOP * FRAME_HOP
-    with suppress(UnreadableAudio):
-        for start in range(0, length, _READ_AT_ONCE):
-            audio = read_audio(recording.path, start, min(_READ_AT_ONCE, length - start), recording.channel)
-            variances.append(audio.reshape(-1, FRAME_HOP).var(1))
-    return sketch.direction(sketch.sketch_of(np.concatenate(variances), FRAME_HOP / SAMPLE_RATE))
+def _names_of_file(cut: Cut) -> list[object]:
+    return [cut.path, (cut.checksum, cut.recording_samples)] if cut.checksum else [cut.path]
 
 
-def _sound_alike(cut: Cut, held: Cut) -> bool:
-    """Whether their waveforms correlate in the middle of the time that they share, at some small delay."""
-    start, end = max(cut.start, held.start), min(cut.start + cut.samples, held.start + held.samples)
-    spare = max(0, end - start - _COMPARED) // 2
-    start, end = start + spare, end - spare
-    wider = max(0, start - _MOST_PADDING), min(cut.recording_samples, end + _MOST_PADDING)
+def _has_same_samples(path: str, held: Cut) -> bool:
+    """For a file with its checksum, which may be so by chance. Where either is gone, the checksum decides."""
+    samples = min(held.samples, 10 * SAMPLE_RATE)
     try:
-        sought = read_audio(held.path, start, end - start, held.channel)
-        around = read_audio(cut.path, wider[0], wider[1] - wider[0], cut.channel)
+        ours, theirs = (read_audio(each, held.start, samples, held.channel) for each in (path, held.path))
     except UnreadableAudio:
-        return bool(cut.checksum) and (cut.checksum, cut.channel) == (held.checksum, held.channel)
-    padding = _MOST_PADDING - (start - wider[0]), _MOST_PADDING - (wider[1] - end)
-    return _best_correlation(sought, np.pad(around, padding)) >= _LEAST_CORRELATION
+        return True
+    return bool(np.linalg.norm(ours - theirs) <= 0.1 * np.linalg.norm(theirs))
 
 
-def _best_correlation(sought: np.ndarray, around: np.ndarray) -> float:
-    """Over all stretches of `around` that are as long as `sought`."""
-    sought, around = (signal.astype(np.float64) - signal.mean() for signal in (sought, around))
-    size, stretches = 1 << len(around).bit_length(), len(around) - len(sought) + 1
-    products = np.fft.irfft(np.fft.rfft(around, size) * np.fft.rfft(sought, size).conj())[:stretches]
-    running = np.concatenate([[0], np.cumsum(around**2)])
-    energies = running[len(sought) :] - running[:stretches]
-    return float(np.max(np.abs(products) / np.sqrt(energies * (sought @ sought) + 1e-12)))
+def _shared_stretch(cut: Cut, place: int, held: Cut, held_place: int) -> tuple[int, int] | None:
+    """In the recording of `cut`. Each is sought in the other's whole recording, as it may span two cuts."""
+    held_start = cut.start + place - held_place
+    with suppress(UnreadableAudio):
+        if found := repeated_stretch(clip_of(held), held_place, _recording_of(cut), held_start):
+            return held_start + found[0], held_start + found[1]
+        if found := repeated_stretch(
+            clip_of(cut), place, _recording_of(held), held.start + held_place - place
+        ):
+            return max(cut.start + found[0], held_start), min(cut.start + found[1], held_start + held.samples)
+    return None
+
+
+def _recording_of(cut: Cut) -> Clip:
+    return Clip(cut.path, cut.recording_samples, 0, cut.channel)
 
 
 class Leak(NamedTuple):
@@ -144,8 +165,9 @@ class Leak(NamedTuple):
 
 def describe_leaks(leaks: Sequence[Leak]) -> str:
     manifests = some_of(list(dict.fromkeys(leak.manifest for leak in leaks)))
-    pairs = some_of([f"{leak.cut} (as {leak.held_out})" for leak in leaks])
-    return f"{len(leaks):,} cuts of {manifests} have audio that is held out for dev or test: {pairs}."
+    cuts = {(leak.manifest, leak.cut): f"{leak.cut} (as {leak.held_out})" for leak in leaks}
+    pairs = some_of(list(cuts.values()))
+    return f"{len(cuts):,} cuts of {manifests} have audio that is held out for dev or test: {pairs}."
 
 
 def held_out_manifests(folder: Path) -> list[Path]:
@@ -165,8 +187,7 @@ def is_named_as_held_out(manifest: Path) -> bool:
     in_doubt = split_named(split, expected=True) == AMBIGUOUS
     if not in_doubt and not (is_certain(corpus) and is_held_out(split_named(corpus))):
         return False
-    first = next(read_manifest_cuts(manifest), None)
-    return first is not None and not first.sketch
+    return not is_prepared(manifest)
 
 
 def record_training_manifests(exp_dir: Path, manifests: Iterable[Path], source: Path | None) -> None:
@@ -174,9 +195,15 @@ def record_training_manifests(exp_dir: Path, manifests: Iterable[Path], source: 
 
     `source` is the checkpoint that the run begins with.
     """
-    records = {f"{file_digest(path)}-{path.name}": path for path in manifests}
+    records = {}
+    for path in manifests:
+        digest = file_digest(path)
+        records[f"{digest}-{path.name}"] = path
+        if (journal := path.with_name(f".{corpus_of(path)}.{JOURNAL}.jsonl")).exists():
+            records[f".{digest}{journal.name}"] = journal
     if source:
-        records |= {path.name: path for path in _recorded(source)}
+        inherited = _recorded(source)
+        records |= {path.name: path for path in [*inherited, *journals_beside(inherited)]}
     (exp_dir / TRAINED_ON).mkdir(exist_ok=True)
     for name, path in records.items():
         if not (exp_dir / TRAINED_ON / name).exists():
@@ -197,23 +224,47 @@ def _recorded(checkpoint: Path) -> list[Path]:
 
 def find_leaks(train: Sequence[Path], held_out: Sequence[Path]) -> list[Leak]:
     """Among manifests. For large ones the answer is kept, until one of them changes."""
-    if not train or not held_out:
+    pairs = _not_compared(train, held_out)
+    if not pairs:
         return []
-    fill = partial(_write_leaks, train, held_out)
-    columns = columns_of_manifests([*train, *held_out], fill, "the held-out audio", f"leaks-{len(train)}")
+    train, held_out = (list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
+    manifests = [*train, *held_out]
+    totals = accumulate(cut.samples for cut in chain.from_iterable(map(read_manifest_cuts, manifests)))
+    columns = columns_of_manifests(
+        manifests,
+        partial(_write_leaks, train, held_out),
+        "the held-out audio",
+        f"leaks-{landmarks.VERSION}-{len(train)}",
+        is_slow=any(total > _QUICKLY_COMPARED for total in totals),
+    )
     return [Leak(*leak) for leak in columns.value("leaks")["all"]]
 
 
 def _write_leaks(train: Sequence[Path], manifests: Sequence[Path], writer: Writer) -> None:
-    held_out, leaks = HeldOut(chain.from_iterable(map(read_manifest_cuts, manifests))), []
-
-    def check(cut: Cut) -> tuple[Cut, Cut | None]:
-        return cut, held_out.repeated_by(cut)
-
-    for manifest in train:
-        first = next(read_manifest_cuts(manifest), None)
-        threads = 0 if first is None or first.sketch else Place().readers()  # Only reading gains from them.
-        for cut, held in prefetch(check, read_manifest_cuts(manifest), threads):
-            if held:
-                leaks.append(Leak(manifest.name, cut.id, held.id))
+    stored = stored_fingerprints([*train, *manifests])
+    held_out = HeldOut(chain.from_iterable(map(read_manifest_cuts, manifests)), stored)
+    leaks = [
+        Leak(manifest.name, cut.id, held.id)
+        for manifest in train
+        for cut, held in held_out.repeats(partial(read_manifest_cuts, manifest))
+    ]
     writer.add("leaks", {"all": leaks})
+
+
+def record_no_leaks(folder: Path, train: Sequence[Path], held_out: Sequence[Path]) -> None:
+    """So that `find_leaks` need not compare these manifests of `folder` again, nor copies of them."""
+    if _not_compared(train, held_out):
+        digests = {"train": list(map(file_digest, train)), "held_out": list(map(file_digest, held_out))}
+        append_line(folder / _COMPARED, {"version": landmarks.VERSION, **digests})
+
+
+def _not_compared(train: Sequence[Path], held_out: Sequence[Path]) -> list[tuple[Path, Path]]:
+    if not train or not held_out:
+        return []
+    digests = {path: file_digest(path) for path in (*train, *held_out)}
+    compared: set[tuple[object, ...]] = set()
+    for folder in {path.parent for path in digests}:
+        for line in read_lines(folder / _COMPARED):
+            if fits(line, version=int, train=list, held_out=list) and line["version"] == landmarks.VERSION:
+                compared.update(product(map(str, line["train"]), map(str, line["held_out"])))
+    return [pair for pair in product(train, held_out) if tuple(map(digests.get, pair)) not in compared]

@@ -16,7 +16,7 @@ from earful.io import atomic
 from earful.io.json_lines import fits, parse_json, read_json
 
 Parsed = TypeVar("Parsed")
-CHECKSUM_KEY, SKETCH_KEY = "audio_checksum", "audio_sketch"
+CHECKSUM_KEY = "audio_checksum"
 LEDGER_SUFFIX = ".prepared.json"  # After a corpus's name: what `earful prepare` notes about its manifests.
 READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
 
@@ -40,7 +40,6 @@ class Cut(NamedTuple):
     checksum: str  # Of the recording's audio, if `earful prepare` wrote the cut.
     language: str = ""
     recording_samples: int = 0
-    sketch: str = ""  # Of the recording's channel, like `checksum`.
 
 
 def find_manifests(folder: Path, split: str = "") -> list[Path]:
@@ -67,6 +66,12 @@ def count_rejected(manifest: Path) -> int:
     """The entries of a dev or test split that `earful prepare` rejected, and that its manifest so lacks."""
     ledger = read_json(manifest.with_name(corpus_of(manifest) + LEDGER_SUFFIX))
     return ledger["rejected_counts"].get(manifest.name, 0) if fits(ledger, rejected_counts=dict) else 0
+
+
+def is_prepared(manifest: Path) -> bool:
+    """By an `earful prepare` that records each manifest's sources, and that asks about doubtful splits."""
+    ledger = read_json(manifest.with_name(corpus_of(manifest) + LEDGER_SUFFIX))
+    return fits(ledger, origins=dict) and manifest.name in ledger["origins"]
 
 
 def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
@@ -143,5 +148,4 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
         checksum=str((cut.get("custom") or {}).get(CHECKSUM_KEY, "")),
         language=str(next((s["language"] for s in supervisions if s.get("language")), "")),
         recording_samples=round(recording.get("duration", cut["start"] + cut["duration"]) * SAMPLE_RATE),
-        sketch=str((cut.get("custom") or {}).get(SKETCH_KEY, "")),
     )

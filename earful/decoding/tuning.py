@@ -11,6 +11,7 @@ import numpy as np
 
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import CutTable
+from earful.data.fingerprints import stored_fingerprints
 from earful.data.leaks import HeldOut
 from earful.data.manifest import read_manifest_cuts
 from earful.decoding.lm_scorer import Weights
@@ -91,12 +92,13 @@ class Fold(NamedTuple):
 
 def choose_folds(cuts: CutTable, manifest: Path, dev: CutTable, dev_manifest: Path) -> list[Fold]:
     """One, if they have no audio in common. Otherwise each half of the speakers is tuned without its own."""
+    stored = stored_fingerprints([manifest, dev_manifest])
 
     def repeats(scored: CutTable) -> np.ndarray:
         """For each dev cut, whether it has audio of these."""
         ids = set(scored.ids)
-        held_out = HeldOut(cut for cut in read_manifest_cuts(manifest) if cut.id in ids)
-        found = {cut.id for cut in read_manifest_cuts(dev_manifest) if held_out.repeated_by(cut)}
+        held_out = HeldOut((cut for cut in read_manifest_cuts(manifest) if cut.id in ids), stored)
+        found = {cut.id for cut, _ in held_out.repeats(lambda: read_manifest_cuts(dev_manifest))}
         return np.array([id in found for id in dev.ids])
 
     shared = repeats(cuts)

@@ -38,7 +38,7 @@ _SHORTEST, _USUAL, _LONGEST = 110, 250, 750
 _PAUSE = 11
 _FAR_BELOW_SPEECH = 1e-5  # 50 dB, so that a distant speaker is kept.
 
-_VERSION = 3  # Of the audit's rules. Raising it has every file checked again.
+_VERSION = 4  # Of the audit's rules. Raising it has every file checked again.
 
 
 class Verdict(NamedTuple):

@@ -1,12 +1,15 @@
 """Keeping the audio of a folder's dev and test manifests out of its training manifests."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from earful.audio import landmarks
+from earful.audio.reading import Clip, UnreadableAudio
 from earful.batch import SAMPLE_RATE
-from earful.data.leaks import HeldOut, Leak, describe_leaks, find_leaks, held_out_manifests
+from earful.data.fingerprints import JOURNAL, clip_of, fingerprint_key, stored_fingerprints
+from earful.data.leaks import HeldOut, Leak, describe_leaks, find_leaks, held_out_manifests, record_no_leaks
 from earful.data.manifest import Cut, find_manifests, read_manifest_cuts
 from earful.data.split_rule import is_held_out, is_train
 from earful.errors import UserError, some_of
@@ -14,6 +17,8 @@ from earful.prepare.audit import AuditResult
 from earful.prepare.ledger import Ledger
 from earful.prepare.manifests import as_cut, manifest_name
 from earful.prepare.naming import Piece
+from earful.prepare.parallel import Done, do_once
+from earful.runtime.pool import WorkerPool
 
 REPEATS_HELD_OUT = "its audio is held out for dev or test, so it is not trained on"
 
@@ -22,39 +27,69 @@ class LeakFilter:
     """For one corpus. `others` are the held-out manifests of the other corpora in its folder."""
 
     def __init__(
-        self, splits: Mapping[str, list[Piece]], results: list[AuditResult], others: Iterable[Path]
+        self,
+        splits: Mapping[str, list[Piece]],
+        results: list[AuditResult],
+        others: Iterable[Path],
+        ledger: Ledger,
+        pool: WorkerPool,
     ) -> None:
+        self._splits = splits
+        stored = _take_fingerprints(chain(*splits.values()), ledger.journal_of(JOURNAL), pool)
         own = [as_cut(piece) for split in splits if not is_train(split) for piece in splits[split]]
         own += map(as_cut, _rejected_segments(results))
         cuts = list(own)
+        self.others: list[Path] = []  # Those that could be read.
         for manifest in others:
             with suppress(UserError):  # Training will report a damaged manifest.
                 cuts += read_manifest_cuts(manifest)
+                stored |= stored_fingerprints([manifest])
+                self.others.append(manifest)
         self._own = set(own)
-        self._held_out = HeldOut(cuts) if cuts else None
+        self._held_out = HeldOut(cuts, stored) if cuts else None
         self.notes: list[tuple[str, str]] = []
         self.depends_on_others = False
 
-    def apply(self, splits: Mapping[str, list[Piece]]) -> dict[str, list[Piece]]:
+    def apply(self) -> dict[str, list[Piece]]:
         kept = {
-            split: [piece for piece in pieces if not (is_train(split) and self._leaks(piece))]
-            for split, pieces in splits.items()
+            split: self._without_leaks(pieces) if is_train(split) else pieces
+            for split, pieces in self._splits.items()
         }
         return {split: pieces for split, pieces in kept.items() if pieces}
 
-    def _leaks(self, piece: Piece) -> bool:
-        held = self._held_out and self._held_out.repeated_by(as_cut(piece))
-        if held:
-            self.notes.append((piece.utterance.path, f"{REPEATS_HELD_OUT} ({piece.id} repeats {held.id})"))
-            self.depends_on_others |= held not in self._own
-        return bool(held)
+    def _without_leaks(self, pieces: list[Piece]) -> list[Piece]:
+        repeated = self._repeated(lambda: map(as_cut, pieces))
+        for piece in pieces:
+            if held := repeated.get(piece.id):
+                self.notes.append(
+                    (piece.utterance.path, f"{REPEATS_HELD_OUT} ({piece.id} repeats {held.id})")
+                )
+                self.depends_on_others |= held not in self._own
+        return [piece for piece in pieces if piece.id not in repeated]
+
+    def _repeated(self, cuts: Callable[[], Iterable[Cut]]) -> dict[str, Cut]:
+        """By the id of each cut that has held-out audio, a held-out cut that it repeats."""
+        return {cut.id: held for cut, held in self._held_out.repeats(cuts)} if self._held_out else {}
 
     def leaked(self, before: Mapping[str, list[Cut]], now: Mapping[str, list[Piece]]) -> list[str]:
         """The ids of the training cuts `before` that have gone because their audio is held out."""
         staying = {piece.id for split in now if is_train(split) for piece in now[split]}
         cuts = chain.from_iterable(before[split] for split in before if is_train(split))
-        gone = (cut for cut in cuts if cut.id not in staying)
-        return [cut.id for cut in gone if self._held_out and self._held_out.repeated_by(cut)]
+        gone = [cut for cut in cuts if cut.id not in staying]
+        return list(self._repeated(lambda: gone))
+
+
+def _take_fingerprints(pieces: Iterable[Piece], journal: Path, pool: WorkerPool) -> dict[str, str]:
+    clips = {fingerprint_key(cut): clip_of(cut) for cut in map(as_cut, pieces)}
+    taken = do_once("Fingerprinting", "cuts", _fingerprint, clips, journal, pool)
+    return {key: found for key, found in zip(clips, taken, strict=True) if found is not None}
+
+
+def _fingerprint(clip: Clip) -> Done:
+    try:
+        return Done(landmarks.fingerprint_of(clip))
+    except UnreadableAudio:  # It was readable a moment ago.
+        return Done(None, is_final=False)
 
 
 def _rejected_segments(results: list[AuditResult]) -> Iterator[Piece]:
@@ -95,12 +130,12 @@ def refuse_formerly_held_out(
 def leaks_in(folder: Path) -> list[Leak]:
     train = find_manifests(folder, "train")
     held_out = held_out_manifests(folder)
-    names = {path.name for path in (*train, *held_out)}
-    # Manifests that were written together have been through the filter.
-    if not any(names.issubset(ledger.manifests) for ledger in Ledger.all_in(folder)):
-        with suppress(UserError):  # Training will report a damaged manifest.
-            return find_leaks(train, held_out)
-    return []
+    leaks = []
+    with suppress(UserError):  # Training will report a damaged manifest.
+        leaks = find_leaks(train, held_out)
+        if not leaks:
+            record_no_leaks(folder, train, held_out)
+    return leaks
 
 
 def refuse_leaks(leaks: list[Leak], folder: Path, prepared: Collection[str]) -> None:

@@ -15,7 +15,7 @@ from lhotse.augmentation import Resample
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
 from earful.data.index import encoded
-from earful.data.manifest import CHECKSUM_KEY, SKETCH_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
+from earful.data.manifest import CHECKSUM_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
 from earful.errors import UserError
 from earful.io import atomic
 from earful.io.identity import file_digest
@@ -100,5 +100,5 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
         channel,
         [supervision],
         recording=recording,
-        custom={CHECKSUM_KEY: facts.checksum, SKETCH_KEY: facts.sketch},
+        custom={CHECKSUM_KEY: facts.checksum},
     )

@@ -173,9 +173,9 @@ def parse_description(lines: Iterator[bytes], address: str) -> SplitCuts:
             raise UserError(f"{file_of(address)} comes from a newer Earful. Upgrade it.")
         described = []
         for fields in map(parse_json, lines):
-            split = fields.pop("split")
-            fields["transcript"] = Transcribed(fields["transcript"])
-            described.append((split, Cut(path=address, **fields)))
+            own = {name: fields[name] for name in _FIELDS.split()}
+            own["transcript"] = Transcribed(own["transcript"])
+            described.append((fields["split"], Cut(path=address, **own)))
         return described
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("the description of its cuts cannot be read") from error

@@ -8,9 +8,11 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from earful.audio import landmarks
 from earful.audio.members import file_of
-from earful.data.leaks import held_out_manifests
+from earful.data.leaks import held_out_manifests, record_no_leaks
 from earful.data.manifest import READERS_LOCK, corpus_of
+from earful.data.split_rule import is_held_out
 from earful.errors import PASSING_ERRORS, UserError, some_of
 from earful.io import locks
 from earful.io.identity import digest_of
@@ -147,7 +149,8 @@ class _Preparation:
         """`corpora` are the names of all that this command prepares."""
         ledger = self.ledger
         jobs = audit_jobs(self.corpus.utterances)
-        inputs = digest_of(chain([self.origin, self.corpus.rejected, ledger.packing], jobs.items()))
+        settings = [self.origin, self.corpus.rejected, ledger.packing, landmarks.VERSION]
+        inputs = digest_of(chain(settings, jobs.items()))
         if ledger.is_current(inputs) and not force:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
         else:
@@ -179,8 +182,8 @@ class _Preparation:
         pieces = keep_path_ids(pieces, before, last) + pieces_of(kept)
         splits = assign_ids(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, replaced)})
         held_out = [path for path in held_out_manifests(self.folder) if path.name not in replaced]
-        leaks = LeakFilter(splits, results, held_out)
-        splits = leaks.apply(splits)
+        leaks = LeakFilter(splits, results, held_out, ledger, self.pool)
+        splits = leaks.apply()
         refuse_formerly_held_out(ledger, before, splits)
         ledger.rejected = [*ledger.rejected, *leaks.notes]
         if self.config.moved:
@@ -201,6 +204,9 @@ class _Preparation:
         unpacked = self.listing.unpacked
         originals.update(chain(*before.values()), last.originals, chain(*splits.values()), unpacked)
         self._write(splits, replaced, None if leaks.depends_on_others else inputs)
+        written = {split: self.folder / manifest_name(self.name, split) for split in splits}
+        own = [written.pop(split) for split in splits if is_held_out(split)]
+        record_no_leaks(self.folder, list(written.values()), own + leaks.others)
         describe_notes(self.folder, ledger.repaired, ledger.rejected)
 
     def _audit_last_copies(self, last: LastCopies) -> list[AuditResult]:

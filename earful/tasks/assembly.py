@@ -31,7 +31,9 @@ def assemble(job: Job, place: Place, world: World) -> tuple[Task, RunState]:
     torch.manual_seed(job.run.loop.seed)
     rules = SplitRules(**job.resumed_data["train"]["rules"]) if "train" in job.resumed_data else SplitRules()
     make_task = finetuning_task if job.run.finetuning else pretraining_task
-    task = make_task(job.run, job.resumed_data, rules)
+    # A run that has begun goes on, though a later release or a new test set may show a leak.
+    refuses = rules.refuses_bad_splits and "train" not in job.resumed_data
+    task = make_task(job.run, job.resumed_data, replace(rules, refuses_bad_splits=refuses))
     job = replace(job, run=task.run)
     task.data.update(assign_groups(task.train, task.valid, job.run.balance))
     if not job.resumed_data:

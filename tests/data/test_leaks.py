@@ -6,9 +6,11 @@ import lhotse
 import numpy as np
 import pytest
 import soxr
-from kit import syllables, write_audio
+from kit import syllables, telephone, write_audio
 
 from earful import UserError
+from earful.audio.landmarks import LandmarkIndex, fingerprint_of
+from earful.audio.reading import Clip
 from earful.data.leaks import find_leaks
 from earful.data.splits import SplitConfig, SplitRules, read_splits
 from earful.experiment.scores import read_scores
@@ -19,6 +21,9 @@ COPIES = {
     "phone.wav": lambda path, audio: write_audio(path, soxr.resample(audio, 16_000, 8000) / 9, 8000),
     "padded.ogg": lambda path, audio: write_audio(path, np.pad(audio, (2112, 900))),
     "stereo.wav": lambda path, audio: write_audio(path, np.stack([audio, audio], 1)),
+    "line.wav": lambda path, audio: write_audio(path, telephone(audio), 8000, subtype="ULAW"),
+    "excerpt.wav": lambda path, audio: write_audio(path, audio[20_001:36_000]),
+    "call.wav": lambda path, audio: write_audio(path, np.stack([audio, syllables(3, 99)], 1)),
 }
 
 
@@ -45,6 +50,47 @@ def test_copies_are_found_and_other_audio_of_the_same_length_is_not(tmp_path):
     train = manifest(tmp_path / "train.jsonl", *map(whole, copies + others))
     found = leaking(train, manifest(tmp_path / "test.jsonl", *map(whole, test)))
     assert found == {copy.stem: original.stem for copy, original in zip(copies, test, strict=True)}
+
+
+def found_among(tmp_path, train, test):
+    """Each side has audio by its id."""
+    sides = (
+        manifest(tmp_path / name, *(whole(write_audio(tmp_path / f"{id}.wav", side[id])) for id in side))
+        for name, side in {"train.jsonl": train, "test.jsonl": test}.items()
+    )
+    return {(leak.cut, leak.held_out) for leak in find_leaks(*([side] for side in sides))}
+
+
+def test_every_clip_inside_a_long_cut_is_found_beside_a_jingle_that_many_have(tmp_path):
+    jingle, clips = syllables(2, 50), {f"clip{n}": syllables(length, n) for n, length in enumerate([1, 0.3])}
+    test = {f"show{n}": np.concatenate([jingle, syllables(1, 60 + n)]) for n in range(5)} | clips
+    talk = np.concatenate([jingle, np.zeros(500_001), *clips.values(), syllables(1, 70)])
+    assert found_among(tmp_path, {"talk": talk}, test) == {("talk", "clip0"), ("talk", "clip1")}
+
+
+def test_a_long_stretch_leaks_though_it_is_a_small_part_of_both_cuts(tmp_path):
+    first, second = (np.insert(syllables(8, seed), 40_001 * seed, syllables(12)) for seed in (1, 2))
+    assert found_among(tmp_path, {"a": first}, {"b": second}) == {("a", "b")}
+
+
+BUZZ = sum(np.sin(np.arange(12 * 16_000) * k * np.pi / 160 + k * k) for k in range(1, 60, 2)) / 500
+SHARED = {
+    "silence": lambda audio: np.pad(audio, 80_000),
+    "hum": lambda audio: np.pad(audio, (160_000, 16_000)) + BUZZ,
+    "jingle": lambda audio: np.concatenate([syllables(3, 50), audio, audio, syllables(3, 50)]),
+}
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_what_distinct_recordings_share_is_no_leak(tmp_path, kind):
+    other, held = (SHARED[kind](syllables(1, seed)) for seed in (1, 2))
+    assert found_among(tmp_path, {"other": other, "copy": held / 2}, {"held": held}) == {("copy", "held")}
+
+
+def test_audio_that_the_index_has_many_times_costs_no_more(tmp_path):
+    fingerprint = fingerprint_of(Clip(str(write_audio(tmp_path / "a.wav", syllables(1))), 16_000))
+    few, many = (len(list(LandmarkIndex([fingerprint] * n).candidates(fingerprint))) for n in (10, 2000))
+    assert few == 10 and many < 100
 
 
 @pytest.mark.parametrize("name", ["call.wav", "copy.flac"])
@@ -91,6 +137,15 @@ def test_a_training_manifest_with_a_held_out_name_must_be_asked_for(tmp_path, na
     with pytest.raises(UserError, match=name):
         read_splits(SplitConfig(tmp_path))
     assert read_splits(SplitConfig(tmp_path, train_cuts=(path,)))
+
+
+@pytest.mark.slow
+def test_a_run_that_has_begun_resumes_when_a_leak_comes_to_light(train, tmp_path):
+    cuts = [whole(write_audio(tmp_path / f"{number}.wav", syllables(3, number))) for number in range(3)]
+    manifest(tmp_path / "x_cuts_train.jsonl", *cuts)
+    train(objective="wav2vec2", manifest_dir=tmp_path, max_updates=1)
+    manifest(tmp_path / "x_cuts_test.jsonl", cuts[0])
+    assert "publish no WER" in train(objective="wav2vec2", manifest_dir=tmp_path, max_updates=2).err
 
 
 def test_held_out_speech_is_no_noise(train, tmp_path):

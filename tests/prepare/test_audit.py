@@ -165,7 +165,7 @@ def test_a_long_recording_is_cut_in_its_pauses_in_bounded_memory(cli, tmp_path, 
     write_audio(tmp_path / "audio" / name, audio)
     cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path / "warm")
     tracemalloc.start()
-    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
+    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path, "--num-workers", 1)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 5e6  # Ten minutes are 38 MB.

@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 import soxr
-from kit import contents, notes, syllables, write_audio, write_media
+from kit import contents, notes, syllables, telephone, write_audio, write_media
 
 from earful.batch import Needs, TargetDrawer, Targets
 from earful.data.loader import CroppingLoader
@@ -28,11 +28,20 @@ CONTAINERS = {
     ".ogg": lambda path, audio: write_audio(path, np.stack([audio, audio], 1)),
     ".m4a": lambda path, audio: write_media(path, [[(0, audio)]]),
 }
+OTHER = syllables(6, 10_000)  # No seed of a clip.
+ALTERATIONS = {
+    "whole": lambda audio: audio,
+    "telephone": lambda audio: soxr.resample(telephone(audio), 8000, 16_000),
+    "trimmed": lambda audio: audio[7001:-9000],
+    "padded": lambda audio: np.pad(audio, (20_011, 30_000)),
+    "both channels": lambda audio: (audio + OTHER[: len(audio)]) / 2,
+    "inside": lambda audio: np.insert(OTHER, 50_001, audio),
+}
 
 
-def write_clip(stem, seed, suffix=".wav"):
+def write_clip(stem, seed, suffix=".wav", alteration="whole"):
     stem.parent.mkdir(parents=True, exist_ok=True)
-    CONTAINERS[suffix](stem.with_suffix(suffix), syllables(SECONDS, seed))
+    CONTAINERS[suffix](stem.with_suffix(suffix), ALTERATIONS[alteration](syllables(SECONDS, seed)))
     return stem.with_suffix(suffix)
 
 
@@ -47,13 +56,20 @@ def random_layout(root, clips, rng):
     top = root.joinpath("corpus", *rng.sample(["v2", "en", "wav", "data"], rng.randrange(3)))
     kind = rng.choice(["folders", "arguments", "commands", "lists", "column", "tars"])
     files, names = {}, iter(rng.sample(range(1000), 99))
+    held = {seed for split in clips if split not in SPELLINGS["train"] for seed in clips[split]}
     for split, seeds in clips.items():
+        copies = held if split in SPELLINGS["train"] else ()
         folder = {"lists": top / "clips", "column": top / "clips", "tars": root / "loose"}.get(
             kind, top / split
         )
         speakers = [""] if kind in ("lists", "column") else rng.choice([[""], ["anna", "ben"]])
         files[split] = [
-            write_clip(folder / rng.choice(speakers) / f"c{next(names)}", seed, rng.choice(list(CONTAINERS)))
+            write_clip(
+                folder / rng.choice(speakers) / f"c{next(names)}",
+                seed,
+                rng.choice(list(CONTAINERS)),
+                rng.choice(list(ALTERATIONS)) if seed in copies else "whole",
+            )
             for seed in seeds
         ]
     if kind == "column":
@@ -93,7 +109,7 @@ def test_no_held_out_audio_reaches_a_batch_and_all_other_audio_does(tmp_path, pr
     if rng.random() < 0.3:
         del held_out["dev"]
     held = [seed for split in held_out.values() for seed in split]
-    train = own + rng.choices(held, k=rng.randint(1, 3))
+    train = own + rng.choices(held, k=rng.randint(2, 4))
     clips = {rng.choice(SPELLINGS[split]): its for split, its in {"train": train, **held_out}.items()}
     commands = random_layout(tmp_path, clips, rng)
     if "benchmark" in clips and len(commands) > 1:  # Alone, nothing marks that name as a split.
@@ -150,3 +166,26 @@ def test_manifests_that_had_held_out_audio_are_reported_and_kept_for_their_runs(
     assert sorted(result.cuts) == ["a", "c"]
     assert ": b." in result.err and "earlier" in result.err
     assert [path.read_bytes() for path in tmp_path.glob("out/*/*/*_train.jsonl.gz")] == [former]
+
+
+def test_only_the_pieces_of_a_long_recording_that_have_a_test_clip_go(tmp_path, prepare):
+    talk = syllables(45)
+    write_audio(tmp_path / "corpus/train/talk.flac", talk)
+    pieces = list(prepare(tmp_path / "corpus").cuts.values())
+    join = round(pieces[2].start * 16_000)
+    write_audio(tmp_path / "corpus/test/clip.wav", talk[join - 3000 : join + 30_000])
+    kept = {piece.id for piece in pieces} - {pieces[1].id, pieces[2].id}
+    assert set(prepare(tmp_path / "corpus").cuts) == kept | {"clip"}
+
+
+def test_a_prepared_corpus_is_not_compared_again(tmp_path, prepare, monkeypatch):
+    for name, seed in {"x/train/a": 0, "x/train/b": 1, "x/dev/c": 2, "y/test/d": 3}.items():
+        write_clip(tmp_path / name, seed)
+    prepare(tmp_path / "x")
+    prepare(tmp_path / "y")
+    with monkeypatch.context() as patched:
+        patched.delattr("earful.data.leaks.HeldOut")
+        assert read_splits(SplitConfig(tmp_path / "out"))
+    (tmp_path / "out/.compared.jsonl").unlink()
+    monkeypatch.delattr("earful.audio.landmarks.fingerprint_of")  # The stored ones serve.
+    assert read_splits(SplitConfig(tmp_path / "out"))

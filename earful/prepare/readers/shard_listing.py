@@ -38,7 +38,7 @@ from earful.text.files import TextReader
 logger = logging.getLogger(__name__)
 
 
-_VERSION = 3  # Of the results in the journal.
+_VERSION = 4  # Of the results in the journal.
 _EMPTY = "it is a shard without audio"
 
 
