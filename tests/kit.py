@@ -27,9 +27,23 @@ ROOT = Path(__file__).parents[1]
 OBJECTIVES = ["hubert", "wav2vec2"]
 SUCCESSORS = ["wavlm", "bestrq", "data2vec2", "dinosr"]
 CLUSTERS = 12
+CONFORMER = {"frontend": "kaldi", "encoder": "conformer"}
+W2V_BERT = CONFORMER | {"attention_positions": "relative-key", "depthwise_causal": True}
+W2V_BERT |= {"max_left_offset": 6, "max_right_offset": 2}
+WAV2VEC2_CONFORMER = {"encoder": "conformer", "attention_positions": "transformer-xl"}
+WAV2VEC2_CONFORMER |= {"depthwise_norm": "batch", "final_norm": True}
 MICRO = {
     "conv": {"conv_feature_layers": standard_layout(16)},
     "fbank": {"num_mel_bins": 23, "fbank_channels": (2, 4, 8)},
+    "kaldi": {"num_mel_bins": 20},
+    "conformer": {
+        "encoder_layers": 2,
+        "encoder_embed_dim": 32,
+        "encoder_ffn_embed_dim": 48,
+        "encoder_attention_heads": 2,
+        "depthwise_kernel": 7,
+        "final_dim": 16,
+    },
     "transformer": {
         "encoder_layers": 2,
         "encoder_embed_dim": 32,

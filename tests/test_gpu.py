@@ -21,7 +21,7 @@ from earful.runtime.world import Place, connect, join, leave
 from earful.training.compile import compile_model
 
 pytestmark = pytest.mark.gpu
-ENCODERS = ["transformer", "zipformer"]
+ENCODERS = ["transformer", "conformer", "zipformer"]
 ONE_STACK = {"encoder": "zipformer", "downsampling_factor": (2,), "encoder_dim": (16,)}
 
 

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from kit import CLUSTERS, NO_DROPOUT, ROOT, SUCCESSORS, metrics
+from kit import CLUSTERS, CONFORMER, NO_DROPOUT, ROOT, SUCCESSORS, metrics
 
 from earful.data.cuts import read_cuts
 from earful.data.label_folder import write_labels
@@ -21,7 +21,9 @@ BACKBONES = {
     "fbank-zipformer": {"encoder": "zipformer", "frontend": "fbank", "ref_duration": 0.01},
 }
 HEADS = {"use_ctc": True, "use_transducer": True, "freeze_finetune_updates": 2, "mask_prob": 0.2}
+CONFORMERS = {"kaldi-conformer": CONFORMER | TRANSFORMER}
 RUNS = [
+    *itertools.product(["bestrq", "recognition"], CONFORMERS),
     *itertools.product(["hubert", "wav2vec2", "recognition"], BACKBONES),
     *itertools.product(SUCCESSORS, ["conv-transformer"]),
     *itertools.product(["bestrq", "dinosr"], ["fbank-zipformer"]),
@@ -30,7 +32,7 @@ RUNS = [
 
 @pytest.mark.parametrize(("objective", "backbone"), RUNS)
 def test_a_run_has_the_losses_that_it_had(train, finetune, corpus, exp, tmp_path, objective, backbone):
-    flags = RUN | BACKBONES[backbone]
+    flags = RUN | (BACKBONES | CONFORMERS)[backbone]
     if objective in ("hubert", "wavlm"):  # The labels of k-means depend on the machine.
         cuts, rng = read_cuts(find_manifests(corpus / "manifests")), np.random.default_rng(0)
         labels = (rng.integers(CLUSTERS, size=samples // 320) for samples in cuts.samples)

@@ -5,7 +5,7 @@ from earful.interop.sources import ImportConfig, import_model
 
 
 def run(arguments: list[str]) -> None:
-    parser = Parser("import", "Turn another toolkit's wav2vec 2.0, HuBERT or Zipformer into a checkpoint.")
+    parser = Parser("import", "Turn another toolkit's model, such as w2v-BERT 2.0 or MMS, into a checkpoint.")
     parser.add_argument(
         "source",
         type=Path,

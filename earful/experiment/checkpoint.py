@@ -46,6 +46,7 @@ class SourceEntry(TypedDict):
     description: str
     place: str  # A hash of its path.
     pretrained_with: str | None
+    licence: NotRequired[str | None]  # As its model card names it.
 
 
 class Data(TypedDict, total=False):
@@ -71,6 +72,7 @@ class ImportEntry(TypedDict):
     source: str
     notes: list[str]  # On weights that were left out or made up.
     pretrained_with: str | None
+    licence: NotRequired[str | None]  # As its model card names it.
 
 
 class Header(TypedDict):

@@ -37,6 +37,7 @@ class ForeignModel:
     vocabulary: Vocabulary | None = None
     notes: Sequence[str] = ()
     pretrained_with: str | None = None  # A recogniser's objective before it was fine-tuned.
+    licence: str | None = None
 
 
 def require(settings: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
@@ -130,7 +131,12 @@ def to_checkpoint(foreign: ForeignModel, source: str, backbone_only: bool) -> Ch
         "model": model,
         "settings": settings.to_values(),
         "data": {"vocabulary": vocabulary} if vocabulary else {},
-        "imported": {"source": source, "notes": notes, "pretrained_with": foreign.pretrained_with},
+        "imported": {
+            "source": source,
+            "notes": notes,
+            "pretrained_with": foreign.pretrained_with,
+            "licence": foreign.licence,
+        },
     }
 
 

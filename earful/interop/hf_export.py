@@ -3,19 +3,19 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from earful.batch import SAMPLE_RATE
-from earful.config.model import ModelSettings
 from earful.errors import UserError, optional_package
 from earful.interop import hf_names
 from earful.interop.exportable import Exportable, Runner
 from earful.interop.foreign import Weights, to_their_names
-from earful.models.conv_frontend import ConvFrontendConfig
-from earful.models.transformer.encoder import TransformerConfig
+from earful.interop.licence import MODEL_CARD, licence_of
+from earful.models.conformer.attention import frequencies
+from earful.settings import Values, flag, spell
 from earful.text.rule import BOUNDARY
 from earful.text.vocabulary import BLANK, Vocabulary
 
@@ -23,17 +23,9 @@ logger = logging.getLogger(__name__)
 
 
 def write_transformers(model: Exportable, folder: Path) -> Runner:
-    choices = model.settings.choices
-    backbone = model.settings.backbone
-    convolutions = backbone.frontend
-    transformer = backbone.encoder
-    weights = dict(model.checkpoint["model"])
-    if not (isinstance(convolutions, ConvFrontendConfig) and isinstance(transformer, TransformerConfig)):
-        raise UserError(
-            f"transformers has no model with a {choices.frontend} front end and a {choices.encoder}. "
-            "Use --format onnx."
-        )
-    family = _family(choices.objective, convolutions, transformer)
+    settings = model.settings.to_values()
+    weights = model.checkpoint["model"]
+    family = _family(settings)
     library = optional_package("transformers", "hf", "--format hf")
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
@@ -49,78 +41,130 @@ def write_transformers(model: Exportable, folder: Path) -> Runner:
 
     config_class = getattr(library, f"{family.name}Config")
     with torch.device("meta"):
-        their_model = getattr(library, name)(
-            config_class(**_config(model.settings, family, model.vocabulary))
-        )
-    prefix = None if bare else family.prefix
-    their_model.load_state_dict(_weights(weights, transformer.encoder_embed_dim, prefix), assign=True)
+        their_model = getattr(library, name)(config_class(**_config(settings, family, model.vocabulary)))
+    their_weights = _weights(weights, settings["encoder_embed_dim"], family, bare)
+    their_model.load_state_dict(_shaped_like(their_weights, their_model.state_dict()), assign=True)
     their_model.save_pretrained(folder)
-    processor = library.Wav2Vec2FeatureExtractor(
-        do_normalize=backbone.common.do_normalize,
-        return_attention_mask=convolutions.extractor_mode == "layer_norm",
-    )
-    processor.save_pretrained(folder)
+    extractor, processor_class = _feature_extractor(library, settings)
+    extractor.save_pretrained(folder)
     if model.vocabulary:
-        tokenizer = _tokenizer(library, model.vocabulary, folder)
-        library.Wav2Vec2Processor(processor, tokenizer).save_pretrained(folder)
-    (folder / "README.md").write_text(_model_card(model, name, convolutions, transformer), encoding="utf-8")
+        processor_class(extractor, _tokenizer(library, model.vocabulary, folder)).save_pretrained(folder)
+    (folder / MODEL_CARD).write_text(_model_card(model, name, settings), encoding="utf-8")
     return _reload(library, folder, model.vocabulary)
 
 
-def _family(
-    objective: str, convolutions: ConvFrontendConfig, transformer: TransformerConfig
-) -> hf_names.Family:
+def _family(settings: Values) -> hf_names.Family:
     """The architecture decides, as a recogniser does not know how it was pretrained."""
-    bias = transformer.position_bias
-    lacking = None
-    if bias == "alibi":
-        lacking = "--position-bias alibi"
-    elif transformer.conv_pos_stack and bias == "gated":
-        lacking = "both --conv-pos-stack and --position-bias gated"
-    elif transformer.conv_pos_stack and transformer.layer_norm_first:
-        lacking = "both --conv-pos-stack and --layer-norm-first 1"
-    elif transformer.conv_pos_stack and convolutions.extractor_mode == "default":
-        lacking = "both --conv-pos-stack and --extractor-mode default"
+    frontend = settings["frontend"]
+    encoder = settings["encoder"]
+    if (frontend, encoder) == ("conv", "transformer"):
+        family = _transformer_family(settings)
+    elif (frontend, encoder) == ("conv", "conformer"):
+        family = hf_names.FAMILIES["wav2vec2-conformer"]
+    elif (frontend, encoder) == ("kaldi", "conformer"):
+        family = hf_names.FAMILIES["wav2vec2-bert"]
+    else:
+        _refuse(f"a {frontend} front end and a {encoder}")
+    lacking = [f"{flag(name)} {spell(settings[name])}" for name in _beyond(family, settings)]
     if lacking:
-        raise UserError(f"transformers has no model with {lacking}. Use --format onnx.")
-    if transformer.conv_pos_stack:
+        _refuse(f"{', '.join(lacking)} and the rest of a {family.name}")
+    return family
+
+
+def _transformer_family(settings: Values) -> hf_names.Family:
+    bias = settings["position_bias"]
+    stacked = settings["conv_pos_stack"]
+    if bias == "alibi":
+        _refuse("--position-bias alibi")
+    if stacked and bias == "gated":
+        _refuse("both --conv-pos-stack and --position-bias gated")
+    if stacked and settings["layer_norm_first"]:
+        _refuse("both --conv-pos-stack and --layer-norm-first 1")
+    if stacked and settings["extractor_mode"] == "default":
+        _refuse("both --conv-pos-stack and --extractor-mode default")
+    if settings["adapter_dim"] and not settings["layer_norm_first"]:
+        _refuse("both --adapter-dim and --layer-norm-first 0")
+    if stacked:
         return hf_names.FAMILIES["data2vec-audio"]
     if bias == "gated":
         return hf_names.FAMILIES["wavlm"]
-    return hf_names.FAMILIES["hubert" if objective in ("hubert", "wavlm") else "wav2vec2"]
+    return hf_names.FAMILIES["hubert" if settings["objective"] in ("hubert", "wavlm") else "wav2vec2"]
 
 
-def _config(model: ModelSettings, family: hf_names.Family, vocabulary: Vocabulary | None) -> dict[str, Any]:
+def _beyond(family: hf_names.Family, settings: Values) -> list[str]:
+    """The settings whose values that family cannot express."""
+    keyed = set(family.settings.values())
+    fixed = {"adapter_dim": 0, **family.implied}
+    if "add_adapter" in family.supported:
+        fixed["output_adapter_dim"] = 0
+    beyond = [
+        name for name, value in fixed.items() if name not in keyed and settings.get(name, value) != value
+    ]
+    worded = {name: words for name, words in hf_names.WORDS.items() if name in keyed}
+    return beyond + [name for name, words in worded.items() if settings[name] not in words.values()]
+
+
+def _refuse(lacking: str) -> NoReturn:
+    raise UserError(f"transformers has no model with {lacking}. Use --format onnx.")
+
+
+def _config(settings: Values, family: hf_names.Family, vocabulary: Vocabulary | None) -> dict[str, Any]:
     """config.json: our stored form, under their names."""
-    settings = model.to_values()
-    settings["latent_dim"] = settings.get("latent_dim") or settings.get("final_dim")
+    settings = settings | {
+        "latent_dim": settings.get("latent_dim") or settings.get("final_dim"),
+        "adapter_dim": settings.get("adapter_dim") or None,
+    }
+    for name, words in hf_names.WORDS.items():
+        settings[name] = next((theirs for theirs, ours in words.items() if ours == settings.get(name)), None)
     config = {
         theirs: settings[ours] for theirs, ours in family.settings.items() if settings.get(ours) is not None
     }
-    config["conv_dim"], config["conv_kernel"], config["conv_stride"] = zip(
-        *settings["conv_feature_layers"], strict=True
-    )
-    their_modes = {ours: theirs for theirs, ours in hf_names.WORDS["extractor_mode"].items()}
-    config["feat_extract_norm"] = their_modes[settings["extractor_mode"]]
-    config["adapter_attn_dim"] = settings["adapter_dim"] or None
+    if settings["frontend"] == "kaldi":
+        config["feature_projection_input_dim"] = 2 * settings["num_mel_bins"]
+    else:
+        config |= zip(hf_names.CONV_KEYS, zip(*settings["conv_feature_layers"], strict=True), strict=True)
+    if width := settings["output_adapter_dim"]:
+        config |= {"add_adapter": True, "output_hidden_size": width, **hf_names.SUPPORTED_OUTPUT_ADAPTER}
     if vocabulary:
         config |= {"vocab_size": len(vocabulary.tokens), "pad_token_id": BLANK}
     return config | {"layerdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
 
 
-def _weights(ours: Weights, width: int, prefix: str | None) -> Weights:
-    """Without a `prefix` for the backbone, the heads are left out."""
+def _weights(ours: Weights, width: int, family: hf_names.Family, bare: bool) -> Weights:
+    """A `bare` model has no heads, and no prefix for its backbone."""
     if "backbone.projection.weight" not in ours:  # transformers projects even between equal widths.
-        ours |= {
+        ours = ours | {
             "backbone.projection.weight": torch.eye(width),
             "backbone.projection.bias": torch.zeros(width),
         }
-    if "quantiser.codebook" in ours:
-        ours["quantiser.codebook"] = ours["quantiser.codebook"].flatten(0, 1)[None]
-    theirs = to_their_names(ours, hf_names.FAMILIES["wav2vec2"].names)
-    if prefix:
-        theirs = {f"{prefix}.{name}": w for name, w in theirs.items()} | to_their_names(ours, hf_names.HEADS)
-    return {name: weight.clone() for name, weight in theirs.items()}  # safetensors refuses shared memory.
+    theirs = to_their_names(ours, family.names)
+    if bare:
+        return theirs
+    return {f"{family.prefix}.{name}": w for name, w in theirs.items()} | to_their_names(ours, hf_names.HEADS)
+
+
+def _shaped_like(weights: Weights, expected: Weights) -> Weights:
+    """Their pointwise convolutions and their codebook have other axes. safetensors refuses shared memory."""
+    shaped = {name: weight.reshape(expected[name].shape).clone() for name, weight in weights.items()}
+    for name in expected.keys() - shaped.keys():
+        if name.endswith(".inv_freq"):
+            shaped[name] = frequencies(2 * len(expected[name]), torch.device("cpu"))
+        elif hf_names.UNUSED_IN_CONFORMER.fullmatch(name):
+            shaped[name] = torch.ones_like(expected[name], device="cpu")
+    return shaped
+
+
+def _feature_extractor(library: Any, settings: Values) -> tuple[Any, Any]:
+    """Also the class that joins it with a tokenizer."""
+    if settings["frontend"] == "kaldi":
+        bins = settings["num_mel_bins"]
+        extractor = library.SeamlessM4TFeatureExtractor(feature_size=bins, num_mel_bins=bins, padding_value=1)
+        return extractor, library.Wav2Vec2BertProcessor
+    extractor = library.Wav2Vec2FeatureExtractor(
+        do_normalize=settings["do_normalize"],
+        return_attention_mask=settings["extractor_mode"] == "layer_norm",
+    )
+    return extractor, library.Wav2Vec2Processor
 
 
 def _tokenizer(library: Any, vocabulary: Vocabulary, folder: Path) -> Any:
@@ -150,15 +194,17 @@ def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner
             raise UserError("transformers' tokenizer does not spell this model's tokens. Use --format onnx.")
 
     def run_one(audio: Tensor) -> Tensor:
-        output = their_model(**extractor(audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt"))
+        # By default the filter banks are padded to an even number, which adds a frame that is masked.
+        inputs = extractor(
+            audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt", pad_to_multiple_of=None
+        )
+        output = their_model(**inputs)
         return output.logits[0].log_softmax(-1) if vocabulary else output.last_hidden_state[0]
 
     return lambda rows: [run_one(row) for row in rows]
 
 
-def _model_card(
-    model: Exportable, name: str, convolutions: ConvFrontendConfig, transformer: TransformerConfig
-) -> str:
+def _model_card(model: Exportable, name: str, settings: Values) -> str:
     checkpoint = model.checkpoint
     common = model.settings.backbone.common
     task = "automatic-speech-recognition" if model.ctc else "feature-extraction"
@@ -169,18 +215,27 @@ def _model_card(
             f"Its last run made {checkpoint['progress']['updates']:,} updates on "
             f"{checkpoint['data']['train']['description']} of audio."
         )
+    metadata = {"library_name": "transformers", "pipeline_tag": task, "license": licence_of(checkpoint)}
     lines = [
-        f"---\nlibrary_name: transformers\npipeline_tag: {task}\n---\n\n# {name}, exported by Earful\n",
-        f"{transformer.encoder_layers} Transformer layers of width {transformer.encoder_embed_dim}, for "
-        f"16 kHz mono audio. {history}\n",
+        "---",
+        *(f"{key}: {value}" for key, value in metadata.items() if value),
+        f"---\n\n# {name}, exported by Earful\n",
+        f"{settings['encoder_layers']} {settings['encoder'].title()} layers of width "
+        f"{settings['encoder_embed_dim']}, for 16 kHz mono audio. {history}\n",
         "```python",
         f'transformers.pipeline("{task}", model=FOLDER)(samples)'
         if model.ctc
         else "transformers.AutoModel.from_pretrained(FOLDER)",
         "```\n",
     ]
-    if convolutions.extractor_mode == "default":
+    reads_padding = settings["output_adapter_dim"] or settings.get("depthwise_norm") == "batch"
+    if reads_padding or settings.get("extractor_mode") == "default":
         lines.append("Padding changes this model's output in transformers, so run clips one at a time.")
+    if settings["frontend"] == "kaldi":
+        lines.append(
+            "The feature extractor pads half of all clips with one frame, which the pipeline decodes too. "
+            "Call it with `pad_to_multiple_of=None` for exactly the frames that the model was trained on."
+        )
     if common.do_normalize and common.normalize_eps != hf_names.NORMALISATION_EPS:
         lines.append(
             f"It was trained to normalise with an epsilon of {common.normalize_eps:g}, where transformers "

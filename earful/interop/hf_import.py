@@ -1,5 +1,6 @@
 """transformers' speech encoders, from a folder or the hub. The library itself is not needed."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from earful.config.components import RECOGNITION
 from earful.errors import UserError, optional_package, some_of
 from earful.interop import hf_names
 from earful.interop.foreign import ForeignModel, Weights, require
+from earful.interop.hf_languages import adapter_files, check_language, vocabularies, without_language
+from earful.interop.licence import MODEL_CARD, read_licence
 from earful.interop.pickles import read_pickle
 from earful.io.json_lines import parse_json
 from earful.models.conv_frontend import standard_layout
@@ -15,10 +18,9 @@ from earful.settings import Values
 from earful.text.vocabulary import Vocabulary
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
-_CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
 
-def download(name: str) -> Path:
+def download(name: str, backbone_only: bool = False, language: str | None = None) -> Path:
     """Return the model's folder in the hub's cache. An unsupported model costs only its settings."""
     hub = optional_package("huggingface_hub", "hf", f"Fetching {name} from the hub")
 
@@ -38,9 +40,14 @@ def download(name: str) -> Path:
         config = fetch("config.json")
         if config is None:
             raise FileNotFoundError("no config.json")
-        _read_config(config.parent)
+        _, _, settings = _read_config(config.parent)
         for part in ("preprocessor_config", "processor_config", "vocab", "tokenizer_config", "added_tokens"):
             fetch(f"{part}.json")
+        with suppress(hub.errors.LocalEntryNotFoundError):  # A cache that transformers filled has none.
+            fetch(MODEL_CARD)
+        check_language(name, settings, _read_json(config.parent / "vocab.json"), language, backbone_only)
+        if language and not any(map(fetch, adapter_files(language))):
+            raise UserError(f"it has no {adapter_files(language)[0]}.")
         for file in _WEIGHT_FILES:
             if fetch(file) or (fetch(f"{file}.index.json") and all(map(fetch, _shards(config.parent, file)))):
                 break
@@ -55,12 +62,14 @@ def download(name: str) -> Path:
     return config.parent
 
 
-def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
+def read_transformers(folder: Path, backbone_only: bool, language: str | None = None) -> ForeignModel:
     config, family, settings = _read_config(folder)
+    check_language(str(folder), settings, _read_json(folder / "vocab.json"), language, backbone_only)
     notes: list[str] = []
-    weights = {
-        name.removeprefix(f"{family.prefix}."): weight for name, weight in _read_weights(folder).items()
-    }
+    weights = _read_weights(folder)
+    if language:
+        weights = without_language(weights) | _read_adapter(folder, language)
+    weights = {name.removeprefix(f"{family.prefix}."): weight for name, weight in weights.items()}
     processor = _read_json(folder / "processor_config.json")
     audio = processor.get("feature_extractor") or _read_json(folder / "preprocessor_config.json")
     require(audio, {"sampling_rate": SAMPLE_RATE})
@@ -70,14 +79,16 @@ def read_transformers(folder: Path, backbone_only: bool) -> ForeignModel:
     else:
         settings |= _read_convolutions(config, audio, notes)
     if settings.get("encoder") == "conformer":
+        if any(".pos_conv_embed." in name for name in weights):
+            notes.append("Its position convolution, which transformers never applies, is left out.")
         weights = {name: w for name, w in weights.items() if not hf_names.UNUSED_IN_CONFORMER.fullmatch(name)}
     vocabulary = None
     if "lm_head.weight" in weights and not backbone_only:
         settings["objective"] = RECOGNITION
-        vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config, notes)
+        vocabulary, order = _read_vocabulary(folder, len(weights["lm_head.weight"]), config, language, notes)
         weights |= {name: weight[order] for name, weight in weights.items() if name.startswith("lm_head.")}
     names = [*family.names, *hf_names.HEADS]
-    return ForeignModel(settings, weights, names, vocabulary, notes, family.objective)
+    return ForeignModel(settings, weights, names, vocabulary, notes, family.objective, read_licence(folder))
 
 
 def _read_settings(config: dict[str, Any], family: hf_names.Family) -> Values:
@@ -108,7 +119,7 @@ def _read_settings(config: dict[str, Any], family: hf_names.Family) -> Values:
 def _read_convolutions(config: dict[str, Any], audio: dict[str, Any], notes: list[str]) -> Values:
     if not audio:
         notes.append("It has no preprocessor_config.json, so it is taken to read audio without normalising.")
-    columns = zip(_CONV_KEYS, zip(*standard_layout(512), strict=True), strict=True)
+    columns = zip(hf_names.CONV_KEYS, zip(*standard_layout(512), strict=True), strict=True)
     return {
         "conv_feature_layers": tuple(zip(*(config.get(key, usual) for key, usual in columns), strict=True)),
         "do_normalize": bool(audio) and audio.get("do_normalize", True),
@@ -146,6 +157,13 @@ def _read_weights(folder: Path) -> Weights:
     raise UserError(f"it has neither {' nor '.join(_WEIGHT_FILES)}.")
 
 
+def _read_adapter(folder: Path, language: str) -> Weights:
+    for file in adapter_files(language):
+        if (folder / file).is_file():
+            return _read_weight_file(folder / file)
+    raise UserError(f"it has no {adapter_files(language)[0]}.")
+
+
 def _read_weight_file(path: Path) -> Weights:
     if path.suffix != ".safetensors":
         return read_pickle(path)
@@ -157,13 +175,13 @@ def _read_weight_file(path: Path) -> Weights:
         raise UserError(f"its {path.name} is damaged ({error}).") from error
 
 
-def _of_its_language(table: dict[str, Any], tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+def _of_its_language(table: dict[str, Any], language: str | None, size: int) -> dict[str, Any]:
     """vocab.json may hold a vocabulary for each of several languages."""
-    languages = {name: tokens for name, tokens in table.items() if isinstance(tokens, dict)}
+    languages = vocabularies(table)
     if not languages:
         return table
-    if tokenizer.get("target_lang") in languages:
-        return languages[tokenizer["target_lang"]]
+    if language in languages:
+        return languages[language]
     fitting = [tokens for tokens in languages.values() if len(tokens) == size or len(languages) == 1]
     if not fitting or any(tokens != fitting[0] for tokens in fitting):
         raise UserError(
@@ -174,7 +192,7 @@ def _of_its_language(table: dict[str, Any], tokenizer: dict[str, Any], size: int
 
 
 def _read_vocabulary(
-    folder: Path, size: int, config: dict[str, Any], notes: list[str]
+    folder: Path, size: int, config: dict[str, Any], language: str | None, notes: list[str]
 ) -> tuple[Vocabulary, list[int]]:
     tokenizer = _read_json(folder / "tokenizer_config.json")
     require(
@@ -182,10 +200,10 @@ def _read_vocabulary(
         {"tokenizer_class": "Wav2Vec2CTCTokenizer"},
     )
     tokens = {int(id): added["content"] for id, added in tokenizer.get("added_tokens_decoder", {}).items()}
-    for table in (
-        _read_json(folder / "added_tokens.json"),
-        _of_its_language(_read_json(folder / "vocab.json"), tokenizer, size),
-    ):
+    own = _of_its_language(_read_json(folder / "vocab.json"), language or tokenizer.get("target_lang"), size)
+    if language and len(own) > size:
+        raise UserError(f"its vocab.json has {len(own)} tokens for {language}, and that head only {size}.")
+    for table in (_read_json(folder / "added_tokens.json"), own):
         tokens |= {id: token for token, id in table.items() if isinstance(id, int)}
     unnamed = [id for id in range(size) if id not in tokens]
     if 2 * len(unnamed) > size:
@@ -201,9 +219,12 @@ def _read_vocabulary(
         token = tokenizer.get(role) or usual
         return token["content"] if isinstance(token, dict) else token
 
+    blank = config.get("pad_token_id") or 0
+    if language:  # config.json describes the head in the main weights.
+        blank = own.get(special("pad_token", "<pad>"), blank)
     return Vocabulary.of_foreign(
         [tokens[id] for id in range(size)],
-        blank=tokens[config.get("pad_token_id") or 0],
+        blank=tokens[blank],
         boundary=special("word_delimiter_token", "|"),
         silent=[special(f"{role}_token", "<unk>") for role in ("unk", "bos", "eos", "pad")],
     )

@@ -113,6 +113,7 @@ _CONFORMER_SETTINGS = {
     "conv_depthwise_kernel_size": "depthwise_kernel",
     "hidden_act": "conformer_activation",
 }
+CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")  # The columns of --conv-feature-layers.
 # Our setting -> their word -> our word. An export takes the first that fits.
 WORDS = {
     "extractor_mode": {"group": "default", "layer": "layer_norm"},

@@ -14,10 +14,11 @@ from earful.experiment.status import refuse_bad_run
 from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, correct_blank, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
+from earful.interop.licence import announce_licence, licence_of
 from earful.interop.pickles import read_pickle
 from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_import
-from earful.settings import setting
+from earful.settings import refuse_idle, setting
 from earful.text.rule import TextConfig
 from earful.text.vocabulary import Vocabulary
 
@@ -31,6 +32,7 @@ class ImportConfig(TextConfig):
     """Import"""
 
     backbone_only: bool = setting(False, "leave out the source's head, whatever it is")
+    language: str | None = setting(None, "of MMS's adapters and head, as an ISO 639-3 code such as swh")
 
 
 def home_of(model: Path) -> Path:
@@ -43,8 +45,20 @@ def locate(source: Path) -> Path:
     return source / LAST if source.is_dir() and not (source / "config.json").exists() else source
 
 
-def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -> Checkpoint:
-    """`source` is our checkpoint or experiment folder, a hub name, or another toolkit's folder or file."""
+def open_model(
+    source: Path, verify: bool = True, backbone_only: bool = False, language: str | None = None
+) -> Checkpoint:
+    """`source` is our checkpoint or experiment folder, a hub name, or another toolkit's folder or file.
+
+    Without `verify` it is opened only for a look, and not for use.
+    """
+    checkpoint = _open(source, verify, backbone_only, language)
+    if verify:
+        announce_licence(source, licence_of(checkpoint))
+    return checkpoint
+
+
+def _open(source: Path, verify: bool, backbone_only: bool, language: str | None) -> Checkpoint:
     refuse_bad_run(source, strict=False)
     source = locate(source)
     if source.suffix == ".safetensors":
@@ -57,7 +71,10 @@ def open_model(source: Path, verify: bool = True, backbone_only: bool = False) -
             pass
     try:
         if on_hub or source.is_dir():
-            foreign = read_transformers(download(str(source)) if on_hub else source, backbone_only)
+            folder = download(str(source), backbone_only, language) if on_hub else source
+            foreign = read_transformers(folder, backbone_only, language)
+        elif language:
+            refuse_idle("language", "a hub name or a transformers folder")
         else:
             foreign = _read_file(source, backbone_only)
         checkpoint = to_checkpoint(foreign, str(source), backbone_only)
@@ -88,7 +105,7 @@ def announce_exceptions(checkpoint: Checkpoint) -> None:
 def import_model(source: Path, out: Path, config: ImportConfig) -> None:
     files = OwnFiles(out.parent, "OUT", unlisted=is_import)
     files.refuse_foreign([out.name])
-    checkpoint = open_model(source, backbone_only=config.backbone_only)
+    checkpoint = open_model(source, backbone_only=config.backbone_only, language=config.language)
     if "imported" not in checkpoint or _is_our_checkpoint(locate(source)):
         raise UserError(f"{source} is an Earful checkpoint already. Use it as it is.")
     if stored := checkpoint["data"].get("vocabulary"):

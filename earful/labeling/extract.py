@@ -34,7 +34,7 @@ class ExtractConfig(Settings):
     checkpoint: Path | None = setting(None, "the model; the clusters of MFCC need none")
     layer: int | None = setting(
         None,
-        "Transformer layer or Zipformer stack, from 1; none: the encoder's output",
+        "layer or Zipformer stack, from 1; none: the encoder's output",
         at_least=1,
         needs=("--label-dir left out, which states its layer", lambda settings: not settings.label_dir),
     )

@@ -57,7 +57,7 @@ class LabelConfig(Settings):
     checkpoint: Path | None = setting(None, "cluster a layer of this model; none: MFCC", needs=_CLUSTERING)
     layer: int | str | None = setting(
         None,
-        "Transformer layer or Zipformer stack, from 1, or from -1 for the last; best: as `earful probe` "
+        "layer or Zipformer stack, from 1, or from -1 for the last; best: as `earful probe` "
         "finds; none: the middle one",
         parse=parse_layer,
         needs=("--checkpoint", lambda settings: settings.checkpoint),

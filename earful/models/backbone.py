@@ -19,6 +19,8 @@ from earful.models.output_adapter import STRIDE, OutputAdapter, count_output_fra
 from earful.progress import AFTER_TRAINING, ForwardContext
 from earful.settings import Settings, probability, setting
 
+FRONTEND_WITH_WEIGHTS = ("a front end with weights", lambda settings: settings.frontend != "kaldi")
+
 
 @dataclass(frozen=True)
 class BackboneConfig(Settings):
@@ -42,7 +44,9 @@ class BackboneConfig(Settings):
         architecture=True,
     )
     dropout_input: float = probability(0.1, "dropout on the encoder's input")
-    feature_grad_mult: float = setting(0.1, "factor on the front end's gradient; 0 freezes it", at_least=0)
+    feature_grad_mult: float = setting(
+        0.1, "factor on the front end's gradient; 0 freezes it", at_least=0, needs=FRONTEND_WITH_WEIGHTS
+    )
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Data2Vec2(SelfDistillation):
         self.config = config
         encoder = backbone.encoder
         self.decoder = Decoder(config, encoder.output_dim, max(self.target_dims))
-        # Convolutions and downsampling inside a Zipformer need every frame, so there masked ones stay.
+        # The convolutions in a Conformer or a Zipformer need every frame, so there masked ones stay.
         if isinstance(encoder, Transformer):
             if encoder.config.position_bias == "gated":
                 raise UserError(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from earful.batch import Batch, Statistics
-from earful.models.backbone import Backbone, Embedded
+from earful.models.backbone import FRONTEND_WITH_WEIGHTS, Backbone, Embedded
 from earful.objective import Objective
 from earful.objectives.masking import MaskConfig, Masker
 from earful.progress import ForwardContext
@@ -25,7 +25,9 @@ CAUSE_OF_CONSTANT_PREDICTIONS = (
 class MaskedPredictionConfig(MaskConfig):
     mask_prob: float = setting(0.65, MaskConfig.rules()["mask_prob"].help, above=0, at_most=1)
     logit_temp: float = setting(0.1, "temperature that divides the logits", above=0)
-    feature_penalty: float = setting(10.0, "weight of the mean square of the front end's output", at_least=0)
+    feature_penalty: float = setting(
+        10.0, "weight of the mean square of the front end's output", at_least=0, needs=FRONTEND_WITH_WEIGHTS
+    )
 
 
 class MaskedPrediction(Objective):

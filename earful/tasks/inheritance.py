@@ -13,6 +13,7 @@ from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, Data, weights_identity
 from earful.experiment.folder import LAST
 from earful.experiment.portable import RUN_CHECKPOINT, portable
+from earful.interop.licence import licence_of
 from earful.interop.sources import announce_exceptions, locate, open_model, pretrained_with
 from earful.io.identity import digest_of
 from earful.layers.linear import is_lora
@@ -169,6 +170,7 @@ def initialise_from(task: Task) -> None:
         "description": "the first weights",
         "place": digest_of([str(task.run.source)]),
         "pretrained_with": pretrained_with(checkpoint),
+        "licence": licence_of(checkpoint),
     }
     weights = checkpoint["model"]
     mismatch = _head_mismatch(checkpoint, task)

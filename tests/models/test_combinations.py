@@ -6,9 +6,12 @@ from itertools import product
 import pytest
 import torch
 from kit import (
+    CONFORMER,
     OBJECTIVES,
     START,
     SUCCESSORS,
+    W2V_BERT,
+    WAV2VEC2_CONFORMER,
     assert_near,
     assert_same_weights,
     gradients,
@@ -25,6 +28,7 @@ BACKBONES = [
 ]
 MODELS = [backbone | {"objective": objective} for backbone, objective in product(BACKBONES, OBJECTIVES)]
 LATER = [backbone | {"objective": objective} for backbone, objective in product(BACKBONES, SUCCESSORS)]
+CONFORMERS = [CONFORMER | {"objective": objective} for objective in ("wav2vec2", "data2vec2", "dinosr")]
 BIASED = [
     {"position_bias": "gated", "layer_norm_first": True},
     {"position_bias": "alibi", "conv_pos_stack": 2},
@@ -54,7 +58,7 @@ def test_trains_resumes_exactly_and_loads(train, exp, tmp_path, model):
     assert features.isfinite().all() and features.size(1) == frames.item() == 49
 
 
-@each([*BACKBONES, PRE_NORM, *BIASED])
+@each([*BACKBONES, PRE_NORM, *BIASED, WAV2VEC2_CONFORMER])
 def test_output_is_independent_of_padding_and_batch_mates(model):
     backbone = make_objective(**model).backbone.eval()
     lengths = torch.tensor([9000, 400, 5321, 5520, 6100, 0])
@@ -69,7 +73,7 @@ def test_output_is_independent_of_padding_and_batch_mates(model):
     assert not features[5].any()
 
 
-@each([*MODELS, *LATER, PRE_NORM])
+@each([*MODELS, *LATER, PRE_NORM, W2V_BERT, WAV2VEC2_CONFORMER])
 def test_a_step_runs_on_the_meta_device(model):
     """There, a stray CPU tensor and any read by the host both raise."""
     random = dict.fromkeys(["dropout", "attention_dropout", "dropout_input", "encoder_layerdrop"], 0.2)
@@ -88,7 +92,7 @@ def noting_size(sizes, tensor):
     return tensor
 
 
-@each(BACKBONES[:2])
+@each([*BACKBONES[:2], W2V_BERT])
 def test_activation_checkpointing_changes_no_gradient(model):
     """And it keeps less. The front end is frozen, as its activations would hide the layers'."""
     results, kept = [], {}
@@ -104,9 +108,9 @@ def test_activation_checkpointing_changes_no_gradient(model):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@each([MODELS[2], MODELS[7]])
+@each([MODELS[2], MODELS[7], CONFORMER, W2V_BERT, WAV2VEC2_CONFORMER])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_zipformer_in_half_precision(model, precision):
+def test_half_precision_gives_about_the_same_gradient(model, precision):
     norms = []
     for stepper in (make_stepper(**model), make_stepper(precision=precision, **model)):
         if stepper.loss_scale:
@@ -116,7 +120,7 @@ def test_the_zipformer_in_half_precision(model, precision):
     assert norms[1] == pytest.approx(norms[0], rel=0.15)
 
 
-@each(LATER)
+@each([*LATER, *CONFORMERS])
 @pytest.mark.slow
 def test_a_later_objective_trains_resumes_exactly_and_fine_tunes(train, finetune, exp, tmp_path, model):
     flags = {

@@ -1,4 +1,4 @@
-"""--compile. Each encoder goes through Inductor. Other tests trace as it does, but generate no kernels."""
+"""--compile. Two models go through Inductor. Other tests trace as it does, but generate no kernels."""
 
 import itertools
 import shutil
@@ -8,9 +8,12 @@ from functools import partial
 import pytest
 import torch
 from kit import (
+    CONFORMER,
     NO_DROPOUT,
     START,
     SUCCESSORS,
+    W2V_BERT,
+    WAV2VEC2_CONFORMER,
     assert_near,
     assert_same_weights,
     gradients,
@@ -35,7 +38,13 @@ ONE_STACK = {"downsampling_factor": (2,), "num_encoder_layers": (2,), "encoder_d
 SHORT = {"max_keep_size": 48_000, "conv_feature_layers": ((8, 10, 5), (8, 79, 64))}
 DROPOUT = dict.fromkeys([*NO_DROPOUT, "activation_dropout"], 0.2)
 needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+CONFORMERS = {
+    "conformer": CONFORMER,
+    "w2v-bert": W2V_BERT | {"objective": "bestrq"},
+    "transformer-xl": WAV2VEC2_CONFORMER | {"frontend": "kaldi"},
+}
 MODELS = {
+    **CONFORMERS,
     "zipformer": {"encoder": "zipformer", "frontend": "fbank", **ONE_STACK, "checkpoint_activations": True},
     "transformer": {"objective": "wav2vec2", "conv_abs_limit": 0.5, "latent_temp": (2.0, 0.5, 0.9)},
     **{
@@ -59,7 +68,7 @@ def without_kernels(monkeypatch):
     ("model", "backend"),
     [
         *(pytest.param(model, "inductor", marks=needs_gxx) for model in ("zipformer", "transformer")),
-        *((model, "aot_eager") for model in ("zipformer", *SUCCESSORS)),
+        *((model, "aot_eager") for model in ("zipformer", *SUCCESSORS, *CONFORMERS)),
     ],
 )
 def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, monkeypatch):

@@ -8,7 +8,15 @@ import time
 
 import pytest
 import torch
-from kit import assert_near, assert_same_weights, finetune_flags, metrics, pretrain_flags, stored
+from kit import (
+    WAV2VEC2_CONFORMER,
+    assert_near,
+    assert_same_weights,
+    finetune_flags,
+    metrics,
+    pretrain_flags,
+    stored,
+)
 from processes import finish, start
 
 from earful.io.json_lines import read_lines
@@ -26,6 +34,7 @@ RANDOM_TRANSFORMER = {"dropout": 0.1, "attention_dropout": 0.1, "encoder_layerdr
 MODELS = {
     "hubert": {"objective": "hubert", **RANDOM_TRANSFORMER},
     "wav2vec2": {"objective": "wav2vec2", **RANDOM_TRANSFORMER},
+    "conformer": {**WAV2VEC2_CONFORMER, "frontend": "kaldi", **RANDOM_TRANSFORMER},
     "zipformer": {"encoder": "zipformer", "frontend": "fbank"},
 }
 LATER = {

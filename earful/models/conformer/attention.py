@@ -21,9 +21,14 @@ def position_table(config: ConformerConfig, places: Tensor) -> Tensor | None:
     return _sinusoids(places, config.head_dim)
 
 
+def frequencies(width: int, device: torch.device) -> Tensor:
+    """In radians per frame, for each pair of channels."""
+    return _BASE ** -(torch.arange(0, width, 2, device=device) / width)
+
+
 def _sinusoids(places: Tensor, width: int) -> Tensor:
     """(1, count) -> (1, count, sine or cosine, width / 2)"""
-    angles = places[..., None] * _BASE ** -(torch.arange(0, width, 2, device=places.device) / width)
+    angles = places[..., None] * frequencies(width, places.device)
     return torch.stack([angles.sin(), angles.cos()], dim=2)
 
 
