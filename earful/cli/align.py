@@ -7,7 +7,8 @@ from earful.tasks.align import AlignConfig, align
 
 def run(arguments: list[str]) -> None:
     parser = Parser(
-        "align", "Write the times of a manifest's words, and rank its cuts by how well their text fits."
+        "align",
+        "Write the times of a manifest's words and how well they fit, or cut its long recordings into clips.",
     )
     parser.add_argument("model", type=Path, metavar="MODEL", help="a recogniser with a CTC head")
     parser.add_settings([AlignConfig, InferenceConfig])

@@ -171,14 +171,13 @@ def describe_leaks(leaks: Sequence[Leak]) -> str:
 
 
 def held_out_manifests(folder: Path) -> list[Path]:
-    """By the split in each name: CORPUS_cuts_SPLIT, or else the whole name, as in test_cuts."""
-    found = []
-    for path in sorted(folder.glob("[!.]*")):
-        _, split = name_parts(path)
-        is_manifest = "cuts" in path.name.lower() and path.name.endswith((".jsonl", ".jsonl.gz"))
-        if is_manifest and is_held_out(split_named(split, expected=True)):
-            found.append(path)
-    return found
+    return list(filter(is_held_out_manifest, sorted(folder.glob("[!.]*"))))
+
+
+def is_held_out_manifest(path: Path) -> bool:
+    """By the split in its name: CORPUS_cuts_SPLIT, or else the whole name, as in test_cuts."""
+    is_manifest = "cuts" in path.name.lower() and path.name.endswith((".jsonl", ".jsonl.gz"))
+    return is_manifest and is_held_out(split_named(name_parts(path)[1], expected=True))
 
 
 def is_named_as_held_out(manifest: Path) -> bool:

@@ -17,6 +17,8 @@ from earful.io.json_lines import fits, parse_json, read_json
 
 Parsed = TypeVar("Parsed")
 CHECKSUM_KEY = "audio_checksum"
+# Before a training split's name: its transcribed recordings that are too long to train on, whole.
+LONG = "long-"
 LEDGER_SUFFIX = ".prepared.json"  # After a corpus's name: what `earful prepare` notes about its manifests.
 READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
 

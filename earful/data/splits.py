@@ -20,6 +20,7 @@ from earful.settings import Settings, setting
 logger = logging.getLogger(__name__)
 
 SHORTEST_CLIP = 4 * FRAME_WINDOW  # Four frames: two to mask and contrast, and some context.
+LONGEST_UNCUT = 40.0  # Seconds. LibriSpeech's utterances reach 35.
 _SAMPLE_ID = re.compile(r"(awb|kal16|rms|slt)-\d+-\d+")  # It begins with one of the sample's voices.
 
 

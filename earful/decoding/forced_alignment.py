@@ -32,6 +32,7 @@ class Aligned(NamedTuple):
     misfit: float  # Nats per token by which the transcript is less likely than the greedy hypothesis.
     words: list[Word]
     hypothesis: str  # The greedy one.
+    tokens: int = 1  # Of the longer of the two.
 
 
 def is_numeral(word: str) -> bool:
@@ -71,7 +72,8 @@ def align_text(scores: Tensor, text: str, vocabulary: Vocabulary, frame_rate: in
             timed += parts
         else:  # Of a word that a long pause splits, the larger part gives the times.
             timed.append(replace(max(parts, key=lambda part: len(part.text)), text=word))
-    return Aligned(loss / max(len(tokens), len(greedy), 1), timed, hypothesis)
+    length = max(len(tokens), len(greedy), 1)
+    return Aligned(loss / length, timed, hypothesis, length)
 
 
 def _spelt_words(text: str, vocabulary: Vocabulary, wildcard: int) -> Iterator[tuple[str, list[int]]]:

@@ -23,7 +23,7 @@ from earful.data.label_folder import (
     write_labels,
 )
 from earful.data.labels import MOST_CLUSTERS
-from earful.data.manifest import find_manifests
+from earful.data.manifest import LONG, find_manifests
 from earful.data.splits import without_sample
 from earful.errors import UserError
 from earful.evaluation.phones import Alignments, phone_scores, read_alignments
@@ -122,7 +122,8 @@ def label(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfi
 
 
 def _run_rank(config: LabelConfig, inference: InferenceConfig, balance: BalanceConfig, place: Place) -> None:
-    manifests = find_manifests(config.manifest_dir)
+    long = find_manifests(config.manifest_dir, LONG)  # Their pieces are labelled.
+    manifests = [path for path in find_manifests(config.manifest_dir) if path not in long]
     if not manifests:
         raise UserError(
             f"{config.manifest_dir} has no *_cuts_*.jsonl.gz manifest. Run `earful prepare` first."

@@ -20,7 +20,7 @@ from earful.audio.members import file_of, member_at, reading
 from earful.audio.reading import UnreadableAudio, decoding_failure
 from earful.batch import SAMPLE_RATE
 from earful.data.split_rule import is_train
-from earful.data.splits import SHORTEST_CLIP
+from earful.data.splits import LONGEST_UNCUT, SHORTEST_CLIP
 from earful.io import atomic
 from earful.io.identity import stamp
 from earful.prepare.copies import name_by_content
@@ -31,14 +31,13 @@ from earful.runtime.pool import WorkerPool
 _SLACK = 0.5  # Seconds of audio that may be missing before a transcript is taken not to fit.
 _LONGEST_TRANSCRIBED = 300.0  # Seconds. No micro-batch holds more, but decoding takes any length.
 
-LONGEST_UNCUT = 40.0  # Seconds. LibriSpeech's utterances reach 35.
 _SILENCE = 1e-8  # The variance of a few steps of 16-bit audio.
 # Lengths of pieces, in windows of about 20 ms. Training keeps cuts of 2 s, and crops beyond 15.6 s.
 _SHORTEST, _USUAL, _LONGEST = 110, 250, 750
 _PAUSE = 11
 _FAR_BELOW_SPEECH = 1e-5  # 50 dB, so that a distant speaker is kept.
 
-_VERSION = 4  # Of the audit's rules. Raising it has every file checked again.
+_VERSION = 5  # Of the audit's rules. Raising it has every file checked again.
 
 
 class Verdict(NamedTuple):
@@ -46,6 +45,7 @@ class Verdict(NamedTuple):
     repairs: Sequence[str] = ()
     keeps_text: bool = True
     rejection: str | None = None
+    whole: Sequence[int] | None = None  # The start and the end of a transcript that fits none of the pieces.
 
 
 @dataclass(frozen=True)
@@ -204,12 +204,12 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
 
     length = (end - start) / SAMPLE_RATE
     keeps_text = True
-    if utterance.text and ends == math.inf and facts.lost_end:
+    whole = None
+    if utterance.text and length > _LONGEST_TRANSCRIBED and is_trained_on(utterance):
+        keeps_text, whole = False, (start, end)
+    elif utterance.text and ends == math.inf and facts.lost_end:
         keeps_text = False
         repairs.append("its end is missing, so its transcript is left out")
-    elif utterance.text and length > _LONGEST_TRANSCRIBED and is_trained_on(utterance):
-        keeps_text = False
-        repairs.append(f"it is longer than {_LONGEST_TRANSCRIBED:g} s, so its transcript is left out")
     if length <= LONGEST_UNCUT or (utterance.text and keeps_text):
         return Verdict([(start, end)], repairs, keeps_text)
     outer_edges = {0: start, len(variance): end}
@@ -217,7 +217,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
         [outer_edges.get(window, round((first + window) * loudness.window)) for window in piece]
         for piece in cut_at_pauses(variance)
     ]
-    return Verdict(pieces, [*repairs, "it is long, and is cut at pauses"], keeps_text)
+    return Verdict(pieces, [*repairs, "it is long, and is cut at pauses"], keeps_text, whole=whole)
 
 
 def cut_at_pauses(variance: np.ndarray) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from earful.audio.members import file_of
-from earful.data.manifest import READERS_LOCK, Cut, find_manifests
+from earful.data.manifest import LONG, READERS_LOCK, Cut, find_manifests
 from earful.data.split_rule import is_held_out
 from earful.errors import some_of
 from earful.io import atomic, locks
@@ -184,7 +184,8 @@ def find_last_copies(
                 last.changed.add(original.path)  # Nothing tells whether the command would still work.
             elif fails or not originals.is_intact(original):
                 row = listed.get(cut.id)
-                utterance = utterance_of(cut, copy, row.split if row else held_out.get(original.path, split))
+                named = row.split if row else held_out.get(original.path, split)
+                utterance = utterance_of(cut, copy, split if split == LONG + named else named)
                 if row and row.text is not None and utterance.text is not None:
                     utterance = replace(utterance, text=row.text)
                 last.utterances.append(utterance)

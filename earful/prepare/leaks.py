@@ -10,7 +10,7 @@ from earful.audio.reading import Clip, UnreadableAudio
 from earful.batch import SAMPLE_RATE
 from earful.data.fingerprints import JOURNAL, clip_of, fingerprint_key, stored_fingerprints
 from earful.data.leaks import HeldOut, Leak, describe_leaks, find_leaks, held_out_manifests, record_no_leaks
-from earful.data.manifest import Cut, find_manifests, read_manifest_cuts
+from earful.data.manifest import LONG, Cut, find_manifests, read_manifest_cuts
 from earful.data.split_rule import is_held_out, is_train
 from earful.errors import UserError, some_of
 from earful.prepare.audit import AuditResult
@@ -35,8 +35,9 @@ class LeakFilter:
         pool: WorkerPool,
     ) -> None:
         self._splits = splits
-        stored = _take_fingerprints(chain(*splits.values()), ledger.journal_of(JOURNAL), pool)
-        own = [as_cut(piece) for split in splits if not is_train(split) for piece in splits[split]]
+        pieces = (piece for split in splits if not split.startswith(LONG) for piece in splits[split])
+        stored = _take_fingerprints(pieces, ledger.journal_of(JOURNAL), pool)
+        own = [as_cut(piece) for split in splits if is_held_out(split) for piece in splits[split]]
         own += map(as_cut, _rejected_segments(results))
         cuts = list(own)
         self.others: list[Path] = []  # Those that could be read.

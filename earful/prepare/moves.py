@@ -6,7 +6,7 @@ from pathlib import Path
 
 from earful.audio.members import file_of
 from earful.data.cuts import read_cuts
-from earful.data.manifest import Cut, find_manifests
+from earful.data.manifest import LONG, Cut, find_manifests
 from earful.errors import UserError, some_of
 from earful.prepare.copies import names_a_copy
 from earful.prepare.download import DOWNLOADS
@@ -102,6 +102,7 @@ def require_same_cuts(
     before: dict[str, list[Cut]], splits: dict[str, list[Piece]], origin: str, folder: Path
 ) -> None:
     """What `--moved 1` asks for."""
+    splits = {split: own for split, own in splits.items() if not split.startswith(LONG)}  # Their pieces tell.
     then = {(split, cut.id): cut for split in splits for cut in before.get(split, [])}
     now = {(split, piece.id): piece for split, pieces in splits.items() for piece in pieces}
     differing = sum(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from earful.audio.inspection import AudioFacts
 from earful.audio.members import file_of
-from earful.data.manifest import Cut
+from earful.data.manifest import LONG, Cut
 from earful.io.identity import digest_of
 from earful.migrations.manifests import had_absolute_path
 from earful.prepare.audit import AuditResult
@@ -62,11 +62,15 @@ def pieces_of(results: Iterable[AuditResult]) -> list[Piece]:
         utterance, verdict = result.utterance, result.verdict
         id = _UNPRINTABLE.sub("_", utterance.id)
         recording = _UNPRINTABLE.sub("_", utterance.recording or utterance.id)
-        is_whole = len(verdict.pieces) == 1
+        is_whole = len(verdict.pieces) == 1 and not verdict.whole
         text = utterance.text if verdict.keeps_text and is_whole else None
         for number, (start, end) in enumerate(verdict.pieces):
             own_id = id if is_whole else f"{id}-{number:04}"
             pieces.append(Piece(own_id, recording, utterance, result.facts, start, end - start, text))
+        if verdict.whole:
+            start, end = verdict.whole
+            long = replace(utterance, split=LONG + utterance.split)
+            pieces.append(Piece(id, recording, long, result.facts, start, end - start, long.text))
     return pieces
 
 

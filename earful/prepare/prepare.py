@@ -11,8 +11,8 @@ from pathlib import Path
 from earful.audio import landmarks
 from earful.audio.members import file_of
 from earful.data.leaks import held_out_manifests, record_no_leaks
-from earful.data.manifest import READERS_LOCK, corpus_of
-from earful.data.split_rule import is_held_out
+from earful.data.manifest import LONG, READERS_LOCK, corpus_of
+from earful.data.split_rule import is_held_out, is_train
 from earful.errors import PASSING_ERRORS, UserError, some_of
 from earful.io import locks
 from earful.io.identity import digest_of
@@ -31,7 +31,7 @@ from earful.prepare.last_copies import (
 )
 from earful.prepare.leaks import LeakFilter, leaks_in, refuse_formerly_held_out, refuse_leaks
 from earful.prepare.ledger import SEPARATOR, Ledger
-from earful.prepare.manifests import cuts_in, finetuning_subsets, manifest_name, write_manifests
+from earful.prepare.manifests import SUBSET_HOURS, cuts_in, finetuning_subsets, manifest_name, write_manifests
 from earful.prepare.moves import (
     origin_of,
     refuse_renamed,
@@ -167,7 +167,8 @@ class _Preparation:
         pieces = without_stale_duplicates(pieces_of(results))
 
         # Find the cuts that are about to be replaced, and keep those whose audio only we still have.
-        names = {manifest_name(self.name, result.utterance.split) for result in results}
+        found = {result.utterance.split for result in results} | {piece.utterance.split for piece in pieces}
+        names = {manifest_name(self.name, split) for split in found}
         replaced = ledger.replaced_by(names, self.origin)
         before = ledger.cuts(replaced)
         refuse_renamed(self.folder, pieces, self.origin, corpora)
@@ -204,10 +205,15 @@ class _Preparation:
         unpacked = self.listing.unpacked
         originals.update(chain(*before.values()), last.originals, chain(*splits.values()), unpacked)
         self._write(splits, replaced, None if leaks.depends_on_others else inputs)
-        written = {split: self.folder / manifest_name(self.name, split) for split in splits}
-        own = [written.pop(split) for split in splits if is_held_out(split)]
-        record_no_leaks(self.folder, list(written.values()), own + leaks.others)
+        self._record_no_leaks(splits, leaks.others)
         describe_notes(self.folder, ledger.repaired, ledger.rejected)
+
+    def _record_no_leaks(self, splits: Collection[str], others: list[Path]) -> None:
+        """Long recordings stay whole, so they may have held-out audio."""
+        paths = {split: self.folder / manifest_name(self.name, split) for split in splits}
+        filtered = [paths[split] for split in splits if is_train(split) or split in SUBSET_HOURS]
+        held_out = [paths[split] for split in splits if is_held_out(split)]
+        record_no_leaks(self.folder, filtered, held_out + others)
 
     def _audit_last_copies(self, last: LastCopies) -> list[AuditResult]:
         if not last.utterances:
@@ -260,6 +266,6 @@ class _Preparation:
         origins = {}
         for split in splits:
             # A shard whose name tells no split may hold any.
-            found = [origin for origin, named in own.items() if split in named or "" in named]
+            found = [origin for origin, named in own.items() if named & {split.removeprefix(LONG), ""}]
             origins[manifest_name(self.name, split)] = found or list(self.parts)
         return origins

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -12,7 +13,7 @@ import numpy as np
 from earful.audio.members import member_at
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration, read_cuts
-from earful.data.manifest import find_manifests
+from earful.data.manifest import LONG, find_manifests
 from earful.data.split_rule import is_certain, is_held_out, split_named
 from earful.errors import UserError, some_of
 from earful.prepare.audit import AuditResult
@@ -95,6 +96,14 @@ def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
 
 def review_folder(folder: Path, corpora: Collection[str]) -> None:
     """Training reads all of a folder's manifests, whoever wrote them and when."""
+    for manifest in find_manifests(folder, LONG):
+        logger.info(
+            "%s has transcribed recordings that are too long to train on. Pretraining reads their pieces. "
+            "For fine-tuning, cut them into clips with any recogniser of their language:\n"
+            "  earful align MODEL --cuts %s --segment 1",
+            manifest.name,
+            shlex.quote(str(manifest)),
+        )
     train = find_manifests(folder, "train")
     if others := [path.name for path in train if path.name.partition("_cuts_")[0] not in corpora]:
         logger.info("Training will also read %s, which are in the same folder.", some_of(others))

@@ -19,6 +19,7 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import home_of, locate, open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
+from earful.tasks.segment import segment_manifest
 from earful.text.tsv import spreadsheet_row, tab_separated
 
 logger = logging.getLogger(__name__)
@@ -32,18 +33,24 @@ class AlignConfig(Settings):
     """Aligning"""
 
     cuts: Path | None = setting(None, "the manifest whose transcripts are aligned")
-    out_dir: Path | None = setting(None, f"for {_TIMES} and {_FIT}; none: in align/ beside the model")
+    out_dir: Path | None = setting(None, "for the results; none: in align/ beside the model")
+    segment: bool = setting(
+        False,
+        f"in place of {_TIMES} and {_FIT}, write a manifest with long cuts cut into clips with their words",
+    )
 
 
 def align(model: Path, config: AlignConfig, inference: InferenceConfig) -> None:
     if config.cuts is None:
         raise UserError("Name the manifest to align with --cuts.")
-    references = References.of(
-        read_cuts([config.cuts]), config.cuts, "Use `earful transcribe` for such audio."
-    )
-    cuts = references.cuts
+    cuts = read_cuts([config.cuts])
+    if not config.segment:
+        cuts = References.of(cuts, config.cuts, "Use `earful transcribe` for such audio.").cuts
     transcriber = Transcriber(open_model(model), model, SearchConfig(head="ctc"), inference)
     folder = config.out_dir or home_of(locate(model)) / "align" / config.cuts.name.partition(".json")[0]
+    if config.segment:
+        segment_manifest(config.cuts, transcriber, folder)
+        return
     files = OwnFiles(folder, "--out-dir")
     files.check([_TIMES, _FIT])
     rule = transcriber.vocabulary.rule

@@ -154,7 +154,7 @@ class Transcripts:
             if too_long.any():
                 notes.append(
                     f"For the long ones, raise --max-duration to {cuts.samples.max() // SAMPLE_RATE + 1}, "
-                    "or prepare them from a list of timed segments. --max-keep-size "
+                    "or cut them into clips with `earful align --segment 1`. --max-keep-size "
                     f"{int(max_duration * SAMPLE_RATE)} does without them."
                 )
             raise UserError(" ".join(notes))

@@ -11,9 +11,9 @@ from pathlib import Path
 from earful.batch import SAMPLE_RATE
 from earful.data.manifest import Cut, Transcribed, parse_cut, parse_cuts, read_manifest
 from earful.data.split_rule import split_named
+from earful.data.splits import LONGEST_UNCUT
 from earful.data.supervisions import Fields, cuts_of_supervisions, supervisions_of
 from earful.errors import UserError, some_of
-from earful.prepare.audit import LONGEST_UNCUT
 from earful.prepare.corpus import NO_AUDIO, Corpus, ReadOptions, Utterance, clean_text, clean_transcript
 from earful.prepare.readers.columns import roles_among
 from earful.prepare.readers.files import Locator
