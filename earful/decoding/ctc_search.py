@@ -1,49 +1,60 @@
-"""CTC's prefix beam search (Hannun et al., 2014), with or without a language model."""
+"""CTC's prefix beam search (Hannun et al., 2014), with or without a language model.
+
+Tuning runs this loop millions of times. So it uses plain tuples, and probabilities in place of their
+logarithms, which it rescales in each frame.
+"""
 
 import heapq
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.greedy_search import Emission
 from earful.text.vocabulary import BLANK
 
-Candidates = dict[int, float]  # A frame's likely tokens, the best first, and the blank.
 BEAM_WIDTH_NATS = 12.0  # What scores this much below the best is dropped.
+_WIDTH = math.exp(-BEAM_WIDTH_NATS)
+_MARGIN = math.exp(-2.0)  # From so far below the beam, the scorer or other alignments may lift a prefix.
 _MOST_CANDIDATES = 50
-_MARGIN = 2.0  # Nats below the beam from which the scorer, or other alignments, may still lift a prefix.
-_WITHOUT_SCORER = ((None, 0.0),)  # One next state, which adds nothing.
+_BLOCK = 100  # Frames
+
+Candidates = tuple[float, dict[int, float]]  # Of a frame: the blank, and its likely tokens, the best first.
+# The next state, a number that it shares with the states that have the same future, and a factor.
+Step = tuple[Any, int, float]
+_History = tuple[Any, int, int, int, float]  # What came before, and a token's id, frame, frames and peak.
+# The probability of a prefix, of its alignments that end in a blank, and of those that end in its last token;
+# a hash of its tokens and states; its state and future; and its history.
+_Prefix = tuple[float, float, float, int, Any, int, _History]
+_PROBABILITY = itemgetter(0)
 
 
 class Scorer(Protocol):
-    """What a language model adds to the scores. Equal states have equal futures."""
+    """The factors by which a language model multiplies a prefix's probability."""
 
-    start: Hashable
+    start: Any
 
-    def steps(self, state: Any, token: int) -> Sequence[tuple[Hashable, float]]:
-        """The states that the token may lead to, each with its score."""
+    def steps(self, state: Any, token: int) -> Sequence[Step]: ...
 
     def finish(self, state: Any) -> float: ...
 
 
-@dataclass(slots=True)
-class _Prefix:
-    state: Hashable
-    bonus: float  # From the scorer.
-    last: Emission
-    before: Any  # The emissions before the last, as nested pairs.
-    on_blank: float = -math.inf  # The log probability of its alignments that end in a blank,
-    on_token: float = -math.inf  # in its last token,
-    total: float = -math.inf  # and in either.
+class _NoScorer:
+    """Its state is a hash of the tokens, so no two prefixes are recombined."""
 
-    @property
-    def score(self) -> float:
-        return self.total + self.bonus
+    start = 0
+
+    def steps(self, state: int, token: int) -> Sequence[Step]:
+        state = hash((state, token))
+        return ((state, state, 1.0),)
+
+    def finish(self, state: int) -> float:
+        return 1.0
 
 
 def ctc_beam_search(head: CtcHead, rows: Sequence[Tensor], beam: int) -> list[list[Emission]]:
@@ -53,98 +64,106 @@ def ctc_beam_search(head: CtcHead, rows: Sequence[Tensor], beam: int) -> list[li
 
 def candidates(scores: np.ndarray, beam: int) -> Iterator[Candidates]:
     """`scores` is one utterance's (frames, tokens) log probabilities."""
-    for frame in scores:
-        likely = np.flatnonzero(frame > frame.max() - BEAM_WIDTH_NATS)
-        likely = likely[np.argsort(-frame[likely])[: min(beam, _MOST_CANDIDATES)]]
-        yield dict(zip(likely.tolist(), frame[likely].tolist(), strict=True)) | {BLANK: float(frame[BLANK])}
+    for block in torch.from_numpy(scores).split(_BLOCK):
+        best, tokens = block.topk(min(beam, _MOST_CANDIDATES, block.size(1)))
+        likely = (best > best[:, :1] - BEAM_WIDTH_NATS) & (tokens != BLANK)
+        ids, probabilities = tokens[likely].tolist(), best[likely].double().exp().tolist()
+        blanks = block[:, BLANK].double().exp().tolist()
+        start = 0
+        for blank, end in zip(blanks, likely.sum(1).cumsum(0).tolist(), strict=True):
+            yield blank, dict(zip(ids[start:end], probabilities[start:end], strict=True))
+            start = end
 
 
 def prefix_search(frames: Iterable[Candidates], beam: int, scorer: Scorer | None = None) -> list[Emission]:
     """A hypothesis scores the sum over its alignments. Only the beam is kept, so memory does not grow."""
-    empty = _Prefix(scorer.start if scorer else None, 0.0, Emission(BLANK, 0, 0, 0.0), None)
-    empty.on_blank = empty.total = 0.0
-    prefixes = {0: empty}  # By a hash of each one's tokens and states.
+    scorer = scorer or _NoScorer()
+    prefixes: list[_Prefix] = [(1.0, 1.0, 0.0, 0, scorer.start, 0, (None, BLANK, 0, 0, 1.0))]
     for time, frame in enumerate(frames):
-        grown = {key: _held(prefix, frame, time) for key, prefix in prefixes.items()}
-        if len(frame) > 1:
-            _extend(prefixes, grown, frame, time, beam, scorer)
-            grown = _prune(grown, beam, recombine=scorer is not None)
-        prefixes = grown
-    best = max(
-        prefixes.values(), key=lambda prefix: prefix.score + (scorer.finish(prefix.state) if scorer else 0)
-    )
-    found = [best.last]
-    before = best.before
-    while before:
-        before, last = before
-        found.append(last)
-    return found[-2::-1]  # The first stands for the empty prefix.
+        scale = 1 / prefixes[0][0]
+        grown = _hold(prefixes, scale, frame, time)
+        if frame[1]:
+            _extend(prefixes, scale, grown, frame[1], time, beam, scorer)
+        prefixes = _prune(grown.values(), beam)
+    history = max(prefixes, key=lambda prefix: prefix[0] * scorer.finish(prefix[4]))[-1]
+    found = []
+    while history[0]:  # The first stands for the empty prefix.
+        history, token, first, length, peak = history
+        found.append(Emission(token, first, length, math.log(peak)))
+    return found[::-1]
 
 
-def _held(prefix: _Prefix, frame: Candidates, time: int) -> _Prefix:
+def _hold(prefixes: list[_Prefix], scale: float, frame: Candidates, time: int) -> dict[int, _Prefix]:
     """One frame later, with no new token."""
-    last = prefix.last
-    on_blank = prefix.total + frame[BLANK]
-    if last.token not in frame or prefix.on_token == -math.inf:
-        return _Prefix(prefix.state, prefix.bonus, last, prefix.before, on_blank, -math.inf, on_blank)
-    score = frame[last.token]
-    if last.frame + last.frames == time and score > frame[BLANK]:
-        last = Emission(last.token, last.frame, last.frames + 1, max(last.log_probability, score))
-    on_token = prefix.on_token + score
-    return _Prefix(
-        prefix.state, prefix.bonus, last, prefix.before, on_blank, on_token, _add(on_blank, on_token)
-    )
+    blank, tokens = frame
+    held = {}
+    for total, _, on_token, key, state, future, history in prefixes:
+        on_blank = total * scale * blank
+        repeat = tokens.get(history[1], 0.0)
+        on_token *= scale * repeat
+        if repeat > blank and history[2] + history[3] == time:
+            before, token, first, length, peak = history
+            history = (before, token, first, length + 1, max(peak, repeat))
+        held[key] = (on_blank + on_token, on_blank, on_token, key, state, future, history)
+    return held
 
 
 def _extend(
-    prefixes: dict[int, _Prefix],
+    prefixes: list[_Prefix],
+    scale: float,
     grown: dict[int, _Prefix],
-    frame: Candidates,
+    tokens: dict[int, float],
     time: int,
     beam: int,
-    scorer: Scorer | None,
+    scorer: Scorer,
 ) -> None:
     """Add each prefix with each token to `grown`, unless it has no chance of a place in the beam."""
-    rivals = sorted(prefix.score for prefix in grown.values())  # A heap, of the best so far.
-    rivals[:0] = [-math.inf] * (beam - len(rivals))
-    floor = rivals[-1] - BEAM_WIDTH_NATS
-    tokens = [(token, score) for token, score in frame.items() if token != BLANK]
-    for key, prefix in prefixes.items():
-        for token, score in tokens:
-            if prefix.total + prefix.bonus + score < max(floor, rivals[0] - _MARGIN):
+    rivals = [0.0] * (beam - len(grown)) + sorted(map(_PROBABILITY, grown.values()))  # A heap of the best.
+    floor = rivals[-1] * _WIDTH
+    hopeless = max(floor, rivals[0] * _MARGIN)
+    steps = scorer.steps
+    for total, on_blank, _, key, state, _, history in prefixes:
+        total *= scale
+        for token, probability in tokens.items():
+            mass = total * probability
+            if mass < hopeless:
                 break
-            mass = (prefix.on_blank if token == prefix.last.token else prefix.total) + score
-            for state, gain in scorer.steps(prefix.state, token) if scorer else _WITHOUT_SCORER:
-                longer_key = hash((key, token, state))
-                longer = grown.get(longer_key)
-                if longer is None:
-                    value = mass + prefix.bonus + gain
-                    if value <= max(floor, rivals[0]):
-                        continue
-                    longer = _Prefix(state, prefix.bonus + gain, prefix.last, None)
-                    grown[longer_key] = longer
-                    heapq.heapreplace(rivals, value)
-                    floor = max(floor, value - BEAM_WIDTH_NATS)
-                if mass > longer.total:  # The likelier alignments give the times.
-                    longer.last = Emission(token, time, 1, score)
-                    longer.before = (prefix.before, prefix.last)
-                longer.on_token = _add(longer.on_token, mass)
-                longer.total = _add(longer.total, mass)
+            if token == history[1]:
+                mass = on_blank * scale * probability
+                if mass <= hopeless:
+                    continue
+            for next_state, future, factor in steps(state, token):
+                added = mass * factor
+                next_key = hash((key, future))
+                if next_key in grown:
+                    old, blank_part, token_part, _, _, _, times = grown[next_key]
+                    if added > old:  # The likelier alignments give the times.
+                        times = (history, token, time, 1, probability)
+                    token_part += added
+                    grown[next_key] = (
+                        old + added,
+                        blank_part,
+                        token_part,
+                        next_key,
+                        next_state,
+                        future,
+                        times,
+                    )
+                elif added > rivals[0] and added > floor:
+                    times = (history, token, time, 1, probability)
+                    grown[next_key] = (added, 0.0, added, next_key, next_state, future, times)
+                    heapq.heapreplace(rivals, added)
+                    floor = max(floor, added * _WIDTH)
+                    hopeless = max(floor, rivals[0] * _MARGIN)
 
 
-def _prune(prefixes: dict[int, _Prefix], beam: int, recombine: bool) -> dict[int, _Prefix]:
+def _prune(prefixes: Iterable[_Prefix], beam: int) -> list[_Prefix]:
     """The best first. Of prefixes with the same future only one can win, so the others make room."""
-    ranked = sorted(((prefix.score, key) for key, prefix in prefixes.items()), reverse=True)
-    kept: dict[Hashable, int] = {}
-    for score, key in ranked:
-        if len(kept) == beam or score < ranked[0][0] - BEAM_WIDTH_NATS:
+    ranked = sorted(prefixes, key=_PROBABILITY, reverse=True)
+    floor = ranked[0][0] * _WIDTH
+    kept: dict[int, _Prefix] = {}
+    for prefix in ranked:
+        if prefix[0] < floor or len(kept) == beam:
             break
-        kept.setdefault((prefixes[key].state, prefixes[key].last.token) if recombine else key, key)
-    return {key: prefixes[key] for key in kept.values()}
-
-
-def _add(first: float, second: float) -> float:
-    """In the log domain. `np.logaddexp` takes ten times as long."""
-    if first < second:
-        first, second = second, first
-    return first if second == -math.inf else first + math.log1p(math.exp(second - first))
+        kept.setdefault(prefix[5], prefix)
+    return list(kept.values())

@@ -25,7 +25,7 @@ _ROUNDING = 1e-4  # Of a sum of KenLM's scores.
 # A text of so many units counts as seen even in the middle of a longer line.
 _DISTINCTIVE_WORDS, _DISTINCTIVE_CHARACTERS = 4, 18
 _CACHED = 2**17
-_SPELLING_ORDER, _MOST_SPELLINGS = 4, 50_000
+SPELLING_ORDER, _MOST_SPELLINGS = 4, 50_000
 
 Context = tuple[int, ...]
 
@@ -39,6 +39,9 @@ class LanguageModel:
         self.start: Context = (words.index(START),)
         self._end = words.index(END)
         self._score = lru_cache(_CACHED)(self._ask_kenlm)
+        self._advance = lru_cache(_CACHED)(self._advance_by)
+        self.unit_of = lru_cache(_CACHED)(self._unit_of)
+        self.look_ahead = lru_cache(_CACHED)(self._look_ahead)
         self._unigrams = [self._ask_kenlm((), id) for id in range(len(words))]
         real_words = {
             id: word
@@ -69,6 +72,10 @@ class LanguageModel:
 
     def score(self, context: Context, unit: str) -> tuple[Context, float]:
         id = self._ids.get(unit, 0)
+        context, score = self._advance(context, id)
+        return context, score if id or self.of_characters else score + self._spelling.whole(unit)
+
+    def _advance_by(self, context: Context, id: int) -> tuple[Context, float]:
         score = self._score(context, id)
         if context != self.start:
             # A recording may hold many sentences, and nothing tells where one ends.
@@ -80,13 +87,20 @@ class LanguageModel:
             # The recogniser knows how common each is. Counted twice, rare ones would vanish.
             score -= self._unigrams[id]
         elif not id:  # <unk> gives only the cost of backing off: toolkits make its own probability up.
-            score += self._any_unknown + self._spelling.whole(unit) - self._unigrams[id]
-        return (*context, id)[1 - self._order :], score
+            score += self._any_unknown - self._unigrams[id]
+        context = (*context, id)[1 - self._order :]
+        # A context that is not listed scores as its tail does. With the tail, more hypotheses recombine.
+        while not self._lists(context[:-1], id):
+            context = context[1:]
+        return context, score
+
+    def _unit_of(self, word: str) -> str:
+        return word if word in self._ids else self.rule(word)
 
     def finish(self, context: Context) -> float:
         return self._score(context, self._end)
 
-    def look_ahead(self, prefix: str) -> tuple[float | None, float]:
+    def _look_ahead(self, prefix: str) -> tuple[float | None, float]:
         """The scores of all known words that begin so, if there are any, and of all unknown ones."""
         known = self._prefixes.get(prefix)
         return math.log10(known) if known else None, self._any_unknown + self._spelling.prefix(prefix)
@@ -165,19 +179,19 @@ class _SpellingModel:
     """The log10 probability of an unknown word, from an n-gram model of the known words' letters."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        model = Ngrams.estimate(words[:: len(words) // _MOST_SPELLINGS + 1], _SPELLING_ORDER)
+        model = Ngrams.estimate(words[:: len(words) // _MOST_SPELLINGS + 1], SPELLING_ORDER)
         self._entries = {name: (log, backoff) for level in model.entries() for name, log, backoff in level}
         self._next = lru_cache(2**16)(self._look_up)
         self.prefix = lru_cache(2**16)(self._prefix)
 
     def _prefix(self, text: str) -> float:
-        return self.prefix(text[:-1]) + self._next(text[-_SPELLING_ORDER:-1], text[-1]) if text else 0.0
+        return self.prefix(text[:-1]) + self._next(text[-SPELLING_ORDER:-1], text[-1]) if text else 0.0
 
     def whole(self, word: str) -> float:
-        return self.prefix(word) + self._next(word[1 - _SPELLING_ORDER :], END)
+        return self.prefix(word) + self._next(word[1 - SPELLING_ORDER :], END)
 
     def _look_up(self, before: str, letter: str) -> float:
-        context = [START, *before][1 - _SPELLING_ORDER :]
+        context = [START, *before][1 - SPELLING_ORDER :]
         letter = letter if letter in self._entries else UNKNOWN
         backoff = 0.0
         while " ".join([*context, letter]) not in self._entries:

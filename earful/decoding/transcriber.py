@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ from earful.objectives.recognition.greedy_search import Emission, tokens_of
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
 from earful.text.rule import is_unspaced
-from earful.text.vocabulary import BLANK
+from earful.text.vocabulary import BLANK, Vocabulary
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0  # Seconds
 _BEAM, _BEAM_WITH_LM = 8, 20
@@ -87,6 +86,28 @@ class SearchConfig(Settings):
             )
 
 
+class Utterance(NamedTuple):
+    """All that a search with a language model needs of a clip."""
+
+    frames: list[Candidates]
+    unspaced: bool
+
+    @classmethod
+    def of(cls, scores: Tensor, vocabulary: Vocabulary, beam: int) -> Self:
+        greedy = vocabulary.decode(scores.argmax(-1).unique_consecutive().tolist())
+        return cls(list(candidates(scores.numpy(), beam)), is_unspaced(greedy))
+
+
+class LmSearch:
+    def __init__(self, model: LanguageModel, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        # A scorer remembers what it has looked up, so each serves many utterances.
+        self._scorer = lru_cache(2)(partial(LmScorer, model, vocabulary))
+
+    def __call__(self, utterance: Utterance, weights: Weights, beam: int) -> list[Emission]:
+        return prefix_search(utterance.frames, beam, self._scorer(weights, utterance.unspaced))
+
+
 class Transcriber:
     def __init__(
         self, checkpoint: Checkpoint, path: Path, search: SearchConfig, inference: InferenceConfig
@@ -103,8 +124,8 @@ class Transcriber:
         self.frame_rate = self._recogniser.backbone.frame_rate
         self.lm = LanguageModel(search.lm, self.vocabulary) if search.lm else None
         self.weights = _UNTUNED._replace(**search.fixed_weights)
-        # A scorer remembers what it has looked up, so each serves many utterances.
-        self._scorer = lru_cache(2)(partial(LmScorer, self.lm, self.vocabulary)) if self.lm else None
+        self.lm_search = LmSearch(self.lm, self.vocabulary) if self.lm else None
+        self._kept: dict[Clip, Utterance] = {}
         longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         self._inference = Inference(self._recogniser.backbone, inference, device, chunk)
@@ -114,9 +135,9 @@ class Transcriber:
 
     def emissions(self, clips: Iterable[Clip]) -> Iterator[list[Emission]]:
         """Each clip's best hypothesis."""
-        if self.lm:
-            for frames in self.candidates(clips):
-                yield self.lm_search(frames, self.weights, self.search.beam)
+        if self.lm_search:
+            for utterance in self._utterances(clips):
+                yield self.lm_search(utterance, self.weights, self.search.beam)
         else:
             for rows in self._inference.features_by_batch(clips):
                 yield from self._search_without_lm(rows)
@@ -144,13 +165,18 @@ class Transcriber:
                 scores[:, BLANK] = blank
                 yield scores
 
-    def candidates(self, clips: Iterable[Clip]) -> Iterator[list[Candidates]]:
-        """All that `lm_search` needs of each clip."""
-        for scores in self.log_probabilities(clips):
-            yield list(candidates(scores.numpy(), self.search.beam))
+    def keep(self, clips: list[Clip]) -> list[Utterance]:
+        """The recogniser will not run over these clips again."""
+        self._kept |= dict(zip(clips, self._utterances(clips), strict=True))
+        return [self._kept[clip] for clip in clips]
 
-    def lm_search(self, frames: list[Candidates], weights: Weights, beam: int) -> list[Emission]:
-        assert self._scorer
-        best_path = (next(iter(frame)) for frame in frames)
-        greedy = self.vocabulary.decode(token for token, _ in groupby(best_path))
-        return prefix_search(frames, beam, self._scorer(weights, is_unspaced(greedy)))
+    def _utterances(self, clips: Iterable[Clip]) -> Iterator[Utterance]:
+        if not self._kept:
+            return self._run(clips)
+        clips = list(clips)
+        new = self._run(clip for clip in clips if clip not in self._kept)
+        return (self._kept.get(clip) or next(new) for clip in clips)
+
+    def _run(self, clips: Iterable[Clip]) -> Iterator[Utterance]:
+        for scores in self.log_probabilities(clips):
+            yield Utterance.of(scores, self.vocabulary, self.search.beam)

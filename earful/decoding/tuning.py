@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from earful.data.fingerprints import stored_fingerprints
 from earful.data.leaks import HeldOut
 from earful.data.manifest import read_manifest_cuts
 from earful.decoding.lm_scorer import Weights
-from earful.decoding.transcriber import Transcriber
+from earful.decoding.transcriber import LmSearch, Transcriber, Utterance
 from earful.errors import UserError
 from earful.objectives.recognition.greedy_search import tokens_of
 from earful.settings import flag
@@ -24,49 +23,97 @@ from earful.text.rule import is_unspaced
 
 logger = logging.getLogger(__name__)
 
-_MOST_SECONDS = 1800
-_BEAM = 8  # There are some forty searches.
+_MOST_SECONDS = 3600
+_BEAM = 5  # There are some forty searches.
 _GRID = {
-    "unknown_score": (-16.0, -8.0, -4.0, -2.0, 0.0, 2.0, 4.0),
+    "unknown_score": (-16.0, -8.0, -4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0),
     "lm_weight": (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0),
     "word_score": (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0, 6.0),
 }
 _REACH = 2  # Steps that are tried on either side, after a first round that tries all.
+_FIRST_LOOK = 8  # Utterances. Two sets of weights are compared again whenever that number has doubled.
+_CLEAR = 2.0  # Standard errors.
+_NEGLIGIBLE = 0.01  # A share of the errors.
 
 
 def tune(transcriber: Transcriber, cuts: CutTable, rule: Callable[[str], str]) -> Weights:
-    """Coordinate descent over the weights that are not fixed. The recogniser runs only once."""
+    """The recogniser runs only once."""
+    assert transcriber.lm_search
     cuts = _subset(cuts)
     logger.info("Tuning the language model's weights on %s.", cuts.describe())
-    references = [rule(text) for text in cuts.texts]
-    utterances = list(transcriber.candidates(map(cuts.clip, range(len(cuts)))))
-    by_letters = is_unspaced(" ".join(references))
-    errors, total = ("letter_errors", "letters") if by_letters else ("errors", "words")
+    utterances = transcriber.keep([cuts.clip(row) for row in range(len(cuts))])
     beam = min(_BEAM, transcriber.search.beam)
-
-    @cache
-    def error_rate(weights: Weights) -> float:
-        found = (transcriber.lm_search(frames, weights, beam) for frames in utterances)
-        hypotheses = (rule(transcriber.vocabulary.decode(tokens_of(each))) for each in found)
-        counts = count_errors(zip(references, hypotheses, strict=True))
-        return counts[errors] / max(1, counts[total])
-
+    tuner = Tuner(transcriber.lm_search, utterances, list(cuts.texts), rule, beam)
     free = [name for name in _GRID if name not in transcriber.search.fixed_weights]
-    best = transcriber.weights
-    reach = math.inf
-    while True:
-        before = best
-        for name in free:
-            best = min(_neighbours(best, name, reach), key=error_rate)
-        if best == before:
-            break
-        reach = _REACH
+    best = tuner.choose(transcriber.weights, free)
     flags = " ".join(f"{flag(name)} {value:g}" for name, value in best._asdict().items())
     logger.info(
-        f"Chose {flags}: {'CER' if by_letters else 'WER'} {error_rate(best):.2%} on those cuts, and "
-        f"{error_rate(transcriber.weights):.2%} before."
+        f"Chose {flags}: {'CER' if tuner.by_letters else 'WER'} {tuner.error_rate(best):.2%} on those cuts, "
+        f"and {tuner.error_rate(transcriber.weights):.2%} before."
     )
     return best
+
+
+class Tuner:
+    """Coordinate descent, which searches only as many utterances as each comparison needs."""
+
+    def __init__(
+        self,
+        search: LmSearch,
+        utterances: Sequence[Utterance],
+        texts: Sequence[str],
+        rule: Callable[[str], str],
+        beam: int = _BEAM,
+    ) -> None:
+        self._search = search
+        self._rule = rule
+        self._beam = beam
+        order = np.random.default_rng(0).permutation(len(texts))  # The first few must stand for all.
+        self._utterances = [utterances[row] for row in order]
+        self._references = [rule(texts[row]) for row in order]
+        self.by_letters = is_unspaced(" ".join(self._references))
+        self.errors: dict[Weights, list[int]] = {}  # In each utterance that has been searched with them.
+
+    def choose(self, best: Weights, free: Sequence[str]) -> Weights:
+        tried = {best}
+        reach = math.inf
+        while True:
+            before = best
+            for name in free:
+                for weights in _neighbours(best, name, reach):
+                    if weights not in tried and self._beats(weights, best):
+                        best = weights
+                    tried.add(weights)
+            if best == before:
+                return best
+            reach = _REACH
+
+    def error_rate(self, weights: Weights) -> float:
+        words = " ".join(self._references).split()
+        total = sum(map(len, words)) if self.by_letters else len(words)
+        return self._errors(weights, len(self._references)).sum() / max(1, total)
+
+    def _beats(self, challenger: Weights, best: Weights) -> bool:
+        """A paired test, which ends once the challenger is clearly better, or can gain little at most."""
+        count = _FIRST_LOOK
+        while True:
+            errors = self._errors(best, count)
+            gains = errors - self._errors(challenger, count)
+            doubt = _CLEAR * math.sqrt(1 + np.square(gains).sum())
+            if count >= len(self._references) or gains.sum() > doubt:
+                return gains.sum() > 0
+            if gains.sum() + doubt < _NEGLIGIBLE * errors.sum():
+                return False
+            count *= 2
+
+    def _errors(self, weights: Weights, count: int) -> np.ndarray:
+        errors = self.errors.setdefault(weights, [])
+        for row in range(len(errors), min(count, len(self._references))):
+            found = self._search(self._utterances[row], weights, self._beam)
+            hypothesis = self._rule(self._search.vocabulary.decode(tokens_of(found)))
+            counts = count_errors([(self._references[row], hypothesis)])
+            errors.append(counts["letter_errors" if self.by_letters else "errors"])
+        return np.array(errors[:count])
 
 
 def _subset(cuts: CutTable) -> CutTable:

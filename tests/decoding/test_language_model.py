@@ -91,6 +91,13 @@ def test_weights_are_tuned_from_one_pass(cli, planted, lm):
     assert "--tune-on" in cli("decode", *on_itself, fails=True).err
 
 
+def test_cuts_that_are_tuned_on_and_scored_pass_through_the_recogniser_once(planted, lm):
+    utterances = [("DO MI", "DO MI/DO RE"), ("MI", "MI"), ("DO MI MI", "DO MI MI/DO RE MI"), ("RE", "RE")]
+    dev = planted(utterances, name="dev", speakers="aabb")
+    result = dev.decode("--lm", lm(["DO RE"] * 9 + ["MI"]), "--tune-on", dev.cuts)
+    assert (result.errors, len(dev.passes)) == (0, 4)
+
+
 @pytest.mark.parametrize("speakers", ["aabb", "aaaa"])
 def test_no_cut_is_scored_with_weights_that_were_tuned_on_it(planted, lm, monkeypatch, speakers):
     dev, weights = planted([("DO MI", "DO MI/DO RE")] * 4, name="dev", speakers=speakers), {}
