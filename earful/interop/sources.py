@@ -15,6 +15,7 @@ from earful.interop.fairseq import read_fairseq, read_icefall
 from earful.interop.foreign import ForeignModel, correct_blank, to_checkpoint
 from earful.interop.hf_import import download, read_transformers
 from earful.interop.licence import announce_licence, licence_of
+from earful.interop.omnilingual import is_fairseq2, read_omnilingual
 from earful.interop.pickles import read_pickle
 from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_import
@@ -132,6 +133,8 @@ def _is_our_checkpoint(path: Path) -> bool:
 
 def _read_file(path: Path, backbone_only: bool) -> ForeignModel:
     saved = read_pickle(path)
+    if is_fairseq2(saved):
+        return read_omnilingual(saved, path, backbone_only)
     if not isinstance(saved.get("model"), dict):
         raise UserError(
             "it is no checkpoint of Earful, fairseq or icefall. For a transformers model, name its folder."
