@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from earful.decoding.arpa import load_model
+from earful.decoding.ctc_search import prefix_search
 from earful.decoding.language_model import LanguageModel
-from earful.decoding.lm_scorer import Weights
+from earful.decoding.lm_scorer import LmScorer, Weights
 from earful.decoding.ngrams import Ngrams
 from earful.decoding.transcriber import LmSearch, Utterance
 from earful.decoding.tuning import Tuner
@@ -25,6 +26,23 @@ def arpa(tmp_path):
     return tmp_path / "lm.arpa"
 
 
+class KeptApart:
+    """A scorer under which no two prefixes are recombined."""
+
+    def __init__(self, scorer):
+        self.scorer = scorer
+        self.start = scorer.start, ()
+
+    def steps(self, state, token):
+        tokens = (*state[1], token)
+        return [
+            ((new, tokens), hash(tokens), factor) for new, _, factor in self.scorer.steps(state[0], token)
+        ]
+
+    def finish(self, state):
+        return self.scorer.finish(state[0])
+
+
 def test_a_wide_beam_finds_the_best_sum_of_alignments_and_words(arpa):
     model = LanguageModel(arpa, VOCABULARY)
     search = LmSearch(model, VOCABULARY)
@@ -39,16 +57,22 @@ def test_a_wide_beam_finds_the_best_sum_of_alignments_and_words(arpa):
             total += 0 if model.knows(word) else weights.unknown_score
         return total + weights.lm_weight * model.finish(context)
 
-    for seed, weights in product(range(4), [Weights(1, 0, 0), Weights(2, 3, 2), Weights(0.5, 1, -2000)]):
-        scores = (2 * torch.randn(5, 4, generator=torch.Generator().manual_seed(seed))).log_softmax(-1)
+    losses = []
+    for seed, weights in product(range(8), [Weights(1, 0, 0), Weights(2, 3, 2), Weights(0.5, 1, -2000)]):
+        scores = torch.randn(5, 4, generator=torch.Generator().manual_seed(seed)).log_softmax(-1)
         sums = dict.fromkeys(sequences, 0.0)
         for tokens, probability in zip(
             sequences, np.exp(scores.numpy()[range(5), paths].sum(1)), strict=True
         ):
             sums[tokens] += probability
-        best = max(sums, key=lambda tokens: np.log(sums[tokens]) + bonus(tokens, weights))
-        found = search(Utterance.of(scores, VOCABULARY, 100), weights, 100)
-        assert tuple(tokens_of(found)) == best
+        totals = {tokens: np.log(sums[tokens]) + bonus(tokens, weights) for tokens in sums}
+        best = max(totals, key=totals.get)
+        utterance = Utterance.of(scores, VOCABULARY, 400)
+        apart = KeptApart(LmScorer(model, VOCABULARY, weights, unspaced=False))
+        assert tuple(tokens_of(prefix_search(utterance.frames, 400, apart))) == best
+        losses.append(totals[best] - totals[tuple(tokens_of(search(utterance, weights, 400)))])
+    # A prefix that is recombined loses the alignments that it would have gained later.
+    assert np.median(losses) == 0 and np.mean(losses) < 0.05
 
 
 def test_a_context_is_only_as_long_as_matters(arpa):
