@@ -39,7 +39,7 @@ def journals_beside(manifests: Iterable[Path]) -> list[Path]:
 
 
 def stored_fingerprints(manifests: Iterable[Path]) -> dict[str, str]:
-    stored = {}
+    stored: dict[str, str] = {}
     for manifest in manifests:
         if journals := journals_beside([manifest]):
             keys = {fingerprint_key(cut) for cut in read_manifest_cuts(manifest)}

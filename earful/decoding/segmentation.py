@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from earful.decoding.forced_alignment import align_text, is_numeral
-from earful.evaluation.scoring_rule import keeping_numbers
 from earful.objectives.recognition.greedy_search import emissions_along
 from earful.text.edits import stretches
 from earful.text.rule import DEFAULT, UNSPACED_LETTER
@@ -92,10 +91,11 @@ def _words(text: str, vocabulary: Vocabulary) -> list[_Word]:
 
     @cache
     def read(written: str) -> tuple[str, bytes]:
-        ruled = keeping_numbers(vocabulary.rule, written)
+        ruled = vocabulary.rule(written)
+        if is_numeral(ruled) and vocabulary.encode(ruled) is None:
+            return ruled.replace(" ", ""), _UNSPELT  # The rule splits 1,000.
         spelling = b"".join(vocabulary.spellings[token] for token in vocabulary.encode_known(ruled))
-        is_unspelt = is_numeral(ruled) and vocabulary.encode(ruled) is None
-        return ruled, _UNSPELT if is_unspelt else spelling.replace(b" ", b"") or _UNSPELT
+        return ruled, spelling.replace(b" ", b"") or _UNSPELT
 
     words = (_Word(found.start(), *read(found[0])) for found in _WORD.finditer(text))
     return [word for word in words if word.ruled]

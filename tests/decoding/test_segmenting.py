@@ -59,7 +59,7 @@ def test_numerals_and_slips_of_the_model_stay_and_wrong_words_go():
     words = " ".join(sentences(6, 0)).split()
     vocabulary = Vocabulary.of_characters(words)
     scores, _ = spoken(sentences(6, 0), vocabulary)
-    changes = {4: "1984,", 14: f"{words[14][:3].upper()}!", 30: f"17 {words[30]}", 45: "ponmlkji"}
+    changes = {4: "1,984.5,", 14: f"{words[14][:3].upper()}!", 30: f"17 {words[30]}", 45: "ponmlkji"}
     written = [changes.get(place, word) for place, word in enumerate(words)]
     clips = [part.text for part in segment(scores, " ".join(written), vocabulary, 50) if part.is_kept]
     kept = " ".join(clips).split()
