@@ -127,6 +127,8 @@ class WeightedSum(nn.Module):
     def __init__(self, model: SpeechModel) -> None:
         super().__init__()
         self.model = model
+        if model.backbone.adapter:
+            model.backbone.adapter.requires_grad_(False)  # DDP rejects an unused parameter.
         self.output_dim = model.backbone.encoder.output_dim
         self.logits = nn.Parameter(model.backbone.mask_vector.new_zeros(model.num_layers))
 

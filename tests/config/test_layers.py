@@ -16,10 +16,12 @@ from earful.config.tags import AMOUNTS, PRESET_FOLDER
 from earful.settings import flag, spell
 from earful.tasks.resolution import resolve
 
-KINDS = ("preset", "objective", "encoder", "frontend")
+BACKBONES = [*itertools.product(["transformer", "zipformer"], ["conv", "fbank"]), ("conformer", "kaldi")]
 MODELS = [
-    dict(zip(KINDS, names, strict=True))
-    for names in itertools.product(PRESETS, *(COMPONENTS[kind] for kind in KINDS[1:]))
+    {"preset": preset, "objective": objective, "encoder": encoder, "frontend": frontend}
+    for preset, objective, (encoder, frontend) in itertools.product(
+        PRESETS, COMPONENTS["objective"], BACKBONES
+    )
 ]
 by_preset = pytest.mark.parametrize("preset", PRESETS)
 

@@ -145,3 +145,11 @@ def test_a_probe_gets_the_frames_that_its_sample_counts(save, corpus):
 def test_impossible_and_idle_flags_are_refused(cli, corpus, exp, flags):
     error = cli(*pretrain_flags(corpus, exp, **CONFORMER | flags), fails=True).err
     assert next(iter(flags)).replace("_", "-") in error
+
+
+def test_a_weighted_sum_leaves_no_trainable_parameter_unused(save):
+    blend = earful.WeightedSum(earful.load(save(**AT_25_HZ)))
+    features, frames = blend(torch.randn(1, 9000))
+    features.square().sum().backward()
+    assert frames.item() == 27
+    assert all(weight.grad is not None for weight in blend.parameters() if weight.requires_grad)

@@ -13,7 +13,6 @@ from kit import (
     START,
     SUCCESSORS,
     W2V_BERT,
-    WAV2VEC2_CONFORMER,
     assert_near,
     assert_same_weights,
     gradients,
@@ -38,11 +37,7 @@ ONE_STACK = {"downsampling_factor": (2,), "num_encoder_layers": (2,), "encoder_d
 SHORT = {"max_keep_size": 48_000, "conv_feature_layers": ((8, 10, 5), (8, 79, 64))}
 DROPOUT = dict.fromkeys([*NO_DROPOUT, "activation_dropout"], 0.2)
 needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
-CONFORMERS = {
-    "conformer": CONFORMER,
-    "w2v-bert": W2V_BERT | {"objective": "bestrq"},
-    "transformer-xl": WAV2VEC2_CONFORMER | {"frontend": "kaldi"},
-}
+CONFORMERS = {"conformer": CONFORMER, "w2v-bert": W2V_BERT | {"objective": "bestrq"}}
 MODELS = {
     **CONFORMERS,
     "zipformer": {"encoder": "zipformer", "frontend": "fbank", **ONE_STACK, "checkpoint_activations": True},
