@@ -28,7 +28,9 @@ _PAIRS, _LONGEST_PAIR = 6, 63  # Each is paired with the next ones, within so ma
 _NO_PEAK = 2**16 - 1  # Continues a gap that 16 bits cannot hold.
 
 _HITS_PER_LANDMARK = 50  # On average. Commoner landmarks are passed over, which keeps the time linear.
-_LEAST_VOTES, _LEAST_SHARE, _ENOUGH_LANDMARKS = 5, 0.02, 500
+_LEAST_VOTES, _LEAST_SHARE, _ENOUGH_LANDMARKS = 6, 0.02, 500
+# One vowel can match by chance. So votes must come from a moment of so many frames for so many landmarks.
+_MOMENT, _LANDMARKS_PER_MOMENT = 16, 130
 
 
 def spectrogram(audio: np.ndarray) -> np.ndarray:
@@ -134,11 +136,13 @@ class LandmarkIndex:
         needed = _LEAST_VOTES - 1
         choices = np.unique(ballots[:-needed][ballots[needed:] - ballots[:-needed] <= 1])
         starts, ends = ballots.searchsorted(choices), ballots.searchsorted(choices + 1, "right")
-        shares = (ends - starts) / np.minimum(self._sizes[choices >> 32], min(size, _ENOUGH_LANDMARKS))
+        sizes = np.minimum(self._sizes[choices >> 32], min(size, _ENOUGH_LANDMARKS))
+        shares = (ends - starts) / sizes
         tried: set[int] = set()
         for best in np.argsort(-shares, kind="stable")[: (shares >= _LEAST_SHARE).sum()]:
-            choice = int(choices[best])
-            if choice not in tried:
+            choice, voters = int(choices[best]), frames[starts[best] : ends[best]]
+            moments = len(set((voters // _MOMENT).tolist()))
+            if choice not in tried and moments >= sizes[best] // _LANDMARKS_PER_MOMENT:
                 tried.update(range(choice - 2, choice + 3))
-                frame = int(np.median(frames[starts[best] : ends[best]]))
+                frame = int(np.median(voters))
                 yield Candidate(choice >> 32, (frame + choice % 2**32 - 2**31) * HOP, frame * HOP)
