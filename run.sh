@@ -4,7 +4,7 @@
 # Runs the recipe, probes each pretrained model, and ends with a summary and a report.
 # Run it again to resume: finished work is skipped.
 #
-# Stages:
+# Stages from scratch:
 #   0  prepare manifests and labels (prepare.sh)
 #   1  pretrain HuBERT, iteration 1
 #   2  pretrain without labels: wav2vec 2.0, or the --objective
@@ -13,19 +13,28 @@
 #   5  pretrain on those labels: HuBERT's iteration 2, or WavLM
 #   6  fine-tune that model with CTC, if the corpus has transcripts
 #   7  decode the dev and test splits, and again with a language model that is tuned on dev
+# Where nothing builds on stages 2 and 3, they run only on the sample, or as the one selected stage.
+#
+# Stages with --init-from, which first prints its plan (docs/walkthrough.md):
+#   0  prepare manifests
+#   1  probe the model
+#   2  continue pretraining, if there is much untranscribed audio and the device allows
+#   6  fine-tune
+#   7  choose the best recogniser on dev, and decode as above
 #
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
 #                       or a folder or list of your own (docs/own-audio.md); repeat it to join several
+#   --init-from MODEL   adapt this model: a hub name such as facebook/w2v-bert-2.0, a folder or a file
+#   --lm-text FILE      text for the language model, besides the training transcripts
 #   --allow-commands 1, --audio-root PATH, --encoding NAME, --min-usable X, --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or
 #                       more on a GPU, otherwise small
 #   --objective NAME    go from audio to WER with this one alone: hubert or wavlm, which skip stage 2, or
 #                       wav2vec2, bestrq, data2vec2 or dinosr, which need only stages 0, 2, 6 and 7
-#   --encoder NAME      transformer (skips stage 3) or zipformer (skips stage 1), for all other
-#                       stages; default: the Transformer, and stage 3 as well
-#   --frontend NAME     conv (the default) or fbank
+#   --encoder NAME      transformer, conformer or zipformer, which takes stage 3 in place of stage 1
+#   --frontend NAME     conv (the default), fbank or kaldi
 #   --world-size N      GPUs to use on this machine
 #   --device NAME       auto (the default), cpu or cuda
 #   --stage N           the first stage to run
@@ -35,7 +44,7 @@
 #
 # With one stage after 0 selected, further FLAGS go to its command (see earful pretrain --help):
 #   ./run.sh --stage 1 --stop-stage 1 --max-updates 200
-# The published 960 h recipe, which needs 150 GB of disk:
+# The published 960 h recipe, which needs 120 GB of disk:
 #   ./run.sh --corpus librispeech --preset base --world-size 8
 #
 # Each command is printed before it runs, ready to copy.
@@ -43,21 +52,29 @@ set -eo pipefail
 # shellcheck source=local/stages.sh
 source "$(dirname "$0")/local/stages.sh"
 
-preset="" objective="" encoder="" frontend=conv world_size="" device=""
-parse_options "preset objective encoder frontend world_size device" "$@"
+preset="" objective="" encoder="" frontend=conv world_size="" device="" init_from="" lm_text=""
+parse_options "preset objective encoder frontend world_size device init_from lm_text" "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
   fail "${extra[0]} is not an option of run.sh: see $0 --help. For a flag of the trainer, select one" \
     "stage, as in --stage 1 --stop-stage 1. For one of earful prepare or label, use ./prepare.sh."
-if ((stage == stop_stage)); then
+if [[ -n "$init_from" ]]; then
+  check_adaptation_options
+elif ((stage == stop_stage)); then
   if [[ "$stage" == 1 && "$encoder" == zipformer ]] || [[ "$stage" == 3 && "${encoder:-zipformer}" != zipformer ]]; then
     fail "Stage $stage does not train the $encoder. See $0 --help."
   fi
 fi
+if [[ -n "$lm_text" ]]; then
+  lm_text=$(from_caller "$lm_text")
+  [[ -f "$lm_text" ]] || fail "--lm-text $lm_text is not a file."
+fi
 choose_folders
 use_environment ""
 check_choices
-if [[ -n "$objective" ]]; then
+if [[ -n "$init_from" ]]; then
+  needs_labels=false
+elif [[ -n "$objective" ]]; then
   if ! $needs_labels; then
     skipped=(1 3 4 5)
   elif [[ "$encoder" == zipformer ]]; then
@@ -87,6 +104,12 @@ if [[ "${objective:-hubert}" != hubert ]]; then
   finetuned="$exp_dir/${prefix}finetune-$objective$suffix"
 fi
 
+# Runs for comparison, on which nothing builds. One that has begun goes on.
+if [[ -z "$objective$init_from" && "${corpora[*]}" != sample ]] && ((stage < stop_stage)); then
+  [[ -e "$label_free/status" ]] || skipped+=(2)
+  [[ -e "$zipformer/status" || "$encoder" == zipformer ]] || skipped+=(3)
+fi
+
 if begin_stage 0 "prepare the data" || [[ ! -d "$manifests" ]]; then
   if $needs_labels; then
     last_output="$labels/info.json"
@@ -102,30 +125,38 @@ if begin_stage 0 "prepare the data" || [[ ! -d "$manifests" ]]; then
   fi
 fi
 
+on_device=(${device:+--device "$device"})
+hardware=(${world_size:+--world-size "$world_size"} "${on_device[@]}")
+
+# Measure each layer of a finished run, for the summary and the report. No later stage depends on it.
+probe() {
+  if is_finished "$1"; then
+    earful probe "$1" "${probe_flags[@]}" "${on_device[@]}" || echo "The recipe goes on without this probe."
+  fi
+}
+
+# Write the language model $2 for the recogniser $1. A small corpus may have no sentences to spare for one.
+build_lm() {
+  earful lm ${lm_text:+"$lm_text"} "${@:3}" --checkpoint "$1" --out "$2" \
+    ${lm_text:+${encoding:+--encoding "$encoding"}} && return
+  [[ -z "$lm_text" ]] || exit 1
+  echo "The recipe goes on without a language model."
+  return 1
+}
+
+if [[ -n "$init_from" ]]; then
+  # shellcheck source=local/adapt.sh
+  ((stop_stage == 0)) || source local/adapt.sh
+  summarize
+  exit
+fi
+
 # Sets $preset, $has_transcripts and each stage's flags: the lengths, clusters, layers and warm starts of
 # earful/config/presets/stages.toml.
 make_plan --preset "$preset" --objective "$objective" --encoder "$encoder" --frontend "$frontend" --device "$device" \
   --stage iteration1 "$iteration1" --stage label_free "$label_free" --stage zipformer "$zipformer" \
   --stage relabel "$new_labels" --stage iteration2 "$pretrained" --stage finetune "$finetuned"
 model=(--preset "$preset" --encoder "${encoder:-transformer}" --frontend "$frontend")
-hardware=(${world_size:+--world-size "$world_size"} ${device:+--device "$device"})
-
-# Measure each layer of a finished run, for the summary and the report. No later stage depends on it.
-probe() {
-  if is_finished "$1"; then
-    earful probe "$1" "${probe_flags[@]}" ${device:+--device "$device"} || echo "The recipe goes on without this probe."
-  fi
-}
-
-# Tune on the manifest $1, and score the others. A small corpus may have no sentences or cuts to spare for that.
-decode_with_lm() {
-  local cuts
-  earful lm "$manifests"/*_cuts_train*.jsonl.gz --checkpoint "$finetuned/last.pt" --out "$finetuned/lm.arpa" || return
-  for cuts in "${@:2}"; do
-    earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} \
-      --lm "$finetuned/lm.arpa" --tune-on "$1" || return
-  done
-}
 
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   earful pretrain --objective hubert "${model[@]}" "${hardware[@]}" \
@@ -184,17 +215,20 @@ if begin_stage 7 "decode"; then
   held_out=("$manifests"/*_cuts_{dev,test}*.jsonl.gz)
   ((${#held_out[@]})) || echo "There is no dev or test split. $finetuned/log has the WER on the held-out cuts."
   for cuts in "${held_out[@]}"; do
-    earful decode --exp-dir "$finetuned" --cuts "$cuts" ${device:+--device "$device"} "${extra[@]}"
+    earful decode --exp-dir "$finetuned" --cuts "$cuts" "${on_device[@]}" "${extra[@]}"
   done
 
   # Without a test split, each half of the dev speakers is scored with the weights of the other.
   dev=("$manifests"/*_cuts_dev*.jsonl.gz)
   tests=("$manifests"/*_cuts_test*.jsonl.gz)
   ((${#tests[@]})) || tests=("${dev[@]}")
-  if ((${#dev[@]} && !${#extra[@]})) && can_use_lm "$finetuned"; then
-    decode_with_lm "${dev[0]}" "${tests[@]}" || echo "The recipe goes on without a language model."
+  if [[ -n "${dev[*]}$lm_text" ]] && ((${#tests[@]} && !${#extra[@]})) && has_ctc_head "$finetuned" && can_use_lm &&
+    build_lm "$finetuned/last.pt" "$finetuned/lm.arpa" "$manifests"/*_cuts_train*.jsonl.gz; then
+    for cuts in "${tests[@]}"; do
+      earful decode --exp-dir "$finetuned" --cuts "$cuts" "${on_device[@]}" --lm "$finetuned/lm.arpa" \
+        ${dev[0]:+--tune-on "${dev[0]}"} || echo "The recipe goes on without a language model."
+    done
   fi
 fi
 
-knows_corpus || corpora=("$data_dir")
-python -m local.summarize "${corpora[*]}" "$exp_dir"
+summarize

@@ -6,9 +6,9 @@ from pathlib import Path
 from earful.errors import UserError, without_tracebacks
 from earful.io.space import shortage
 
-# Bytes that all stages take on LibriSpeech's 960 h. docs/housekeeping.md has the sum.
+# Bytes that the recipe takes on LibriSpeech's 960 h. docs/housekeeping.md has the sum.
 LIBRISPEECH_DATA = 65e9
-LIBRISPEECH_RUNS = {"base": 85e9, "large": 280e9}
+LIBRISPEECH_RUNS = {"base": 55e9, "large": 195e9}
 
 
 def check_space(preset: str, data_dir: Path, exp_dir: Path) -> None:

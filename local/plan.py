@@ -32,10 +32,11 @@ HOURS_FOR_BASE = 50
 _LABELLING = ("mfcc", "relabel")
 _TRAINING = ("iteration1", "label_free", "zipformer", "iteration2", "finetune")
 _COMPARISON = "comparison"  # The tag of stage 2 without --objective.
+_ON_A_CPU = ("frozen", "top_layers")  # For local/adaptation_plan.py.
 _STAGE_FILE = PRESET_FOLDER / "stages.toml"
 STAGES = read_toml(_STAGE_FILE).parsed(
     {**owners(), **dict.fromkeys(LabelConfig.rules(), LabelConfig)},
-    {*known_tags(), *_LABELLING, *_TRAINING, _COMPARISON},
+    {*known_tags(), *_LABELLING, *_TRAINING, _COMPARISON, *_ON_A_CPU},
     _STAGE_FILE,
 )
 
@@ -84,7 +85,22 @@ def stage_flags(stage: str, choices: Choices, folders: dict[str, Path], extra: l
         advice = f"it goes on from iteration 1 only if they include --init-from {wanted.pop('init_from')}"
         if (folders["relabel"] / "info.json").exists():
             print(f"If you give stage 5 flags of your own, {advice}.", file=sys.stderr)
-    return [word for name, value in wanted.items() for word in (flag(name), spell(value))]
+    return as_flags(wanted)
+
+
+def as_flags(values: Values) -> list[str]:
+    """A list of paths gives its flag once for each."""
+    words = []
+    for name, value in values.items():
+        are_paths = isinstance(value, list) and all(isinstance(item, Path) for item in value)
+        for item in value if are_paths else [value]:
+            words += [flag(name), spell(item)]
+    return words
+
+
+def print_assignments(variables: dict[str, str | list[str]]) -> None:
+    for name, value in variables.items():
+        print(f"{name}=({shlex.join(value)})" if isinstance(value, list) else f"{name}={value}")
 
 
 def _as_it_began(begun: RunConfig, usual: Values, wanted: Values) -> Values:
@@ -106,7 +122,7 @@ def probe_flags(manifest_dir: Path, preset: str) -> list[str]:
     if not dev or dev.seconds < LEAST_TRANSCRIBED or len(set(dev.numbers("group_key"))) < 2:
         manifests = train
     shorter = ["--probe-duration", "600"] * (preset == "tiny")
-    return [*(word for path in manifests for word in ("--cuts", str(path))), *shorter]
+    return as_flags({"cuts": manifests}) + shorter
 
 
 def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
@@ -120,7 +136,7 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     if "sample" not in (options.corpus or "").split():
         manifests = without_sample(manifests)
     elif manifests != without_sample(manifests):  # Training takes the sample along only if it is named.
-        data = [word for path in manifests for word in ("--train-cuts", str(path))]
+        data = as_flags({"train_cuts": manifests})
     cuts = read_cuts(manifests) if manifests else None
     preset = options.preset or choose_preset(options.corpus, cuts.seconds / 3600 if cuts else 0, device)
     choices, folders = replace(choices, preset=preset), {stage: Path(path) for stage, path in options.stage}
@@ -144,8 +160,7 @@ def main() -> None:
     parser.add_argument("--stage", nargs=2, action="append", default=[], metavar=("NAME", "FOLDER"))
     parser.add_argument("extra", nargs="*", help="after --, the flags that the user passes on")
     with without_tracebacks():
-        for name, value in plan(parser.parse_args()).items():
-            print(f"{name}=({shlex.join(value)})" if isinstance(value, list) else f"{name}={value}")
+        print_assignments(plan(parser.parse_args()))
 
 
 if __name__ == "__main__":

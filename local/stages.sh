@@ -119,6 +119,15 @@ check_choices() {
   fi
 }
 
+# Refuse what has no effect with --init-from. A model that is no hub name lies where the caller means it.
+check_adaptation_options() {
+  [[ -z "${preset:-}${encoder:-}" && "${frontend:-}" == conv ]] ||
+    fail "With --init-from the architecture comes from the model. Leave out --preset, --encoder and --frontend."
+  ((stage < 3 || stop_stage > 5)) || fail "--init-from has no stages 3 to 5. See $0 --help."
+  ((stage < 7 || !${#extra[@]})) || fail "With --init-from, stage 7 takes no flags. Give them to earful decode."
+  if [[ -e "$(from_caller "$init_from")" ]]; then init_from=$(from_caller "${init_from%/}"); fi
+}
+
 # The arguments are those of local/plan.py.
 make_plan() {
   local assignments
@@ -171,13 +180,20 @@ knows_corpus() {
   $corpus_is_named || [[ -f "$data_dir/manifests/sample.prepared.json" ]]
 }
 
-# A language model needs a package that the newest Pythons lack, and a CTC head in the run $1.
+# A language model needs a package that the newest Pythons lack.
 can_use_lm() {
-  if ! python -c 'import flashlight' 2>/dev/null; then
-    echo "Decoding with a language model is skipped, as it needs: pip install flashlight-text"
-    return 1
-  fi
+  python -c 'import flashlight' 2>/dev/null && return
+  echo "Decoding with a language model is skipped, as it needs: pip install flashlight-text"
+  return 1
+}
+
+has_ctc_head() {
   grep -qs '"loss_ctc"' "$1/metrics.jsonl"
+}
+
+summarize() {
+  knows_corpus || corpora=("$data_dir")
+  python -m local.summarize "${corpora[*]}" "$exp_dir"
 }
 
 # A trainer that was asked to stop exits with 0. The next stage must not begin then.

@@ -8,7 +8,7 @@ from earful.experiment.health import final_problems
 from earful.experiment.quality import MEASURES, with_margin
 from earful.experiment.scores import describe_rule
 from earful.report.page import write_report
-from earful.report.run import Run, find_runs
+from earful.report.run import Run, find_runs, is_run
 from earful.runtime.console import log_to_console
 
 
@@ -60,7 +60,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def summarize(corpus: str, exp_dir: Path) -> None:
-    if any(exp_dir.glob("*/metrics.jsonl")):
+    if any(map(is_run, exp_dir.glob("*/"))):
         runs = find_runs([exp_dir])
         print("\n== Results on " + ("the sample (synthetic speech)" if corpus == "sample" else corpus))
         header = ["pretraining", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]

@@ -157,13 +157,7 @@ def test_runs_follow_a_moved_corpus_and_refuse_another(tree):
 def test_the_stated_space_holds_the_checkpoints_and_is_checked(tmp_path, monkeypatch):
     for preset, stated in LIBRISPEECH_RUNS.items():
         total = 0
-        for flags in (
-            {},
-            {},
-            {"objective": "wav2vec2"},
-            {"encoder": "zipformer"},
-            {"objective": "recognition"},
-        ):
+        for flags in ({}, {}, {"objective": "recognition"}):
             run = Defaults.of({"preset": preset, **flags}).run
             with torch.device("meta"):
                 weights = sum(p.nbytes for p in run.model.backbone.build().parameters())
@@ -171,7 +165,7 @@ def test_the_stated_space_holds_the_checkpoints_and_is_checked(tmp_path, monkeyp
             total += 4 * weights * (run.checkpoints.keep_last_epochs + run.checkpoints.keep_last_k + 1)
         assert 0.85 * stated < total < stated, total
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1e12, free=100e9))
-    with pytest.raises(UserError, match=r"needs about 15\d.0 GB"):
+    with pytest.raises(UserError, match=r"needs about 120.0 GB"):
         check_space("base", tmp_path / "data", tmp_path / "exp")
 
 

@@ -15,7 +15,7 @@ from earful.experiment.checkpoint import Checkpoint
 from earful.models.adaptation import AdaptationConfig, adapt
 from earful.models.backbone import Backbone, BackboneConfig
 from earful.models.layer_stack import LayerStackConfig
-from earful.models.output_adapter import OutputAdapter
+from earful.models.output_adapter import AttentionAdapter, ConvAdapter, OutputAdapter
 from earful.objective import LabelledConfig, Objective
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.optim.schedule import Schedule
@@ -50,8 +50,10 @@ class BackboneSettings(Tree):
         stack = self.encoder
         if not isinstance(stack, LayerStackConfig):
             refuse_idle("output_adapter_dim", "a Transformer or a Conformer")
+        if convs := self.common.output_adapter_convs:
+            return ConvAdapter(stack.encoder_embed_dim, width, convs, stack.activation_dropout)
         sizes = stack.encoder_attention_heads, stack.encoder_ffn_embed_dim
-        return OutputAdapter(stack.encoder_embed_dim, width, *sizes, stack.activation_dropout)
+        return AttentionAdapter(stack.encoder_embed_dim, width, *sizes, stack.activation_dropout)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,11 @@
 """Taking validation cuts from the training data, for each corpus or language that has no dev split."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import CutTable, among
-
-logger = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.03
 _HELD_OUT_SECONDS, _LEAST_PER_PART = 15 * 60, 2 * 60
@@ -34,7 +31,7 @@ def unvalidated(train: CutTable, dev: CutTable | None) -> list[np.ndarray]:
 
 
 def hold_out(
-    cuts: CutTable, parts: Sequence[np.ndarray], sparing: bool = True
+    cuts: CutTable, parts: Sequence[np.ndarray], sparing: bool = True, share: float = _HELD_OUT_SHARE
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two masks: the cuts that leave training, and those of them that validate.
 
@@ -46,7 +43,7 @@ def hold_out(
     used = np.zeros(len(cuts), bool)
     for rows in parts:
         part = cuts.take(rows)
-        wanted = min(_HELD_OUT_SHARE * part.seconds, most) * SAMPLE_RATE
+        wanted = min(share * part.seconds, most) * SAMPLE_RATE
         chosen = _choose_speakers(part, wanted)
         costliest = min(_COSTLIEST_SHARE * part.seconds, _COSTLIEST_SECONDS)
         if chosen is None or (sparing and part.take(chosen).seconds > costliest):
@@ -56,11 +53,6 @@ def hold_out(
         spared = part.take(chosen)
         chosen[chosen] = _first_groups(spared.numbers("id_key"), spared.samples, 2 * most * SAMPLE_RATE)
         used[rows] = chosen
-    if held_out.any():
-        logger.info(
-            "Without a dev split, %s, are held out of the training data. --valid-cuts names others.",
-            cuts.take(held_out).describe(),
-        )
     return held_out, used
 
 

@@ -126,6 +126,11 @@ def read_splits(
         held_out, used = hold_out(train, [rows[train.samples[rows] <= longest] for rows in parts])
     else:
         held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
+    if held_out.any():
+        logger.info(
+            "Without a dev split, %s, are held out of the training data. --valid-cuts names others.",
+            train.take(held_out).describe(),
+        )
     train, valid = train.take(~held_out), train.take(used)
     if not dev and not valid:
         if (train.samples > longest).any():

@@ -94,7 +94,7 @@ def _transformer_family(settings: Values) -> hf_names.Family:
 def _beyond(family: hf_names.Family, settings: Values) -> list[str]:
     """The settings whose values that family cannot express."""
     keyed = set(family.settings.values())
-    fixed = {"adapter_dim": 0, **family.implied}
+    fixed = {"adapter_dim": 0, "output_adapter_convs": 0, **family.implied}
     if "add_adapter" in family.supported:
         fixed["output_adapter_dim"] = 0
     beyond = [

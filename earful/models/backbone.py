@@ -15,7 +15,7 @@ from earful.layers.gradients import scale_grad
 from earful.layers.graph import one_graph
 from earful.layers.padding import padding_mask, standardise_over_time, zero_padding
 from earful.layers.precision import LayerNorm
-from earful.models.output_adapter import STRIDE, OutputAdapter, count_output_frames
+from earful.models.output_adapter import OutputAdapter
 from earful.progress import AFTER_TRAINING, ForwardContext
 from earful.settings import Settings, probability, setting
 
@@ -39,9 +39,16 @@ class BackboneConfig(Settings):
     )
     output_adapter_dim: int = setting(
         0,
-        "width of w2v-BERT 2.0's adapter, one more layer under a recogniser's head, at 25 Hz; 0: none",
+        "width of an adapter between the encoder and a recogniser's heads; 0: none",
         at_least=0,
         architecture=True,
+    )
+    output_adapter_convs: int = setting(
+        0,
+        "its convolutions; 0: it is w2v-BERT 2.0's adapter, which has attention and gives 25 Hz",
+        at_least=0,
+        architecture=True,
+        needs=("--output-adapter-dim above 0", lambda settings: settings.output_adapter_dim),
     )
     dropout_input: float = probability(0.1, "dropout on the encoder's input")
     feature_grad_mult: float = setting(
@@ -140,14 +147,17 @@ class Backbone(nn.Module):
         self.adapter = adapter
         # These describe the output. The encoder's layers are always at the front end's rate.
         self.output_dim = (adapter or encoder).output_dim
-        self.frame_rate = FRAME_RATE // STRIDE if adapter else FRAME_RATE
+        self._stride = adapter.stride if adapter else 1
+        self.frame_rate = FRAME_RATE // self._stride
         if config.feature_grad_mult == 0:
             frontend.requires_grad_(False)
 
     def count_frames(self, samples: Any) -> Any:
         """Of the output, for ints and tensors."""
-        frames = self.frontend.count_frames(samples)
-        return count_output_frames(frames) if self.adapter else frames
+        return self._strided(self.frontend.count_frames(samples))
+
+    def _strided(self, frames: Any) -> Any:
+        return (frames + self._stride - 1) // self._stride
 
     def embed(
         self,
@@ -197,7 +207,7 @@ class Backbone(nn.Module):
         if self.adapter is None:
             return encoded, lengths
         output = self.adapter(encoded, padding_mask(lengths, encoded.size(1)))
-        return output, None if lengths is None else count_output_frames(lengths)
+        return output, None if lengths is None else self._strided(lengths)
 
     def each_layer(self, waveforms: Tensor, lengths: Tensor | None) -> Iterator[Tensor]:
         """Features without masking. Padded frames are not zeroed."""

@@ -15,7 +15,7 @@ from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_report
 from earful.report.chart import Curve, chart
 from earful.report.differences import differences, read_settings
-from earful.report.run import Run, find_runs
+from earful.report.run import ELSEWHERE, Run, find_runs
 
 logger = logging.getLogger(__name__)
 
@@ -45,19 +45,21 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
     out = out or folders[0] / "report.html"
     files = OwnFiles(out.parent, "--out", unlisted=is_report)
     files.refuse_foreign([out.name])
-    verdicts = [judge(run) for run in runs]
+    runs.sort(key=lambda run: run.status == ELSEWHERE)  # So a run has one number, and one colour, throughout.
+    trained = [run for run in runs if run.status != ELSEWHERE]
+    verdicts = [judge(run) for run in trained]
     style = Path(__file__).with_name("page.css").read_text()
     parts = [
         f'{_OPENING}<meta name="viewport" content="width=device-width"><style>{style}</style>',
         f"<h1>Earful report</h1><p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
-        _differences(runs),
-        _overview(runs, verdicts),
+        _differences(trained),
+        _overview(trained, verdicts),
         _recognition(runs),
         _groups(runs),
         _quality(runs),
-        _curves(runs),
+        _curves(trained),
         "<h2>Health</h2><div class=panels>",
-        *(_health(number, run, verdicts[number]) for number, run in enumerate(runs)),
+        *(_health(number, run, verdicts[number]) for number, run in enumerate(trained)),
         "</div></html>\n",
     ]
     files.write({out.name: "\n".join(parts)})
@@ -187,7 +189,7 @@ def _probe_rows(runs: dict[int, Run], names: list[str]) -> Iterator[list[str]]:
     for number, run in runs.items():
         label = _name(number, run)
         updates = (run.probe or {}).get("updates")
-        if isinstance(updates, int) and updates != run.updates:
+        if isinstance(updates, int) and updates != run.updates and run.status != ELSEWHERE:
             label += f" <span class=note>at update {updates:,}</span>"
         layer = run.best_layer or run.layers[-1]
         place = f"{layer['layer']}" if run.best_layer else f"{layer['layer']}, the last"

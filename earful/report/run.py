@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from earful.errors import UserError
-from earful.experiment.folder import BEST, BEST_PROBE, LAST, LOCK, METRICS
+from earful.experiment.folder import BEST, BEST_PROBE, LAST, LOCK, METRICS, STATUS
 from earful.experiment.history import History
 from earful.experiment.metrics import read_metrics
 from earful.experiment.quality import PROBE, Metrics, choose_layer, read_probe
@@ -21,6 +21,8 @@ from earful.io import locks
 from earful.report.events import read_events
 
 logger = logging.getLogger(__name__)
+
+ELSEWHERE = "trained elsewhere"  # In place of a status.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Run(History):
     def caveats(self, decoding: str) -> list[str]:
         """What must be said beside that WER."""
         update = self.scores[decoding].get("update")
+        if self.status == ELSEWHERE:
+            return caveats(self.scores[decoding])
         if not isinstance(update, int):
             return ["its update was not recorded", *caveats(self.scores[decoding])]
         found = caveats(self.scores[decoding])
@@ -85,7 +89,7 @@ def find_runs(folders: list[Path]) -> list[Run]:
     """A folder that is no run stands for the runs in it."""
     found: list[Path] = []
     for folder in folders:
-        runs = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.glob("*/")))
+        runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*/")))
         if not runs:
             raise UserError(f"{folder} holds no run: there is no metrics.jsonl in it. Check the path.")
         found += [run for run in runs if run.resolve() not in map(Path.resolve, found)]
@@ -97,13 +101,18 @@ def find_runs(folders: list[Path]) -> list[Run]:
     ]
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / METRICS).is_file() or (folder / "status").is_file()
+def is_run(folder: Path) -> bool:
+    """A model that was trained elsewhere counts too, if it was measured here."""
+    return _was_trained(folder) or (folder / PROBE).is_file() or any(folder.glob(f"decode/*/{SCORES}"))
+
+
+def _was_trained(folder: Path) -> bool:
+    return (folder / METRICS).is_file() or (folder / STATUS).is_file()
 
 
 def _status(folder: Path) -> str:
     """A process that is killed, or hangs, leaves `running` in the file."""
-    status = read_status(folder)
+    status = read_status(folder) if _was_trained(folder) else ELSEWHERE
     if status != "running":
         return status
     if locks.is_free(folder / LOCK):

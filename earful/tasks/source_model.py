@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Free to change, but their preset values would not suit another checkpoint's model.
 _FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
-_ADAPTERS = ("adapter_dim", "output_adapter_dim")  # A run may add those that its source lacks.
+_OUTPUT_ADAPTER = ("output_adapter_dim", "output_adapter_convs")
 _HEAD_KINDS = ("use_ctc", "use_transducer")
 
 
@@ -54,11 +54,11 @@ def open_source(given: Values) -> Source | None:
     stored, choices = model.to_values(), model.choices
     wanted = Choices.from_values(given)
     architecture = model.backbone.architecture() | {"frontend": choices.frontend, "encoder": choices.encoder}
-    if not wanted.finetunes:
-        architecture["output_adapter_dim"] = 0  # It goes with the recogniser's head.
-    for name in _ADAPTERS:
-        if not architecture.get(name):
-            architecture.pop(name, None)
+    # A run may add adapters that its source lacks. The output adapter goes with a recogniser's head.
+    if not wanted.finetunes or not architecture["output_adapter_dim"]:
+        architecture = {name: value for name, value in architecture.items() if name not in _OUTPUT_ADAPTER}
+    if not architecture.get("adapter_dim"):
+        architecture.pop("adapter_dim", None)
     if given.get("keep_layers") and not gone:
         architecture["encoder_layers"] = _layers_kept(given["keep_layers"], architecture, path)
     suggested = {name: stored[name] for name in _FOLLOW_THE_SOURCE if name in stored}

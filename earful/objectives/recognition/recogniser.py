@@ -161,11 +161,12 @@ class Recogniser(Objective):
         # The masks come above the frozen layers, so that those give the same output in each epoch.
         x = drawn.get("frozen_output")
         x = self.frozen_output(waveforms, drawn["lengths"]) if x is None else x.float()
-        if time_mask is not None:
-            x = x.masked_fill(time_mask[:, : x.size(1), None], 0)
-        if channel_mask is not None:
-            x = x.masked_fill(channel_mask[:, None, :], 0)
         lengths = backbone.frontend.count_frames(drawn["lengths"])
+        mean = x.sum(1, keepdim=True) / lengths[:, None, None]  # The padding is zero.
+        if time_mask is not None:
+            x = torch.where(time_mask[:, : x.size(1), None], mean, x)
+        if channel_mask is not None:
+            x = torch.where(channel_mask[:, None, :], mean, x)
         return encoder.above_frozen(x, lengths, context), lengths
 
     def frozen_output(self, waveforms: Tensor, lengths: Tensor) -> Tensor:

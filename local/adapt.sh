@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154  # run.sh and the plan set what is read here.
+# The stages of run.sh --init-from, after stage 0. See docs/walkthrough.md.
+
+# The runs are named after the model, so that one report compares several.
+name=${init_from%/last.pt}
+runs="$exp_dir/$(basename "${name%.pt}")"
+
+# Sets $train, $dev and $tests, which are manifests, $is_recogniser, and each stage's flags.
+plan_adaptation() {
+  local assignments
+  assignments=$(python -m local.adaptation_plan "$init_from" --data-dir "$data_dir" --runs "$runs" \
+    --device "$device" --world-size "$world_size" --objective "$objective" "$@" --extra "${extra[@]}")
+  eval "$assignments"
+}
+
+# Where the results of the model $1 go. A public one has no folder of its own.
+home_of() {
+  if [[ "$1" == "$init_from" ]]; then echo "$runs-source"; else echo "$1"; fi
+}
+
+# Decode the manifest $2 with the model $1 and any further flags, into $results, whose name ends in $3.
+decode() {
+  local name
+  name=$(basename "${2%.gz}" .jsonl)
+  results="$(home_of "$1")/decode/${name/_cuts_/-}-$3"
+  earful decode --checkpoint "$1" --cuts "$2" --out-dir "$results" "${on_device[@]}" "${@:4}"
+}
+
+printf '\n== The plan\n'
+plan_adaptation --describe
+
+if ((${#probe_flags[@]})) && begin_stage 1 "probe the model"; then
+  earful probe "$init_from" --out "$runs-source/probe.json" "${on_device[@]}" "${probe_flags[@]}" "${extra[@]}"
+  ((stop_stage < 6)) || plan_adaptation # On a CPU, the head reads the layer that the probe has chosen.
+fi
+
+if ((${#continued_flags[@]})) && begin_stage 2 "continue pretraining"; then
+  earful pretrain --init-from "$init_from" --exp-dir "$runs-continued" "${hardware[@]}" \
+    "${continued_flags[@]}" "${extra[@]}"
+  end_if_stopped "$runs-continued"
+  ((!${#probe_flags[@]})) || probe "$runs-continued"
+fi
+
+if begin_stage 6 "fine-tune"; then
+  earful finetune --pretrained-dir "$init_from" --exp-dir "$runs-finetune" "${hardware[@]}" \
+    "${finetune_flags[@]}" "${extra[@]}"
+  end_if_stopped "$runs-finetune"
+  if grep -qsx finished "$runs-continued/status"; then
+    earful finetune --pretrained-dir "$runs-continued" --exp-dir "$runs-continued-finetune" "${hardware[@]}" \
+      "${finetune_flags[@]}" "${extra[@]}"
+    end_if_stopped "$runs-continued-finetune"
+  fi
+fi
+
+if begin_stage 7 "choose on dev, and decode"; then
+  # The one that was adapted least comes first, and wins a tie.
+  models=("$runs-finetune")
+  if $is_recogniser; then models=("$init_from" "${models[@]}"); fi
+  if is_finished "$runs-continued-finetune"; then models+=("$runs-continued-finetune"); fi
+  scores=()
+  for model in "${models[@]}"; do
+    for cuts in "${dev[@]}"; do
+      decode "$model" "$cuts" greedy
+      scores+=("$model" "$results")
+    done
+  done
+  best=$(python -m local.choose_model "${scores[@]}")
+
+  for cuts in "${tests[@]}"; do decode "$best" "$cuts" greedy; done
+  ((${#tests[@]})) || tests=("${dev[@]}") # Each half of the speakers then gets the weights of the other.
+  lm="$(home_of "$best")/lm.arpa"
+  if can_use_lm && build_lm "$best" "$lm" "${train[@]}" --manifest-dir "$(dirname "${tests[0]}")"; then
+    for cuts in "${tests[@]}"; do decode "$best" "$cuts" lm-tuned --lm "$lm" --tune-on "${dev[0]}"; done
+  fi
+  printf '\nThe recogniser is %s. Try: earful transcribe %q AUDIO\n' "$best" "$best"
+fi
