@@ -29,7 +29,9 @@ class Cost:
     @classmethod
     def of(cls, settings: BackboneSettings) -> Self:
         with torch.device("meta"):
-            backbone = settings.build().eval()
+            backbone = (
+                settings.build().to("meta").eval()
+            )  # With the tables that a front end makes on the CPU.
             audio = torch.zeros(1, _CLIP_SECONDS * SAMPLE_RATE)
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             up_to = [counter.get_total_flops() / _CLIP_SECONDS for _ in backbone.each_layer(audio, None)]

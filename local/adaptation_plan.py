@@ -100,7 +100,7 @@ class Planner:
         elif self.is_recogniser:
             return "the model is a recogniser, and would lose its head"
         elif self.audio < _MORE_AUDIO * self.train.seconds:
-            return f"that takes {_MORE_AUDIO} times as much audio as is transcribed"
+            return f"there is less than {_MORE_AUDIO} times as much audio as is transcribed"
         elif self.is_large and self.device.type == "cpu":
             return "it would take a CPU too long"
         elif self.is_large:
@@ -158,7 +158,8 @@ class Planner:
             return self._sized_for_a_cpu({})
         if self.is_recogniser:
             frozen = {"freeze_layers": max(1, layers - _TOP_LAYERS)}
-            return self._sized_for_a_cpu(STAGES.tables["top_layers"].values | adapters | frozen)
+            table = STAGES.tables["top_layers"].values_for(["adapters"] if adapters else [])
+            return self._sized_for_a_cpu(table | adapters | frozen)
         probe = read_probe(self.folders["source"] / PROBE)
         best = (probe and probe["best_layer"]) or math.ceil(0.6 * layers)
         kept = {"keep_layers": best} if best < layers else {}
@@ -242,10 +243,11 @@ class Planner:
         elif adaptation.adapters_only:
             part = f"the adapters of {part}"
         settings = run.to_values()
+        masked = settings["mask_prob"]
         rate = settings.get("lr") or settings["base_lr"]
         return (
-            f"on {describe_duration(seconds)}: {part}, in {_updates(run):,} updates of "
-            f"{_audio_per_update(run):,g} s, at a rate of {rate:g}, with --mask-prob {settings['mask_prob']:g}"
+            f"on {describe_duration(seconds)}: {part}, in {_updates(run):,} updates of up to "
+            f"{_audio_per_update(run):,g} s, at a rate of {rate:g}, with --mask-prob {masked:g}"
         )
 
 
@@ -259,7 +261,7 @@ def _audio_per_update(run: RunConfig) -> float:
 
 def describe(planner: Planner) -> str:
     device = planner.device
-    hardware = f"{torch.get_num_threads()} CPU cores"
+    hardware = f"the CPU, with {torch.get_num_threads()} of its cores"
     speed = operations_per_second(device)
     if device.type == "cuda":
         hardware = f"{planner.world_size} × {torch.cuda.get_device_name(device)}"

@@ -39,7 +39,8 @@ class Job:
             loop = replace(loop, accum_grad=_accumulation(loop.update_duration, loop.world_size * seconds))
         run = replace(self.run, loop=loop, plan=replace(self.run.plan, max_duration=seconds))
         published = self.defaults.values["update_duration"]
-        if published and run.audio_per_update < published / 4:
+        has_presets_rate = not run.model.optimizer.typed & {"lr", "base_lr"}
+        if published and has_presets_rate and run.audio_per_update < published / 4:
             logger.warning(
                 f"An update holds at most {run.audio_per_update:g} s of audio, where the published run has "
                 f"{published:g} s. With so little the preset's learning rate may diverge or collapse: "
