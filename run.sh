@@ -145,8 +145,8 @@ build_lm() {
 }
 
 if [[ -n "$init_from" ]]; then
-  # shellcheck source=local/adapt.sh
-  ((stop_stage == 0)) || source local/adapt.sh
+  # shellcheck source=local/adaptation/stages.sh
+  ((stop_stage == 0)) || source local/adaptation/stages.sh
   summarize
   exit
 fi

@@ -32,7 +32,7 @@ HOURS_FOR_BASE = 50
 _LABELLING = ("mfcc", "relabel")
 _TRAINING = ("iteration1", "label_free", "zipformer", "iteration2", "finetune")
 _COMPARISON = "comparison"  # The tag of stage 2 without --objective.
-_ON_A_CPU = ("frozen", "top_layers")  # For local/adaptation_plan.py.
+_ON_A_CPU = ("frozen", "top_layers")  # For local/adaptation/plan.py.
 _STAGE_FILE = PRESET_FOLDER / "stages.toml"
 STAGES = read_toml(_STAGE_FILE).parsed(
     {**owners(), **dict.fromkeys(LabelConfig.rules(), LabelConfig)},

@@ -63,6 +63,21 @@ def test_the_reading_options_reach_prepare(tmp_path):
     assert "--split=a\\ b=test --split=c=dev --encoding cp1250" in run(ROOT / "run.sh", *options, **place)
 
 
+def test_only_the_sample_gets_the_runs_for_comparison(tmp_path):
+    (shim := tmp_path / "python").write_text("#!/usr/bin/env bash\n")
+    shim.chmod(0o755)
+    (tmp_path / "talks").mkdir()
+
+    def stages(*options):
+        place = {"cwd": tmp_path, "PATH": f"{tmp_path}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
+        output = run(ROOT / "run.sh", "--data-dir=data", "--exp-dir=exp", *options, **place)
+        return "".join(re.findall(r"== run.sh, stage (\d)", output))
+
+    assert (stages(), stages("--corpus=talks")) == ("012345", "0145")
+    assert stages("--corpus=talks", "--encoder=zipformer") == "0345"
+    assert stages("--corpus=talks", "--stage=2", "--stop-stage=2") == "2"
+
+
 def test_help_lists_the_stages(tmp_path):
     assert "1  pretrain HuBERT" in run(ROOT / "run.sh", "--help", cwd=tmp_path)
     assert "1  cluster MFCC" in run(ROOT / "prepare.sh", "--help", cwd=tmp_path)

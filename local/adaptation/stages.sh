@@ -9,7 +9,7 @@ runs="$exp_dir/$(basename "${name%.pt}")"
 # Sets $train, $dev and $tests, which are manifests, $is_recogniser, and each stage's flags.
 plan_adaptation() {
   local assignments
-  assignments=$(python -m local.adaptation_plan "$init_from" --data-dir "$data_dir" --runs "$runs" \
+  assignments=$(python -m local.adaptation "$init_from" --data-dir "$data_dir" --runs "$runs" \
     --device "$device" --world-size "$world_size" --objective "$objective" "$@" --extra "${extra[@]}")
   eval "$assignments"
 }
@@ -27,8 +27,10 @@ decode() {
   earful decode --checkpoint "$1" --cuts "$2" --out-dir "$results" "${on_device[@]}" "${@:4}"
 }
 
-printf '\n== The plan\n'
 plan_adaptation --describe
+if ((stage == 1 && stop_stage == 1 && !${#probe_flags[@]} || stage == 2 && stop_stage == 2 && !${#continued_flags[@]})); then
+  fail "The plan has no stage $stage for this model, corpus and device. See docs/walkthrough.md."
+fi
 
 if ((${#probe_flags[@]})) && begin_stage 1 "probe the model"; then
   earful probe "$init_from" --out "$runs-source/probe.json" "${on_device[@]}" "${probe_flags[@]}" "${extra[@]}"
@@ -65,7 +67,7 @@ if begin_stage 7 "choose on dev, and decode"; then
       scores+=("$model" "$results")
     done
   done
-  best=$(python -m local.choose_model "${scores[@]}")
+  best=$(python -m local.adaptation.choose "${scores[@]}")
 
   for cuts in "${tests[@]}"; do decode "$best" "$cuts" greedy; done
   ((${#tests[@]})) || tests=("${dev[@]}") # Each half of the speakers then gets the weights of the other.
@@ -73,5 +75,5 @@ if begin_stage 7 "choose on dev, and decode"; then
   if can_use_lm && build_lm "$best" "$lm" "${train[@]}" --manifest-dir "$(dirname "${tests[0]}")"; then
     for cuts in "${tests[@]}"; do decode "$best" "$cuts" lm-tuned --lm "$lm" --tune-on "${dev[0]}"; done
   fi
-  printf '\nThe recogniser is %s. Try: earful transcribe %q AUDIO\n' "$best" "$best"
+  printf '\nTo use the recogniser: earful transcribe %q AUDIO\n' "$best"
 fi

@@ -1,11 +1,6 @@
-"""The plan of `run.sh --init-from`, from the model, the hours and the device.
+"""What each stage trains, and for how long, from the model, the hours and the device."""
 
-It prints shell assignments for local/adapt.sh and, with --describe, the plan in words on stderr.
-"""
-
-import argparse
 import math
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,20 +14,19 @@ from earful.config.model import ModelSettings
 from earful.config.run import RunConfig
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.plan import PlanConfig, plan_epoch
-from earful.errors import UserError, without_tracebacks
+from earful.errors import UserError
 from earful.evaluation.sample import LEAST_TRANSCRIBED
 from earful.experiment.folder import CheckpointConfig, Experiment
 from earful.experiment.quality import PROBE, read_probe
 from earful.interop.sources import open_model, pretrained_with
 from earful.models.adaptation import AdaptationConfig
 from earful.models.layer_stack import LayerStackConfig
-from earful.runtime.world import Place, join
 from earful.settings import Values, flag, same
 from earful.tasks.resolution import resolve
 from earful.training.probing import SAMPLE_SECONDS
-from local.adaptation_cost import Cost, operations_per_second
-from local.adaptation_splits import Splits, find_splits, first_hours, transcribed
-from local.plan import STAGES, as_flags, print_assignments
+from local.adaptation.cost import Cost
+from local.adaptation.splits import Splits, first_hours, transcribed
+from local.plan import STAGES
 
 _MORE_AUDIO = 5  # Pretraining goes on if there is so many times more audio than is transcribed.
 _CONTINUED_UPDATE, _PER_RANK = 600, 75  # Seconds of audio. The presets' updates are for thousands of hours.
@@ -46,8 +40,13 @@ _FOR_A_RUN, _FOR_FROZEN_LAYERS = 250e12, 600e12
 _SHORTEST_UPDATE, _LONGEST_UPDATE = 20, 200  # Seconds of audio on a CPU. It must hold the longest cut.
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 30, 1500, 20_000  # On a CPU
 _VALIDATIONS = 10
-_TOP_LAYERS = 2
+_TOP_LAYERS = 2  # Of a recogniser, which a CPU trains.
+_USUAL_BEST_DEPTH = 0.6  # Where there is no probe.
 _HEAD_COST = 0.15e9  # Of the heads, an output adapter and the work around them, for a second of audio.
+
+_FROZEN, _TOP = STAGES.tables["frozen"], STAGES.tables["top_layers"]
+_PLANNED = [*AdaptationConfig.rules(), *_FROZEN.values, *_TOP.values, "checkpoint_activations"]
+_PLANNED += ["update_duration", "total_updates", "epoch_interval", "log_interval"]
 
 
 class Stage(NamedTuple):
@@ -129,6 +128,7 @@ class Planner:
             operations *= 2
         return Stage(values, text, operations)
 
+    @property
     def decode(self) -> Stage:
         kept = self.finetune.values.get("keep_layers") or self.cost.layers
         seconds = self.dev.seconds + (read_cuts(self.splits.test).seconds if self.splits.test else 0)
@@ -144,9 +144,8 @@ class Planner:
         return own if own and not objective_class(own).needs.labels else "bestrq"
 
     def _finetuning_flags(self) -> Values:
-        chosen_by_user = any(
-            word.startswith(tuple(map(flag, AdaptationConfig.rules()))) for word in self.users_flags
-        )
+        adaptation_flags = tuple(map(flag, AdaptationConfig.rules()))
+        chosen_by_user = any(word.startswith(adaptation_flags) for word in self.users_flags)
         if chosen_by_user or not self.is_large:
             return {}
         has_adapters = bool(getattr(self.model.backbone.encoder, "adapter_dim", 0))
@@ -158,12 +157,12 @@ class Planner:
             return self._sized_for_a_cpu({})
         if self.is_recogniser:
             frozen = {"freeze_layers": max(1, layers - _TOP_LAYERS)}
-            table = STAGES.tables["top_layers"].values_for(["adapters"] if adapters else [])
+            table = _TOP.values_for(["adapters"] if adapters else [])
             return self._sized_for_a_cpu(table | adapters | frozen)
         probe = read_probe(self.folders["source"] / PROBE)
-        best = (probe and probe["best_layer"]) or math.ceil(0.6 * layers)
+        best = (probe and probe["best_layer"]) or math.ceil(_USUAL_BEST_DEPTH * layers)
         kept = {"keep_layers": best} if best < layers else {}
-        return self._sized_for_a_cpu(STAGES.tables["frozen"].values | kept | {"freeze_layers": best})
+        return self._sized_for_a_cpu(_FROZEN.values | kept | {"freeze_layers": best})
 
     def _fitting_the_gpu(self) -> Values:
         if not isinstance(self.model.backbone.encoder, LayerStackConfig):
@@ -177,9 +176,8 @@ class Planner:
         longest = math.ceil(max(self.train.samples.max(), self.dev.samples.max()) / SAMPLE_RATE)
         seconds = min(max(longest, _SHORTEST_UPDATE), _LONGEST_UPDATE)
         values = values | {"max_duration": float(seconds), "accum_grad": 1, "update_duration": None}
-        per_epoch = len(
-            plan_epoch(self.train.samples.clip(max=seconds * SAMPLE_RATE), PlanConfig(seconds), 0, 0)
-        )
+        lengths = self.train.samples.clip(max=seconds * SAMPLE_RATE)
+        per_epoch = len(plan_epoch(lengths, PlanConfig(seconds), 0, 0))
         wanted = min(max(_EPOCHS * per_epoch, _FEWEST_UPDATES), _MOST_UPDATES)
         trial = self._finetuning_run(values | {"total_updates": wanted})
         updates = math.ceil(wanted * min(1, _FOR_A_RUN / self._operations(trial)))
@@ -193,19 +191,7 @@ class Planner:
             return None
         stored = checkpoint["settings"]
         usual = checkpoint["defaults"]["settings"]
-        planned = [
-            *AdaptationConfig.rules(),
-            *STAGES.tables["frozen"].values,
-            *STAGES.tables["top_layers"].values,
-        ]
-        planned += [
-            "checkpoint_activations",
-            "update_duration",
-            "total_updates",
-            "epoch_interval",
-            "log_interval",
-        ]
-        planned += ["max_duration", "accum_grad"] if stored["update_duration"] is None else []
+        planned = [*_PLANNED, *(("max_duration", "accum_grad") if stored["update_duration"] is None else ())]
         values = {
             name: stored[name] for name in planned if name in stored and not same(stored[name], usual[name])
         }
@@ -257,84 +243,3 @@ def _updates(run: RunConfig) -> int:
 
 def _audio_per_update(run: RunConfig) -> float:
     return run.loop.update_duration or run.audio_per_update
-
-
-def describe(planner: Planner) -> str:
-    device = planner.device
-    hardware = f"the CPU, with {torch.get_num_threads()} of its cores"
-    speed = operations_per_second(device)
-    if device.type == "cuda":
-        hardware = f"{planner.world_size} × {torch.cuda.get_device_name(device)}"
-        speed *= planner.world_size
-    lines = [
-        f"Model: {planner.source}, with {planner.cost.parameters / 1e6:,.1f} M parameters.",
-        f"Device: {hardware}.",
-        f"Audio: {describe_duration(planner.audio)} for training, of which "
-        f"{describe_duration(planner.train.seconds)} is transcribed, and {planner.dev.describe()}, for dev.",
-    ]
-    stages = {1: planner.probe, 2: planner.continued, 6: planner.finetune, 7: planner.decode()}
-    total = 0.0
-    for number, stage in stages.items():
-        if isinstance(stage, str):
-            lines.append(f"  {number}. No continued pretraining: {stage}.")
-        elif stage:
-            total += stage.operations / speed
-            lines.append(f"  {number}. {stage.text}. About {_rough(stage.operations / speed)}.")
-    if (
-        planner.probe
-        and not (planner.folders["source"] / PROBE).exists()
-        and "keep_layers" in planner.finetune.values
-    ):
-        lines.append("The probe may choose another layer.")
-    return "\n".join([*lines, f"Expected time: about {_rough(total)}."])
-
-
-def _rough(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{math.ceil(seconds / 60)} min"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path)
-    parser.add_argument("--data-dir", type=Path, required=True)
-    parser.add_argument("--runs", required=True, help="what the folders of the runs begin with")
-    for name in ("device", "world_size", "objective"):
-        parser.add_argument(flag(name))
-    parser.add_argument("--describe", action="store_true")
-    parser.add_argument(
-        "--extra", nargs=argparse.REMAINDER, default=[], help="the flags that the user passes on"
-    )
-    options = parser.parse_args()
-    with without_tracebacks():
-        derived = options.data_dir / "adaptation"
-        planner = Planner(
-            source=options.source,
-            folders={name: Path(f"{options.runs}-{name}") for name in ("source", "continued", "finetune")},
-            splits=find_splits(options.data_dir / "manifests", derived),
-            data_dir=derived,
-            device=join(Place(), options.device or "auto").device,
-            world_size=int(options.world_size or 1),
-            objective=options.objective or None,
-            users_flags=options.extra,
-        )
-        continued = planner.continued
-        if options.objective and isinstance(continued, str):
-            raise UserError(f"--objective has no effect, as there is no continued pretraining: {continued}.")
-        if options.describe:
-            print(describe(planner), file=sys.stderr)
-        print_assignments(
-            {
-                "is_recogniser": str(planner.is_recogniser).lower(),
-                **{
-                    name: list(map(str, paths))
-                    for name, paths in zip(("train", "dev", "tests"), planner.splits, strict=True)
-                },
-                "probe_flags": as_flags(planner.probe.values) if planner.probe else [],
-                "continued_flags": [] if isinstance(continued, str) else as_flags(continued.values),
-                "finetune_flags": as_flags(planner.finetune.values),
-            }
-        )
-
-
-if __name__ == "__main__":
-    main()

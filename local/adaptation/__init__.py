@@ -1,0 +1,1 @@
+"""`run.sh --init-from`: adapting a model to a corpus."""

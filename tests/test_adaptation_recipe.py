@@ -1,0 +1,148 @@
+"""run.sh --init-from: its plan, and its stages."""
+
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from kit import ROOT, melody, write_audio, write_cuts, write_talks
+from test_recipe import place, run  # noqa: F401
+
+from earful import UserError
+from earful.data.cuts import read_cuts
+from earful.experiment.checkpoint import write_checkpoint
+from earful.tasks.resolution import resolve
+from earful.text.vocabulary import Vocabulary
+from local.adaptation import plan
+from local.adaptation.cost import Cost
+from local.adaptation.splits import Splits, find_splits
+
+W2V_BERT = Cost([2.4e9 * layer for layer in (5, 14, 24)], 580_000_000)  # Its cost, in a model of 3 layers.
+
+
+@pytest.fixture
+def planner(save, tmp_path, monkeypatch):
+    def make(hours=1, untranscribed=0, gigabytes=None, vocabulary=None, **model):
+        folder = tmp_path / f"{hours}-{untranscribed}"
+        if not folder.exists():
+            folder.mkdir()
+            write_cuts(folder, "talks/train", int(240 * hours), seconds=15, speakers=9)
+            write_cuts(folder, "talks/dev", 20, seconds=15, speakers=2)
+        memory = SimpleNamespace(total_memory=(gigabytes or 0) * 1e9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: memory)
+        monkeypatch.setattr("earful.tasks.resolution.uses_gpu", lambda device: device == "cuda")
+        monkeypatch.setattr(Cost, "of", lambda settings: W2V_BERT)
+        made = plan.Planner(
+            source=save(vocabulary, encoder_layers=3, **model),
+            folders={name: tmp_path / name for name in ("source", "continued", "finetune")},
+            splits=Splits([folder / "talks_cuts_train.jsonl"], [folder / "talks_cuts_dev.jsonl"], []),
+            data_dir=folder,
+            device=torch.device("cuda" if gigabytes else "cpu"),
+            world_size=1,
+            objective=None,
+            users_flags=[],
+        )
+        made.audio += 3600 * untranscribed
+        return made
+
+    return make
+
+
+def frozen_part(stage):
+    names = ("keep_layers", "freeze_layers", "lora_rank", "adapters_only", "checkpoint_activations")
+    return {name: stage.values[name] for name in names if name in stage.values}
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "expected"),
+    [
+        (None, {"keep_layers": 2, "freeze_layers": 2}),
+        (12, {"lora_rank": 16, "checkpoint_activations": True}),
+        (24, {"checkpoint_activations": True}),
+        (80, {}),
+    ],
+)
+def test_the_device_decides_what_is_trained(planner, gigabytes, expected):
+    planned = planner(untranscribed=20, gigabytes=gigabytes)
+    assert frozen_part(planned.finetune) == expected
+    assert isinstance(planned.continued, plan.Stage) == bool(gigabytes)
+
+
+def test_pretraining_goes_on_only_with_much_more_audio_and_without_labels(planner):
+    assert "less than 5 times" in planner(untranscribed=2, gigabytes=24).continued
+    assert planner(untranscribed=20, gigabytes=24).continued.values["objective"] == "bestrq"
+    assert (
+        planner(untranscribed=20, gigabytes=24, objective="wav2vec2").continued.values["objective"]
+        == "wav2vec2"
+    )
+
+
+def test_a_recogniser_keeps_its_layers_and_trains_its_adapters(planner):
+    mms = {"vocabulary": Vocabulary.of_characters(["DO RE"]), "objective": "recognition", "adapter_dim": 4}
+    assert frozen_part(planner(**mms).finetune) == {"freeze_layers": 1, "adapters_only": True}
+    planned = planner(untranscribed=20, gigabytes=24, **mms)
+    assert frozen_part(planned.finetune) == {"adapters_only": True} and "its head" in planned.continued
+
+
+def test_a_cpu_takes_only_the_hours_that_it_can_finish(planner):
+    stage = planner(hours=8).finetune
+    assert 4.5 < read_cuts(stage.values["train_cuts"]).seconds / 3600 < 5 and stage.operations < 900e12
+
+
+def test_a_run_that_has_begun_keeps_its_plan_on_another_device(planner, tmp_path):
+    on_cpu = planner(untranscribed=20)
+    run = {"objective": "recognition", "pretrained_dir": on_cpu.source, "exp_dir": tmp_path / "finetune"}
+    job = resolve(on_cpu.finetune.values | run)
+    (tmp_path / "finetune").mkdir()
+    write_checkpoint(tmp_path / "finetune/last.pt", {"model": {}, "optimizer": {}, **job.to_checkpoint()})
+    on_gpu = planner(untranscribed=20, gigabytes=80)
+    assert resolve(on_gpu.finetune.values | run).run == job.run and "has begun" in on_gpu.continued
+
+
+def test_dev_cuts_leave_the_training_data_and_a_corpus_needs_transcripts(corpus, tmp_path):
+    splits = find_splits(corpus / "transcribed", tmp_path)
+    train, dev = (set(read_cuts(manifests).ids) for manifests in splits[:2])
+    assert dev and not train & dev and len(train | dev) == 24
+    with pytest.raises(UserError, match="needs transcripts"):
+        find_splits(corpus / "manifests", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--init-from a/b --preset base", "comes from the model"),
+        ("--init-from a/b --stage 4 --stop-stage 4", "no stages 3 to 5"),
+        ("--lm-text nowhere", "is not a file"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, arguments, message):
+    assert message in run(ROOT / "run.sh", *arguments.split(), cwd=tmp_path, status=1)
+
+
+@pytest.mark.slow
+def test_both_models_are_fine_tuned_and_only_the_better_one_sees_the_test_split(place, save, tmp_path):  # noqa: F811
+    write_talks(tmp_path / "corpus/train"), write_talks(tmp_path / "corpus/test", first_seed=10)
+    for number in range(4):
+        write_audio(tmp_path / f"corpus/train/radio{number}.wav", melody(20, 20 + number))
+    (tmp_path / "text.txt").write_text("SOL SOL DO\nMI MI LA\n")
+    shutil.move(save(preset="tiny", objective="data2vec2"), tmp_path / "public.pt")
+    options = [
+        "--corpus=corpus",
+        "--init-from=public.pt",
+        "--lm-text=text.txt",
+        "--data-dir=data",
+        "--exp-dir=exp",
+    ]
+    output = run(ROOT / "run.sh", *options, **place)
+    assert re.findall(r"== run.sh, stage (\d)", output) == ["0", "2", "6", "7"]
+    assert output.index("Expected time") < output.index("stage 2")
+    errors = {name: int(count) for count, name in re.findall(r"(\d+) for \S+/(public\S*finetune)", output)}
+    assert len(errors) == 2
+    decoded = sorted(tmp_path.glob("exp/*/decode/*test*"))
+    assert [folder.name for folder in decoded] == ["corpus-test-greedy", "corpus-test-lm-tuned"]
+    best = tmp_path / "exp" / min(errors, key=errors.get)
+    assert {folder.parents[1] for folder in decoded} == {best} and "SOL SOL DO" in (
+        best / "lm.arpa"
+    ).read_text()
+    assert all(name in (tmp_path / "exp/report.html").read_text() for name in errors)
