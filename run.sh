@@ -26,6 +26,7 @@
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
 #                       or a folder or list of your own (docs/own-audio.md); repeat it to join several
 #   --init-from MODEL   adapt this model: a hub name such as facebook/w2v-bert-2.0, a folder or a file
+#   --language CODE     with an MMS model, the language whose adapters and head it begins with
 #   --lm-text FILE      text for the language model, besides the training transcripts
 #   --allow-commands 1, --audio-root PATH, --encoding NAME, --min-usable X, --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
@@ -52,14 +53,16 @@ set -eo pipefail
 # shellcheck source=local/stages.sh
 source "$(dirname "$0")/local/stages.sh"
 
-preset="" objective="" encoder="" frontend=conv world_size="" device="" init_from="" lm_text=""
-parse_options "preset objective encoder frontend world_size device init_from lm_text" "$@"
+preset="" objective="" encoder="" frontend=conv world_size="" device="" init_from="" language="" lm_text=""
+parse_options "preset objective encoder frontend world_size device init_from language lm_text" "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
   fail "${extra[0]} is not an option of run.sh: see $0 --help. For a flag of the trainer, select one" \
     "stage, as in --stage 1 --stop-stage 1. For one of earful prepare or label, use ./prepare.sh."
 if [[ -n "$init_from" ]]; then
   check_adaptation_options
+elif [[ -n "$language" ]]; then
+  fail "--language has no effect without --init-from."
 elif ((stage == stop_stage)); then
   if [[ "$stage" == 1 && "$encoder" == zipformer ]] || [[ "$stage" == 3 && "${encoder:-zipformer}" != zipformer ]]; then
     fail "Stage $stage does not train the $encoder. See $0 --help."

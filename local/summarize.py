@@ -6,7 +6,7 @@ from pathlib import Path
 from earful.errors import without_tracebacks
 from earful.experiment.health import final_problems
 from earful.experiment.quality import MEASURES, with_margin
-from earful.experiment.scores import describe_rule
+from earful.experiment.scores import describe_rule, wer_without_lm
 from earful.report.page import write_report
 from earful.report.run import Run, find_runs, is_run
 from earful.runtime.console import log_to_console
@@ -40,6 +40,7 @@ def decoding_rows(runs: list[Run]) -> list[list[str]]:
         [
             run.name,
             f"{scores['wer']:.1%}" + (" *" if run.caveats(name) else ""),
+            "" if (greedy := wer_without_lm(scores)) is None else f"{greedy:.1%}",
             f"{scores['cer']:.1%}",
             str(scores["words"]),
             describe_rule(scores),
@@ -66,7 +67,7 @@ def summarize(corpus: str, exp_dir: Path) -> None:
         header = ["pretraining", "updates", "valid loss", "accuracy", "trivial", "checkpoint"]
         print_table(header, pretraining_rows(runs))
         print_table(["frozen encoder", "best layer", "measure", "there", "filter banks"], probe_rows(runs))
-        header = ["recogniser", "WER", "CER", "words", "scoring rule", "hypotheses and errors"]
+        header = ["recogniser", "WER", "without LM", "CER", "words", "scoring rule", "hypotheses and errors"]
         print_table(header, decoding_rows(runs))
         print()
         for run in runs:

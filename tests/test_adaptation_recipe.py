@@ -1,5 +1,6 @@
 """run.sh --init-from: its plan, and its stages."""
 
+import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from earful.experiment.checkpoint import write_checkpoint
 from earful.tasks.resolution import resolve
 from earful.text.vocabulary import Vocabulary
 from local.adaptation import plan
+from local.adaptation.__main__ import named_settings
+from local.adaptation.choose import choose
 from local.adaptation.cost import Cost
 from local.adaptation.splits import Splits, find_splits
 
@@ -36,12 +39,12 @@ def planner(save, tmp_path, monkeypatch):
         made = plan.Planner(
             source=save(vocabulary, encoder_layers=3, **model),
             folders={name: tmp_path / name for name in ("source", "continued", "finetune")},
-            splits=Splits([folder / "talks_cuts_train.jsonl"], [folder / "talks_cuts_dev.jsonl"], []),
+            splits=Splits([folder / "talks_cuts_train.jsonl"], folder / "talks_cuts_dev.jsonl", []),
             data_dir=folder,
             device=torch.device("cuda" if gigabytes else "cpu"),
             world_size=1,
             objective=None,
-            users_flags=[],
+            users_settings=(),
         )
         made.audio += 3600 * untranscribed
         return made
@@ -82,7 +85,10 @@ def test_a_recogniser_keeps_its_layers_and_trains_its_adapters(planner):
     mms = {"vocabulary": Vocabulary.of_characters(["DO RE"]), "objective": "recognition", "adapter_dim": 4}
     assert frozen_part(planner(**mms).finetune) == {"freeze_layers": 1, "adapters_only": True}
     planned = planner(untranscribed=20, gigabytes=24, **mms)
-    assert frozen_part(planned.finetune) == {"adapters_only": True} and "its head" in planned.continued
+    assert (
+        frozen_part(planned.finetune) == {"adapters_only": True, "checkpoint_activations": True}
+        and "its head" in planned.continued
+    )
 
 
 def test_a_cpu_takes_only_the_hours_that_it_can_finish(planner):
@@ -101,11 +107,48 @@ def test_a_run_that_has_begun_keeps_its_plan_on_another_device(planner, tmp_path
 
 
 def test_dev_cuts_leave_the_training_data_and_a_corpus_needs_transcripts(corpus, tmp_path):
-    splits = find_splits(corpus / "transcribed", tmp_path)
-    train, dev = (set(read_cuts(manifests).ids) for manifests in splits[:2])
+    splits = find_splits(shutil.copytree(corpus / "transcribed", tmp_path / "manifests"), tmp_path)
+    train, dev = (set(read_cuts(manifests).ids) for manifests in (splits.train, [splits.dev]))
     assert dev and not train & dev and len(train | dev) == 24
     with pytest.raises(UserError, match="needs transcripts"):
         find_splits(corpus / "manifests", tmp_path)
+
+
+def test_a_dev_split_of_long_recordings_is_scored_but_does_not_validate(tree):
+    write_audio(tree / "talks/dev/long.wav", melody(45, 30))
+    (tree / "talks/dev/long.txt").write_text("DO RE MI")
+    (tree / "talks/train").mkdir()
+    for path in tree.root.glob("talks/talk*"):
+        path.rename(tree / "talks/train" / path.name)
+    tree("prepare")
+    splits = find_splits(tree / "manifests", tree / "derived")
+    assert read_cuts([splits.dev]).seconds == 2.5 and read_cuts(splits.scored).seconds == 45
+
+
+def test_the_model_with_the_fewest_errors_is_kept_unless_dev_was_trained_on(tmp_path):
+    def chosen(*errors, trained_on=0):
+        for number, count in enumerate(errors):
+            scores = {
+                "format_version": 2,
+                "wer": 0,
+                "cer": 0,
+                "errors": 0,
+                "words": 1,
+                "character_errors": count,
+            }
+            (tmp_path / str(number)).mkdir(exist_ok=True)
+            (tmp_path / str(number) / "scores.json").write_text(
+                json.dumps(scores | {"cuts_trained_on": trained_on})
+            )
+        return choose({str(number): tmp_path / str(number) for number in range(len(errors))})
+
+    assert (chosen(9, 5), chosen(5, 9), chosen(5, 5), chosen(5, 9, trained_on=1)) == ("1", "0", "0", "1")
+
+
+def test_the_users_flags_and_config_files_replace_the_plans(tmp_path):
+    (tmp_path / "mine.toml").write_text("lr = 1e-3\n[recognition]\nmask-prob = 0.1\n")
+    named = named_settings(["--train-cuts=a", "--config", str(tmp_path / "mine.toml")])
+    assert named == {"train_cuts", "config", "lr", "mask_prob"}
 
 
 @pytest.mark.parametrize(
@@ -140,7 +183,7 @@ def test_both_models_are_fine_tuned_and_only_the_better_one_sees_the_test_split(
     errors = {name: int(count) for count, name in re.findall(r"(\d+) for \S+/(public\S*finetune)", output)}
     assert len(errors) == 2
     decoded = sorted(tmp_path.glob("exp/*/decode/*test*"))
-    assert [folder.name for folder in decoded] == ["corpus-test-greedy", "corpus-test-lm-tuned"]
+    assert [folder.name for folder in decoded] == ["corpus-test-lm-tuned"]
     best = tmp_path / "exp" / min(errors, key=errors.get)
     assert {folder.parents[1] for folder in decoded} == {best} and "SOL SOL DO" in (
         best / "lm.arpa"

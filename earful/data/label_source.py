@@ -21,7 +21,7 @@ from earful.settings import Settings, setting
 
 logger = logging.getLogger(__name__)
 
-_USUAL_FOLDER = Path("data/labels")
+USUAL_FOLDER = Path("data/labels")
 _ICEFALL_CLASSES = 504  # 500 clusters, and fairseq's 4 special symbols.
 _FOR_HUBERT = (
     "--objective hubert, or another with labels",
@@ -35,7 +35,7 @@ class LabelSource(Settings):
 
     label_dir: Path | None = setting(
         None,
-        f"what `earful label` wrote; none: the cuts' custom.kmeans, or else {_USUAL_FOLDER}",
+        f"what `earful label` wrote; none: the cuts' custom.kmeans, or else {USUAL_FOLDER}",
         needs=_FOR_HUBERT,
     )
     label_rate: float | None = setting(
@@ -55,7 +55,7 @@ def open_labels(
         return _read_from_cuts(
             train + valid, source.label_rate or FRAME_RATE, num_classes or _ICEFALL_CLASSES
         )
-    folder = source.label_dir or _USUAL_FOLDER
+    folder = source.label_dir or USUAL_FOLDER
     if kept := earlier_labels(folder, resumed_data):
         logger.warning(
             f"{folder} has new labels. This run goes on with those that it began with, in {kept}. To train "

@@ -91,11 +91,17 @@ class Utterance(NamedTuple):
 
     frames: list[Candidates]
     unspaced: bool
+    greedy: str  # The hypothesis without the language model.
 
     @classmethod
     def of(cls, scores: Tensor, vocabulary: Vocabulary, beam: int) -> Self:
         greedy = vocabulary.decode(scores.argmax(-1).unique_consecutive().tolist())
-        return cls(list(candidates(scores.numpy(), beam)), is_unspaced(greedy))
+        return cls(list(candidates(scores.numpy(), beam)), is_unspaced(greedy), greedy)
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    without_lm: str = ""  # With a language model, the greedy one too, which then costs nothing.
 
 
 class LmSearch:
@@ -130,8 +136,14 @@ class Transcriber:
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         self._inference = Inference(self._recogniser.backbone, inference, device, chunk)
 
-    def transcribe(self, clips: Iterable[Clip]) -> Iterator[str]:
-        return (self.vocabulary.decode(tokens_of(found)) for found in self.emissions(clips))
+    def transcribe(self, clips: Iterable[Clip]) -> Iterator[Hypothesis]:
+        if self.lm_search:
+            for utterance in self._utterances(clips):
+                found = self.lm_search(utterance, self.weights, self.search.beam)
+                yield Hypothesis(self.vocabulary.decode(tokens_of(found)), utterance.greedy)
+        else:
+            for found in self.emissions(clips):
+                yield Hypothesis(self.vocabulary.decode(tokens_of(found)))
 
     def emissions(self, clips: Iterable[Clip]) -> Iterator[list[Emission]]:
         """Each clip's best hypothesis."""

@@ -40,3 +40,9 @@ def caveats(scores: dict[str, Any]) -> list[str]:
     if scores.get("tuned_on_scored_cuts"):
         found.append("the weights were tuned on the same cuts, which flatters it")
     return found
+
+
+def wer_without_lm(scores: dict[str, Any]) -> float | None:
+    """The greedy one, of a decoding with a language model."""
+    greedy = scores.get("without_lm")
+    return greedy["wer"] if fits(greedy, wer=(int, float)) else None

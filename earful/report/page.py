@@ -10,7 +10,7 @@ from pathlib import Path
 from earful.experiment.health import Verdict, judge
 from earful.experiment.metrics import by_group
 from earful.experiment.quality import MEASURES, with_margin
-from earful.experiment.scores import describe_rule
+from earful.experiment.scores import describe_rule, wer_without_lm
 from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_report
 from earful.report.chart import Curve, chart
@@ -134,6 +134,7 @@ def _recognition(runs: list[Run]) -> str:
             escape(name),
             f"{scores['update']:,}" if isinstance(scores.get("update"), int) else "unknown",
             f"{scores['wer']:.2%}" + (" *" if run.caveats(name) else ""),
+            "" if (greedy := wer_without_lm(scores)) is None else f"{greedy:.2%}",
             f"{scores['cer']:.2%}",
             f"{scores['errors']:,} in {scores['words']:,}",
             escape(describe_rule(scores)),
@@ -142,7 +143,17 @@ def _recognition(runs: list[Run]) -> str:
         for number, run in enumerate(runs)
         for name, scores in run.scores.items()
     ]
-    header = ["Run", "Decoding", "Update", "WER", "CER", "Word errors", "Scoring rule", "* Caveats"]
+    header = [
+        "Run",
+        "Decoding",
+        "Update",
+        "WER",
+        "Without LM",
+        "CER",
+        "Word errors",
+        "Scoring rule",
+        "* Caveats",
+    ]
     return "<h2>Recognition</h2>" + _table(header, rows) if rows else ""
 
 

@@ -89,7 +89,9 @@ def find_runs(folders: list[Path]) -> list[Run]:
     """A folder that is no run stands for the runs in it."""
     found: list[Path] = []
     for folder in folders:
-        runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*/")))
+        runs = [] if _was_trained(folder) else sorted(filter(is_run, folder.glob("*/")))
+        if not runs and is_run(folder):
+            runs = [folder]
         if not runs:
             raise UserError(f"{folder} holds no run: there is no metrics.jsonl in it. Check the path.")
         found += [run for run in runs if run.resolve() not in map(Path.resolve, found)]

@@ -18,7 +18,7 @@ from earful.data.leaks import count_trained_on
 from earful.data.manifest import count_rejected, name_parts
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import Weights
-from earful.decoding.transcriber import SearchConfig, Transcriber
+from earful.decoding.transcriber import Hypothesis, SearchConfig, Transcriber
 from earful.decoding.tuning import Fold, choose_folds, tune
 from earful.errors import UserError
 from earful.evaluation.scoring_rule import ScoringRule
@@ -103,10 +103,11 @@ def decode(
     method = _name_method(path, transcriber, weights, search, inference) + ("-tuned" if folds else "")
     with writing_results(config.out_dir or usual_folder(home_of(path) / "decode", method, inputs)) as files:
         tuned = [tune(transcriber, fold.tuned_on, rule) for fold in folds]
-        hypotheses = {} if folds else _transcribe(cuts, transcriber)
+        found = {} if folds else _transcribe(cuts, transcriber)
         for fold, chosen in zip(folds, tuned, strict=True):
             transcriber.weights = chosen
-            hypotheses |= _transcribe(fold.scored, transcriber)
+            found |= _transcribe(fold.scored, transcriber)
+        hypotheses = {id: each.text for id, each in found.items()}
 
         settings = describe_settings(config, weights, search)
         settings |= {"head": transcriber.head, "decoding_method": search.method}
@@ -125,6 +126,7 @@ def decode(
             "rejected_entries": count_rejected(config.cuts),
             "cuts_trained_on": count_trained_on(path, config.cuts),
             "under_text_rule": {"name": own_rule.name, **own_counts},
+            "without_lm": _score_without_lm(scored, found, rule) if search.lm else None,
             "tuning": [_describe_fold(fold, chosen) for fold, chosen in zip(folds, tuned, strict=True)],
             "settings": settings,
             **describe_inputs(inputs),
@@ -134,7 +136,7 @@ def decode(
     _log_scores(scores, transcriber, files.folder)
 
 
-def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, str]:
+def _transcribe(cuts: CutTable, transcriber: Transcriber) -> dict[str, Hypothesis]:
     order = np.argsort(-cuts.samples, kind="stable").tolist()  # Similar lengths share a batch.
     texts = transcriber.transcribe(map(cuts.clip, order))
     progress = tqdm(texts, "Decoding", len(cuts), disable=None, leave=False)
@@ -169,6 +171,11 @@ def _score(
     return scores
 
 
+def _score_without_lm(cuts: CutTable, found: dict[str, Hypothesis], rule: ScoringRule) -> dict[str, Any]:
+    pairs = _pairs(cuts, {id: each.without_lm for id, each in found.items()}, rule)
+    return error_rates({id: count_errors([pair]) for id, pair in pairs.items()}, cuts)
+
+
 def _by_id(texts: dict[str, str]) -> str:
     return "".join(tab_separated(id, text) + "\n" for id, text in sorted(texts.items()))
 
@@ -185,6 +192,7 @@ def _describe_fold(fold: Fold, weights: Weights) -> dict[str, float]:
 
 def _log_scores(scores: dict[str, Any], transcriber: Transcriber, folder: Path) -> None:
     if transcriber.lm:
+        logger.info("Greedy, without the language model: %s.", _describe(scores["without_lm"]))
         units = "characters" if transcriber.lm.of_characters else "words"
         logger.info(
             f"{scores['unknown_share']:.1%} of the references' {units} are unknown to the language model."

@@ -60,7 +60,8 @@ def store_frozen_outputs(task: Task, state: RunState, stop_request: StopRequest)
     loaders = [task.valid] if varies else [task.train, task.valid]
     seconds = sum(loader.cuts.seconds for loader in loaders)
     size = seconds * FRAME_RATE * recogniser.backbone.encoder.output_dim * _STORED.itemsize
-    outputs = FrozenOutputs(frozen_file(task.run.loop.exp_dir, state.frozen_identity).with_suffix(""))
+    weights = frozen_file(task.run.loop.exp_dir, state.frozen_identity)
+    outputs = FrozenOutputs(weights.with_name(f"{weights.stem}-layer{task.run.adaptation.freeze_layers}"))
     world = state.stepper.world.with_long_timeout()
     fits = world.from_main(lambda: outputs.folder.exists() or not shortage([(outputs.folder, 2 * size)]))
     if size > _MOST_BYTES or not fits:

@@ -218,4 +218,5 @@ def _head_mismatch(source: Checkpoint, task: Task) -> str | None:
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: weight.shape for name, weight in weights.items() if not is_lora(name)}
+    """Without LoRA's factors and the layers' adapters, which a run may add."""
+    return {name: w.shape for name, w in weights.items() if not is_lora(name) and ".adapter." not in name}

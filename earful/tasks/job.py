@@ -13,6 +13,7 @@ from earful import __version__
 from earful.config.files import as_toml
 from earful.config.layers import Defaults
 from earful.config.run import RunConfig
+from earful.config.tags import CONTINUED
 from earful.experiment.checkpoint import Data, Header
 from earful.settings import AUTO, Values, plain
 
@@ -39,8 +40,8 @@ class Job:
             loop = replace(loop, accum_grad=_accumulation(loop.update_duration, loop.world_size * seconds))
         run = replace(self.run, loop=loop, plan=replace(self.run.plan, max_duration=seconds))
         published = self.defaults.values["update_duration"]
-        has_presets_rate = not run.model.optimizer.typed & {"lr", "base_lr"}
-        if published and has_presets_rate and run.audio_per_update < published / 4:
+        has_own_rate = run.model.optimizer.typed & {"lr", "base_lr"} or CONTINUED in self.defaults.tags
+        if published and not has_own_rate and run.audio_per_update < published / 4:
             logger.warning(
                 f"An update holds at most {run.audio_per_update:g} s of audio, where the published run has "
                 f"{published:g} s. With so little the preset's learning rate may diverge or collapse: "

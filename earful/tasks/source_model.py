@@ -9,6 +9,8 @@ from earful.config.model import ModelSettings
 from earful.config.run import usual_folder
 from earful.config.tags import AMOUNTS, CONTINUED, KEPT_HEAD, NEW_HEAD
 from earful.data.cuts import describe_duration, read_cuts
+from earful.data.label_folder import stored_info
+from earful.data.label_source import USUAL_FOLDER
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
@@ -31,7 +33,7 @@ class Source(NamedTuple):
     model: ModelSettings
     architecture: Values  # Of its backbone. Nothing may change it.
     suggested: Values  # Defaults that suit it.
-    has_head: bool  # One that reads the layer that the run's head will read.
+    has_head: bool  # One for the layer, and the labels, that the run's head will have.
 
 
 def folder_of(given: Values) -> Path:
@@ -64,10 +66,17 @@ def open_source(given: Values) -> Source | None:
     suggested = {name: stored[name] for name in _FOLLOW_THE_SOURCE if name in stored}
     if choices.objective == wanted.objective != RECOGNITION:
         suggested |= _head_settings(model) | {"num_classes": None}  # So that its head still fits.
-    has_head = not all(name.startswith("backbone.") for name in checkpoint["model"])
-    adds_layer = given.get("output_adapter_dim") and "output_adapter_dim" not in architecture
-    has_head = has_head and not given.get("keep_layers") and not adds_layer
-    return Source(Path(named), model, architecture, suggested, has_head)
+    return Source(Path(named), model, architecture, suggested, _has_head(checkpoint, given))
+
+
+def _has_head(checkpoint: Checkpoint, given: Values) -> bool:
+    if all(name.startswith("backbone.") for name in checkpoint["model"]) or given.get("keep_layers"):
+        return False
+    if given.get("output_adapter_dim") and not checkpoint["settings"]["output_adapter_dim"]:
+        return False
+    if labels := checkpoint["data"].get("labels"):
+        return stored_info(Path(given.get("label_dir") or USUAL_FOLDER)).get("identity") == labels["identity"]
+    return "num_classes" not in checkpoint["settings"]  # An imported HuBERT's labels are not ours.
 
 
 def _layers_kept(wanted: int, architecture: Values, path: Path) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from earful.config.layers import read_config
 from earful.data.cuts import describe_duration
 from earful.errors import UserError, without_tracebacks
 from earful.experiment.quality import PROBE
@@ -56,17 +57,28 @@ def _rough(seconds: float) -> str:
 
 def variables(planner: Planner) -> dict[str, str | list[str]]:
     def flags(stage: Stage | str | None) -> list[str]:
-        return as_flags(stage.values) if isinstance(stage, Stage) else []
+        values = stage.values if isinstance(stage, Stage) else {}
+        return as_flags({name: value for name, value in values.items() if name not in planner.users_settings})
 
     return {
         "train": list(map(str, planner.splits.train)),
-        "dev": list(map(str, planner.splits.dev)),
-        "tests": list(map(str, planner.splits.test)),
+        "dev": [str(planner.splits.dev)],
+        "scored": list(map(str, planner.splits.scored)),
         "is_recogniser": str(planner.is_recogniser).lower(),
         "probe_flags": flags(planner.probe),
         "continued_flags": flags(planner.continued),
         "finetune_flags": flags(planner.finetune),
     }
+
+
+def named_settings(flags: list[str]) -> set[str]:
+    """Those that the flags or their config files set. A flag of the plan's would override a file."""
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--config", type=Path, action="append", default=[])
+    for file in map(read_config, parser.parse_known_args(flags)[0].config):
+        names |= file.values.keys() | file.names_in_tables()
+    return names
 
 
 def main() -> None:
@@ -89,7 +101,7 @@ def main() -> None:
             device=join(Place(), options.device or "auto").device,
             world_size=int(options.world_size or 1),
             objective=options.objective or None,
-            users_flags=options.extra,
+            users_settings=named_settings(options.extra),
         )
         if options.objective and isinstance(reason := planner.continued, str):
             raise UserError(f"--objective has no effect, as there is no continued pretraining: {reason}.")

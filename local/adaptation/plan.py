@@ -1,8 +1,10 @@
 """What each stage trains, and for how long, from the model, the hours and the device."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +17,13 @@ from earful.config.run import RunConfig
 from earful.data.cuts import describe_duration, read_cuts
 from earful.data.plan import PlanConfig, plan_epoch
 from earful.errors import UserError
-from earful.evaluation.sample import LEAST_TRANSCRIBED
+from earful.evaluation.sample import LEAST_TRANSCRIBED, Sample
 from earful.experiment.folder import CheckpointConfig, Experiment
 from earful.experiment.quality import PROBE, read_probe
 from earful.interop.sources import open_model, pretrained_with
 from earful.models.adaptation import AdaptationConfig
 from earful.models.layer_stack import LayerStackConfig
-from earful.settings import Values, flag, same
+from earful.settings import Values, same
 from earful.tasks.resolution import resolve
 from earful.training.probing import SAMPLE_SECONDS
 from local.adaptation.cost import Cost
@@ -43,6 +45,7 @@ _VALIDATIONS = 10
 _TOP_LAYERS = 2  # Of a recogniser, which a CPU trains.
 _USUAL_BEST_DEPTH = 0.6  # Where there is no probe.
 _HEAD_COST = 0.15e9  # Of the heads, an output adapter and the work around them, for a second of audio.
+_MEASURING_COST = 1e12  # Of the probe's measures of one layer.
 
 _FROZEN, _TOP = STAGES.tables["frozen"], STAGES.tables["top_layers"]
 _PLANNED = [*AdaptationConfig.rules(), *_FROZEN.values, *_TOP.values, "checkpoint_activations"]
@@ -64,7 +67,7 @@ class Planner:
     device: torch.device
     world_size: int
     objective: str | None
-    users_flags: list[str]
+    users_settings: Collection[str]  # The names of those that the user gives to a stage.
 
     def __post_init__(self) -> None:
         checkpoint = open_model(self.source, verify=False)
@@ -75,17 +78,21 @@ class Planner:
         self.cost = Cost.of(self.model.backbone)
         self.audio = read_cuts(self.splits.train).seconds
         self.train = transcribed(self.splits.train)
-        self.dev = transcribed(self.splits.dev)
+        self.dev = read_cuts([self.splits.dev])
 
     @cached_property
     def probe(self) -> Stage | None:
-        """Never on the test split. A recogniser is judged by its WER instead."""
-        if self.is_recogniser or self.train.seconds < LEAST_TRANSCRIBED:
+        """On dev, or else on training cuts, if either allows a CER. A recogniser has its WER instead."""
+        if self.is_recogniser:
             return None
-        on_dev = self.dev.seconds >= LEAST_TRANSCRIBED and len(set(self.dev.numbers("group_key"))) > 1
-        seconds = SAMPLE_SECONDS if self.device.type == "cuda" else LEAST_TRANSCRIBED
-        values = {"cuts": self.splits.dev if on_dev else self.splits.train, "probe_duration": seconds}
-        return Stage(values, f"Probe its {self.cost.layers} layers", seconds * self.cost.whole)
+        durations = [SAMPLE_SECONDS] if self.device.type == "cuda" else [LEAST_TRANSCRIBED, SAMPLE_SECONDS]
+        for manifests, seconds in product(([self.splits.dev], self.splits.train), durations):
+            cuts = transcribed(manifests)
+            if cuts.seconds >= LEAST_TRANSCRIBED and Sample.of(cuts, {}, seconds).text_split:
+                values = {"cuts": manifests, "probe_duration": seconds}
+                cost = min(seconds, cuts.seconds) * self.cost.whole + _MEASURING_COST * self.cost.layers
+                return Stage(values, f"Probe its {self.cost.layers} layers", cost)
+        return None
 
     @cached_property
     def continued(self) -> Stage | str:
@@ -94,6 +101,11 @@ class Planner:
         begun = self._begun("continued")
         if begun is not None:
             values |= begun
+            if self.objective not in (None, begun["objective"]):
+                raise UserError(
+                    f"{self.folders['continued']} has begun with --objective {begun['objective']}. Give "
+                    "that, or another --exp-dir."
+                )
         elif self._begun("finetune") is not None:
             return "fine-tuning has begun without it"
         elif self.is_recogniser:
@@ -131,8 +143,8 @@ class Planner:
     @property
     def decode(self) -> Stage:
         kept = self.finetune.values.get("keep_layers") or self.cost.layers
-        seconds = self.dev.seconds + (read_cuts(self.splits.test).seconds if self.splits.test else 0)
-        return Stage({}, "Decode, without and with a language model", 2 * seconds * self.cost.up_to[kept - 1])
+        seconds = self.dev.seconds + sum(read_cuts([manifest]).seconds for manifest in self.splits.scored)
+        return Stage({}, "Decode, without and with a language model", seconds * self.cost.up_to[kept - 1])
 
     def _objective(self) -> str:
         """BEST-RQ stands in for an objective that needs labels."""
@@ -144,14 +156,13 @@ class Planner:
         return own if own and not objective_class(own).needs.labels else "bestrq"
 
     def _finetuning_flags(self) -> Values:
-        adaptation_flags = tuple(map(flag, AdaptationConfig.rules()))
-        chosen_by_user = any(word.startswith(adaptation_flags) for word in self.users_flags)
+        chosen_by_user = any(name in self.users_settings for name in AdaptationConfig.rules())
         if chosen_by_user or not self.is_large:
             return {}
         has_adapters = bool(getattr(self.model.backbone.encoder, "adapter_dim", 0))
         adapters = {"adapters_only": True} if has_adapters else {}
         if self.device.type == "cuda":
-            return adapters or self._fitting_the_gpu()
+            return self._fitting_the_gpu(may_add_lora=not adapters) | adapters
         layers = self.cost.layers
         if not isinstance(self.model.backbone.encoder, LayerStackConfig):
             return self._sized_for_a_cpu({})
@@ -162,14 +173,17 @@ class Planner:
         probe = read_probe(self.folders["source"] / PROBE)
         best = (probe and probe["best_layer"]) or math.ceil(_USUAL_BEST_DEPTH * layers)
         kept = {"keep_layers": best} if best < layers else {}
-        return self._sized_for_a_cpu(_FROZEN.values | kept | {"freeze_layers": best})
+        table = _FROZEN.values
+        if self.model.backbone.common.output_adapter_dim:  # It has one of its own.
+            table = {name: value for name, value in table.items() if not name.startswith("output_adapter")}
+        return self._sized_for_a_cpu(table | kept | {"freeze_layers": best})
 
-    def _fitting_the_gpu(self) -> Values:
+    def _fitting_the_gpu(self, may_add_lora: bool = True) -> Values:
         if not isinstance(self.model.backbone.encoder, LayerStackConfig):
             return {}
         share = 16 * self.cost.parameters / torch.cuda.get_device_properties(self.device).total_memory
         values: Values = {"checkpoint_activations": True} if share > _RECOMPUTE_ABOVE else {}
-        return values | {"lora_rank": _LORA_RANK} if share > _LORA_ABOVE else values
+        return values | {"lora_rank": _LORA_RANK} if may_add_lora and share > _LORA_ABOVE else values
 
     def _sized_for_a_cpu(self, values: Values) -> Values:
         """Many small updates, since a CPU gains nothing from large ones."""
@@ -198,7 +212,7 @@ class Planner:
         return values | {"objective": stored["objective"]} if stage == "continued" else values
 
     def _data(self, train: list[Path]) -> Values:
-        return {"train_cuts": train, "valid_cuts": self.splits.dev}
+        return {"train_cuts": train, "valid_cuts": [self.splits.dev]}
 
     def _finetuning_run(self, values: Values) -> RunConfig:
         own = {"objective": RECOGNITION, "pretrained_dir": self.source, "exp_dir": self.folders["finetune"]}

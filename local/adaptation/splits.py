@@ -1,30 +1,32 @@
-"""The training and dev manifests of `run.sh --init-from`, which needs transcribed dev cuts to choose on."""
+"""The manifests that adapting reads. Every choice is made on one dev manifest of short, transcribed cuts."""
 
 import gzip
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
-from earful.data.cuts import CutTable, read_cuts
-from earful.data.holdout import hold_out
-from earful.data.leaks import find_leaks, record_no_leaks
-from earful.data.manifest import find_manifests, read_manifest
+from earful.data.cuts import CutTable, among, read_cuts
+from earful.data.holdout import hold_out, unvalidated
+from earful.data.leaks import describe_leaks, find_leaks, record_no_leaks
+from earful.data.manifest import LONG, find_manifests, read_manifest
 from earful.data.splits import SplitConfig, split_manifests
 from earful.errors import UserError
 from earful.io.identity import digest_of, file_digest
 from earful.io.ownership import OwnFiles
 
-_DEV_SHARE = 0.1  # Of the transcribed audio. A language model's weights are tuned on it.
+_DEV_SHARE = 0.1  # Of the transcribed audio of a corpus without a dev split.
+_MOST_DEV_SECONDS = 1800  # It is decoded several times.
+_LONGEST_DEV_CUT = 40  # Seconds, which a micro-batch of every plan holds.
 
 
 class Splits(NamedTuple):
     train: list[Path]
-    dev: list[Path]
-    test: list[Path]
+    dev: Path
+    scored: list[Path]  # The test manifests, or else those of dev.
 
 
 def transcribed(manifests: Sequence[Path]) -> CutTable:
@@ -33,50 +35,78 @@ def transcribed(manifests: Sequence[Path]) -> CutTable:
 
 
 def find_splits(manifest_dir: Path, out_dir: Path) -> Splits:
-    """If no dev cut has a transcript, some speakers of the training split become a dev split in `out_dir`."""
+    """The manifests that it derives go into `out_dir`."""
     train, dev = split_manifests(SplitConfig(manifest_dir))
     dev = [path for path in dev if transcribed([path])]
     test = [path for path in find_manifests(manifest_dir, "test") if transcribed([path])]
-    cuts = transcribed(train)
-    if len(cuts) < 2:
+    if len(_short(transcribed(train))) < 2:
+        remedy = "To continue pretraining alone, use `earful pretrain --init-from`."
+        if transcribed(train) or find_manifests(manifest_dir, LONG):
+            remedy = "Cut long ones into clips with `earful align --segment 1` and a public recogniser."
         raise UserError(
-            f"--init-from makes a recogniser, so it needs transcripts, and {manifest_dir} has {len(cuts)} "
-            "training cuts with one. To continue pretraining alone, use `earful pretrain --init-from`."
+            f"--init-from needs transcripts, and {manifest_dir} has fewer than two transcribed training cuts "
+            f"of up to {_LONGEST_DEV_CUT} s. {remedy}"
         )
-    if dev:
-        return Splits(train, dev, test)
-    folder = out_dir / digest_of(map(file_digest, train))[:8]
+    if leaks := find_leaks(train, dev + test):
+        raise UserError(f"{describe_leaks(leaks)} Prepare the corpus again, into another --data-dir.")
+    folder = out_dir / digest_of(map(file_digest, train + dev))[:8]
     rest = folder / "rest_cuts_train.jsonl.gz"
     held_out = folder / "held-out_cuts_dev.jsonl.gz"
     if not rest.exists():
-        leaving, validating = hold_out(cuts, [np.arange(len(cuts))], share=_DEV_SHARE)
-        _write(train, set(cuts.take(validating).ids).__contains__, held_out)
-        left = {*cuts.take(leaving).ids, *(leak.cut for leak in find_leaks(train, [held_out]))}
-        _write(train, lambda id: id not in left, rest)
-        record_no_leaks(folder, [rest], [held_out])
-    return Splits([rest], [held_out], test)
+        _derive(train, dev, rest, held_out)
+    record_no_leaks(manifest_dir, [rest], [held_out, *dev, *test])
+    record_no_leaks(folder, [rest], [held_out])
+    return Splits([rest], held_out, test or dev or [held_out])
+
+
+def _derive(train: list[Path], dev: list[Path], rest: Path, held_out: Path) -> None:
+    """A corpus without short dev cuts gives up some of its training speakers."""
+    everything = read_cuts(train)
+    cuts = _short(transcribed(train))
+    given = _short(transcribed(dev)) if dev else None
+    leaving, validating = hold_out(cuts, unvalidated(cuts, given), share=_DEV_SHARE)
+    given_ids = _first_ids(given, _MOST_DEV_SECONDS) if given else set()
+    _write(train + dev, given_ids.union(cuts.take(validating).ids), held_out)
+
+    left = set(cuts.take(leaving).ids)
+    # Their untranscribed audio would favour continued pretraining. A "speaker" with much of it is a corpus.
+    speakers = np.setdiff1d(cuts.take(leaving).numbers("group_key"), cuts.take(~leaving).numbers("group_key"))
+    theirs = everything.take(among(everything.numbers("group_key"), speakers))
+    if theirs.seconds <= 2 * _DEV_SHARE * everything.seconds:
+        left.update(theirs.ids)
+    if left:
+        left.update(leak.cut for leak in find_leaks(train, [held_out]))
+    _write(train, set(everything.ids) - left, rest)
 
 
 def first_hours(manifests: Sequence[Path], seconds: float, out_dir: Path) -> list[Path]:
-    """So much of the transcribed audio, chosen by the hashes of the cuts' ids."""
+    """At most so much of the transcribed audio."""
     cuts = transcribed(manifests)
     if cuts.seconds <= seconds:
         return list(manifests)
+    ids = _first_ids(cuts, seconds)
+    path = out_dir / digest_of([*map(file_digest, manifests), seconds])[:8] / "part_cuts_train.jsonl.gz"
+    if not path.exists():
+        _write(manifests, ids, path)
+    return [path]
+
+
+def _short(cuts: CutTable) -> CutTable:
+    return cuts.take(cuts.samples <= _LONGEST_DEV_CUT * SAMPLE_RATE)
+
+
+def _first_ids(cuts: CutTable, seconds: float) -> set[str]:
+    """In the order of their hashes."""
     cuts = cuts.take(np.argsort(cuts.numbers("id_key")))
-    ids = set(cuts.take(cuts.samples.cumsum() <= seconds * SAMPLE_RATE).ids)
-    return [
-        _write(manifests, ids.__contains__, out_dir / digest_of(sorted(ids))[:8] / "part_cuts_train.jsonl.gz")
-    ]
+    return set(cuts.take(cuts.samples.cumsum() <= seconds * SAMPLE_RATE).ids)
 
 
-def _write(manifests: Sequence[Path], is_taken: Callable[[str], bool], path: Path) -> Path:
+def _write(manifests: Sequence[Path], ids: Collection[str], path: Path) -> None:
     with (
         OwnFiles(path.parent, "--data-dir").replacing([path.name]) as scratch,
-        scratch[path.name].open("wb") as raw,
-        gzip.GzipFile("", "wb", fileobj=raw, mtime=0) as file,  # The same cuts give the same bytes.
+        gzip.open(scratch[path.name], "wt", encoding="utf-8") as file,
     ):
         for manifest in manifests:
-            for cut in read_manifest(manifest, dict):
-                if is_taken(cut["id"]):
-                    file.write(json.dumps(cut).encode() + b"\n")
-    return path
+            file.writelines(
+                json.dumps(cut) + "\n" for cut in read_manifest(manifest, dict) if cut["id"] in ids
+            )

@@ -4,9 +4,14 @@
 
 # The runs are named after the model, so that one report compares several.
 name=${init_from%/last.pt}
-runs="$exp_dir/$(basename "${name%.pt}")"
+runs="$exp_dir/$(basename "${name%.pt}")${language:+-$language}"
 
-# Sets $train, $dev and $tests, which are manifests, $is_recogniser, and each stage's flags.
+if [[ -n "$language" ]]; then
+  [[ -e "$runs-source/model.pt" ]] || earful import "$init_from" "$runs-source/model.pt" --language "$language"
+  init_from="$runs-source/model.pt"
+fi
+
+# Sets $train, $dev and $scored, which are manifests, $is_recogniser, and each stage's flags.
 plan_adaptation() {
   local assignments
   assignments=$(python -m local.adaptation "$init_from" --data-dir "$data_dir" --runs "$runs" \
@@ -56,24 +61,26 @@ if begin_stage 6 "fine-tune"; then
 fi
 
 if begin_stage 7 "choose on dev, and decode"; then
-  # The one that was adapted least comes first, and wins a tie.
   models=("$runs-finetune")
   if $is_recogniser; then models=("$init_from" "${models[@]}"); fi
   if is_finished "$runs-continued-finetune"; then models+=("$runs-continued-finetune"); fi
-  scores=()
-  for model in "${models[@]}"; do
-    for cuts in "${dev[@]}"; do
-      decode "$model" "$cuts" greedy
-      scores+=("$model" "$results")
+  best=${models[0]}
+  if ((${#models[@]} > 1)); then
+    scores=()
+    for model in "${models[@]}"; do
+      if decode "$model" "$dev" greedy; then scores+=("$model" "$results"); fi
     done
-  done
-  best=$(python -m local.adaptation.choose "${scores[@]}")
-
-  for cuts in "${tests[@]}"; do decode "$best" "$cuts" greedy; done
-  ((${#tests[@]})) || tests=("${dev[@]}") # Each half of the speakers then gets the weights of the other.
-  lm="$(home_of "$best")/lm.arpa"
-  if can_use_lm && build_lm "$best" "$lm" "${train[@]}" --manifest-dir "$(dirname "${tests[0]}")"; then
-    for cuts in "${tests[@]}"; do decode "$best" "$cuts" lm-tuned --lm "$lm" --tune-on "${dev[0]}"; done
+    ((${#scores[@]})) || fail "No recogniser could be decoded."
+    best=$(python -m local.adaptation.choose "${scores[@]}")
   fi
+
+  # A decoding with a language model gives the greedy WER too.
+  lm="$(home_of "$best")/lm.arpa"
+  can_use_lm && build_lm "$best" "$lm" "${train[@]}" --manifest-dir "$(dirname "${scored[0]}")" || lm=""
+  for cuts in "${scored[@]}"; do
+    if [[ -z "$lm" ]] || ! decode "$best" "$cuts" lm-tuned --lm "$lm" --tune-on "$dev"; then
+      decode "$best" "$cuts" greedy
+    fi
+  done
   printf '\nTo use the recogniser: earful transcribe %q AUDIO\n' "$best"
 fi

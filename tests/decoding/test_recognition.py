@@ -47,7 +47,7 @@ def errors(cli, sample, tmp_path):
     return decode
 
 
-def test_better_searches_make_fewer_errors(errors, sample):
+def test_better_searches_make_fewer_errors(errors, sample, tmp_path):
     found = {
         head: [
             errors(RECOGNISER, "--head", head, "--decoding-method", search)
@@ -57,6 +57,7 @@ def test_better_searches_make_fewer_errors(errors, sample):
     }
     assert found == {"ctc": [43, 33], "transducer": [3, 3]}
     assert errors(RECOGNISER, "--lm", sample / "lm.arpa") == 3
+    assert json.loads((tmp_path / "scores.json").read_text())["without_lm"]["errors"] == 43
 
 
 def test_a_long_recording_loses_and_doubles_nothing_at_the_joins(cli, errors, sample, tmp_path):

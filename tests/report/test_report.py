@@ -208,6 +208,18 @@ def test_with_a_teacher_the_lowest_loss_is_not_called_the_best(tmp_path):
     assert "Validation" not in grades(tmp_path)
 
 
+def test_a_model_that_was_only_measured_is_reported_and_hides_no_run(cli, tmp_path):
+    stored_run = ROOT / "tests/stored/v1"
+    shutil.copytree(stored_run / "run", tmp_path / "run")
+    for folder in (tmp_path, tmp_path / "public"):
+        (folder / "decode/dev").mkdir(parents=True)
+        shutil.copy(stored_run / "scores.json", folder / "decode/dev")
+    assert [run.name for run in find_runs([tmp_path])] == ["public", "run"]
+    cli("report", tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert ">public<" in page and page.count('<section id="health') == 1
+
+
 def test_a_killed_run_is_told_from_a_live_one(tmp_path):
     hold = "import fcntl; f = open('.lock', 'a'); fcntl.flock(f, fcntl.LOCK_EX); print(flush=True); input()"
     with Popen([sys.executable, "-c", hold], cwd=write_run(tmp_path), stdin=PIPE, stdout=PIPE) as holder:

@@ -94,3 +94,16 @@ def test_a_run_from_before_keeps_its_settings(save, flags, exp, monkeypatch, obj
         earlier.setattr("earful.tasks.resolution.derived_tags", lambda *_, **__: set())
         begin({"objective": "hubert"} | given, exp)
     assert chosen(given, "objective", "lr", "total_updates") == expected
+
+
+def test_a_head_that_will_be_new_warms_up_alone(save, flags):
+    given = flags(20, init_from=save(objective="wav2vec2"))
+    names = ("freeze_finetune_updates", "head_lr_mult")
+    assert chosen(given, *names) == (0, 1)
+    assert (
+        chosen(given | {"objective": "bestrq"}, *names)
+        == chosen(given | {"keep_layers": 1}, *names)
+        == (1000, 20)
+    )
+    save(objective="hubert")  # Of unknown labels.
+    assert chosen(given, *names) == (1000, 20)
