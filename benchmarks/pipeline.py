@@ -118,7 +118,7 @@ def _our_transcriber(paths: list[str]) -> Callable[[], object]:
 
     def run() -> list[str]:
         with clips_of(paths) as clips:
-            return list(transcriber.transcribe(clips))
+            return [hypothesis.text for hypothesis in transcriber.transcribe(clips)]
 
     return run
 

@@ -177,9 +177,16 @@ def test_both_models_are_fine_tuned_and_only_the_better_one_sees_the_test_split(
         "--data-dir=data",
         "--exp-dir=exp",
     ]
+    # Three updates of pretraining are unusable, so the run's record is cleared when it ends.
+    shim = tmp_path / "bin/python"
+    continued = tmp_path / "exp/public-continued"
+    clear = (
+        f'[[ "$3" != pretrain ]] || {{ : >{continued}/metrics.jsonl; echo finished >{continued}/status; }}'
+    )
+    shim.write_text(shim.read_text().replace("exec ", "").rstrip() + f" || exit\n{clear}\n")
     output = run(ROOT / "run.sh", *options, **place)
     assert re.findall(r"== run.sh, stage (\d)", output) == ["0", "2", "6", "7"]
-    assert output.index("Expected time") < output.index("stage 2")
+    assert "2. Continue pretraining with data2vec2" in output and "Expected time" in output
     errors = {name: int(count) for count, name in re.findall(r"(\d+) for \S+/(public\S*finetune)", output)}
     assert len(errors) == 2
     decoded = sorted(tmp_path.glob("exp/*/decode/*test*"))

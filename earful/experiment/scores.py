@@ -44,5 +44,5 @@ def caveats(scores: dict[str, Any]) -> list[str]:
 
 def wer_without_lm(scores: dict[str, Any]) -> float | None:
     """The greedy one, of a decoding with a language model."""
-    greedy = scores.get("without_lm")
+    greedy = scores.get("without_lm", {})
     return greedy["wer"] if fits(greedy, wer=(int, float)) else None

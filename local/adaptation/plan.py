@@ -40,11 +40,12 @@ _LORA_RANK = 16
 # Floating-point operations that a CPU is given. Two cores do 250e12 in about an hour.
 _FOR_A_RUN, _FOR_FROZEN_LAYERS = 250e12, 600e12
 _SHORTEST_UPDATE, _LONGEST_UPDATE = 20, 200  # Seconds of audio on a CPU. It must hold the longest cut.
-_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 30, 1500, 20_000  # On a CPU
+_EPOCHS, _MOST_EPOCHS = 30, 100  # On a CPU
+_FEWEST_UPDATES, _MOST_UPDATES = 1500, 20_000
 _VALIDATIONS = 10
 _TOP_LAYERS = 2  # Of a recogniser, which a CPU trains.
 _USUAL_BEST_DEPTH = 0.6  # Where there is no probe.
-_HEAD_COST = 0.15e9  # Of the heads, an output adapter and the work around them, for a second of audio.
+_HEAD_COST = 0.2e9  # Of the heads, an output adapter and the work around them, for a second of audio.
 _MEASURING_COST = 1e12  # Of the probe's measures of one layer.
 
 _FROZEN, _TOP = STAGES.tables["frozen"], STAGES.tables["top_layers"]
@@ -192,7 +193,7 @@ class Planner:
         values = values | {"max_duration": float(seconds), "accum_grad": 1, "update_duration": None}
         lengths = self.train.samples.clip(max=seconds * SAMPLE_RATE)
         per_epoch = len(plan_epoch(lengths, PlanConfig(seconds), 0, 0))
-        wanted = min(max(_EPOCHS * per_epoch, _FEWEST_UPDATES), _MOST_UPDATES)
+        wanted = min(max(_EPOCHS * per_epoch, _FEWEST_UPDATES), _MOST_EPOCHS * per_epoch, _MOST_UPDATES)
         trial = self._finetuning_run(values | {"total_updates": wanted})
         updates = math.ceil(wanted * min(1, _FOR_A_RUN / self._operations(trial)))
         interval = max(1, updates // per_epoch // _VALIDATIONS)
