@@ -12,7 +12,7 @@ from earful.cli.training import parse_training_flags
 from earful.config.components import COMPONENTS, FULL_SIZE, PRESETS, RECOGNITION
 from earful.config.layers import Defaults, owners, read_config
 from earful.config.run import sections
-from earful.config.tags import AMOUNTS, PRESET_FOLDER
+from earful.config.tags import DERIVED_TAGS, PRESET_FOLDER
 from earful.settings import flag, spell
 from earful.tasks.resolution import resolve
 
@@ -96,7 +96,7 @@ def test_each_entry_of_a_preset_reaches_some_run(preset):
         if model["preset"] == preset
         for optimizer, scheduler in itertools.product(COMPONENTS["optimizer"], COMPONENTS["scheduler"])
     ]
-    free = {*AMOUNTS, "continued", "kept-head", "pretrained", "transducer", "teacher"}
+    free = {*DERIVED_TAGS, "pretrained", "transducer", "teacher", "lora", "adapters"}
 
     def check(table, tags):
         matching = [run for run in runs if tags - free <= run.tags]

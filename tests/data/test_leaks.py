@@ -149,14 +149,14 @@ def test_a_run_that_has_begun_resumes_when_a_leak_comes_to_light(train, tmp_path
 
 
 def test_held_out_speech_is_no_noise(train, tmp_path):
-    cut = whole(write_audio(tmp_path / "held.wav", syllables(3)))
+    cut = whole(write_audio(tmp_path / "held.wav", syllables(3, 40)))  # The corpus has the melodies 0 to 23.
     noise, valid = (manifest(tmp_path / name, cut) for name in ("babble.jsonl", "valid.jsonl"))
     flags = {"objective": "wav2vec2", "noise_cuts": noise, "valid_cuts": valid, "dry_run": True}
     assert "--noise-cuts" in train(fails=True, **flags).err
 
 
 def test_a_wer_on_audio_of_pretraining_or_fine_tuning_is_marked(cli, train, finetune, exp, tmp_path):
-    for split, seeds in {"train": (0, 1, 2), "test": (0, 7), "dev": (8,)}.items():
+    for split, seeds in {"train": (40, 41, 42), "test": (40, 47), "dev": (48,)}.items():
         for seed in seeds:
             write_audio(tmp_path / split / f"{seed}.flac", syllables(3, seed))
             (tmp_path / split / f"{seed}.txt").write_text("DO RE")
