@@ -164,8 +164,14 @@ def test_w2v_bert_trains_on_teaches_and_is_cut_down_fine_tuned_and_exported(cli,
 
 
 @pytest.mark.slow
-def test_onnx_has_the_filter_banks_the_conformer_and_its_adapter(cli, save, tmp_path):
-    model = save(**W2V_BERT | RECOGNISER, output_adapter_dim=16, encoder_layers=1)
+@pytest.mark.parametrize("convs", [0, 1])
+def test_onnx_has_the_filter_banks_the_conformer_and_its_adapter(cli, save, tmp_path, convs):
+    model = save(**W2V_BERT | RECOGNISER, output_adapter_dim=16, output_adapter_convs=convs, encoder_layers=1)
+    if convs:
+        assert (
+            "--output-adapter-convs"
+            in cli("export", model, tmp_path / "hf", "--format", "hf", fails=True).err
+        )
     assert "off by" in cli("export", model, tmp_path / "model.onnx").out
 
 
