@@ -5,11 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from earful.batch import FRAME_WINDOW
 from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.interop.exportable import Exportable, Runner
@@ -26,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # format -> a function that writes a model to a path, and returns a way to run what it wrote
 _WRITERS: dict[str, Callable[[Exportable, Path], Runner]] = {"hf": write_transformers, "onnx": write_onnx}
-_TEST_BATCHES = ([560], [4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
+_TEST_BATCHES = ([4_321], [16_080, 9_000, 1_700], [113_000, 47_777])  # Samples per row.
 _QUIET_BATCHES = ([16_080, 9_000],)
 _TEST_LEVELS = (0.3, 1e-3, 3e-5)  # Deviations: loud, 50 dB lower, and one step of 16-bit audio.
 _TOLERANCE = 1e-3
@@ -59,10 +61,12 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
             )
         logger.warning("The transducer head is left out: the export uses the CTC head.")
     model = Exportable(checkpoint, source, config.backbone_only).eval()
+    shortest = next(samples for samples in count(FRAME_WINDOW) if model.backbone.count_frames(samples) > 0)
+    batches = ([shortest], *_TEST_BATCHES)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic.naming(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         run = _WRITERS[format](model, Path(scratch, out.resolve().name))
-        difference = _largest_difference(model, run, _TEST_BATCHES, _TEST_LEVELS[0])
+        difference = _largest_difference(model, run, batches, _TEST_LEVELS[0])
         if not difference <= _TOLERANCE:
             raise UserError(
                 f"The export's outputs differ from those of {source} by {difference:.2g} of their size, so "
@@ -77,7 +81,7 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
             for part in list(path.iterdir()) if out.is_dir() else [path]:
                 shutil.move(part, out if out.is_dir() else out.with_name(part.name))
     levels = f"{len(_TEST_LEVELS)} levels" if config.check_quiet_audio else "the usual level"
-    lengths = sum(map(len, _TEST_BATCHES))
+    lengths = sum(map(len, batches))
     logger.info(f"Wrote {out}. At {lengths} lengths and {levels} it is off by {difference:.1g} at most.")
 
 
