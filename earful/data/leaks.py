@@ -79,19 +79,13 @@ class HeldOut:
             for name in _names_of_file(cut):
                 self._by_file[name].add(cut.start, cut.start + cut.samples, cut)
 
-    def repeated_by(self, cut: Cut) -> Cut | None:
-        """A held-out cut whose audio this one has, wholly or in part."""
-        return next((held for _, held in self.repeats(lambda: [cut], threads=0)), None)
-
-    def repeats(
-        self, cuts: Callable[[], Iterable[Cut]], threads: int | None = None
-    ) -> Iterator[tuple[Cut, Cut]]:
+    def repeats(self, cuts: Callable[[], Iterable[Cut]]) -> Iterator[tuple[Cut, Cut]]:
         """Each of the cuts that has held-out audio, with each held-out cut whose audio it has.
 
         They are gone through twice, because a copy that one cut shows may reach a little into its neighbour.
         """
         copies: dict[tuple[str, int], _Stretches] = defaultdict(_Stretches)
-        threads = Place().readers() if threads is None else threads
+        threads = Place().readers()
         for cut, found in prefetch(lambda cut: (cut, list(self._copies_in(cut))), cuts(), threads):
             for stretch in found:
                 copies[cut.path, cut.channel].add(*stretch)

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from functools import cache
 from typing import Self
 
 import torch
@@ -46,7 +45,6 @@ class Cost:
         return self.up_to[-1]
 
 
-@cache
 def operations_per_second(device: torch.device) -> float:
     size = _MATRIX_SIZE[device.type]
     dtype = choose_dtype("auto" if device.type == "cuda" else "fp32", device)

@@ -13,14 +13,13 @@ from earful.data.cuts import CutTable, among, read_cuts
 from earful.data.holdout import hold_out, unvalidated
 from earful.data.leaks import describe_leaks, find_leaks, record_no_leaks
 from earful.data.manifest import LONG, find_manifests, read_manifest
-from earful.data.splits import SplitConfig, split_manifests
+from earful.data.splits import LONGEST_UNCUT, SplitConfig, split_manifests
 from earful.errors import UserError
 from earful.io.identity import digest_of, file_digest
 from earful.io.ownership import OwnFiles
 
 _DEV_SHARE = 0.1  # Of the transcribed audio of a corpus without a dev split.
 _MOST_DEV_SECONDS = 1800  # It is decoded several times.
-_LONGEST_DEV_CUT = 40  # Seconds, which a micro-batch of every plan holds.
 
 
 class Splits(NamedTuple):
@@ -45,7 +44,7 @@ def find_splits(manifest_dir: Path, out_dir: Path) -> Splits:
             remedy = "Cut long ones into clips with `earful align --segment 1` and a public recogniser."
         raise UserError(
             f"--init-from needs transcripts, and {manifest_dir} has fewer than two transcribed training cuts "
-            f"of up to {_LONGEST_DEV_CUT} s. {remedy}"
+            f"of up to {LONGEST_UNCUT:g} s. {remedy}"
         )
     if leaks := find_leaks(train, dev + test):
         raise UserError(f"{describe_leaks(leaks)} Prepare the corpus again, into another --data-dir.")
@@ -92,7 +91,8 @@ def first_hours(manifests: Sequence[Path], seconds: float, out_dir: Path) -> lis
 
 
 def _short(cuts: CutTable) -> CutTable:
-    return cuts.take(cuts.samples <= _LONGEST_DEV_CUT * SAMPLE_RATE)
+    """Those that need no segmenting."""
+    return cuts.take(cuts.samples <= LONGEST_UNCUT * SAMPLE_RATE)
 
 
 def _first_ids(cuts: CutTable, seconds: float) -> set[str]:
