@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from earful.data.manifest import LEDGER_SUFFIX, Cut, read_manifest_cuts
 from earful.errors import UserError, some_of
@@ -25,6 +25,17 @@ TABLES = ("rejected.tsv", "repaired.tsv")
 Notes = Sequence[Sequence[str]]  # (path, reason). A reason's details follow it in brackets.
 
 
+class LeftOut(NamedTuple):
+    """A stretch of usable audio that is in no cut. `read_audio` reads it, while its file is there."""
+
+    path: str
+    channel: int
+    start: int  # At 16 kHz, like `samples`.
+    samples: int
+    reason: str  # One of a few fixed phrases, by which the hours are summed.
+    split: str
+
+
 def in_brief(source: str | None) -> str:
     """A pattern may stand for thousands of shards."""
     return some_of((source or "").split(SEPARATOR))
@@ -42,6 +53,7 @@ class Ledger:
     rejected: Notes = ()
     rejected_counts: dict[str, int] = field(default_factory=dict)  # By dev or test manifest, for its WER.
     repaired: Notes = ()
+    left_out: list[LeftOut] = field(default_factory=list)
 
     @classmethod
     def of(cls, folder: Path, corpus: str) -> Self:
@@ -53,6 +65,7 @@ class Ledger:
                 raise UserError(f"{path} comes from a newer Earful. Upgrade it.")
             stored = upgrade(stored)
             del stored["format_version"]
+            stored["left_out"] = [LeftOut(*stretch) for stretch in stored.get("left_out", ())]
             return cls(path, **stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Delete it and its corpus's manifests.") from error

@@ -47,6 +47,7 @@ from earful.prepare.readers.shards import expand_pattern
 from earful.prepare.readers.sources import NoAudio, read_sources
 from earful.prepare.summary import (
     count_held_out_rejections,
+    describe_left_out,
     describe_notes,
     describe_split,
     describe_text,
@@ -206,6 +207,7 @@ class _Preparation:
         originals.update(chain(*before.values()), last.originals, chain(*splits.values()), unpacked)
         self._write(splits, replaced, None if leaks.depends_on_others else inputs)
         self._record_no_leaks(splits, leaks.others)
+        describe_left_out(ledger.left_out)
         describe_notes(self.folder, ledger.repaired, ledger.rejected)
 
     def _record_no_leaks(self, splits: Collection[str], others: list[Path]) -> None:
@@ -235,6 +237,7 @@ class _Preparation:
         for split, count in count_held_out_rejections(results, self.corpus.rejected).items():
             self.ledger.rejected_counts[manifest_name(self.name, split)] = count
         self.ledger.repaired = [*repairs(results), *last.notes()]
+        self.ledger.left_out = []  # Each later step adds its own.
         require_enough_usable(results, self.ledger, self.origin, self.config.min_usable)
 
     def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str | None) -> None:

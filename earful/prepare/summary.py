@@ -18,7 +18,7 @@ from earful.data.split_rule import is_certain, is_held_out, split_named
 from earful.errors import UserError, some_of
 from earful.prepare.audit import AuditResult
 from earful.prepare.corpus import NO_AUDIO
-from earful.prepare.ledger import Ledger, Notes, in_brief
+from earful.prepare.ledger import Ledger, LeftOut, Notes, in_brief
 from earful.prepare.naming import Piece
 from earful.text.rule import TextRule
 from earful.text.survey import survey
@@ -92,6 +92,15 @@ def describe_notes(folder: Path, repaired: Notes, rejected: Notes) -> None:
         logger.info(f"{title}: {len(notes):,}{where}{counts_by_reason(notes)}")
     if rejected:
         logger.warning("%d entries are left out. %s says why.", len(rejected), folder / "rejected.tsv")
+
+
+def describe_left_out(stretches: Iterable[LeftOut]) -> None:
+    samples: Counter[str] = Counter()
+    for stretch in stretches:
+        samples[stretch.reason] += stretch.samples
+    if samples:
+        lines = (f"\n{describe_duration(n / SAMPLE_RATE):>9}  {why}" for why, n in samples.most_common())
+        logger.info(f"Audio left out: {describe_duration(samples.total() / SAMPLE_RATE)}{''.join(lines)}")
 
 
 def review_folder(folder: Path, corpora: Collection[str]) -> None:
