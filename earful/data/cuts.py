@@ -111,6 +111,11 @@ class CutTable:
         return self.numbers("samples")
 
     @property
+    def automatic(self) -> np.ndarray:
+        """Whether each cut's transcript is a recogniser's, and so no reference."""
+        return self.numbers("transcript") == Transcribed.AUTOMATIC
+
+    @property
     def seconds(self) -> float:
         return float(self.samples.sum()) / SAMPLE_RATE
 

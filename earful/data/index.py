@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from earful.data.columns import Columns, Fill, Writer, open_columns
-from earful.data.manifest import Cut, corpus_of, parse_cuts, read_manifest
+from earful.data.manifest import Cut, Transcribed, corpus_of, parse_cuts, read_manifest
 from earful.errors import UserError
 from earful.io.identity import digest_of, file_digest
 
@@ -64,9 +64,9 @@ def _write(manifests: Sequence[Path], writer: Writer) -> None:
                         f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. Labels "
                         "are stored by id, so make the ids unique."
                     )
-                had_text = bounds["text"][row] < bounds["text"][row + 1]
-                if had_text or not cut.text:
-                    continue  # A repeat counts only if it brings the transcript.
+                had = _worth(numbers["transcript"][row], bounds["text"][row] < bounds["text"][row + 1])
+                if _worth(cut.transcript, bool(cut.text)) <= had:
+                    continue  # A repeat counts only if it brings a better transcript.
             known[cut.id] = len(numbers["samples"]), audio
             for name, ends in bounds.items():
                 ends.append(ends[-1] + strings[name].write(encoded(getattr(cut, name))))
@@ -88,6 +88,13 @@ def _write(manifests: Sequence[Path], writer: Writer) -> None:
     writer.add("order", array("q", (known[id][0] for id in sorted(known))))
     corpora, languages = zip(*origins, strict=True)
     writer.add("origins", {"corpus": corpora, "language": languages})
+
+
+def _worth(transcript: int, has_words: bool) -> int:
+    """A person's transcript, even an empty one, outranks a recogniser's."""
+    if transcript == Transcribed.YES:
+        return 2 + has_words
+    return int(has_words)
 
 
 def _audio_key(cut: Cut) -> int:

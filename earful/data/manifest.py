@@ -17,6 +17,7 @@ from earful.io.json_lines import fits, parse_json, read_json
 
 Parsed = TypeVar("Parsed")
 CHECKSUM_KEY = "audio_checksum"
+AUTOMATIC_KEY = "automatic_transcript"  # Among a supervision's custom fields.
 # Before a training split's name: its transcribed recordings that are too long to train on, whole.
 LONG = "long-"
 LEDGER_SUFFIX = ".prepared.json"  # After a corpus's name: what `earful prepare` notes about its manifests.
@@ -27,6 +28,7 @@ class Transcribed(IntEnum):
     NO = 0
     YES = 1  # Perhaps with no words.
     CUT_THROUGH = 2  # So that it has none.
+    AUTOMATIC = 3  # By a recogniser. It is trained on, and never scored against.
 
 
 class Cut(NamedTuple):
@@ -136,17 +138,20 @@ def parse_cut(cut: dict[str, Any]) -> Cut:
     if cut["start"] < 0 or cut["duration"] <= 0:
         raise UserError(f"cut {cut['id']} has a negative start or no duration. Remove it.")
     supervisions, cut_through = own_supervisions(cut)
-    texts = [part["text"] for part in supervisions if part.get("text") is not None and not cut_through]
+    said = [part for part in supervisions if part.get("text") is not None and not cut_through]
+    transcript = Transcribed.CUT_THROUGH if cut_through else Transcribed(bool(said))
+    if any((part.get("custom") or {}).get(AUTOMATIC_KEY) for part in said):
+        transcript = Transcribed.AUTOMATIC
     return Cut(
         id=str(cut["id"]),
         speaker=str(next((s["speaker"] for s in supervisions if s.get("speaker")), "")),
-        text=" ".join(filter(None, texts)),
+        text=" ".join(filter(None, (part["text"] for part in said))),
         path=f"{source['source']} |" if source["type"] == "command" else source["source"],
         channel=source["channels"].index(wanted[0]) if len(wanted) == 1 else ALL_CHANNELS,
         start=round(cut["start"] * SAMPLE_RATE),
         samples=round(cut["duration"] * SAMPLE_RATE),
         recording=str(recording["id"]),
-        transcript=Transcribed.CUT_THROUGH if cut_through else Transcribed(bool(texts)),
+        transcript=transcript,
         checksum=str((cut.get("custom") or {}).get(CHECKSUM_KEY, "")),
         language=str(next((s["language"] for s in supervisions if s.get("language")), "")),
         recording_samples=round(recording.get("duration", cut["start"] + cut["duration"]) * SAMPLE_RATE),

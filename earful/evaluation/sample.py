@@ -56,7 +56,7 @@ class Sample:
         """It has `seconds` of the aligned cuts, and of the transcribed ones, as far as there are any."""
         cuts = cuts.take(_order(cuts))
         aligned = np.array([id in alignments for id in cuts.ids]) if alignments else np.zeros(len(cuts), bool)
-        transcribed = ~cuts.texts.empty & (cuts.samples <= LONGEST_CUT * SAMPLE_RATE)
+        transcribed = ~cuts.texts.empty & ~cuts.automatic & (cuts.samples <= LONGEST_CUT * SAMPLE_RATE)
         lengths = cuts.samples.clip(max=LONGEST_CUT * SAMPLE_RATE)
         taken = np.zeros(len(cuts), bool)
         for pool in (aligned & transcribed, aligned, transcribed, ~taken):
@@ -79,13 +79,15 @@ class Sample:
         self.speaker_split = self._split_within_speakers()
 
         room = np.where(self.samples == self.cuts.samples, self.frames, 0)
-        rule = TextRule.for_texts(self.cuts.texts)
-        texts = ("" if is_ignored(text) else rule(text) for text in self.cuts.texts)
+        pairs = zip(self.cuts.texts, self.cuts.automatic, strict=True)
+        references = ["" if automatic else text for text, automatic in pairs]
+        rule = TextRule.for_texts(references)
+        texts = ("" if is_ignored(text) else rule(text) for text in references)
         self.texts = [
             text if frames_needed([*map(ord, text + " ")]) <= frames else ""
             for text, frames in zip(texts, room, strict=True)
         ]
-        self.text_split = self._split_texts(any(self.cuts.texts))
+        self.text_split = self._split_texts(any(references))
 
         self.segments = [sorted(self.alignments.get(id, [])) for id in self.cuts.ids]
         names = sorted({phone for segments in self.segments for _, _, phone in segments})

@@ -25,15 +25,21 @@ class References:
     left_out: dict[str, CutTable]  # By the reason.
 
     @classmethod
-    def of(cls, cuts: CutTable, manifest: Path, remedy: str) -> Self:
-        """An empty transcript is one too: a hypothesis's words there are insertions."""
+    def of(cls, cuts: CutTable, manifest: Path, remedy: str, scored: bool = True) -> Self:
+        """An empty transcript is one too: a hypothesis's words there are insertions.
+
+        Automatic transcripts stay only if they are not to be `scored` against.
+        """
         kinds = cuts.numbers("transcript")
         reasons = {
             "no transcript": kinds == Transcribed.NO,
             "only a part of a supervision": kinds == Transcribed.CUT_THROUGH,
+            "an automatic transcript": cuts.automatic & scored,
             "ignore_time_segment_in_scoring": np.array([is_ignored(text) for text in cuts.texts]),
         }
         kept = ~np.any(list(reasons.values()), axis=0)
+        if not kept.any() and scored and cuts.automatic.any():
+            raise UserError(f"{manifest} has only automatic transcripts, which are never scored against.")
         if not kept.any():
             raise UserError(f"There are no transcripts in {manifest}. {remedy}")
         left_out = {reason: cuts.take(found) for reason, found in reasons.items() if found.any()}

@@ -41,6 +41,7 @@ class Utterance:
     language: str | None = None
     member: str = ""  # Its name in its shard.
     split_cells: dict[str, str] | None = None  # By column, what its shard says that may be its split.
+    automatic: bool = False  # The text is a recogniser's, so it is never scored against.
 
     def seconds(self, rate: int) -> tuple[float, float]:
         """Its start and its end, in a file of this sample rate."""

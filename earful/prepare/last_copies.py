@@ -187,7 +187,7 @@ def find_last_copies(
                 named = row.split if row else held_out.get(original.path, split)
                 utterance = utterance_of(cut, copy, split if split == LONG + named else named)
                 if row and row.text is not None and utterance.text is not None:
-                    utterance = replace(utterance, text=row.text)
+                    utterance = replace(utterance, text=row.text, automatic=row.automatic)
                 last.utterances.append(utterance)
                 last.checksums[copy] = cut.checksum
                 last.originals[copy] = original

@@ -15,7 +15,14 @@ from lhotse.augmentation import Resample
 from earful.audio.reading import ALL_CHANNELS
 from earful.batch import SAMPLE_RATE
 from earful.data.index import encoded
-from earful.data.manifest import CHECKSUM_KEY, Cut, find_manifests, parse_cut, read_manifest_cuts
+from earful.data.manifest import (
+    AUTOMATIC_KEY,
+    CHECKSUM_KEY,
+    Cut,
+    find_manifests,
+    parse_cut,
+    read_manifest_cuts,
+)
 from earful.errors import UserError
 from earful.io import atomic
 from earful.io.identity import file_digest
@@ -92,6 +99,8 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
     supervision = SupervisionSegment(
         piece.id, recording.id, 0, duration, channel, piece.text, utterance.language, utterance.speaker
     )
+    if utterance.automatic and piece.text is not None:
+        supervision.custom = {AUTOMATIC_KEY: True}
     kind = MultiCut if several else MonoCut
     return kind(
         piece.id,

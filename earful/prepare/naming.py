@@ -125,9 +125,16 @@ def assign_ids(
             clashes = False
             attempt += 1
         by_id = splits.setdefault(piece.utterance.split, {})
-        if id not in by_id or (not by_id[id].text and piece.text is not None):
+        if id not in by_id or _has_better_text(piece, by_id[id]):
             by_id[id] = piece if id == piece.id else replace(piece, id=id)
     return {split: list(by_id.values()) for split, by_id in splits.items()}
+
+
+def _has_better_text(piece: Piece, other: Piece) -> bool:
+    """A person's transcript outranks a recogniser's."""
+    if piece.utterance.automatic:
+        return other.text is None
+    return piece.text is not None and (not other.text or other.utterance.automatic)
 
 
 def _is_anothers(cut: Cut | None, piece: Piece) -> bool:

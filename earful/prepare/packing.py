@@ -35,7 +35,7 @@ _SUFFIXES = {"WAVEX": "wav", "NIST": "sph"}
 _Entry = tuple[str, dict[str, Any], str]  # The audio's path, its sidecar, and the description of its cuts.
 
 CUTS_SUFFIX = ".earful-cuts"
-_VERSION = 1
+_VERSION = 2  # It adds automatic transcripts. Without one, a description is of version 1.
 _FIELDS = "id recording channel start samples text transcript speaker language checksum"
 SplitCuts = list[tuple[str, Cut]]  # With their splits.
 
@@ -129,7 +129,8 @@ def _sidecar(pieces: list[Piece]) -> dict[str, Any]:
     own = first.utterance
     if any(piece.id != first.id for piece in pieces) or first.samples < first.facts.samples:
         return {"id": first.recording, "language": own.language}
-    return {"id": first.id, "text": first.text, "speaker": own.speaker, "language": own.language}
+    text = None if own.automatic else first.text  # They would take it for a reference.
+    return {"id": first.id, "text": text, "speaker": own.speaker, "language": own.language}
 
 
 def _write(job: tuple[Path, list[_Entry]]) -> Done:
@@ -158,9 +159,12 @@ def _as_member(path: str) -> Iterator[tuple[IO[bytes], str]]:
 
 def describe_cuts(pieces: Iterable[Piece]) -> str:
     """JSON Lines: the version, and then each cut of one recording."""
-    lines: list[dict[str, object]] = [{"format_version": _VERSION}]
+    header: dict[str, object] = {"format_version": 1}
+    lines = [header]
     for piece in pieces:
         cut = as_cut(piece)
+        if cut.transcript == Transcribed.AUTOMATIC:
+            header["format_version"] = _VERSION
         fields = {name: getattr(cut, name) for name in _FIELDS.split()}
         lines.append({"split": piece.utterance.split} | fields)
     return "".join(json.dumps(line) + "\n" for line in lines)

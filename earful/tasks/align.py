@@ -45,7 +45,7 @@ def align(model: Path, config: AlignConfig, inference: InferenceConfig) -> None:
         raise UserError("Name the manifest to align with --cuts.")
     cuts = read_cuts([config.cuts])
     if not config.segment:
-        cuts = References.of(cuts, config.cuts, "Use `earful transcribe` for such audio.").cuts
+        cuts = References.of(cuts, config.cuts, "Use `earful transcribe` for such audio.", scored=False).cuts
     transcriber = Transcriber(open_model(model), model, SearchConfig(head="ctc"), inference)
     folder = config.out_dir or home_of(locate(model)) / "align" / config.cuts.name.partition(".json")[0]
     if config.segment:

@@ -164,9 +164,10 @@ def utterance_of(cut: Cut, path: str, split: str) -> Utterance:
         path,
         split,
         clean_text(cut.speaker),
-        clean_transcript(cut.text) if cut.transcript == Transcribed.YES else None,
+        clean_transcript(cut.text) if cut.transcript in (Transcribed.YES, Transcribed.AUTOMATIC) else None,
         (cut.start / SAMPLE_RATE, (cut.start + cut.samples) / SAMPLE_RATE),
         cut.channel,
         cut.recording,
         language=clean_text(cut.language),
+        automatic=cut.transcript == Transcribed.AUTOMATIC,
     )

@@ -113,9 +113,9 @@ def merge_parts(parts: Iterable[Part]) -> list[Utterance]:
 def _with_text_of(first: Part, kept: Utterance, second: Part, row: Utterance) -> Utterance:
     if second.split == SKIP or row.text is None:
         return kept
-    if kept.text is None:
-        return replace(kept, text=row.text)
-    if kept.text != row.text and not is_split(first.split):
+    if kept.text is None or (kept.automatic and not row.automatic):
+        return replace(kept, text=row.text, automatic=row.automatic)
+    if kept.text != row.text and not row.automatic and not is_split(first.split):
         raise UserError(
             f"{first.path} and {second.path} have different transcripts for {row.path}. Leave one list out, "
             f"as with --split {second.path.name}=skip."

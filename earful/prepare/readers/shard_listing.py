@@ -212,6 +212,7 @@ def _with_listed(clip: Utterance, listed: Utterance) -> Utterance:
         split=strictest(clip.split, listed.split),
         speaker=listed.speaker or clip.speaker,
         text=clip.text if listed.text is None else listed.text,
+        automatic=clip.automatic if listed.text is None else listed.automatic,
         span=listed.span,
         channel=listed.channel,
         recording=clip.id,
