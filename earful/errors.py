@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 # As in pyproject.toml.
-_EXTRAS = {"hf": "transformers", "onnx": "onnxscript onnxruntime", "parquet": "pyarrow"}
+_EXTRAS = {"hf": "transformers", "onnx": "onnxscript", "parquet": "pyarrow"}
 PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 # cuDNN finds no engine when none has room for its workspace.
 _OUT_OF_MEMORY = re.compile(

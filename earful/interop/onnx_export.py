@@ -5,6 +5,7 @@ import logging
 import warnings
 from pathlib import Path
 
+import onnxruntime
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -18,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 def write_onnx(model: Exportable, path: Path) -> Runner:
     optional_package("onnxscript", "onnx", "--format onnx")
-    runtime = optional_package("onnxruntime", "onnx", "--format onnx")
     example = torch.zeros(3, 3 * SAMPLE_RATE), torch.full((3,), 3 * SAMPLE_RATE)
     logger.info("Tracing the model. A Zipformer takes several minutes.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -37,7 +37,7 @@ def write_onnx(model: Exportable, path: Path) -> Runner:
     if model.vocabulary:
         program.model.metadata_props["tokens"] = json.dumps(list(model.vocabulary.tokens), ensure_ascii=False)
     program.save(path)
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(rows: list[Tensor]) -> list[Tensor]:
         audio = pad_sequence(rows, batch_first=True)
