@@ -1,7 +1,8 @@
-"""A folder that plain transformers loads: weights, processor and model card."""
+"""A folder that transformers loads: weights, processor and model card."""
 
 import json
 import logging
+import shutil
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,11 +22,15 @@ from earful.text.vocabulary import BLANK, Vocabulary
 
 logger = logging.getLogger(__name__)
 
+_CUSTOM_CODE = Path(__file__).with_name("custom_code")
+_CONV_ADAPTER, _EXTRACTOR = "modeling_conv_adapter", "feature_extraction_unpadded"
+
 
 def write_transformers(model: Exportable, folder: Path) -> Runner:
     settings = model.settings.to_values()
     weights = model.checkpoint["model"]
-    family = _family(settings)
+    has_convs = bool(model.ctc and settings["output_adapter_convs"])
+    family = _family(settings, has_convs)
     library = optional_package("transformers", "hf", "--format hf")
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
@@ -39,21 +44,46 @@ def write_transformers(model: Exportable, folder: Path) -> Runner:
     if bare and not model.backbone_only and not all(key.startswith("backbone.") for key in weights):
         logger.warning("The pretraining head is left out, as transformers has none.")
 
-    config_class = getattr(library, f"{family.name}Config")
+    config = getattr(library, f"{family.name}Config")(**_config(settings, family, model.vocabulary))
     with torch.device("meta"):
-        their_model = getattr(library, name)(config_class(**_config(settings, family, model.vocabulary)))
+        if has_convs:
+            their_model = _conv_adapter_model(library, config, family, folder)
+        else:
+            their_model = getattr(library, name)(config)
     their_weights = _weights(weights, settings["encoder_embed_dim"], family, bare)
     their_model.load_state_dict(_shaped_like(their_weights, their_model.state_dict()), assign=True)
     their_model.save_pretrained(folder)
-    extractor, processor_class = _feature_extractor(library, settings)
+    extractor, processor_class = _feature_extractor(library, settings, folder)
     extractor.save_pretrained(folder)
     if model.vocabulary:
         processor_class(extractor, _tokenizer(library, model.vocabulary, folder)).save_pretrained(folder)
     (folder / MODEL_CARD).write_text(_model_card(model, name, settings), encoding="utf-8")
+    if _has_custom_code(settings):
+        logger.info("The export carries code for transformers. Load it with trust_remote_code=True.")
     return _reload(library, folder, model.vocabulary)
 
 
-def _family(settings: Values) -> hf_names.Family:
+def _has_custom_code(settings: Values) -> bool:
+    return settings["frontend"] == "kaldi" or bool(settings["output_adapter_convs"])
+
+
+def _conv_adapter_model(library: Any, config: Any, family: hf_names.Family, folder: Path) -> Any:
+    """transformers has no such model, so its code goes into the folder, as a subclass of the family's."""
+    code = (_CUSTOM_CODE / f"{_CONV_ADAPTER}.py").read_text().replace("Wav2Vec2Bert", family.name)
+    code = code.replace("input_features", getattr(library, f"{family.name}Model").main_input_name)
+    classes = {"AutoConfig": "ConvAdapterConfig", "AutoModelForCTC": "ConvAdapterForCTC"}
+    values = config.to_dict() | {
+        "model_type": config.model_type + hf_names.CONV_ADAPTER,
+        "auto_map": {auto: f"{_CONV_ADAPTER}.{own}" for auto, own in classes.items()},
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / f"{_CONV_ADAPTER}.py").write_text(code)
+    (folder / "config.json").write_text(json.dumps(values))
+    config = library.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    return library.AutoModelForCTC.from_config(config, trust_remote_code=True)
+
+
+def _family(settings: Values, has_convs: bool) -> hf_names.Family:
     """The architecture decides, as a recogniser does not know how it was pretrained."""
     frontend = settings["frontend"]
     encoder = settings["encoder"]
@@ -65,6 +95,8 @@ def _family(settings: Values) -> hf_names.Family:
         family = hf_names.FAMILIES["wav2vec2-bert"]
     else:
         _refuse(f"a {frontend} front end and a {encoder}")
+    if has_convs:
+        family = hf_names.with_conv_adapter(family)
     lacking = [f"{flag(name)} {spell(settings[name])}" for name in _beyond(family, settings)]
     if lacking:
         _refuse(f"{', '.join(lacking)} and the rest of a {family.name}")
@@ -123,7 +155,7 @@ def _config(settings: Values, family: hf_names.Family, vocabulary: Vocabulary | 
         config["feature_projection_input_dim"] = 2 * settings["num_mel_bins"]
     else:
         config |= zip(hf_names.CONV_KEYS, zip(*settings["conv_feature_layers"], strict=True), strict=True)
-    if width := settings["output_adapter_dim"]:
+    if (width := settings["output_adapter_dim"]) and not settings["output_adapter_convs"]:
         config |= {"add_adapter": True, "output_hidden_size": width, **hf_names.SUPPORTED_OUTPUT_ADAPTER}
     if vocabulary:
         config |= {"vocab_size": len(vocabulary.tokens), "pad_token_id": BLANK}
@@ -154,11 +186,13 @@ def _shaped_like(weights: Weights, expected: Weights) -> Weights:
     return shaped
 
 
-def _feature_extractor(library: Any, settings: Values) -> tuple[Any, Any]:
+def _feature_extractor(library: Any, settings: Values, folder: Path) -> tuple[Any, Any]:
     """Also the class that joins it with a tokenizer."""
     if settings["frontend"] == "kaldi":
         bins = settings["num_mel_bins"]
         extractor = library.SeamlessM4TFeatureExtractor(feature_size=bins, num_mel_bins=bins, padding_value=1)
+        extractor.auto_map = {"AutoFeatureExtractor": f"{_EXTRACTOR}.UnpaddedExtractor"}
+        shutil.copyfile(_CUSTOM_CODE / f"{_EXTRACTOR}.py", folder / f"{_EXTRACTOR}.py")
         return extractor, library.Wav2Vec2BertProcessor
     extractor = library.Wav2Vec2FeatureExtractor(
         do_normalize=settings["do_normalize"],
@@ -183,22 +217,17 @@ def _tokenizer(library: Any, vocabulary: Vocabulary, folder: Path) -> Any:
 
 
 def _reload(library: Any, folder: Path, vocabulary: Vocabulary | None) -> Runner:
-    their_model = (
-        (library.AutoModelForCTC if vocabulary else library.AutoModel).from_pretrained(folder).eval()
-    )
-    extractor = library.AutoFeatureExtractor.from_pretrained(folder)
+    auto_model = library.AutoModelForCTC if vocabulary else library.AutoModel
+    their_model = auto_model.from_pretrained(folder, trust_remote_code=True).eval()
+    extractor = library.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=True)
     if vocabulary:
         ids = [id for id, spelling in enumerate(vocabulary.spellings) if spelling]
-        tokenizer = library.AutoTokenizer.from_pretrained(folder)
+        tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
         if tokenizer.decode(ids).split() != vocabulary.decode(ids).split():
             raise UserError("transformers' tokenizer does not spell this model's tokens. Use --format onnx.")
 
     def run_one(audio: Tensor) -> Tensor:
-        # By default the filter banks are padded to an even number, which adds a frame that is masked.
-        inputs = extractor(
-            audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt", pad_to_multiple_of=None
-        )
-        output = their_model(**inputs)
+        output = their_model(**extractor(audio.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt"))
         return output.logits[0].log_softmax(-1) if vocabulary else output.last_hidden_state[0]
 
     return lambda rows: [run_one(row) for row in rows]
@@ -216,6 +245,7 @@ def _model_card(model: Exportable, name: str, settings: Values) -> str:
             f"{checkpoint['data']['train']['description']} of audio."
         )
     metadata = {"library_name": "transformers", "pipeline_tag": task, "license": licence_of(checkpoint)}
+    trust = ", trust_remote_code=True" if _has_custom_code(settings) else ""
     lines = [
         "---",
         *(f"{key}: {value}" for key, value in metadata.items() if value),
@@ -223,18 +253,19 @@ def _model_card(model: Exportable, name: str, settings: Values) -> str:
         f"{settings['encoder_layers']} {settings['encoder'].title()} layers of width "
         f"{settings['encoder_embed_dim']}, for 16 kHz mono audio. {history}\n",
         "```python",
-        f'transformers.pipeline("{task}", model=FOLDER)(samples)'
+        f'transformers.pipeline("{task}", model=FOLDER{trust})(samples)'
         if model.ctc
         else "transformers.AutoModel.from_pretrained(FOLDER)",
         "```\n",
     ]
-    reads_padding = settings["output_adapter_dim"] or settings.get("depthwise_norm") == "batch"
+    has_attention_adapter = settings["output_adapter_dim"] and not settings["output_adapter_convs"]
+    reads_padding = has_attention_adapter or settings.get("depthwise_norm") == "batch"
     if reads_padding or settings.get("extractor_mode") == "default":
         lines.append("Padding changes this model's output in transformers, so run clips one at a time.")
     if settings["frontend"] == "kaldi":
         lines.append(
-            "The feature extractor pads half of all clips with one frame, which the pipeline decodes too. "
-            "Call it with `pad_to_multiple_of=None` for exactly the frames that the model was trained on."
+            "Load the feature extractor with `trust_remote_code=True`. transformers' own pads half of all "
+            "clips with one more frame, which the model was not trained on."
         )
     if common.do_normalize and common.normalize_eps != hf_names.NORMALISATION_EPS:
         lines.append(

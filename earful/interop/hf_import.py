@@ -137,10 +137,12 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _read_config(folder: Path) -> tuple[dict[str, Any], hf_names.Family, Values]:
     """config.json, its family, and what it says under our names."""
     config = _read_json(folder / "config.json")
-    kind = config.get("model_type")
-    if kind not in hf_names.FAMILIES:
+    kind = str(config.get("model_type"))
+    family = hf_names.FAMILIES.get(kind.removesuffix(hf_names.CONV_ADAPTER))
+    if family is None:
         raise UserError(f"it is a {kind} model, and Earful supports only {', '.join(hf_names.FAMILIES)}.")
-    family = hf_names.FAMILIES[kind]
+    if kind.endswith(hf_names.CONV_ADAPTER):
+        family = hf_names.with_conv_adapter(family)
     require(config, family.supported)
     return config, family, _read_settings(config, family)
 

@@ -222,6 +222,14 @@ FAMILIES = {
         _SUPPORTED,
     ),
 }
+CONV_ADAPTER = "-conv-adapter"  # It ends the model_type of a family with Earful's convolutions.
 # What wav2vec2-conformer stores and never reads, or works out from its settings.
 UNUSED_IN_CONFORMER = re.compile(r".*(\.pos_conv_embed\..+|\.num_batches_tracked|\.inv_freq)")
 NORMALISATION_EPS = 1e-7
+
+
+def with_conv_adapter(family: Family) -> Family:
+    """As custom_code/modeling_conv_adapter.py has it."""
+    own = {"conv_adapter_dim": "output_adapter_dim", "conv_adapter_layers": "output_adapter_convs"}
+    names = [("conv_adapter", "backbone.adapter"), *family.names]
+    return family._replace(settings={**family.settings, **own}, names=names)

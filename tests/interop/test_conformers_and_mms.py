@@ -19,6 +19,7 @@ AUDIO = torch.from_numpy(syllables(2)[None, :30_000]).float()  # An even number 
 LETTERS = Vocabulary.of_characters(["DO RE MI'"])
 RECOGNISER = {"objective": "recognition", "vocabulary": LETTERS}
 MMS = {"layer_norm_first": True, "extractor_mode": "layer_norm", "adapter_dim": 4}
+CONVS = {"output_adapter_dim": 16, "output_adapter_convs": 2}
 TOKENS = {"<pad>": 0, "<unk>": 1, "|": 2, "a": 3, "b": 4}
 # Two languages have heads of one size, and the third has its blank elsewhere.
 LANGUAGES = {
@@ -118,21 +119,43 @@ def test_a_variant_that_transformers_lacks_is_named(cli, save, tmp_path, model, 
 
 @pytest.mark.parametrize(
     "model",
-    [W2V_BERT, W2V_BERT | {"output_adapter_dim": 16}, WAV2VEC2_CONFORMER, MMS],
-    ids=["w2v-bert", "adapter", "wav2vec2-conformer", "mms"],
+    [W2V_BERT, W2V_BERT | {"output_adapter_dim": 16}, WAV2VEC2_CONFORMER, MMS, W2V_BERT | CONVS, MMS | CONVS],
+    ids=["w2v-bert", "adapter", "wav2vec2-conformer", "mms", "w2v-bert-convs", "mms-convs"],
 )
 @pytest.mark.slow
 def test_the_pipeline_gives_our_words(cli, save, tmp_path, model):
     from transformers import pipeline
 
-    cli("export", source := save(**model | RECOGNISER), tmp_path / "hf")
-    file = write_audio(tmp_path / "talk.wav", AUDIO[0].numpy())
-    theirs = pipeline("automatic-speech-recognition", str(tmp_path / "hf"))(
-        soundfile.read(file, dtype="float32")[0]
-    )
-    assert (
-        theirs["text"].replace("<unk>", "").split() == cli("transcribe", source, file).out.split()[1:] != []
-    )
+    said = cli("export", source := save(**model | RECOGNISER), folder := tmp_path / "hf").out
+    trust = "trust_remote_code=True" in said
+    assert trust == any(folder.glob("*.py")) == ("trust_remote_code" in (folder / "README.md").read_text())
+    theirs = pipeline("automatic-speech-recognition", str(folder), trust_remote_code=trust)
+    for samples in (30_000, 29_840, 29_520):  # An even number of mel frames, and two odd ones.
+        file = write_audio(tmp_path / "talk.wav", AUDIO[0, :samples].numpy())
+        audio = soundfile.read(file, dtype="float32")[0]
+        ours = cli("transcribe", source, file).out.split()[1:]
+        assert theirs(audio)["text"].replace("<unk>", "").split() == ours != []
+        logits = theirs.model(**theirs.feature_extractor(audio, sampling_rate=16_000, return_tensors="pt"))[0]
+        assert logits.size(1) == earful.load(source)(AUDIO[:, :samples])[0].size(1)
+
+
+@pytest.mark.slow
+def test_an_export_with_convolutions_needs_its_code_ignores_padding_and_comes_back(cli, save, tmp_path):
+    import transformers
+
+    cli("export", source := save(**W2V_BERT | RECOGNISER | CONVS), folder := tmp_path / "hf")
+    assert not any(str(tmp_path) in file.read_text() for file in folder.glob("*.json"))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        transformers.AutoModelForCTC.from_pretrained(folder, trust_remote_code=False)
+    model = transformers.AutoModelForCTC.from_pretrained(folder, trust_remote_code=True)
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    rows = [AUDIO[0].numpy(), syllables(3).astype("float32")]
+    inputs = processor.feature_extractor(rows, sampling_rate=16_000, return_tensors="pt")
+    ours = log_probs(source)
+    assert_near(model(**inputs).logits[:1, : ours.size(1)].log_softmax(-1), ours)
+    assert_near(log_probs(folder), ours)
+    refusal = cli("export", source, tmp_path / "features", "--backbone-only", 1, fails=True).err
+    assert "--output-adapter-convs" in refusal
 
 
 @pytest.mark.slow
@@ -167,11 +190,6 @@ def test_w2v_bert_trains_on_teaches_and_is_cut_down_fine_tuned_and_exported(cli,
 @pytest.mark.parametrize("convs", [0, 1])
 def test_onnx_has_the_filter_banks_the_conformer_and_its_adapter(cli, save, tmp_path, convs):
     model = save(**W2V_BERT | RECOGNISER, output_adapter_dim=16, output_adapter_convs=convs, encoder_layers=1)
-    if convs:
-        assert (
-            "--output-adapter-convs"
-            in cli("export", model, tmp_path / "hf", "--format", "hf", fails=True).err
-        )
     assert "off by" in cli("export", model, tmp_path / "model.onnx").out
 
 

@@ -1,0 +1,1 @@
+"""Files that an export carries for transformers. They run without Earful, which never imports them."""
