@@ -193,17 +193,25 @@ def initialise_from(task: Task) -> None:
         logger.info("Starting from the weights of %s.", path)
 
 
+def head_layer_mismatch(source: Checkpoint, keep_layers: int | None, output_adapter_dim: int) -> str | None:
+    """Why the source has no head for the layer that a run's head reads. `None` if it has one."""
+    if all(name.startswith("backbone.") for name in source["model"]):
+        return "it has none"
+    if keep_layers:
+        return "it reads a layer that --keep-layers drops"
+    if source["settings"]["output_adapter_dim"] != output_adapter_dim:
+        return "it reads another layer"
+    return None
+
+
 def _head_mismatch(source: Checkpoint, task: Task) -> str | None:
     """Why the source's head means nothing here. `None` if it fits."""
     theirs, ours = source["data"], task.data
-    if all(name.startswith("backbone.") for name in source["model"]):
-        return "it has none"
+    adapter_dim = task.run.model.backbone.common.output_adapter_dim
+    if mismatch := head_layer_mismatch(source, task.run.adaptation.keep_layers, adapter_dim):
+        return mismatch
     if ModelSettings.of(source).choices.objective != task.run.model.choices.objective:
         return "it was trained with another objective"
-    if task.run.adaptation.keep_layers:
-        return "it reads a layer that --keep-layers drops"
-    if source["settings"]["output_adapter_dim"] != task.run.model.backbone.common.output_adapter_dim:
-        return "it reads another layer"
     if task.run.finetuning:
         if task.run.finetuning.new_head:
             return "--new-head asks"

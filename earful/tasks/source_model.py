@@ -17,7 +17,7 @@ from earful.experiment.checkpoint import Checkpoint
 from earful.experiment.folder import LAST, CheckpointConfig, Experiment
 from earful.interop.sources import locate, open_model, pretrained_with
 from earful.settings import Values, flag, refuse_idle, same, spell
-from earful.tasks.inheritance import same_name
+from earful.tasks.inheritance import head_layer_mismatch, same_name
 from earful.tasks.task import with_subset
 
 logger = logging.getLogger(__name__)
@@ -70,9 +70,8 @@ def open_source(given: Values) -> Source | None:
 
 
 def _has_head(checkpoint: Checkpoint, given: Values) -> bool:
-    if all(name.startswith("backbone.") for name in checkpoint["model"]) or given.get("keep_layers"):
-        return False
-    if given.get("output_adapter_dim") and not checkpoint["settings"]["output_adapter_dim"]:
+    adapter_dim = given.get("output_adapter_dim") or checkpoint["settings"]["output_adapter_dim"]
+    if head_layer_mismatch(checkpoint, given.get("keep_layers"), adapter_dim):
         return False
     if labels := checkpoint["data"].get("labels"):
         return stored_info(Path(given.get("label_dir") or USUAL_FOLDER)).get("identity") == labels["identity"]
