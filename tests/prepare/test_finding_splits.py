@@ -484,3 +484,11 @@ def test_times_and_speakers_are_not_taken_for_words(read, name, text):
 def test_two_microphones_share_a_transcript(read):
     rows = read("c", "c/wav/p1/a_mic1.flac c/wav/p1/a_mic2.flac", {"c/txt/p1/a.txt": "so"})
     assert [row.text for row in rows] == ["so", "so"]
+
+
+def test_a_source_inside_dev_is_asked_about_unless_that_is_in_the_home_folder(read, monkeypatch):
+    with pytest.raises(UserError, match="--split dev="):
+        read("dev/anna", "dev/anna/a1.wav")
+    assert placed(read("dev/anna --split dev=none")) == [("a1", "train")]
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert placed(read("dev/anna")) == [("a1", "train")]

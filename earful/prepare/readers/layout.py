@@ -25,7 +25,7 @@ Folder = tuple[str, ...]  # The names on the way to it.
 
 _DIALECT_REGION = re.compile("DR[1-8]", re.I)  # TIMIT's speakers lie below these.
 _LEVELS_ABOVE = 2
-_WORK_FOLDERS = ("dev", "development")  # As in ~/dev/corpus.
+_WORK_FOLDERS = ("dev", "development")  # Only in the home folder, as in ~/dev/corpus.
 _NAMELESS = re.compile(
     "metadata|manifest|cuts|recordings|supervisions|wavs?|audios?|clips|flac|sph|mp3", re.I
 )
@@ -158,7 +158,10 @@ def split_above(source: Path, rule: SplitRule) -> str:
     if split := _held_out_split(folder):
         if source.is_file() and _NAMELESS.fullmatch(source.name.partition(".")[0]):
             return rule.answered(split, folder.name, folder)
-        if _NAMELESS.fullmatch(source.name) or folder.name.lower() not in _WORK_FOLDERS:
+        is_for_work = (
+            folder.name.lower() in _WORK_FOLDERS and folder.parent.resolve() == Path.home().resolve()
+        )
+        if _NAMELESS.fullmatch(source.name) or not is_for_work:
             return rule.answered(AMBIGUOUS + folder.name, folder.name, folder)
     return ""
 
