@@ -154,8 +154,8 @@ if [[ -n "$init_from" ]]; then
   exit
 fi
 
-# Sets $preset, $has_transcripts and each stage's flags: the lengths, clusters, layers and warm starts of
-# earful/config/presets/stages.toml.
+# Sets $preset, $has_transcripts, the manifests $dev and $tests, and each stage's flags: the lengths, clusters, layers
+# and warm starts of earful/config/presets/stages.toml.
 make_plan --preset "$preset" --objective "$objective" --encoder "$encoder" --frontend "$frontend" --device "$device" \
   --stage iteration1 "$iteration1" --stage label_free "$label_free" --stage zipformer "$zipformer" \
   --stage relabel "$new_labels" --stage iteration2 "$pretrained" --stage finetune "$finetuned"
@@ -201,7 +201,7 @@ if begin_stage 5 "pretrain ${objective:-HuBERT}, iteration 2"; then
 fi
 
 if ((stop_stage >= 6)) && ! $has_transcripts; then
-  printf '\nThe corpus has no transcripts, so there is nothing to fine-tune on or to decode.\n'
+  printf '\nThe corpus has no transcripts, or only automatic ones, so there is nothing to fine-tune on or to decode.\n'
   stop_stage=5
 fi
 
@@ -215,15 +215,13 @@ fi
 
 if begin_stage 7 "decode"; then
   shopt -s nullglob
-  held_out=("$manifests"/*_cuts_{dev,test}*.jsonl.gz)
-  ((${#held_out[@]})) || echo "There is no dev or test split. $finetuned/log has the WER on the held-out cuts."
+  held_out=("${dev[@]}" "${tests[@]}")
+  ((${#held_out[@]})) || echo "There is no transcribed dev or test split. $finetuned/log has the WER on the held-out cuts."
   for cuts in "${held_out[@]}"; do
     earful decode --exp-dir "$finetuned" --cuts "$cuts" "${on_device[@]}" "${extra[@]}"
   done
 
   # Without a test split, each half of the dev speakers is scored with the weights of the other.
-  dev=("$manifests"/*_cuts_dev*.jsonl.gz)
-  tests=("$manifests"/*_cuts_test*.jsonl.gz)
   ((${#tests[@]})) || tests=("${dev[@]}")
   if [[ -n "${dev[*]}$lm_text" ]] && ((${#tests[@]} && !${#extra[@]})) && has_ctc_head "$finetuned" && can_use_lm &&
     build_lm "$finetuned/last.pt" "$finetuned/lm.arpa" "$manifests"/*_cuts_train*.jsonl.gz; then

@@ -118,11 +118,15 @@ def probe_flags(manifest_dir: Path, preset: str) -> list[str]:
     train = without_sample(find_manifests(manifest_dir, "train"))
     manifests = [p for p in find_manifests(manifest_dir, "dev") if any(map(is_sample, train)) == is_sample(p)]
     dev = read_cuts(manifests) if manifests else None
-    dev = dev and dev.take(~dev.texts.empty & (dev.samples <= LONGEST_CUT * SAMPLE_RATE))
+    dev = dev and dev.take(dev.scorable & (dev.samples <= LONGEST_CUT * SAMPLE_RATE))
     if not dev or dev.seconds < LEAST_TRANSCRIBED or len(set(dev.numbers("group_key"))) < 2:
         manifests = train
     shorter = ["--probe-duration", "600"] * (preset == "tiny")
     return as_flags({"cuts": manifests}) + shorter
+
+
+def _scorable(manifest_dir: Path, split: str) -> list[str]:
+    return [str(path) for path in find_manifests(manifest_dir, split) if read_cuts([path]).scorable.any()]
 
 
 def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
@@ -140,9 +144,14 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     cuts = read_cuts(manifests) if manifests else None
     preset = options.preset or choose_preset(options.corpus, cuts.seconds / 3600 if cuts else 0, device)
     choices, folders = replace(choices, preset=preset), {stage: Path(path) for stage, path in options.stage}
+    dev, tests = (_scorable(options.manifest_dir, split) for split in ("dev", "test"))
+    # Automatic transcripts alone leave nothing to validate on.
+    can_finetune = cuts and not cuts.texts.empty.all() and (dev or cuts.scorable.any())
     return {
         "preset": preset,
-        "has_transcripts": "true" if cuts and not cuts.texts.empty.all() else "false",
+        "dev": dev,
+        "tests": tests,
+        "has_transcripts": "true" if can_finetune else "false",
         "probe_flags": probe_flags(options.manifest_dir, preset),
         **{
             f"{stage}_flags": stage_flags(stage, choices, folders, options.extra)

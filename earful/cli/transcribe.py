@@ -8,10 +8,15 @@ from earful.tasks.transcribe import TranscribeConfig, transcribe
 
 def run(arguments: list[str]) -> None:
     parser = Parser(
-        "transcribe", "Print path<TAB>text for each audio file, of any length, or word times or subtitles."
+        "transcribe",
+        "Print path<TAB>text for each audio file, of any length, or word times or subtitles. With --cuts, "
+        "write a manifest of the model's transcripts for self-training.",
     )
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
-    parser.add_argument("audio", nargs="+", metavar="AUDIO")
+    # With nargs="*", argparse would take no files after a flag.
+    parser.add_argument(
+        "audio", nargs="+", metavar="AUDIO", help="files, unless --cuts is given"
+    ).required = False
     parser.add_settings([TranscribeConfig, SearchConfig, InferenceConfig])
     given = parser.given(arguments)
     settings = (
@@ -19,4 +24,4 @@ def run(arguments: list[str]) -> None:
         SearchConfig.from_flags(given),
         InferenceConfig.from_flags(given),
     )
-    transcribe(given["checkpoint"], given["audio"], *settings)
+    transcribe(given["checkpoint"], given.get("audio", []), *settings)

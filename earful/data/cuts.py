@@ -116,6 +116,11 @@ class CutTable:
         return self.numbers("transcript") == Transcribed.AUTOMATIC
 
     @property
+    def scorable(self) -> np.ndarray:
+        """Whether each cut has words that a person wrote."""
+        return ~self.texts.empty & ~self.automatic
+
+    @property
     def seconds(self) -> float:
         return float(self.samples.sum()) / SAMPLE_RATE
 

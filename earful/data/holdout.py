@@ -56,6 +56,18 @@ def hold_out(
     return held_out, used
 
 
+def of_leaving_speakers(
+    everything: CutTable, cuts: CutTable, leaving: np.ndarray, share: float = _COSTLIEST_SHARE
+) -> np.ndarray:
+    """The mask of `everything` for the speakers whose `cuts` are all `leaving`.
+
+    It is empty if they have more than this share of the audio, since such a "speaker" is a corpus.
+    """
+    keys = cuts.numbers("group_key")
+    theirs = among(everything.numbers("group_key"), np.setdiff1d(keys[leaving], keys[~leaving]))
+    return theirs & (everything.take(theirs).seconds <= share * everything.seconds)
+
+
 def _rows_by_origin(cuts: CutTable) -> dict[tuple[str, str], np.ndarray]:
     """(corpus, language) -> rows"""
     origins = cuts.index.value("origins")

@@ -53,10 +53,15 @@ def _write(manifests: Sequence[Path], writer: Writer) -> None:
     bounds = {name: array("q", [0]) for name in _STRINGS}
     known: dict[str, tuple[int, int]] = {}  # id -> (row, hash of its audio)
     origins: dict[tuple[str, str], int] = {}  # (corpus, language) -> its number
+
+    def origin_of(corpus: str, cut: Cut) -> int:
+        return origins.setdefault((corpus, cut.language), len(origins))
+
     for manifest in manifests:
         corpus = corpus_of(manifest)
         for cut in chain.from_iterable(read_manifest(manifest, _parse_file_cuts)):
             audio = hash((cut.path, cut.channel, cut.start, cut.samples))
+            origin = None
             if cut.id in known:
                 row, known_audio = known[cut.id]
                 if audio != known_audio:
@@ -64,6 +69,11 @@ def _write(manifests: Sequence[Path], writer: Writer) -> None:
                         f"{manifest} gives the id {cut.id} to a second piece of audio, in {cut.path}. Labels "
                         "are stored by id, so make the ids unique."
                     )
+                # A manifest of a model's transcripts is no corpus of its own.
+                if cut.transcript == Transcribed.AUTOMATIC:
+                    origin = numbers["origin"][row]
+                elif numbers["transcript"][row] == Transcribed.AUTOMATIC:
+                    numbers["origin"][row] = origin_of(corpus, cut)
                 had = _worth(numbers["transcript"][row], bounds["text"][row] < bounds["text"][row + 1])
                 if _worth(cut.transcript, bool(cut.text)) <= had:
                     continue  # A repeat counts only if it brings a better transcript.
@@ -77,7 +87,7 @@ def _write(manifests: Sequence[Path], writer: Writer) -> None:
             numbers["group_key"].append(key_of(cut.speaker.casefold() or cut.recording))
             numbers["audio_key"].append(_audio_key(cut))
             numbers["transcript"].append(cut.transcript)
-            numbers["origin"].append(origins.setdefault((corpus, cut.language), len(origins)))
+            numbers["origin"].append(origin_of(corpus, cut) if origin is None else origin)
     if not known:
         raise UserError(f"There are no cuts in {', '.join(map(str, manifests))}. Prepare the corpus again.")
     for name in _STRINGS:

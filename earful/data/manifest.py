@@ -1,8 +1,9 @@
-"""Finding and parsing lhotse cut manifests."""
+"""Finding, parsing and writing lhotse cut manifests."""
 
 import gzip
+import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from itertools import chain
 from pathlib import Path
@@ -104,6 +105,12 @@ def read_manifest(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iter
             f"{path}, line {number} is not a lhotse cut with a recording ({error!r}). "
             "Make cut manifests with `earful prepare`."
         ) from error
+
+
+def write_manifest(scratch: Path, cuts: Iterable[dict[str, Any]]) -> None:
+    """Without a name or a time in the file, the same cuts make the same bytes."""
+    with scratch.open("wb") as file, gzip.GzipFile("", "wb", 5, file, mtime=0) as lines:
+        lines.writelines(json.dumps(cut).encode() + b"\n" for cut in cuts)
 
 
 def read_manifest_cuts(path: Path) -> Iterator[Cut]:

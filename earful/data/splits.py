@@ -11,7 +11,7 @@ import numpy as np
 from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable, among, read_cuts
-from earful.data.holdout import hold_out, unvalidated
+from earful.data.holdout import hold_out, of_leaving_speakers, unvalidated
 from earful.data.leaks import describe_leaks, find_leaks, held_out_manifests, is_named_as_held_out
 from earful.data.manifest import corpus_of, find_manifests, read_manifest_cuts
 from earful.errors import UserError, some_of
@@ -110,22 +110,25 @@ def read_splits(
             logger.info("The synthetic sample is left out. To train on it too, add %s to --train-cuts.", path)
     everything = _candidates(train_manifests, "training", transcribed, rules)
     train = _within_limits(everything, config, "training")
+    if transcribed and train.automatic.any():
+        logger.info("Automatic transcripts: %s.", describe_share(train, train.automatic))
     if rules.refuses_bad_splits and "min_keep_size" not in config.typed:
         _refuse_mostly_short(everything, config)
     _check_held_out(train_manifests, valid_manifests, config, rules)
-    dev = None
-    if valid_manifests:
-        dev = _candidates(valid_manifests, "validation", transcribed, rules)
-        dev = _within_limits(dev, config, "validation")
+    dev = _dev(valid_manifests, config, transcribed, rules) if valid_manifests else None
     if dev and (config.valid_cuts or not rules.validates_every_corpus):
         return train, dev
 
     longest = longest_valid * SAMPLE_RATE
+    automatic = train.automatic & transcribed
     if rules.validates_every_corpus:
         parts = unvalidated(train, dev and dev.take(dev.samples <= longest))
-        held_out, used = hold_out(train, [rows[train.samples[rows] <= longest] for rows in parts])
+        eligible = (train.samples <= longest) & ~automatic
+        held_out, used = hold_out(train, [rows[eligible[rows]] for rows in parts])
     else:
         held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
+    if automatic.any():  # So that mixing them in does not make the validation speakers known ones.
+        held_out |= automatic & of_leaving_speakers(train, train.take(~automatic), held_out[~automatic])
     if held_out.any():
         logger.info(
             "Without a dev split, %s, are held out of the training data. --valid-cuts names others.",
@@ -133,6 +136,11 @@ def read_splits(
         )
     train, valid = train.take(~held_out), train.take(used)
     if not dev and not valid:
+        if automatic.any():
+            raise UserError(
+                "Automatic transcripts are never scored against, and there are too few others to validate "
+                "on. Add transcribed cuts to --train-cuts, or name some with --valid-cuts."
+            )
         if (train.samples > longest).any():
             raise UserError(
                 f"{describe_share(train, train.samples > longest)} are longer than --max-duration "
@@ -147,6 +155,18 @@ def read_splits(
         keys = np.concatenate([dev.numbers("id_key"), valid.numbers("id_key")])
         return train, both.take(among(both.numbers("id_key"), keys))
     return train, dev or valid
+
+
+def _dev(manifests: list[Path], config: SplitConfig, transcribed: bool, rules: SplitRules) -> CutTable:
+    dev = _candidates(manifests, "validation", transcribed, rules)
+    if transcribed and dev.automatic.any():
+        if dev.automatic.all() and config.valid_cuts:
+            raise UserError("--valid-cuts has only automatic transcripts, which are never scored against.")
+        logger.info(
+            "Left out of validation for an automatic transcript: %s.", describe_share(dev, dev.automatic)
+        )
+        dev = dev.take(~dev.automatic)
+    return _within_limits(dev, config, "validation")
 
 
 def _balanced_parts(cuts: CutTable, balance: BalanceConfig | None) -> list[np.ndarray]:

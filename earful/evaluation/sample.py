@@ -56,7 +56,7 @@ class Sample:
         """It has `seconds` of the aligned cuts, and of the transcribed ones, as far as there are any."""
         cuts = cuts.take(_order(cuts))
         aligned = np.array([id in alignments for id in cuts.ids]) if alignments else np.zeros(len(cuts), bool)
-        transcribed = ~cuts.texts.empty & ~cuts.automatic & (cuts.samples <= LONGEST_CUT * SAMPLE_RATE)
+        transcribed = cuts.scorable & (cuts.samples <= LONGEST_CUT * SAMPLE_RATE)
         lengths = cuts.samples.clip(max=LONGEST_CUT * SAMPLE_RATE)
         taken = np.zeros(len(cuts), bool)
         for pool in (aligned & transcribed, aligned, transcribed, ~taken):

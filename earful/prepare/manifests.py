@@ -1,8 +1,6 @@
 """Pieces of audio as lhotse cut manifests."""
 
-import gzip
 import hashlib
-import json
 from bisect import bisect
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -22,6 +20,7 @@ from earful.data.manifest import (
     find_manifests,
     parse_cut,
     read_manifest_cuts,
+    write_manifest,
 )
 from earful.errors import UserError
 from earful.io import atomic
@@ -66,10 +65,7 @@ def write_manifests(folder: Path, manifests: Mapping[str, Iterable[Piece]]) -> b
     with ExitStack() as stack:
         for name, pieces in manifests.items():
             scratch = stack.enter_context(atomic.replacing(folder / name))
-            # Without a name or a time in it, the same cuts make the same bytes.
-            with scratch.open("wb") as file, gzip.GzipFile("", "wb", 5, file, mtime=0) as lines:
-                for piece in pieces:
-                    lines.write(json.dumps(_cut(piece).to_dict()).encode() + b"\n")
+            write_manifest(scratch, (_cut(piece).to_dict() for piece in pieces))
             if file_digest(scratch) == file_digest(folder / name):
                 scratch.unlink()
             else:

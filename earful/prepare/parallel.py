@@ -1,17 +1,14 @@
 """Parallel work on files or shards. A journal keeps each result, so that the next run need not repeat it."""
 
 import logging
-import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tqdm import tqdm
-
 from earful.io.identity import stamp
 from earful.io.journal import Journal
+from earful.runtime.console import with_progress
 from earful.runtime.pool import WorkerPool
 
 logger = logging.getLogger(__name__)
@@ -19,7 +16,6 @@ logger = logging.getLogger(__name__)
 Job = TypeVar("Job")
 
 _JOBS_PER_THREAD = {"files": 128, "cuts": 128, "shards": 2}  # In one round of the pool.
-_SECONDS_BETWEEN_LINES = 60
 
 
 class Done(NamedTuple):
@@ -52,14 +48,9 @@ def do_once(
         logger.info(f"{verb} {len(todo):,} {unit}.")
 
     outcomes = pool.map(work, (jobs[key] for key in todo), _JOBS_PER_THREAD[unit])
-    bar = tqdm(outcomes, verb, len(todo), disable=None, leave=False)
-    last_logged = time.monotonic()
     with closing(outcomes), steps.recording() as record:
-        for key, done in zip(todo, bar, strict=True):
+        for key, done in zip(todo, with_progress(outcomes, verb, len(todo), unit), strict=True):
             results[key] = done.result
             if done.is_final:
                 record(key, [done.result, done.written])
-            if not sys.stderr.isatty() and time.monotonic() - last_logged > _SECONDS_BETWEEN_LINES:
-                logger.info(f"{len(results):,} of {len(jobs):,} {unit} are done.")
-                last_logged = time.monotonic()
     return [results[key] for key in jobs]

@@ -2,11 +2,17 @@
 
 import logging
 import sys
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from tqdm import tqdm
 
 _logger = logging.getLogger("earful")
+_SECONDS_BETWEEN_LINES = 60
+
+Item = TypeVar("Item")
 
 
 class _Console(logging.Handler):
@@ -49,3 +55,13 @@ def log_to_file(path: Path) -> None:
                 file.handle(record)
             handler.backlog = None
     _logger.addHandler(file)
+
+
+def with_progress(items: Iterable[Item], verb: str, total: int, unit: str) -> Iterator[Item]:
+    """A terminal gets a bar, and a log gets a line now and then."""
+    last_logged = time.monotonic()
+    for done, item in enumerate(tqdm(items, verb, total, disable=None, leave=False), 1):
+        yield item
+        if not sys.stderr.isatty() and time.monotonic() - last_logged > _SECONDS_BETWEEN_LINES:
+            _logger.info(f"{done:,} of {total:,} {unit} are done.")
+            last_logged = time.monotonic()

@@ -19,6 +19,7 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import home_of, locate, open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
+from earful.tasks.new_manifest import identity_of
 from earful.tasks.segment import segment_manifest
 from earful.text.tsv import spreadsheet_row, tab_separated
 
@@ -46,10 +47,11 @@ def align(model: Path, config: AlignConfig, inference: InferenceConfig) -> None:
     cuts = read_cuts([config.cuts])
     if not config.segment:
         cuts = References.of(cuts, config.cuts, "Use `earful transcribe` for such audio.", scored=False).cuts
-    transcriber = Transcriber(open_model(model), model, SearchConfig(head="ctc"), inference)
+    checkpoint = open_model(model)
+    transcriber = Transcriber(checkpoint, model, SearchConfig(head="ctc"), inference)
     folder = config.out_dir or home_of(locate(model)) / "align" / config.cuts.name.partition(".json")[0]
     if config.segment:
-        segment_manifest(config.cuts, transcriber, folder)
+        segment_manifest(config.cuts, transcriber, (identity_of(checkpoint), inference.precision), folder)
         return
     files = OwnFiles(folder, "--out-dir")
     files.check([_TIMES, _FIT])

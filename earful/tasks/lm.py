@@ -154,7 +154,7 @@ def _sentences(sources: Sequence[Path], reader: TextReader) -> Iterator[Sentence
     for source in sources:
         before = size
         of_cuts = is_manifest(source)
-        sentences = map(Sentence, read_cuts([source]).texts) if of_cuts else read_sentences(source, reader)
+        sentences = _transcripts(source) if of_cuts else read_sentences(source, reader)
         for sentence in sentences:
             size += len(sentence.text)
             if size > _MOST_CHARACTERS:
@@ -166,3 +166,11 @@ def _sentences(sources: Sequence[Path], reader: TextReader) -> Iterator[Sentence
                 yield sentence
         if size == before and not of_cuts:  # A corpus may be there for pretraining alone.
             raise UserError(f"There are no words in {source}. Name a file with text.")
+
+
+def _transcripts(manifest: Path) -> Iterator[Sentence]:
+    """Automatic ones would teach the language model a recogniser's errors."""
+    cuts = read_cuts([manifest])
+    if count := cuts.automatic.sum():
+        logger.info(f"Left out {count:,} automatic transcripts of {manifest}.")
+    return map(Sentence, cuts.texts[~cuts.automatic])

@@ -1,35 +1,22 @@
 """`earful align --segment 1`: a manifest in which clips with their words take the place of long cuts."""
 
-import gzip
-import json
 import logging
-import shlex
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-
-from tqdm import tqdm
 
 from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration
 from earful.data.fingerprints import clip_of, stored_fingerprints
 from earful.data.leaks import HeldOut, held_out_manifests, is_held_out_manifest
-from earful.data.manifest import (
-    CHECKSUM_KEY,
-    Cut,
-    corpus_of,
-    find_manifests,
-    name_parts,
-    parse_cut,
-    read_manifest,
-    read_manifest_cuts,
-)
-from earful.data.splits import LONGEST_UNCUT, without_sample
-from earful.data.supervisions import Fields, cuts_of_supervisions, has_sides
+from earful.data.manifest import Cut, corpus_of, name_parts, read_manifest_cuts, write_manifest
+from earful.data.splits import LONGEST_UNCUT
+from earful.data.supervisions import Fields
 from earful.decoding.segmentation import Segment, segment
 from earful.decoding.transcriber import Transcriber
 from earful.errors import UserError
 from earful.io.ownership import OwnFiles
+from earful.tasks.new_manifest import cuts_with_fields, finetuning_flags, lhotse_cut, once_each
 from earful.text.rule import is_ignored
 from earful.text.tsv import spreadsheet_row
 
@@ -40,8 +27,8 @@ _COLUMNS = ("id", "start", "end", "reason", "transcript", "heard")
 _MISFIT, _HELD_OUT = "it fits badly, or is too short", "its audio is held out for dev or test"
 
 
-def segment_manifest(manifest: Path, transcriber: Transcriber, folder: Path) -> None:
-    """Cuts that are short or have no transcript are written as they are."""
+def segment_manifest(manifest: Path, transcriber: Transcriber, identity: object, folder: Path) -> None:
+    """Cuts that are short or have no transcript are written as they are. `identity` is the transcriber's."""
     name = f"{corpus_of(manifest)}_cuts_clips-{name_parts(manifest)[1]}.jsonl.gz"
     files = OwnFiles(folder, "--out-dir")
     files.check([name, LEFT_OUT])
@@ -51,13 +38,8 @@ def segment_manifest(manifest: Path, transcriber: Transcriber, folder: Path) -> 
             f"{manifest} has no transcribed cut of over {LONGEST_UNCUT:g} s, so there is nothing to segment. "
             "Fine-tune on it as it is."
         )
-    all_scores = transcriber.log_probabilities(map(clip_of, long))
-    segments = {
-        cut: segment(scores, cut.text, transcriber.vocabulary, transcriber.frame_rate)
-        for cut, scores in zip(
-            long, tqdm(all_scores, "Segmenting", len(long), disable=None, leave=False), strict=True
-        )
-    }
+    found = once_each("Segmenting", long, lambda todo: _segments(todo, transcriber), identity, folder / name)
+    segments = {cut: [Segment(*part) for part in parts] for cut, parts in found.items()}
     clips = {cut: [_clip(cut, part) for part in own if part.is_kept] for cut, own in segments.items()}
     leaking = _leaking(list(chain(*clips.values())), manifest)
     clips = {cut: [clip for clip in own if clip not in leaking] for cut, own in clips.items()}
@@ -81,13 +63,14 @@ def segment_manifest(manifest: Path, transcriber: Transcriber, folder: Path) -> 
             f"No part of the long transcripts in {manifest} can be used: see {folder / LEFT_OUT}. Check that "
             "they belong to their audio, and that the model knows their language."
         )
-    with (
-        files.replacing([name]) as scratch,
-        scratch[name].open("wb") as file,
-        gzip.GzipFile("", "wb", 5, file, mtime=0) as lines,
-    ):
-        lines.writelines(json.dumps(fields).encode() + b"\n" for fields in _replaced(manifest, clips))
+    with files.replacing([name]) as scratch:
+        write_manifest(scratch[name], _replaced(manifest, clips))
     _summarise(long, kept, manifest, folder / name)
+
+
+def _segments(cuts: list[Cut], transcriber: Transcriber) -> Iterator[list[Segment]]:
+    for cut, scores in zip(cuts, transcriber.log_probabilities(map(clip_of, cuts)), strict=True):
+        yield segment(scores, cut.text, transcriber.vocabulary, transcriber.frame_rate)
 
 
 def _is_long(cut: Cut) -> bool:
@@ -112,28 +95,11 @@ def _leaking(clips: list[Cut], manifest: Path) -> set[Cut]:
 
 
 def _replaced(manifest: Path, clips: dict[Cut, list[Cut]]) -> Iterator[Fields]:
-    for line in read_manifest(manifest, dict):
-        for fields in (
-            cuts_of_supervisions(line) if line["type"] == "MultiCut" and has_sides(line) else [line]
-        ):
-            cut = parse_cut(fields)
-            if cut in clips:
-                yield from (_lhotse_cut(clip, fields) for clip in clips[cut])
-            else:
-                yield fields
-
-
-def _lhotse_cut(clip: Cut, whole: Fields) -> Fields:
-    """Features, labels and other custom fields of the whole would not fit the clip."""
-    shared = {"id": clip.id, "duration": clip.samples / SAMPLE_RATE, "channel": whole["channel"]}
-    said = {"text": clip.text, "speaker": clip.speaker or None, "language": clip.language or None}
-    return shared | {
-        "start": clip.start / SAMPLE_RATE,
-        "supervisions": [shared | {"recording_id": clip.recording, "start": 0} | said],
-        "recording": whole["recording"],
-        "custom": {CHECKSUM_KEY: clip.checksum} if clip.checksum else None,
-        "type": whole["type"],
-    }
+    for cut, fields in cuts_with_fields(manifest):
+        if cut in clips:
+            yield from (lhotse_cut(clip, fields) for clip in clips[cut])
+        else:
+            yield fields
 
 
 def _summarise(long: list[Cut], clips: list[Cut], manifest: Path, written: Path) -> None:
@@ -144,7 +110,5 @@ def _summarise(long: list[Cut], clips: list[Cut], manifest: Path, written: Path)
         f"have {kept / whole:.0%} of their text. {written.with_name(LEFT_OUT)} lists the rest."
     )
     if not is_held_out_manifest(manifest):
-        others = [path for path in find_manifests(manifest.parent, "train") if path.name != manifest.name]
-        train = [word for path in without_sample([*others, written]) for word in ("--train-cuts", path)]
-        flags = shlex.join(map(str, ["--manifest-dir", manifest.parent, *train]))
+        flags = finetuning_flags(manifest.parent, written, manifest)
         logger.info(f"It takes the place of {manifest.name}. Give `earful finetune` these flags:\n  {flags}")

@@ -15,6 +15,7 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
+from earful.tasks.self_training import label_manifest
 from earful.text.tsv import tab_separated
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ _FORMATS: dict[str, Callable[[str, str, list[Word]], str]] = {
     "srt": lambda path, id, words: as_srt(words),
     "vtt": lambda path, id, words: as_vtt(words),
 }
+_FILES = ("audio files in place of --cuts", lambda settings: not settings.cuts)
+_CUTS = ("--cuts", lambda settings: settings.cuts)
 
 
 @dataclass(frozen=True)
@@ -42,14 +45,30 @@ class TranscribeConfig(Settings):
     """Output"""
 
     format: str = setting(
-        "text", "json and ctm have each word's times and confidence", choices=tuple(_FORMATS)
+        "text", "json and ctm have each word's times and confidence", choices=tuple(_FORMATS), needs=_FILES
     )
-    out_dir: Path | None = setting(None, "where a file for each recording goes; none: print them")
+    out_dir: Path | None = setting(
+        None, "where a file for each recording goes; none: print them", needs=_FILES
+    )
+    cuts: Path | None = setting(None, "for self-training, a manifest to transcribe in place of audio files")
+    out_cuts: Path | None = setting(
+        None, "the manifest to write, of its untranscribed cuts with the model's words", needs=_CUTS
+    )
+    min_confidence: float = setting(
+        0.8, "leave out a cut whose words have a lower mean confidence", at_least=0, at_most=1, needs=_CUTS
+    )
 
 
 def transcribe(
     model: Path, paths: list[str], config: TranscribeConfig, search: SearchConfig, inference: InferenceConfig
 ) -> None:
+    if bool(paths) == bool(config.cuts):
+        raise UserError("Name either audio files or a manifest, with --cuts.")
+    if config.cuts:
+        if not config.out_cuts:
+            raise UserError("Name the manifest to write with --out-cuts.")
+        label_manifest(model, config.cuts, config.out_cuts, config.min_confidence, search, inference)
+        return
     if config.format in ("srt", "vtt") and len(paths) > 1 and not config.out_dir:
         raise UserError(f"One {config.format} file is for one recording. For several, give --out-dir.")
     transcriber = Transcriber(open_model(model), model, search, inference)

@@ -1,7 +1,5 @@
 """The manifests that adapting reads. Every choice is made on one dev manifest of short, transcribed cuts."""
 
-import gzip
-import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from earful.batch import SAMPLE_RATE
-from earful.data.cuts import CutTable, among, read_cuts
-from earful.data.holdout import hold_out, unvalidated
+from earful.data.cuts import CutTable, read_cuts
+from earful.data.holdout import hold_out, of_leaving_speakers, unvalidated
 from earful.data.leaks import describe_leaks, find_leaks, record_no_leaks
-from earful.data.manifest import LONG, find_manifests, read_manifest
+from earful.data.manifest import LONG, find_manifests, read_manifest, write_manifest
 from earful.data.splits import LONGEST_UNCUT, SplitConfig, split_manifests
 from earful.errors import UserError
 from earful.io.identity import digest_of, file_digest
@@ -33,14 +31,21 @@ def transcribed(manifests: Sequence[Path]) -> CutTable:
     return cuts.take(~cuts.texts.empty)
 
 
+def _references(manifests: Sequence[Path]) -> CutTable:
+    cuts = read_cuts(manifests)
+    return cuts.take(cuts.scorable)
+
+
 def find_splits(manifest_dir: Path, out_dir: Path) -> Splits:
     """The manifests that it derives go into `out_dir`."""
     train, dev = split_manifests(SplitConfig(manifest_dir))
-    dev = [path for path in dev if transcribed([path])]
-    test = [path for path in find_manifests(manifest_dir, "test") if transcribed([path])]
-    if len(_short(transcribed(train))) < 2:
+    dev = [path for path in dev if _references([path])]
+    test = [path for path in find_manifests(manifest_dir, "test") if _references([path])]
+    if len(_short(_references(train))) < 2:
         remedy = "To continue pretraining alone, use `earful pretrain --init-from`."
-        if transcribed(train) or find_manifests(manifest_dir, LONG):
+        if transcribed(train).automatic.any():
+            remedy = "Automatic transcripts do not count, since they are never scored against."
+        elif transcribed(train) or find_manifests(manifest_dir, LONG):
             remedy = "Cut long ones into clips with `earful align --segment 1` and a public recogniser."
         raise UserError(
             f"--init-from needs transcripts, and {manifest_dir} has fewer than two transcribed training cuts "
@@ -61,18 +66,15 @@ def find_splits(manifest_dir: Path, out_dir: Path) -> Splits:
 def _derive(train: list[Path], dev: list[Path], rest: Path, held_out: Path) -> None:
     """A corpus without short dev cuts gives up some of its training speakers."""
     everything = read_cuts(train)
-    cuts = _short(transcribed(train))
-    given = _short(transcribed(dev)) if dev else None
+    cuts = _short(_references(train))
+    given = _short(_references(dev)) if dev else None
     leaving, validating = hold_out(cuts, unvalidated(cuts, given), share=_DEV_SHARE)
     given_ids = _first_ids(given, _MOST_DEV_SECONDS) if given else set()
     _write(train + dev, given_ids.union(cuts.take(validating).ids), held_out)
 
     left = set(cuts.take(leaving).ids)
-    # Their untranscribed audio would favour continued pretraining. A "speaker" with much of it is a corpus.
-    speakers = np.setdiff1d(cuts.take(leaving).numbers("group_key"), cuts.take(~leaving).numbers("group_key"))
-    theirs = everything.take(among(everything.numbers("group_key"), speakers))
-    if theirs.seconds <= 2 * _DEV_SHARE * everything.seconds:
-        left.update(theirs.ids)
+    # Their other audio would favour continued pretraining, and self-training.
+    left.update(everything.ids[of_leaving_speakers(everything, cuts, leaving, 2 * _DEV_SHARE)])
     if left:
         left.update(leak.cut for leak in find_leaks(train, [held_out]))
     _write(train, set(everything.ids) - left, rest)
@@ -96,17 +98,12 @@ def _short(cuts: CutTable) -> CutTable:
 
 
 def _first_ids(cuts: CutTable, seconds: float) -> set[str]:
-    """In the order of their hashes."""
-    cuts = cuts.take(np.argsort(cuts.numbers("id_key")))
+    """In the order of their hashes, and automatic transcripts last."""
+    cuts = cuts.take(np.lexsort([cuts.numbers("id_key"), cuts.automatic]))
     return set(cuts.take(cuts.samples.cumsum() <= seconds * SAMPLE_RATE).ids)
 
 
 def _write(manifests: Sequence[Path], ids: Collection[str], path: Path) -> None:
-    with (
-        OwnFiles(path.parent, "--data-dir").replacing([path.name]) as scratch,
-        gzip.open(scratch[path.name], "wt", encoding="utf-8") as file,
-    ):
-        for manifest in manifests:
-            file.writelines(
-                json.dumps(cut) + "\n" for cut in read_manifest(manifest, dict) if cut["id"] in ids
-            )
+    cuts = (cut for manifest in manifests for cut in read_manifest(manifest, dict) if cut["id"] in ids)
+    with OwnFiles(path.parent, "--data-dir").replacing([path.name]) as scratch:
+        write_manifest(scratch[path.name], cuts)

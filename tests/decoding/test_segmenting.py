@@ -106,6 +106,10 @@ def test_from_a_long_transcript_to_fine_tuning(cli, prepare, tmp_path, monkeypat
     out = cli("align", model, *shlex.split(advice), "--out-dir", tmp_path / "clips").out
 
     (manifest,) = tmp_path.glob("clips/*.jsonl.gz")
+    first = manifest.read_bytes()
+    monkeypatch.setattr("earful.tasks.segment.segment", None)  # A second run has the first one's results.
+    cli("align", model, *shlex.split(advice), "--out-dir", tmp_path / "clips")
+    assert manifest.read_bytes() == first
     clips = list(read_manifest_cuts(manifest))
     starts, ends = np.array([(int(row["start"]), int(row["end"])) for row in rows]).T
     for clip in clips:
