@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from earful.objectives.masked_prediction import MaskedPrediction, MaskedPredictionConfig
     from earful.progress import ForwardContext, Progress
     from earful.settings import Settings, setting
+
+# onnxruntime would otherwise report its use to Microsoft. It reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [
