@@ -25,7 +25,7 @@ COMMANDS = {
     "import": "take a model from transformers, fairseq or icefall",
     "export": "write a model for transformers or ONNX",
     "extract": "write features or cluster ids",
-    "report": "show how runs are going, on one HTML page",
+    "report": "show how runs are going, or what a corpus holds, on one HTML page",
     "bench": "measure what a pretraining run will cost on this device",
 }
 

@@ -21,6 +21,7 @@ CHECKSUM_KEY = "audio_checksum"
 AUTOMATIC_KEY = "automatic_transcript"  # Among a supervision's custom fields.
 # Before a training split's name: its transcribed recordings that are too long to train on, whole.
 LONG = "long-"
+CLIPS = "clips-"  # Before a split's name: its long transcribed cuts are cut into clips.
 LEDGER_SUFFIX = ".prepared.json"  # After a corpus's name: what `earful prepare` notes about its manifests.
 READERS_LOCK = ".readers.lock"  # Beside manifests. Runs hold it, so that their audio is not deleted.
 

@@ -1,4 +1,4 @@
-"""A line chart, as SVG that needs no script."""
+"""Line charts and histograms, as SVG that needs no script."""
 
 import math
 from collections.abc import Sequence
@@ -54,15 +54,10 @@ def chart(
         share = np.minimum((scale(y) - bottom) / (top - bottom), 100)
         return _HEIGHT - _BOTTOM - share * (_HEIGHT - _BOTTOM - _TOP)
 
-    parts = []
-    for tick in y_ticks:
-        label = f"{100 * tick:g}%" if percent else _short(tick)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y_of(tick):.1f}H{_WIDTH - _RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y_of(tick) + 4:.1f}" text-anchor="end">{label}</text>')
-    for tick in _ticks(0, last):
-        if tick <= last and tick == int(tick):
-            place = f'x="{x_of(tick):.1f}" y="{_HEIGHT - 8}"'
-            parts.append(f'<text {place} text-anchor="middle">{_short(tick)}</text>')
+    parts = [_y_tick(float(y_of(tick)), f"{100 * tick:g}%" if percent else _short(tick)) for tick in y_ticks]
+    parts += [
+        _x_tick(float(x_of(tick)), tick) for tick in _ticks(0, last) if tick <= last and tick == int(tick)
+    ]
     for curve, points in drawn:
         points = points[points[:, 1] >= min(low, y_ticks[0])]
         if not len(points):
@@ -75,6 +70,35 @@ def chart(
             classes += " dot"
             path += "h0"
         parts.append(f'<path class="curve {classes}" d="M{path}"><title>{title}</title></path>')
+    return _svg(parts)
+
+
+def histogram(shares: np.ndarray, step: float, unit: str) -> str:
+    """Its bins are `step` wide, and begin at 0."""
+    y_ticks = _ticks(0, shares.max())
+    base = _HEIGHT - _BOTTOM
+    y_scale = (base - _TOP) / y_ticks[-1]
+    width = (_WIDTH - _LEFT - _RIGHT) / len(shares)
+    last = step * len(shares)
+    parts = [_y_tick(base - tick * y_scale, f"{100 * tick:g}%") for tick in y_ticks]
+    parts += [_x_tick(_LEFT + tick / step * width, tick) for tick in _ticks(0, last) if tick <= last]
+    for number, share in enumerate(shares):
+        outline = f"M{_LEFT + number * width:.1f} {base}v{-share * y_scale:.1f}h{0.9 * width:.1f}V{base}"
+        title = f"{number * step:g} to {(number + 1) * step:g} {unit}: {share:.1%}"
+        parts.append(f'<path class="bin colour0" d="{outline}"><title>{title}</title></path>')
+    return _svg(parts)
+
+
+def _y_tick(y: float, label: str) -> str:
+    line = f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH - _RIGHT}"/>'
+    return f'{line}<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{label}</text>'
+
+
+def _x_tick(x: float, value: float) -> str:
+    return f'<text x="{x:.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{_short(value)}</text>'
+
+
+def _svg(parts: list[str]) -> str:
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 

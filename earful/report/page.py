@@ -1,9 +1,8 @@
 """`earful report`: the page."""
 
 import logging
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
@@ -15,15 +14,13 @@ from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_report
 from earful.report.chart import Curve, chart
 from earful.report.differences import differences, read_settings
+from earful.report.markup import document, html_table, without_folders
 from earful.report.run import ELSEWHERE, Run, find_runs
 
 logger = logging.getLogger(__name__)
 
 _COLOURS = 8  # In page.css
 _SIGNS = {"good": "✓ good", "watch": "! watch", "bad": "✗ bad"}
-_OPENING = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Earful report</title>'
-# The folders of an absolute path, in a message. Their names may have spaces.
-_FOLDERS = re.compile(r"""(?<![^\s'"`(=:])/+(?:(?:(?![,:.] )[^/\n]){0,254}[^/\s'"`(]/+)+""")
 # title -> (metrics, options of the chart)
 _CHARTS: dict[str, tuple[Sequence[str], dict[str, bool]]] = {
     "Loss, in nats per target": (["loss"], {"zoom": True}),
@@ -48,10 +45,8 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
     runs.sort(key=lambda run: run.status == ELSEWHERE)  # So a run has one number, and one colour, throughout.
     trained = [run for run in runs if run.status != ELSEWHERE]
     verdicts = [judge(run) for run in trained]
-    style = Path(__file__).with_name("page.css").read_text()
     parts = [
-        f'{_OPENING}<meta name="viewport" content="width=device-width"><style>{style}</style>',
-        f"<h1>Earful report</h1><p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
+        f"<p class=note>As of {time.strftime('%Y-%m-%d %H:%M %Z')}.</p>",
         _differences(trained),
         _overview(trained, verdicts),
         _recognition(runs),
@@ -60,26 +55,14 @@ def write_report(folders: list[Path], out: Path | None = None) -> None:
         _curves(trained),
         "<h2>Health</h2><div class=panels>",
         *(_health(number, run, verdicts[number]) for number, run in enumerate(trained)),
-        "</div></html>\n",
+        "</div>",
     ]
-    files.write({out.name: "\n".join(parts)})
+    files.write({out.name: document("Earful report", parts)})
     logger.info("Report: %s", out)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are HTML."""
-    head = "<tr>" + "".join(f"<th>{name}" for name in header) if header else ""
-    body = "".join("<tr><td>" + "<td>".join(row) for row in rows)
-    return f"<div class=wide><table>{head}{body}</table></div>"
 
 
 def _name(number: int, run: Run) -> str:
     return f'<span class="name colour{number % _COLOURS}">{escape(run.name)}</span>'
-
-
-def _message(text: str) -> str:
-    """People pass the page on, so it has only the name of a file."""
-    return escape(_FOLDERS.sub("", text))
 
 
 def _sign(grade: str) -> str:
@@ -102,7 +85,9 @@ def _differences(runs: list[Run]) -> str:
     if unknown := [run.name for run, own in zip(runs, settings, strict=True) if own is None]:
         notes.append(f"The settings of {escape(', '.join(unknown))} are not known.")
     table = (
-        _table(["Setting", *(_name(number, run) for number, run in enumerate(runs))], rows) if rows else ""
+        html_table(["Setting", *(_name(number, run) for number, run in enumerate(runs))], rows)
+        if rows
+        else ""
     )
     section = f"<h2>Settings that differ</h2><p class=note>{' '.join(notes)}</p>{table}"
     return f"<section id=settings>{section}</section><h2>Runs</h2>"
@@ -118,7 +103,7 @@ def _overview(runs: list[Run], verdicts: list[list[Verdict]]) -> str:
         )
         health = f'<a href="#health{number}">{_sign(worst)}</a>'
         rows.append([_name(number, run), escape(run.status), f"{run.updates:,}", health, choice])
-    table = _table(["Run", "State", "Updates", "Health", "Best checkpoint"], rows)
+    table = html_table(["Run", "State", "Updates", "Health", "Best checkpoint"], rows)
     manifests = (name for run in runs for start in run.every("started") for name in start["manifests"])
     if any(str(name).startswith("sample_cuts_") for name in manifests):
         table += (
@@ -154,7 +139,7 @@ def _recognition(runs: list[Run]) -> str:
         "Scoring rule",
         "* Caveats",
     ]
-    return "<h2>Recognition</h2>" + _table(header, rows) if rows else ""
+    return "<h2>Recognition</h2>" + html_table(header, rows) if rows else ""
 
 
 def _groups(runs: list[Run]) -> str:
@@ -168,7 +153,7 @@ def _groups(runs: list[Run]) -> str:
         for number, run in enumerate(runs)
         for group, own in by_group(run.latest_line("valid")).items()
     ]
-    table = _table(["Run", "Group", "Loss", "Accuracy", "WER", "CER"], rows)
+    table = html_table(["Run", "Group", "Loss", "Accuracy", "WER", "CER"], rows)
     return f"<h2>Corpora and languages</h2><p class=note>At the latest validation.</p>{table}" if rows else ""
 
 
@@ -184,7 +169,7 @@ def _quality(runs: list[Run]) -> str:
         sample = run.probe["sample"].get("identity") if run.probe else number
         by_sample.setdefault(sample, {})[number] = run
     rows = [row for group in by_sample.values() for row in _probe_rows(group, names)]
-    table = _table(["Run", "Layer", *(MEASURES[name].title for name in names)], rows)
+    table = html_table(["Run", "Layer", *(MEASURES[name].title for name in names)], rows)
     charts = "".join(figure for name in names for figure in _probe_charts(probed, name))
     note = (
         "Each run's best layer, with half the 95% interval. The charts by update follow the best layer too."
@@ -254,7 +239,7 @@ def _curves(runs: list[Run]) -> str:
 
 def _health(number: int, run: Run, verdicts: list[Verdict]) -> str:
     rows = (
-        [verdict.check, _sign(verdict.grade), f"<span class=text>{_message(verdict.text)}</span>"]
+        [verdict.check, _sign(verdict.grade), f"<span class=text>{without_folders(verdict.text)}</span>"]
         for verdict in verdicts
     )
-    return f'<section id="health{number}"><h3>{_name(number, run)}</h3>{_table([], rows)}</section>'
+    return f'<section id="health{number}"><h3>{_name(number, run)}</h3>{html_table([], rows)}</section>'

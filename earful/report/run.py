@@ -93,7 +93,9 @@ def find_runs(folders: list[Path]) -> list[Run]:
         if not runs and is_run(folder):
             runs = [folder]
         if not runs:
-            raise UserError(f"{folder} holds no run: there is no metrics.jsonl in it. Check the path.")
+            raise UserError(
+                f"{folder} holds no run and no manifests: it has no metrics.jsonl, and no *cuts*.jsonl.gz."
+            )
         found += [run for run in runs if run.resolve() not in map(Path.resolve, found)]
     names = [folder.resolve().name for folder in found]
     root = os.path.commonpath([folder.resolve() for folder in found])

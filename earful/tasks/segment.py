@@ -9,7 +9,7 @@ from earful.batch import SAMPLE_RATE
 from earful.data.cuts import describe_duration
 from earful.data.fingerprints import clip_of, stored_fingerprints
 from earful.data.leaks import HeldOut, held_out_manifests, is_held_out_manifest
-from earful.data.manifest import Cut, corpus_of, name_parts, read_manifest_cuts, write_manifest
+from earful.data.manifest import CLIPS, Cut, corpus_of, name_parts, read_manifest_cuts, write_manifest
 from earful.data.splits import LONGEST_UNCUT
 from earful.data.supervisions import Fields
 from earful.decoding.segmentation import Segment, segment
@@ -29,7 +29,7 @@ _MISFIT, _HELD_OUT = "it fits badly, or is too short", "its audio is held out fo
 
 def segment_manifest(manifest: Path, transcriber: Transcriber, identity: object, folder: Path) -> None:
     """Cuts that are short or have no transcript are written as they are. `identity` is the transcriber's."""
-    name = f"{corpus_of(manifest)}_cuts_clips-{name_parts(manifest)[1]}.jsonl.gz"
+    name = f"{corpus_of(manifest)}_cuts_{CLIPS}{name_parts(manifest)[1]}.jsonl.gz"
     files = OwnFiles(folder, "--out-dir")
     files.check([name, LEFT_OUT])
     long = list(dict.fromkeys(filter(_is_long, read_manifest_cuts(manifest))))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from kit import contents, holding, melody, notes, write_audio, write_talks
 
-from earful.data.manifest import READERS_LOCK, find_manifests, read_manifest_cuts
+from earful.data.manifest import READERS_LOCK, Transcribed, find_manifests, read_manifest_cuts
 from earful.prepare import packing
 from earful.prepare.manifests import split_of
 
@@ -190,6 +190,8 @@ def test_packs_keep_the_name_of_their_corpus(prepare, tmp_path):
 def test_a_stored_pack_gives_its_cuts(cuts):
     ((cut, split),) = cuts(Path(__file__).parents[1] / "stored/v3/packs")
     assert (cut.id, cut.text, cut.start, cut.samples, split) == ("one", "DO RE", 1600, 8000, "dev")
+    ((cut, _),) = cuts(Path(__file__).parents[1] / "stored/v4/packs", into="later")
+    assert (cut.text, cut.transcript) == ("DO RE", Transcribed.AUTOMATIC)
 
 
 @pytest.mark.parametrize("change", ["touched", "cut off", "corrected"])
