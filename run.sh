@@ -125,6 +125,12 @@ if begin_stage 0 "prepare the data" || [[ ! -d "$manifests" ]]; then
     echo "Keeping $data_dir as it is, since an unfinished run in $exp_dir needs it to resume."
   else
     supervised ./prepare.sh "${corpora[@]/#/--corpus=}" --data-dir "$data_dir" "${reading[@]}" "${prepare_stages[@]}"
+    for file in "$manifests"/*.json*; do
+      if [[ "$file" -nt "$manifests/report.html" ]]; then
+        earful report "$manifests" || echo "The recipe goes on without the corpus's page."
+        break
+      fi
+    done
   fi
 fi
 

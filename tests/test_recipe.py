@@ -90,6 +90,7 @@ def place(tmp_path):
     shorten = '[[ "${3:-}" != pretrain && "${3:-}" != finetune ]] || set -- "$@" --max-updates 3'
     shorten += '\n[[ "${3:-}" != label ]] || set -- "$@" --fit-duration 60'
     shorten += '\n[[ "${3:-}" != probe || "$4" == */hubert ]] || set -- "$@" --probe-duration 30'
+    shorten += '\n[[ "${3:-}" != report || "$4" == data/manifests ]] || exit 0'
     shim.write_text(f'#!/usr/bin/env bash\n{shorten}\nexec "{sys.executable}" "$@"\n')
     shim.chmod(0o755)
     return {"cwd": tmp_path, "PATH": f"{shim.parent}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
@@ -105,6 +106,7 @@ def test_an_objective_without_labels_takes_only_its_stages(place, tmp_path):
         and "+ earful label" not in output
     )
     assert "finetune-dinosr/decode/test-ctc-greedy_search" in output and "read from 2 tars" in output
+    assert "<audio" in (tmp_path / "data/manifests/report.html").read_text()
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
@@ -96,6 +97,7 @@ def _prepare(sources: Sequence[str], config: PrepareConfig, pool: WorkerPool) ->
         origins = {origin for parts in by_name.values() for origin in parts}
         refuse_leaks(leaks and leaks_in(config.manifest_dir), config.manifest_dir, origins)
     review_folder(config.manifest_dir, by_name)
+    logger.info("To see the corpus and listen to it: earful report %s", shlex.quote(str(config.manifest_dir)))
 
 
 def _may_train(parts: Collection[Corpus]) -> bool:
