@@ -56,11 +56,13 @@ def test_the_reading_options_reach_prepare(tmp_path):
         "a b=test",
         "--split=c=dev",
         "--encoding=cp1250",
+        "--keep-non-speech=1",
         "--data-dir=data",
         "--stop-stage=0",
     ]
     place = {"cwd": tmp_path, "PATH": f"{tmp_path}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
-    assert "--split=a\\ b=test --split=c=dev --encoding cp1250" in run(ROOT / "run.sh", *options, **place)
+    passed_on = "--split=a\\ b=test --split=c=dev --encoding cp1250 --keep-non-speech 1"
+    assert passed_on in run(ROOT / "run.sh", *options, **place)
 
 
 def test_only_the_sample_gets_the_runs_for_comparison(tmp_path):

@@ -1,8 +1,10 @@
 """A recogniser and a search, from clips to words."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,22 +12,30 @@ import torch
 from torch import Tensor
 
 from earful.audio.reading import Clip
+from earful.audio.voice_activity import detect, runs_of
+from earful.batch import FRAME_HOP, FRAME_RATE, SAMPLE_RATE
 from earful.config.model import load_recogniser
+from earful.data.splits import LONGEST_UNCUT
 from earful.decoding.ctc_search import Candidates, candidates, ctc_beam_search, prefix_search
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import LmScorer, Weights
 from earful.decoding.transducer_search import transducer_beam_search
+from earful.decoding.words import Word, words_of
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.inference import Inference, InferenceConfig
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.greedy_search import Emission, tokens_of
+from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
 from earful.text.rule import is_unspaced
 from earful.text.vocabulary import BLANK, Vocabulary
 
+logger = logging.getLogger(__name__)
+
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 4.0, 40.0  # Seconds
+_LITTLE_SPEECH = 1 / 3
 _BEAM, _BEAM_WITH_LM = 8, 20
 _UNTUNED = Weights(lm_weight=1.0, word_score=0.0, unknown_score=0.0)
 
@@ -144,6 +154,38 @@ class Transcriber:
         else:
             for found in self.emissions(clips):
                 yield Hypothesis(self.vocabulary.decode(tokens_of(found)))
+
+    def words(self, clips: Sequence[Clip], keep_non_speech: bool = False) -> Iterator[list[Word]]:
+        """Each clip's words, with times from its start. Of a long clip, the model hears only the speech."""
+        if keep_non_speech:
+            stretches = [[clip] for clip in clips]
+        else:
+            stretches = list(prefetch(self._speech_in, clips, Place().cores()))
+        found = self.emissions(chain.from_iterable(stretches))
+        for clip, own in zip(clips, stretches, strict=True):
+            words = []
+            for stretch, emissions in zip(own, islice(found, len(own)), strict=True):
+                first = (stretch.start - clip.start) * self.frame_rate // SAMPLE_RATE
+                shifted = (emission._replace(frame=first + emission.frame) for emission in emissions)
+                words += words_of(shifted, self.vocabulary, self.frame_rate)
+            yield words
+
+    def _speech_in(self, clip: Clip) -> list[Clip]:
+        """Each stretch starts on one of the model's frames, so that the times are exact."""
+        if clip.samples <= LONGEST_UNCUT * SAMPLE_RATE:
+            return [clip]
+        is_speech = detect(clip).is_speech
+        stretches = []
+        for first, last in runs_of(is_speech):
+            start = (first - first % (FRAME_RATE // self.frame_rate)) * FRAME_HOP
+            end = clip.samples if last == len(is_speech) else last * FRAME_HOP
+            stretches.append(replace(clip, start=clip.start + start, samples=end - start))
+        if is_speech.mean() < _LITTLE_SPEECH:
+            logger.warning(
+                f"Only {is_speech.mean():.0%} of a recording of {clip.samples / SAMPLE_RATE:,.0f} s is "
+                "speech. To transcribe the rest too, as for song, give --keep-non-speech 1."
+            )
+        return stretches
 
     def emissions(self, clips: Iterable[Clip]) -> Iterator[list[Emission]]:
         """Each clip's best hypothesis."""

@@ -18,6 +18,7 @@ import numpy as np
 from earful.audio.inspection import AudioFacts, Loudness, inspect_audio
 from earful.audio.members import file_of, member_at, reading
 from earful.audio.reading import UnreadableAudio, decoding_failure
+from earful.audio.voice_activity import runs_of
 from earful.batch import SAMPLE_RATE
 from earful.data.split_rule import is_train
 from earful.data.splits import LONGEST_UNCUT, SHORTEST_CLIP
@@ -28,12 +29,13 @@ from earful.prepare.corpus import Utterance
 from earful.prepare.parallel import Done, do_once
 from earful.runtime.pool import WorkerPool
 
+CUT_AT_PAUSES = "it is long, and is cut at pauses"
 _SLACK = 0.5  # Seconds of audio that may be missing before a transcript is taken not to fit.
 _LONGEST_TRANSCRIBED = 300.0  # Seconds. No micro-batch holds more, but decoding takes any length.
 
 _SILENCE = 1e-8  # The variance of a few steps of 16-bit audio.
 # Lengths of pieces, in windows of about 20 ms. Training keeps cuts of 2 s, and crops beyond 15.6 s.
-_SHORTEST, _USUAL, _LONGEST = 110, 250, 750
+SHORTEST_PIECE, _USUAL, _LONGEST = 110, 250, 750
 _PAUSE = 11
 _FAR_BELOW_SPEECH = 1e-5  # 50 dB, so that a distant speaker is kept.
 
@@ -175,6 +177,13 @@ def is_trained_on(utterance: Utterance) -> bool:
     return is_train(utterance.split)
 
 
+def extent_of(utterance: Utterance, facts: AudioFacts) -> tuple[int, int]:
+    """Its start and its end, at 16 kHz."""
+    begins, ends = utterance.seconds(facts.rate)
+    end = round(min(ends, facts.frames / facts.rate) * SAMPLE_RATE)
+    return round(begins * SAMPLE_RATE), min(facts.samples, end)
+
+
 def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdict:
     seconds = facts.frames / facts.rate
     repairs = list(facts.repairs)
@@ -191,8 +200,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
             repairs.append("its segment ends just past its recording, and is clamped")
     if utterance.stated_seconds is not None and abs(utterance.stated_seconds - seconds) > _SLACK:
         repairs.append("its list misstates its length, and the whole file is used")
-    start = round(begins * SAMPLE_RATE)
-    end = min(facts.samples, round(min(ends, seconds) * SAMPLE_RATE))
+    start, end = extent_of(utterance, facts)
     if not facts.frames:
         return Verdict(rejection="it is empty")
     if end - start < SHORTEST_CLIP:
@@ -217,7 +225,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
         [outer_edges.get(window, round((first + window) * loudness.window)) for window in piece]
         for piece in cut_at_pauses(variance)
     ]
-    return Verdict(pieces, [*repairs, "it is long, and is cut at pauses"], keeps_text, whole=whole)
+    return Verdict(pieces, [*repairs, CUT_AT_PAUSES], keeps_text, whole=whole)
 
 
 def cut_at_pauses(variance: np.ndarray) -> list[tuple[int, int]]:
@@ -225,14 +233,19 @@ def cut_at_pauses(variance: np.ndarray) -> list[tuple[int, int]]:
     audible = variance[variance > _SILENCE]
     loud = variance > max(_SILENCE, _FAR_BELOW_SPEECH * np.quantile(audible, 0.9))
     # Silence around a short sound makes its piece long enough to be trained on.
-    kept = np.convolve(loud, np.ones(_SHORTEST + 1), "same") > 0
-    kept[:_SHORTEST] |= kept[0]
-    kept[-_SHORTEST:] |= kept[-1]
+    kept = np.convolve(loud, np.ones(SHORTEST_PIECE + 1), "same") > 0
+    kept[:SHORTEST_PIECE] |= kept[0]
+    kept[-SHORTEST_PIECE:] |= kept[-1]
+    return split_at_pauses(kept, variance)
+
+
+def split_at_pauses(kept: np.ndarray, variance: np.ndarray) -> list[tuple[int, int]]:
+    """The runs of windows that are `kept`. One that is too long is split where it is quietest."""
     smoothed = np.convolve(variance, np.hanning(_PAUSE + 2), "same")
     pieces = []
-    for start, end in np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).tolist():
+    for start, end in runs_of(kept):
         while end - start > _LONGEST:
-            latest = min(start + _LONGEST, end - _SHORTEST)
+            latest = min(start + _LONGEST, end - SHORTEST_PIECE)
             cut = latest - int(smoothed[latest : start + _USUAL : -1].argmin())
             pieces.append((start, cut))
             start = cut

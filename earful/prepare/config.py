@@ -25,6 +25,11 @@ class PrepareConfig(Settings):
     )
     allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
     min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
+    keep_non_speech: bool | None = setting(
+        None,
+        "1: long recordings keep their music and noise; 0: only their speech, however little that is; "
+        "none: as the last time, or else their speech, if that is a third of the corpus",
+    )
     pack: bool | None = setting(
         None,
         f"copy all audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",

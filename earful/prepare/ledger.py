@@ -50,6 +50,7 @@ class Ledger:
     origins: dict[str, list[str]] = field(default_factory=dict)  # The sources of each manifest, if known.
     copies: list[str] = field(default_factory=list)
     packing: bool = False
+    keep_non_speech: bool | None = True  # As the flag was given. Before that existed, all was kept.
     rejected: Notes = ()
     rejected_counts: dict[str, int] = field(default_factory=dict)  # By dev or test manifest, for its WER.
     repaired: Notes = ()

@@ -84,17 +84,20 @@ def refuse_renamed(folder: Path, pieces: list[Piece], origin: str, corpora: Coll
     keys = {
         (p.utterance.split, name, p.start, p.samples) for p in pieces for name in (p.facts.checksum, p.id)
     }
+    recordings = {(p.utterance.split, p.facts.checksum) for p in pieces if p.text is None}
     for ledger in gone:
         cuts = ledger.cuts(name for name in ledger.all_manifests if split_of(name) not in SUBSET_HOURS)
         old = [
             (split, cut.checksum or cut.id, cut.start, cut.samples) for split in cuts for cut in cuts[split]
         ]
-        shared = sum(key in keys for key in old)
+        shared = sum(key in keys or key[:2] in recordings for key in old)  # The detector may cut them anew.
         if 2 * shared > len(old):
+            flag = " with --keep-non-speech 1" if ledger.keep_non_speech else ""
             raise UserError(
                 f"{in_brief(origin)} has {shared:,} of the {len(old):,} cuts of {in_brief(ledger.source)}, "
                 f"which is gone. If you renamed it, delete {folder / ledger.corpus}_cuts_* and "
-                f"{ledger.path}, and prepare again. Its cuts keep their ids, so labels and runs stay valid."
+                f"{ledger.path}, and prepare again{flag}. Its cuts keep their ids, so labels and runs stay "
+                "valid."
             )
 
 

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
 
-_JOBS_PER_THREAD = {"files": 128, "cuts": 128, "shards": 2}  # In one round of the pool.
+_JOBS_PER_THREAD = {"files": 128, "cuts": 128, "stretches": 4, "shards": 2}  # In one round of the pool.
 
 
 class Done(NamedTuple):

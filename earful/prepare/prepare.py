@@ -9,10 +9,10 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from earful.audio import landmarks
+from earful.audio import landmarks, voice_activity
 from earful.audio.members import file_of
 from earful.data.leaks import held_out_manifests, record_no_leaks
-from earful.data.manifest import LONG, READERS_LOCK, corpus_of
+from earful.data.manifest import LONG, READERS_LOCK, Cut, corpus_of
 from earful.data.split_rule import is_held_out, is_train
 from earful.errors import PASSING_ERRORS, UserError, some_of
 from earful.io import locks
@@ -46,6 +46,7 @@ from earful.prepare.packing import pack, packed_corpus, without_stale_duplicates
 from earful.prepare.readers.shard_listing import list_shards
 from earful.prepare.readers.shards import expand_pattern
 from earful.prepare.readers.sources import NoAudio, read_sources
+from earful.prepare.speech import between_pieces, keep_speech, require_enough_speech
 from earful.prepare.summary import (
     count_held_out_rejections,
     describe_left_out,
@@ -128,6 +129,11 @@ def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, 
     return by_name
 
 
+def _has_other_times(before: dict[str, list[Cut]], now: dict[str, list[Piece]]) -> bool:
+    times = {(piece.id, piece.start, piece.samples) for piece in chain(*now.values())}
+    return any((cut.id, cut.start, cut.samples) not in times for cut in chain(*before.values()))
+
+
 class _Preparation:
     """Of one corpus. `parts` are its sources, by their origin."""
 
@@ -144,6 +150,9 @@ class _Preparation:
         self.ledger = Ledger.of(self.folder, name)
         if config.pack is not None:
             self.ledger.packing = config.pack
+        self.kept_non_speech = bool(self.ledger.keep_non_speech)  # In the manifests that are there.
+        if config.keep_non_speech is not None or not self.ledger.all_manifests:
+            self.ledger.keep_non_speech = config.keep_non_speech
         self.corpus = join(name, parts.values())
         journal = self.ledger.journal_of("shards")
         self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, pool)
@@ -153,6 +162,7 @@ class _Preparation:
         ledger = self.ledger
         jobs = audit_jobs(self.corpus.utterances)
         settings = [self.origin, self.corpus.rejected, ledger.packing, landmarks.VERSION]
+        settings += [ledger.keep_non_speech, voice_activity.VERSION]
         inputs = digest_of(chain(settings, jobs.items()))
         if ledger.is_current(inputs) and not force:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
@@ -161,7 +171,11 @@ class _Preparation:
             ledger.refuse_others_files({manifest_name(self.name, split) for split in splits})
             (self.folder / READERS_LOCK).touch()
             results = run_audit(jobs, ledger.journal_of("audit"), self.copies, self.pool)
-            self._update(with_checksums(results, self.listing.checksums), inputs, corpora)
+            results = with_checksums(results, self.listing.checksums)
+            if not ledger.keep_non_speech:
+                results = keep_speech(results, ledger.journal_of("speech"), self.pool)
+                require_enough_speech(results, self.origin, is_confirmed=ledger.keep_non_speech is not None)
+            self._update(results, inputs, corpora)
         delete_unused_copies(ledger)
         warn_of_missing_sources(ledger.repaired, self.folder)
 
@@ -193,12 +207,14 @@ class _Preparation:
         if self.config.moved:
             require_same_cuts(before, splits | finetuning_subsets(splits), self.origin, self.folder)
         if ledger.packing:
-            splits = pack(splits, self.packs, ledger.journal_of("packs"), self.pool)
+            splits = self._pack(splits)
         splits |= finetuning_subsets(splits)
 
         # Runs that began with the old manifests must still be able to resume.
         if last.changed:
             keep_earlier_manifests(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
+        if self.kept_non_speech != bool(ledger.keep_non_speech) and _has_other_times(before, splits):
+            keep_earlier_manifests(self.folder, "--keep-non-speech has changed the cuts of long recordings.")
         if leaked := leaks.leaked(before, splits):
             keep_earlier_manifests(
                 self.folder,
@@ -211,6 +227,14 @@ class _Preparation:
         self._record_no_leaks(splits, leaks.others)
         describe_left_out(ledger.left_out)
         describe_notes(self.folder, ledger.repaired, ledger.rejected)
+
+    def _pack(self, splits: dict[str, list[Piece]]) -> dict[str, list[Piece]]:
+        """A pack has whole recordings, so also what was left out of them."""
+        packed = pack(splits, self.packs, self.ledger.journal_of("packs"), self.pool)
+        pairs = zip(chain(*splits.values()), chain(*packed.values()), strict=True)
+        places = {old.facts.path: new.facts.path for old, new in pairs}
+        self.ledger.left_out = [s._replace(path=places.get(s.path, s.path)) for s in self.ledger.left_out]
+        return packed
 
     def _record_no_leaks(self, splits: Collection[str], others: list[Path]) -> None:
         """Long recordings stay whole, so they may have held-out audio."""
@@ -239,7 +263,7 @@ class _Preparation:
         for split, count in count_held_out_rejections(results, self.corpus.rejected).items():
             self.ledger.rejected_counts[manifest_name(self.name, split)] = count
         self.ledger.repaired = [*repairs(results), *last.notes()]
-        self.ledger.left_out = []  # Each later step adds its own.
+        self.ledger.left_out = between_pieces(results)  # Each later step adds its own.
         require_enough_usable(results, self.ledger, self.origin, self.config.min_usable)
 
     def _write(self, splits: dict[str, list[Piece]], replaced: list[str], inputs: str | None) -> None:
@@ -250,7 +274,10 @@ class _Preparation:
         files = {file_of(piece.facts.path) for piece in chain(*splits.values())}
         copies = {file for file in files if is_copy(file, self.root)}
         may_pass = any(_TRANSIENT.search(reason) for _, reason in self.ledger.rejected)
-        self.ledger.finish(None if may_pass else inputs, manifests, {*copies, *self.listing.unpacked})
+        in_use = {*copies, *self.listing.unpacked}
+        if not self.ledger.packing:  # The corpus's page plays what was left out.
+            in_use |= {stretch.path for stretch in self.ledger.left_out if is_copy(stretch.path, self.root)}
+        self.ledger.finish(None if may_pass else inputs, manifests, in_use)
         if changed:
             for name, pieces in manifests.items():
                 describe_split(self.folder / name, pieces)

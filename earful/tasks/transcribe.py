@@ -8,8 +8,9 @@ from pathlib import Path
 
 from earful.audio.inspection import clips_of
 from earful.audio.names import file_name, ids_of_paths
+from earful.data.splits import LONGEST_UNCUT
 from earful.decoding.transcriber import SearchConfig, Transcriber
-from earful.decoding.words import Word, as_ctm, as_srt, as_text, as_vtt, words_of
+from earful.decoding.words import Word, as_ctm, as_srt, as_text, as_vtt
 from earful.errors import UserError
 from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
@@ -50,6 +51,9 @@ class TranscribeConfig(Settings):
     out_dir: Path | None = setting(
         None, "where a file for each recording goes; none: print them", needs=_FILES
     )
+    keep_non_speech: bool = setting(
+        False, f"also transcribe the music and noise in files of over {LONGEST_UNCUT:g} s", needs=_FILES
+    )
     cuts: Path | None = setting(None, "for self-training, a manifest to transcribe in place of audio files")
     out_cuts: Path | None = setting(
         None, "the manifest to write, of its untranscribed cuts with the model's words", needs=_CUTS
@@ -79,10 +83,8 @@ def transcribe(
         files = OwnFiles(config.out_dir, "--out-dir") if config.out_dir else None
         if files:
             files.check(names.values())
-        for path, id, found in zip(paths, ids, transcriber.emissions(clips), strict=True):
-            output = _FORMATS[config.format](
-                path, id, words_of(found, transcriber.vocabulary, transcriber.frame_rate)
-            )
+        for path, id, words in zip(paths, ids, transcriber.words(clips, config.keep_non_speech), strict=True):
+            output = _FORMATS[config.format](path, id, words)
             if files:
                 files.write({names[id]: output})
                 logger.info("Wrote %s.", files.folder / names[id])

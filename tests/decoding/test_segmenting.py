@@ -139,7 +139,7 @@ def test_a_long_transcript_is_kept_apart_from_training_and_outlasts_its_source(
     monkeypatch.setattr("earful.prepare.audit._LONGEST_TRANSCRIBED", 40)
     write_audio(tmp_path / "book/chapter.wav", syllables(41)[::2], 8000)
     (tmp_path / "book/chapter.txt").write_text("Do re mi")
-    first = prepare(tmp_path / "book", "--pack")
+    first = prepare(tmp_path / "book", "--pack", "--keep-non-speech", 1)
     assert [cut.id for cut in first.splits["book_cuts_long-train.jsonl.gz"]] == ["chapter"]
     assert first.cuts["chapter"].duration == 41
     assert {id: text for id, text in first.texts.items() if text} == {"chapter": "Do re mi"}

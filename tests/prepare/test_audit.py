@@ -163,9 +163,9 @@ def test_m4a_gets_a_copy_that_lhotse_reads(prepare, cli, save, mess, tmp_path):
 def test_a_long_recording_is_cut_in_its_pauses_in_bounded_memory(cli, tmp_path, name):
     audio = bursts(10 if name == "long.wav" else 2)
     write_audio(tmp_path / "audio" / name, audio)
-    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path / "warm")
+    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path / "warm", "--keep-non-speech", 1)
     tracemalloc.start()
-    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path, "--num-workers", 1)
+    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path, "--num-workers", 1, "--keep-non-speech", 1)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 5e6  # Ten minutes are 38 MB.

@@ -171,7 +171,7 @@ def test_manifests_that_had_held_out_audio_are_reported_and_kept_for_their_runs(
 def test_only_the_pieces_of_a_long_recording_that_have_a_test_clip_go(tmp_path, prepare):
     talk = syllables(45)
     write_audio(tmp_path / "corpus/train/talk.flac", talk)
-    pieces = list(prepare(tmp_path / "corpus").cuts.values())
+    pieces = list(prepare(tmp_path / "corpus", "--keep-non-speech", 1).cuts.values())
     join = round(pieces[2].start * 16_000)
     write_audio(tmp_path / "corpus/test/clip.wav", talk[join - 3000 : join + 30_000])
     kept = {piece.id for piece in pieces} - {pieces[1].id, pieces[2].id}

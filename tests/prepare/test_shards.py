@@ -173,7 +173,7 @@ def test_members_get_the_audit(read, tmp_path):
         "long.flac": encoded(3, seconds=45),
         "orphan.txt": b"Nobody says it",
     }
-    cuts = read(write_tar(tmp_path / "mixed/0.tar", samples))
+    cuts = read(write_tar(tmp_path / "mixed/0.tar", samples), "--keep-non-speech", 1)
     assert {id.partition("-")[0] for id in cuts} == {"one.two", "sphere", "song", "long"} and len(cuts) > 5
     assert cuts["one.two"][1] == "Ja ja" and len(list(tmp_path.glob("manifests/converted/*/*"))) == 1
     reasons = " ".join(notes(tmp_path / "manifests").values())
