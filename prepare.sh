@@ -14,6 +14,7 @@
 #   --allow-commands 1, --audio-root PATH, --encoding NAME, --keep-non-speech 1, --min-usable X,
 #   --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
+#   --transcript NAME   the tier, language or suffix to read, where a recording has several transcripts
 #   --stage N           the first stage to run
 #   --stop-stage N      the last stage to run
 #   --data-dir PATH     default: data for the sample, otherwise data/CORPUS

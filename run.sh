@@ -31,6 +31,7 @@
 #   --allow-commands 1, --audio-root PATH, --encoding NAME, --keep-non-speech 1, --min-usable X,
 #   --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
+#   --transcript NAME   the tier, language or suffix to read, where a recording has several transcripts
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or
 #                       more on a GPU, otherwise small
 #   --objective NAME    go from audio to WER with this one alone: hubert or wavlm, which skip stage 2, or

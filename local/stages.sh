@@ -12,6 +12,7 @@ stage=0 stop_stage=100
 data_dir="" exp_dir=""
 corpus="" corpora=()
 split="" splits=()
+transcript="" transcripts=()
 extra=() # Flags that are passed on to a stage's command.
 # What follows from --objective.
 skipped=() needs_labels=true
@@ -30,9 +31,9 @@ print_help() {
 }
 
 # Set the common options, and those that $1 names, from --name VALUE or --name=VALUE. Other words go to $extra.
-# Each --corpus is added to $corpora, and each --split to $splits.
+# Each --corpus is added to $corpora, each --split to $splits, and each --transcript to $transcripts.
 parse_options() {
-  local name options="corpus split stage stop_stage data_dir exp_dir $reading_options $1"
+  local name options="corpus split transcript stage stop_stage data_dir exp_dir $reading_options $1"
   shift
   while (($#)); do
     if [[ "$1" == -h || "$1" == --help ]]; then
@@ -53,6 +54,7 @@ parse_options() {
     fi
     if [[ -n "${corpus:-}" ]]; then corpora+=("$corpus") corpus=""; fi
     if [[ -n "${split:-}" ]]; then splits+=("$split") split=""; fi
+    if [[ -n "${transcript:-}" ]]; then transcripts+=("$transcript") transcript=""; fi
     shift
   done
 }
@@ -236,7 +238,7 @@ choose_folders() {
     subfolder="/${subfolder#+}"
   fi
   if [[ -n "${audio_root:-}" ]]; then audio_root=$(from_caller "$audio_root"); fi
-  reading=("${splits[@]/#/--split=}")
+  reading=("${splits[@]/#/--split=}" "${transcripts[@]/#/--transcript=}")
   for name in $reading_options; do
     if [[ -n "${!name:-}" ]]; then reading+=("--${name//_/-}" "${!name}"); fi
   done

@@ -23,6 +23,12 @@ class PrepareConfig(Settings):
         parse=lambda text: [text],  # A name may hold a comma.
         repeatable=True,
     )
+    transcript: tuple[str, ...] = setting(
+        (),
+        "where a recording has several: the tier, language or suffix to read, as in words, en or srt",
+        parse=lambda text: [text],
+        repeatable=True,
+    )
     allow_commands: bool = setting(False, "run the shell commands in a wav.scp or a manifest")
     min_usable: float = setting(0.2, "fail if a smaller share of a source is usable", at_least=0, at_most=1)
     keep_non_speech: bool | None = setting(
