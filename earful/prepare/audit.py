@@ -25,7 +25,7 @@ from earful.data.splits import LONGEST_UNCUT, SHORTEST_CLIP
 from earful.io import atomic
 from earful.io.identity import stamp
 from earful.prepare.copies import name_by_content
-from earful.prepare.corpus import Utterance
+from earful.prepare.corpus import SHORTEST_STRETCH, Utterance
 from earful.prepare.parallel import Done, do_once
 from earful.runtime.pool import WorkerPool
 
@@ -73,7 +73,8 @@ def _key(group: list[Utterance], state_of: Callable[[str], object]) -> str:
         (each.span, each.channel, bool(each.text), each.stated_seconds, each.in_samples, is_trained_on(each))
         for each in group
     ]
-    return hashlib.sha256(ascii((_VERSION, path, states, asked)).encode()).hexdigest()[:24]
+    uncovered = [each.span for each in group if each.uncovered]
+    return hashlib.sha256(ascii((_VERSION, path, states, asked, *uncovered)).encode()).hexdigest()[:24]
 
 
 def _input_files(path: str) -> list[str]:
@@ -188,7 +189,10 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
     seconds = facts.frames / facts.rate
     repairs = list(facts.repairs)
     begins, ends = utterance.seconds(facts.rate)
-    if utterance.span:
+    if utterance.uncovered:
+        if min(ends, seconds) - begins < SHORTEST_STRETCH:
+            return Verdict()
+    elif utterance.span:
         times = f"({begins:g} to {ends:g} s, of {seconds:g} s)"
         if begins >= seconds:
             return Verdict(rejection=f"its segment starts past the end of its recording {times}")
@@ -208,7 +212,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
     first = math.ceil(start / loudness.window)
     variance = loudness.variance[first : int(end / loudness.window)]
     if variance.max(initial=0) <= _SILENCE:
-        return Verdict(rejection="it is all silence")
+        return Verdict([], [CUT_AT_PAUSES]) if utterance.uncovered else Verdict(rejection="it is all silence")
 
     length = (end - start) / SAMPLE_RATE
     keeps_text = True
@@ -218,7 +222,7 @@ def _judge(utterance: Utterance, facts: AudioFacts, loudness: Loudness) -> Verdi
     elif utterance.text and ends == math.inf and facts.lost_end:
         keeps_text = False
         repairs.append("its end is missing, so its transcript is left out")
-    if length <= LONGEST_UNCUT or (utterance.text and keeps_text):
+    if (length <= LONGEST_UNCUT and not utterance.uncovered) or (utterance.text and keeps_text):
         return Verdict([(start, end)], repairs, keeps_text)
     outer_edges = {0: start, len(variance): end}
     pieces = [

@@ -20,6 +20,7 @@ from earful.text.files import TextReader
 logger = logging.getLogger(__name__)
 
 NO_AUDIO = "it is a transcript without audio"
+SHORTEST_STRETCH = 2.5  # Seconds of audio between timed clips that make a piece for pretraining.
 
 _EXPLAINED = {"unlisted": " (audio that no list names)", "blank": " (rows without a split)"}
 
@@ -42,6 +43,8 @@ class Utterance:
     member: str = ""  # Its name in its shard.
     split_cells: dict[str, str] | None = None  # By column, what its shard says that may be its split.
     automatic: bool = False  # The text is a recogniser's, so it is never scored against.
+    tier: str = ""  # Of a TextGrid or an ELAN file, the one that has its words.
+    uncovered: bool = False  # The span is what a timed transcript leaves, so it may hold anything or nothing.
 
     def seconds(self, rate: int) -> tuple[float, float]:
         """Its start and its end, in a file of this sample rate."""
@@ -61,6 +64,8 @@ class ReadOptions:
     text: TextReader = field(default_factory=TextReader)
     audio_root: Path | None = None
     splits: SplitRule = field(default_factory=SplitRule)
+    transcripts: tuple[str, ...] = ()  # The values of --transcript.
+    used_transcripts: set[str] = field(default_factory=set)  # Those that have decided something.
     reported: set[object] = field(default_factory=set)  # Messages that a further list need not repeat.
 
 

@@ -97,6 +97,8 @@ def _cut(piece: Piece) -> MonoCut | MultiCut:
     )
     if utterance.automatic and piece.text is not None:
         supervision.custom = {AUTOMATIC_KEY: True}
+    if utterance.tier:
+        supervision.custom = {**(supervision.custom or {}), "tier": utterance.tier}
     kind = MultiCut if several else MonoCut
     return kind(
         piece.id,

@@ -37,7 +37,7 @@ def keep_speech(results: list[AuditResult], journal: Path, pool: WorkerPool) -> 
         note = f"{CUT_AT_PAUSES} ({share:.0%} of it is kept as speech)"
         repairs = [note if repair == CUT_AT_PAUSES else repair for repair in result.verdict.repairs]
         verdict = result.verdict._replace(pieces=pieces, repairs=repairs)
-        if not pieces and not verdict.whole:
+        if not (pieces or verdict.whole or result.utterance.uncovered):
             verdict = verdict._replace(repairs=(), rejection=NO_SPEECH)
         results[place] = replace(result, verdict=verdict)
     return results
@@ -47,6 +47,8 @@ def _is_searched(result: AuditResult) -> bool:
     """Not a segment that the user chose, nor a clip whose empty transcript says that it has no speech."""
     if not result.facts or CUT_AT_PAUSES not in result.verdict.repairs or result.utterance.text == "":
         return False
+    if result.utterance.uncovered:
+        return bool(result.verdict.pieces)
     start, end = extent_of(result.utterance, result.facts)
     return end - start >= result.facts.samples - _ALMOST_ALL
 

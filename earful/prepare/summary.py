@@ -45,7 +45,8 @@ def count_held_out_rejections(results: list[AuditResult], unread: Iterable[str])
 
 
 def repairs(results: list[AuditResult]) -> list[tuple[str, str]]:
-    return [_note(result, repair) for result in results for repair in result.verdict.repairs]
+    entries = (result for result in results if not result.utterance.uncovered)
+    return [_note(result, repair) for result in entries for repair in result.verdict.repairs]
 
 
 def _note(result: AuditResult, reason: str) -> tuple[str, str]:
@@ -126,6 +127,7 @@ def review_folder(folder: Path, corpora: Collection[str]) -> None:
 
 def require_enough_usable(results: list[AuditResult], ledger: Ledger, origin: str, least: float) -> None:
     """--min-usable: refuse a source of which too little is left, in entries or in hours."""
+    results = [found for found in results if found.verdict.pieces or not found.utterance.uncovered]
     usable = [found for found in results if not found.verdict.rejection]
     entries = len(usable) + sum(not reason.startswith(NO_AUDIO) for _, reason in ledger.rejected)
     seconds = sum(map(_seconds, usable))
