@@ -335,7 +335,7 @@ UNREADABLE = {
     "GigaSpeech.json": '{"audios": [{"path": "s2/t.wav", "segments": [{"subsets": ["{TEST}"]}]}]}',
     "splits.yaml": "train:\n- s1/a.wav\ntest:\n- s2/t.wav\n",
     "test.csv": "id\nt\n",
-    "test.stm": "t 1 s2 0.0 1.0 so it is\n",
+    "test.ctm": "t 1 0.0 1.0 so\n",
     "damaged.csv": "path,split\ns1/a.wav\0,train\ns2/t.wav,test\n",
     "ragged.csv": "path,split\ns1/a.wav,train,x\ns2/t.wav,test\n",
     "test.tsv": "",
@@ -466,7 +466,7 @@ def test_a_link_to_a_test_folder_is_a_question(read):
         read("c")
 
 
-@pytest.mark.parametrize("suffix", ["stm", "lab", "TextGrid"])
+@pytest.mark.parametrize("suffix", ["lab", "trs"])
 def test_transcripts_in_another_form_stop_the_run(read, suffix):
     with pytest.raises(UserError, match=rf"--split '\*\.{suffix}=skip'"):
         read("c", "c/sph/a.sph c/sph/a2.sph", {f"c/texts/{id}.{suffix}": "so" for id in ("a", "a2")})

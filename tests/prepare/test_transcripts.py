@@ -109,7 +109,6 @@ def test_a_huge_transcript_is_refused_unread(read, tmp_path, end):
             "0:00:00.500\t500\t1250\tso\ts_1.eaf\n0:00:01.500\t1500\t2000\tit is\ts_1.eaf",
             [(0.5, 1.25), (1.5, 2)],
         ),
-        ("wav/s_1.txt", "0.500000\t1.250000\tso\n1,5\t2,0\tit is", [(0.5, 1.25), (1.5, 2)]),
         ("l.json", '{"audio_filepath": "s_1.wav", "offset": 1, "duration": null, "text": ""}', [(1, np.inf)]),
     ],
 )

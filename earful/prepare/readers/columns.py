@@ -123,7 +123,7 @@ def channels_of(listing: Path, cells: Sequence[str], files: Sequence[str]) -> li
         )
     if numbers and 0 not in numbers.values():
         highest = max(numbers, key=numbers.__getitem__)
-        if numbers[highest] < _count_channels(files[cells.index(highest)]):
+        if numbers[highest] < count_channels(files[cells.index(highest)]):
             raise UserError(
                 f"The channels in {listing} may count from 0 or from 1. Write A for the first, B for the "
                 "second, and so on."
@@ -133,7 +133,7 @@ def channels_of(listing: Path, cells: Sequence[str], files: Sequence[str]) -> li
     return [channels[cell] for cell in cells]
 
 
-def _count_channels(file: str) -> int:
+def count_channels(file: str) -> int:
     with suppress(soundfile.LibsndfileError):
         return int(soundfile.info(file).channels)
     return 2

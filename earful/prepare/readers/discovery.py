@@ -29,7 +29,7 @@ from earful.prepare.readers.transcripts import key_and_rest
 from earful.text.files import WORKBOOKS, TextReader
 
 _LIST_SUFFIXES = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
-OTHER_TRANSCRIPTS = (".stm", ".lab", ".srt", ".vtt", ".textgrid", ".trn", ".trs", ".eaf", ".cha")
+OTHER_TRANSCRIPTS = (".lab", ".trn", ".trs", ".cha")
 _OUR_TABLES = ("rejected.tsv", "repaired.tsv")
 _ID_SUFFIXES = ("", ".lst", ".list", ".scp", ".ids", ".uttids", ".fileids")
 _LINES = 50  # As many are looked at to judge a file.

@@ -32,7 +32,8 @@ from earful.prepare.readers.librispeech import find_splits, read_librispeech
 from earful.prepare.readers.lists import rows_of
 from earful.prepare.readers.parts import Part, merge_parts, name_for_split, read_parts, with_splits
 from earful.prepare.readers.shards import as_shard, is_archive, name_of_shard_folder, read_shards
-from earful.prepare.readers.transcripts import Segment, pair_transcripts, read_keyed_text, read_transcript
+from earful.prepare.readers.timed.recordings import TIMED_SUFFIXES, Transcripts
+from earful.prepare.readers.transcripts import pair_transcripts, read_keyed_text
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,10 @@ class _Folder:
             [path for path in self.unread if path.suffix.lower() == ".txt"], self.audio
         )
         self.unread = {path for path in self.unread if path.suffix.lower() != ".txt"}.union(texts)
-        parts = self._with_splits([*self._read_lists(), *self._read_librispeech(), *self._read_texts()])
+        timed = self._candidates(lambda path: path.suffix.lower() in TIMED_SUFFIXES)
+        transcripts = Transcripts(self.root, timed, self.audio, self.options, self.rejected)
+        parts = [*self._read_lists(), *self._read_librispeech(), *self._read_texts()]
+        parts = self._with_splits(parts + transcripts.lists_of_splits(parts))
         corpus = join(self._name(), [read_shards(self.root, self.shards, self.options.splits)])
         rest = join("", (part.corpus for part in parts))
         corpus.unlisted = rest.unlisted
@@ -85,9 +89,11 @@ class _Folder:
             corpus.members = [row for row in rows if not self._exists(row.path)]
             rows = [row for row in rows if self._exists(row.path)]
         loose = self._loose_audio(parts, rest.utterances + rest.unlisted, corpus)
-        corpus.utterances = self._with_ids_and_texts(rows + loose, parts, sidecars)
-        corpus.unlisted = self._with_ids_and_texts(corpus.unlisted, parts, {})
-        self._account_for_unread(corpus.utterances, bool(sidecars), parts)
+        rows = self._with_ids(rows + loose, parts)
+        transcripts.choose(rows, sidecars)
+        corpus.utterances = [segment for row in rows for segment in transcripts.segments(row)]
+        corpus.unlisted = self._with_ids(corpus.unlisted, parts)
+        self._account_for_unread(corpus.utterances, bool(sidecars), parts, transcripts)
         corpus.rejected = self.rejected | rest.rejected
         return corpus
 
@@ -241,10 +247,8 @@ class _Folder:
     def _is_of_a_split(self, part: Part) -> bool:
         return bool(split_named(part.name, expected=True))
 
-    def _with_ids_and_texts(
-        self, rows: list[Utterance], parts: list[Part], sidecars: dict[str, Path]
-    ) -> list[Utterance]:
-        """With what the folders and the transcripts beside the audio add."""
+    def _with_ids(self, rows: list[Utterance], parts: list[Part]) -> list[Utterance]:
+        """With what the folders add."""
         # A list of a split, a Kaldi folder and a manifest have ids and speakers of their own.
         whole = [part for part in parts if part.path.is_dir() or self._is_of_a_split(part) or part.is_lhotse]
         own = {
@@ -271,33 +275,29 @@ class _Folder:
                     split=by_folder if folder_agrees else row.split,
                     speaker=row.speaker or (None if folder is None else speakers[folder]),
                 )
-            for text, span in self._segments(row, sidecars.get(row.path)):
-                id = row.id + (f"-{round(1000 * span[0]):08}" if span else "")
-                completed.append(replace(row, id=id, text=text, span=span or row.span))
+            completed.append(row)
         return completed
 
-    def _segments(self, row: Utterance, sidecar: Path | None) -> list[Segment]:
-        if sidecar and not row.text and not row.span and row.split != SKIP:
-            try:
-                return read_transcript(sidecar, row.path, self.options.text)
-            except OSError as error:
-                self.rejected[str(sidecar)] = f"it is a transcript that cannot be read ({error})"
-        return [Segment(row.text)]
-
-    def _account_for_unread(self, rows: list[Utterance], has_sidecars: bool, parts: list[Part]) -> None:
+    def _account_for_unread(
+        self, rows: list[Utterance], has_sidecars: bool, parts: list[Part], transcripts: Transcripts
+    ) -> None:
         known = discovery.FolderContents(
             {row.path: row.split for row in rows},
             {kind_of(row.split) for row in rows},
             {row.path for row in rows if row.text is not None},
             {name for place in self.places.values() for name in place.others},
         )
-        for path in sorted(self.unread):
+        self.unread -= transcripts.read
+        for path in sorted(self.unread - transcripts.paired):
             if discovery.seems_needed(path, self.index, known, self.options.text):
                 self._unless_skipped(path, _refuse)
         texts = self._candidates(lambda path: path.suffix.lower() == ".txt")
         if has_sidecars or (len(texts) > _MOST_NOTES and not parts):
             self.rejected |= dict.fromkeys(map(str, texts), NO_AUDIO)
             self.unread -= set(texts)
+        if not parts:  # A list may name audio that lies elsewhere.
+            self.rejected |= dict.fromkeys(map(str, sorted(transcripts.without_audio)), NO_AUDIO)
+            self.unread -= transcripts.without_audio
         if parts:
             names = [str(part.path.relative_to(self.root)) for part in parts]
             logger.info("%s is read through %s.", self.root, some_of(names, 10))

@@ -61,8 +61,8 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
         config.refuse(["mirror"], "a corpus to download")
     if set(NAMED_CORPORA).isdisjoint(sources):
         config.refuse(["download_dir"], "a corpus to download")
-    options = ReadOptions(TextReader(config.encoding), config.audio_root, SplitRule(config.split))
-    rule = options.splits
+    rule = SplitRule(config.split)
+    options = ReadOptions(TextReader(config.encoding), config.audio_root, rule, config.transcript)
     paths = {source: _path_of(source) for source in sources if source not in NAMED_CORPORA}
     splits = splits_of_sources(paths.values(), rule)
     read = {
@@ -88,6 +88,11 @@ def read_sources(sources: Sequence[str], config: PrepareConfig) -> dict[str, dic
     if not by_name:
         raise UserError(f"All the audio of {some_of(sources)} is left out. Check --split.")
     rule.refuse_unused_answers()
+    if unused := [name for name in config.transcript if name not in options.used_transcripts]:
+        raise UserError(
+            f"--transcript {some_of(unused)} has no effect here: it needs a recording with several "
+            "transcripts or tiers, of which one has that name. Check the name, or leave it out."
+        )
     if not options.text.files_read and not any(corpus.shards for corpus in corpora):
         config.refuse(["encoding"], "a list or a transcript to read")
     if not any(corpus.has_lists for corpus in corpora):

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import soundfile
 
@@ -14,22 +13,18 @@ from earful.audio.names import AUDIO_SUFFIXES
 from earful.errors import UserError
 from earful.prepare.corpus import NO_AUDIO, Corpus, Utterance, clean_transcript
 from earful.prepare.readers.files import FileIndex
+from earful.prepare.readers.timed.cues import Tier
+from earful.prepare.readers.timed.rows import read_labels
 from earful.text.files import LONGEST_LINE, TextReader
 
 _FORMS = (".normalized", "", ".original")  # LibriTTS has two. The earlier wins.
 _ANY_SUFFIX = "|".join(map(re.escape, AUDIO_SUFFIXES))
 _PATH_AND_TAB = re.compile(rf"[^\t]*({_ANY_SUFFIX})(\t|$)", re.I)  # As `earful transcribe` writes.
 _SAMPLE_NUMBERS = re.compile(r"\s*0 (\d{4,9}) ")  # As in TIMIT.
-_LABEL = re.compile(r"(\d{1,6}[.,]\d+)\t(\d{1,6}[.,]\d+)\t(.*)")  # As Audacity exports.
 # As in ELAN's tables, in subtitles, and at the start of a row of CSV.
-_TWO_TIMES = re.compile(r"\d[.,:]\d+(\t| --> )\d+[.,:]\d|^\s*\d+\.\d+[,; ]+\d+\.\d+[,; ]")
+_TWO_TIMES = re.compile(r"\d[.,:]\d+(\"?\t\"?| --> )\d+[.,:]\d|^\s*\d+\.\d+[,; ]+\d+\.\d+[,; ]")
 _MICROPHONE = re.compile(r"_mic\d$")  # VCTK has two recordings for each transcript.
 _KEYED = re.compile(rf"\s*([^\t|]*?(?:{_ANY_SUFFIX})(?=[\s|,;:]|$)|[^\s|,;:]+)\s*[|,;:]?\s*(.*)", re.I)
-
-
-class Segment(NamedTuple):
-    text: str | None
-    span: tuple[float, float] | None = None
 
 
 def pair_transcripts(texts: list[Path], audio: Collection[str]) -> tuple[dict[str, Path], list[Path]]:
@@ -67,11 +62,11 @@ def _without_suffix(path: Path) -> tuple[str, int]:
     return unicodedata.normalize("NFC", str(bare)), rank
 
 
-def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Segment]:
-    """The words alone: of the whole recording, or of each stretch that has times."""
+def read_transcript(path: Path, audio: str, reader: TextReader) -> str | Tier:
+    """The words alone, or Audacity's labels."""
     lines = []
     size = 0
-    for _, line in reader.lines(path):
+    for number, line in reader.lines(path):
         size += len(line) + 1
         if size > LONGEST_LINE + 1:
             raise UserError(
@@ -79,20 +74,15 @@ def read_transcript(path: Path, audio: str, reader: TextReader) -> list[Segment]
                 "it is one."
             )
         if line.strip():
-            lines.append(line)
-    labels = list(filter(None, map(_LABEL.fullmatch, lines)))
-    if labels and len(labels) == len(lines):
-        times = [[float(time.replace(",", ".")) for time in label.groups()[:2]] for label in labels]
-        return [
-            Segment(clean_transcript(label[3]), (start, end))
-            for label, (start, end) in zip(labels, times, strict=True)
-        ]
-    if any(map(_TWO_TIMES.search, lines)):
+            lines.append((number, line))
+    if labels := read_labels(path, lines):
+        return labels
+    if any(_TWO_TIMES.search(line) for _, line in lines):
         raise UserError(
             f"{path} has times among its words. Write each line as start, end and words, with tabs between "
             "them, or save it as a .tsv with a header such as path, start, end and text."
         )
-    return [Segment(clean_transcript(" ".join(_words_alone(line, audio) for line in lines)))]
+    return clean_transcript(" ".join(_words_alone(line, audio) for _, line in lines)) or ""
 
 
 def _words_alone(line: str, audio: str) -> str:
