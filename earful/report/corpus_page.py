@@ -5,6 +5,7 @@ import io
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +15,15 @@ import soundfile
 
 from earful.audio.bandwidth import NYQUIST, bandwidth
 from earful.audio.members import file_of
-from earful.audio.reading import UnreadableAudio, read_audio
-from earful.batch import SAMPLE_RATE
+from earful.audio.reading import Clip
+from earful.audio.voice_activity import detect
+from earful.batch import FRAME_HOP, SAMPLE_RATE
 from earful.data.cuts import describe_duration
 from earful.data.splits import LONGEST_UNCUT
+from earful.errors import UserError
 from earful.io.ownership import OwnFiles
 from earful.prepare.ledger import Notes
+from earful.prepare.speech import NOT_SPEECH
 from earful.report.chart import Curve, chart, histogram
 from earful.report.corpus import UNSPLIT, Draw, Excerpt, Survey, Tallies, Tally, survey_corpus
 from earful.report.markup import as_text, document, html_table, without_folders
@@ -28,8 +32,8 @@ from earful.runtime.world import Place
 
 logger = logging.getLogger(__name__)
 
-_SECONDS = 8  # Of a clip, whether it is measured or played.
-_CLIPS, _REASONS_PLAYED = 3, 8  # With these, the audio takes at most 3 MB.
+_SECONDS, _SECONDS_WITH_TEXT = 8, 20  # Of a clip. One with a transcript should be heard whole.
+_CLIPS, _REASONS_PLAYED = 3, 8  # With these, the audio takes under 6 MB.
 _ROWS = 12  # Of a table. One more has the rest.
 _NAME, _TEXT = 80, 300  # Characters
 _QUIET = 0.05  # A clip with a lower peak is amplified.
@@ -46,7 +50,8 @@ _BANDS = {
 class _Measure(NamedTuple):
     excerpt: Excerpt
     weight: float  # The samples of the corpus that it stands for.
-    bandwidth: int
+    bandwidth: int | None  # `None` for silence.
+    speech: float  # A share.
 
 
 def write_corpus_report(manifests: list[Path], out: Path | None = None) -> None:
@@ -61,7 +66,8 @@ def write_corpus_report(manifests: list[Path], out: Path | None = None) -> None:
         _splits(survey),
         _speakers_and_languages(survey),
         _durations(survey),
-        _bandwidth(measures, len(drawn)),
+        _speech(measures, len(drawn), survey),
+        _bandwidth(measures),
         _kept(survey),
         _left_out(survey),
     ]
@@ -70,21 +76,25 @@ def write_corpus_report(manifests: list[Path], out: Path | None = None) -> None:
     logger.info("Report: %s", out)
 
 
-def _middle(excerpt: Excerpt) -> tuple[np.ndarray, int] | None:
-    """Its audio, and where that starts in its file. `None` if it cannot be read."""
-    clip = excerpt.clip
-    samples = min(clip.samples, _SECONDS * SAMPLE_RATE)
-    start = clip.start + (clip.samples - samples) // 2
+def _middle(clip: Clip, seconds: int = _SECONDS) -> Clip:
+    samples = min(clip.samples, seconds * SAMPLE_RATE)
+    return replace(clip, samples=samples, start=clip.start + (clip.samples - samples) // 2)
+
+
+def _read(clip: Clip) -> np.ndarray | None:
+    """`None` if it cannot be read, or has no whole frame."""
     try:
-        return (read_audio(clip.path, start, samples, clip.channel), start) if samples else None
-    except UnreadableAudio:
+        return clip.read() if clip.samples >= FRAME_HOP else None
+    except UserError:
         return None
 
 
 def _measure(excerpt: Excerpt, weight: float) -> _Measure | None:
-    found = _middle(excerpt)
-    hertz = found and bandwidth(found[0])
-    return _Measure(excerpt, weight, hertz) if hertz else None
+    clip = _middle(excerpt.clip)
+    audio = _read(clip)
+    if audio is None:
+        return None
+    return _Measure(excerpt, weight, bandwidth(audio), float(detect(clip).is_speech.mean()))
 
 
 def _duration(samples: float) -> str:
@@ -154,16 +164,14 @@ def _splits(survey: Survey) -> str:
 
 def _speakers_and_languages(survey: Survey) -> str:
     total = sum(survey.lengths)
-    parts = [
-        _largest(title, tallies, total)
-        for title, tallies in (("Speaker", survey.speakers), ("Language", survey.languages))
-        if any(tallies)
-    ]
+    parts = [_largest("Speaker", survey.speakers, total)] if any(survey.speakers) else []
     sizes = sorted((tally.samples for name, tally in survey.speakers.items() if name), reverse=True)
     if len(sizes) > _ROWS:
         points = [(0, 0.0), *enumerate((np.cumsum(sizes) / total).tolist(), 1)]
         drawing = chart([Curve("Share of the audio", "colour0 valid", points)], "speaker", percent=True)
         parts.append(_figure("Share of the audio, by the number of the most prolific speakers", drawing))
+    if any(survey.languages):
+        parts.append(_largest("Language", survey.languages, total))
     note = "Those with the most audio come first." if parts else "The manifests name none."
     return _section("speakers", "Speakers and languages", note, *parts)
 
@@ -189,21 +197,37 @@ def _durations(survey: Survey) -> str:
     )
 
 
-def _bandwidth(measures: list[_Measure], drawn: int) -> str:
+def _speech(measures: list[_Measure], drawn: int, survey: Survey) -> str:
     if not measures:
-        note = "It is not known, as the audio is silent or cannot be read from here."
-        return _section("bandwidth", "True bandwidth", note)
+        return _section("speech", "Speech", "Its share is not known, as the audio cannot be read from here.")
     note = (
-        f"This is an estimate from up to {_SECONDS} s of each of {len(measures):,} cuts, drawn in proportion "
-        "to their duration. It is where the spectrum ends in a cliff, as training reads it at 16 kHz. So "
-        "telephone audio shows as such also if it was upsampled."
+        f"An estimate from up to {_SECONDS} s of each of {len(measures):,} cuts, drawn in proportion to "
+        "their duration. The voice activity detector counts pauses of up to 2 s as speech."
     )
     if len(measures) < drawn:
-        note += f" Another {drawn - len(measures):,} were drawn, and are silent or cannot be read."
+        note += f" Another {drawn - len(measures):,} were drawn, and cannot be read from here."
+    share = np.average([each.speech for each in measures], weights=[each.weight for each in measures])
+    rows = [["In the cuts", _share(share, 1)]]
+    if lost := survey.left_out[NOT_SPEECH]:
+        kept = sum(survey.lengths)
+        rows.append(["With the non-speech that was left out", _share(share * kept, kept + lost)])
+    doubtful = sorted((each for each in measures if each.speech < 0.5), key=lambda each: each.speech)
+    players = _players("cuts with the least speech", (each.excerpt for each in doubtful)) if doubtful else ""
+    return _section("speech", "Speech", note, html_table(["Audio", "Share of speech"], rows), players)
+
+
+def _bandwidth(measures: list[_Measure]) -> str:
+    measures = [each for each in measures if each.bandwidth]
+    if not measures:
+        return _section("bandwidth", "True bandwidth", "It is not known, for lack of audio with any sound.")
+    note = (
+        "An estimate from the same sample of cuts. It is where the spectrum ends in a cliff, so telephone "
+        "audio shows as such also if it was upsampled."
+    )
     total = sum(each.weight for each in measures)
     classes: dict[str, list[_Measure]] = {name: [] for name in _BANDS}
     for each in measures:
-        classes[next(name for name, most in _BANDS.items() if each.bandwidth <= most)].append(each)
+        classes[next(name for name, most in _BANDS.items() if (each.bandwidth or 0) <= most)].append(each)
     rows = [
         [name, _share(sum(each.weight for each in own), total), f"{len(own):,}"]
         for name, own in classes.items()
@@ -218,7 +242,7 @@ def _kept(survey: Survey) -> str:
     kinds = {split: survey.kept[split] for split in _SPLITS if split in survey.kept}
     if survey.automatic.weighted():
         kinds["with an automatic transcript"] = survey.automatic
-    note = f"Random cuts, at 16 kHz in MP3. Of a longer one, the middle {_SECONDS} s are played."
+    note = "Random cuts, at 16 kHz in MP3. Of a long one, the middle is played."
     return _section("kept", "Kept", note, *(_players(kind, _excerpts(draw)) for kind, draw in kinds.items()))
 
 
@@ -268,15 +292,15 @@ def _players(kind: str, excerpts: Iterable[Excerpt]) -> str:
 
 
 def _player(excerpt: Excerpt) -> str:
-    found = _middle(excerpt)
-    if not found:
+    clip = _middle(excerpt.clip, _SECONDS_WITH_TEXT if excerpt.text else _SECONDS)
+    audio = _read(clip)
+    if audio is None:
         return ""
-    audio, start = found
-    minutes, seconds = divmod(start // SAMPLE_RATE, 60)
+    minutes, seconds = divmod(clip.start // SAMPLE_RATE, 60)
     file = file_of(excerpt.clip.path).rpartition("/")[2]
     facts = f"{_name(file)} at {minutes}:{seconds:02}"
     if len(audio) < excerpt.clip.samples:
-        facts += f", {_SECONDS} of {excerpt.clip.samples / SAMPLE_RATE:,.1f} s"
+        facts += f", {len(audio) // SAMPLE_RATE} of {excerpt.clip.samples / SAMPLE_RATE:,.1f} s"
     peak = np.abs(audio).max()
     if 0 < peak < _QUIET:
         decibels = min(60, round(20 * np.log10(0.5 / peak)))

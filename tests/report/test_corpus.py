@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from kit import melody, telephone, write_audio, write_cuts
+from kit import ROOT, melody, telephone, write_audio, write_cuts
 
 from earful.audio.bandwidth import bandwidth
-from earful.audio.reading import Clip
+from earful.audio.reading import Clip, read_audio
 from earful.prepare.ledger import Ledger, LeftOut
 from earful.report.corpus import Draw, Excerpt
 
@@ -78,6 +78,17 @@ def test_the_page_counts_and_plays_what_was_kept_and_dropped(cli, talks, tmp_pat
     assert np.abs(np.fft.rfft(tone)).argmax() * 16_000 / len(tone) == pytest.approx(1000, abs=5)
     assert len(clips(page, "kept")) == 3 and MARKUP not in page
     assert tmp_path.name not in page and "my talks" not in page
+
+
+def test_the_share_of_speech_is_measured_and_the_rest_is_played(cli, prepare, tmp_path):
+    speech = read_audio(str(ROOT / "earful/prepare/sample_data/slt.opus"), 0, 48_000)
+    write_audio(tmp_path / "talks/a.wav", speech), write_audio(tmp_path / "talks/b.wav", melody(1))
+    prepare(tmp_path / "talks")
+    cli("report", tmp_path / "out")
+    page = (tmp_path / "out/report.html").read_text()
+    assert 70 < float(rows(page, "speech")["In the cuts"][0].rstrip("%")) <= 75
+    (tones,) = clips(page, "speech")
+    assert len(tones) < 20_000
 
 
 def test_other_tools_manifests_without_audio_or_with_damage(cli, tmp_path):
