@@ -1,6 +1,6 @@
 """Long recordings in which speech takes turns with synthetic music, noise and silence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ def trimmed(utterance: np.ndarray) -> np.ndarray:
     return utterance[loud[0] * FRAME_HOP : (loud[-1] + 1) * FRAME_HOP]
 
 
-def programme(rng: Rng, utterances: list[np.ndarray]) -> Iterator[Part]:
+def programme(rng: Rng, utterances: Iterable[np.ndarray]) -> Iterator[Part]:
     """Each utterance is followed at once by another sound, so that half of the whole is not speech."""
     for utterance in utterances:
         speech = at_level(trimmed(utterance), 0)

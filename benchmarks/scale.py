@@ -6,6 +6,7 @@ Each command runs in a process of its own, on synthetic data in a temporary fold
 import argparse
 import gzip
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,10 +27,12 @@ _TEXT = "AS MUCH TEXT AS THREE SECONDS OF SPEECH HOLD"
 
 
 def measure(title: str, *arguments: object) -> None:
-    began = time.perf_counter()
+    began, before = time.perf_counter(), os.times()
     command = [sys.executable, "-c", _WITH_PEAK_MEMORY, *map(str, arguments)]
     kilobytes = int(subprocess.check_output(command).split()[-1])
-    print(f"{title:<60}{time.perf_counter() - began:8.1f} s {kilobytes / 2**10:8,.0f} MB", flush=True)
+    seconds, after = time.perf_counter() - began, os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    print(f"{title:<60}{seconds:8.1f} s {cpu:8.1f} s of CPU {kilobytes / 2**10:8,.0f} MB", flush=True)
 
 
 def audit_and_label(folder: Path, hours: float) -> None:
