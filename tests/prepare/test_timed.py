@@ -416,6 +416,13 @@ def test_no_part_of_a_held_out_recording_is_for_training(read, files):
     assert [(Path(row.path).stem, row.split) for row in rows] == [("a", "train"), *[("t", "test")] * 3]
 
 
+def test_an_answer_about_a_transcript_is_followed_or_refused(read):
+    corpus = read({"ref.stm": "t 1 ann 0 5 so", "a.srt": srt(*ROWS)}, "a.wav t.wav", split="ref.stm=test")
+    assert clips(corpus, "split") == [("train",), ("train",), ("test",)]
+    with pytest.raises(UserError, match=r"a\.srt=test has no effect"):
+        read({}, "", split="a.srt=test")
+
+
 def test_held_out_audio_that_is_not_found_stops_the_run(read):
     with pytest.raises(UserError, match=r"test\.stm holds out audio that is not found"):
         read({"test.stm": "t 1 ann 3 5 so it is"}, "a.wav t_8k.wav")

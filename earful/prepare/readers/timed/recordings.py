@@ -60,7 +60,9 @@ class Transcripts:
         self.without_audio: set[Path] = set()
         self.read: set[Path] = set()
         for path in sorted(files):
-            if options.splits.answered("", name_for_split(path), path) != SKIP:
+            if options.splits.answer(name_for_split(path), path) == SKIP:
+                options.splits.answered("", name_for_split(path), path)  # The answer has had an effect.
+            else:
                 with self._reading(path):
                     self._pair(path)
 
@@ -135,7 +137,8 @@ class Transcripts:
         parts = []
         for path, recordings in self._rows.items():
             name = name_for_split(path)
-            if split_named(name, expected=True) and not self._index.matches(path.stem):
+            is_named = split_named(name, expected=True) and not self._index.matches(path.stem)
+            if is_named or self._options.splits.answer(name, path):
                 rows = [Utterance("", audio, "", recording="") for audio in recordings if audio not in listed]
                 if len(rows) < len(recordings):
                     self.paired.discard(path)  # It is still to be checked against those lists.
