@@ -11,8 +11,8 @@
 # Options:
 #   --corpus NAME|PATH  sample (bundled, synthetic; the default), mini-librispeech, librispeech,
 #                       or a folder or list of your own (docs/own-audio.md); repeat it to join several
-#   --allow-commands 1, --audio-root PATH, --encoding NAME, --keep-non-speech 1, --min-usable X,
-#   --pack 1, --split NAME=SPLIT
+#   --allow-commands 1, --audio-root PATH, --encoding NAME, --keep-non-speech 1, --keep-repeats 1,
+#   --min-usable X, --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
 #   --transcript NAME   the tier, language or suffix to read, where a recording has several transcripts
 #   --stage N           the first stage to run

@@ -28,8 +28,8 @@
 #   --init-from MODEL   adapt this model: a hub name such as facebook/w2v-bert-2.0, a folder or a file
 #   --language CODE     with an MMS model, the language whose adapters and head it begins with
 #   --lm-text FILE      text for the language model, besides the training transcripts
-#   --allow-commands 1, --audio-root PATH, --encoding NAME, --keep-non-speech 1, --min-usable X,
-#   --pack 1, --split NAME=SPLIT
+#   --allow-commands 1, --audio-root PATH, --encoding NAME, --keep-non-speech 1, --keep-repeats 1,
+#   --min-usable X, --pack 1, --split NAME=SPLIT
 #                       how to read the corpus: see earful prepare --help
 #   --transcript NAME   the tier, language or suffix to read, where a recording has several transcripts
 #   --preset NAME       tiny, small, base or large; default: tiny for the sample, base for 50 h or

@@ -19,6 +19,7 @@ from benchmarks.synthetic import write_clip
 from earful.data.label_folder import write_labels
 
 _FILE_SECONDS = 12
+_ALL_COPIES = ("--keep-repeats", 1)  # The files are links to one clip.
 # getrusage would count this process's memory too, as it stood at the fork.
 _WITH_PEAK_MEMORY = """from earful.cli.main import main
 main()
@@ -40,7 +41,7 @@ def audit_and_label(folder: Path, hours: float) -> None:
     (folder / "audio").mkdir()
     for number in range(round(hours * 3600 / _FILE_SECONDS)):
         (folder / f"audio/{number}.flac").hardlink_to(clip)
-    measure(f"prepare, {hours:g} h", "prepare", folder / "audio", "--manifest-dir", folder)
+    measure(f"prepare, {hours:g} h", "prepare", folder / "audio", "--manifest-dir", folder, *_ALL_COPIES)
     measure(f"label, {hours:g} h", "label", "--manifest-dir", folder, "--label-dir", folder / "labels")
 
 

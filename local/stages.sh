@@ -209,7 +209,7 @@ from_caller() {
 }
 
 # The options that both scripts hand to `earful prepare`.
-reading_options="allow_commands audio_root encoding keep_non_speech min_usable pack"
+reading_options="allow_commands audio_root encoding keep_non_speech keep_repeats min_usable pack"
 for name in $reading_options; do printf -v "$name" %s ""; done
 
 # Settle $corpora, $reading, $data_dir and $exp_dir. Each corpus but the sample gets subfolders of its own.

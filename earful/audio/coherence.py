@@ -21,6 +21,11 @@ _LEAST_SHARE = 0.8  # Of the sound of a clip, or of one of these stretches of it
 _STRETCH = 8 * SAMPLE_RATE // HOP  # anywhere, which is longer than a jingle;
 _STRETCH_AT_EDGE = 4 * SAMPLE_RATE // HOP  # up to where the recording begins or ends.
 
+# For a stretch that is to be kept only once. Doubt there must keep both, as it must drop a leak.
+_BELOW_LOUDEST_KEPT = 3e-4  # A distant speaker counts too.
+_SAME_SOUND = 0.8  # The coherence of a sound with its sum with another, of half its power.
+_FAINTEST_COPY = 0.03  # In power. A fainter one may be crosstalk.
+
 
 def repeated_stretch(clip: Clip, place: int, recording: Clip, lag: int) -> tuple[int, int] | None:
     """The start and the end of what `recording` repeats of `clip`, if that is enough to be a copy.
@@ -50,6 +55,36 @@ def repeated_stretch(clip: Clip, place: int, recording: Clip, lag: int) -> tuple
     return max(0, int(start) - _SMOOTHING * HOP), min(clip.samples, int(end) + _SMOOTHING * HOP)
 
 
+def same_sound(
+    clip: Clip, recording: Clip, other: Clip, place: int, lag: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each frame of a clip: whether it has sound, and whether `other` has that sound and no more.
+
+    Sample `place` of the clip's `recording` is thought to be about sample `place + lag` of the other one.
+    Shared music under different speech is not the same sound. Raises `UnreadableAudio`.
+    """
+    first = place - _ALIGNED_ON // 2
+    around = _read(other, first + lag - _SLACK, _ALIGNED_ON)
+    part = _read(recording, first, _ALIGNED_ON - 2 * _SLACK)
+    lag += _best_shift(part * np.hanning(len(part)), around, 0) - _SLACK  # Or the two ends would match.
+    sought, found = (
+        spectrogram(_read(each, clip.start + by, clip.samples)) for each, by in ((recording, 0), (other, lag))
+    )
+    frames, is_repeated = _compare(sought, found, _BELOW_LOUDEST_KEPT)
+    has_sound, is_same = np.zeros((2, len(sought)), bool)
+    has_sound[frames] = True
+    if is_repeated.any():
+        cross = found * sought.conj()
+        angles = _phases(_moving_sum(cross[frames[is_repeated]].sum(0), 17))
+        shared, own, theirs = (
+            _moving_sum(power.sum(1), _SMOOTHING)
+            for power in ((cross * angles.conj()).real, np.abs(sought) ** 2, np.abs(found) ** 2)
+        )
+        agrees = (shared > _SAME_SOUND * np.sqrt(own) * np.sqrt(theirs)) & (theirs > _FAINTEST_COPY * own)
+        is_same[frames] = is_repeated & agrees[frames]
+    return has_sound, is_same
+
+
 def _read(clip: Clip, first: int, samples: int) -> np.ndarray:
     """With silence beyond its ends."""
     audio = np.zeros(samples, np.float32)
@@ -71,7 +106,9 @@ def _best_shift(sought: np.ndarray, around: np.ndarray, place: int) -> int:
     return int(np.abs(np.fft.irfft(_phases(in_band), _ALIGNED_ON)[: 2 * _SLACK + 1]).argmax())
 
 
-def _compare(sought: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _compare(
+    sought: np.ndarray, found: np.ndarray, below_loudest: float = _BELOW_LOUDEST
+) -> tuple[np.ndarray, np.ndarray]:
     """Of two spectrograms: the frames in which the first has sound, and whether the second repeats each."""
     power = np.abs(sought) ** 2
     audible = power[power.any(1)]
@@ -80,7 +117,7 @@ def _compare(sought: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndar
     background = running_maximum(np.quantile(audible[:: 1 + len(audible) // 200], 0.2, axis=0), 2)
     excess = np.maximum(0, power - _ABOVE_BACKGROUND * background)
     sound = excess.sum(1)
-    frames = np.flatnonzero(sound > _BELOW_LOUDEST * max(np.quantile(sound, 0.98), background.sum()))
+    frames = np.flatnonzero(sound > below_loudest * max(np.quantile(sound, 0.98), background.sum()))
     if not len(frames):
         return frames, np.zeros(0, bool)
     power = power[frames]

@@ -1,11 +1,14 @@
 """Fingerprints that a stretch of audio shares with its copies, and an index that finds them.
 
 A fingerprint lists the peaks of a spectrogram in the telephone band. A landmark is a pair of nearby peaks
-(Wang, 2003). A copy has many landmarks of its original, all at the same lag.
+(Wang, 2003) or, in a large index, four of them. A copy has many landmarks of its original, all at one lag.
 """
 
 import base64
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +29,12 @@ _STEADY = 16  # is twice as high as its bin so many frames before or after it, w
 _RIVAL_FRAMES, _MOST_RIVALS = 16, 12  # and has fewer than so many higher peaks within so many frames.
 _PAIRS, _LONGEST_PAIR = 6, 63  # Each is paired with the next ones, within so many frames.
 _NO_PEAK = 2**16 - 1  # Continues a gap that 16 bits cannot hold.
+# A quad is a peak with three of the first four that come so many frames later, which is in another sound.
+_QUAD_GAP = 8
 
+_KEY_BITS, _FRAME_BITS = 28, 36  # Of an entry of the index. The frames last for 300,000 hours.
 _HITS_PER_LANDMARK = 50  # On average. Commoner landmarks are passed over, which keeps the time linear.
-_LEAST_VOTES, _LEAST_SHARE, _ENOUGH_LANDMARKS = 6, 0.02, 500
+_ENOUGH_LANDMARKS = 500
 # One vowel can match by chance. So votes must come from a moment of so many frames for so many landmarks.
 _MOMENT, _LANDMARKS_PER_MOMENT = 16, 130
 
@@ -83,17 +89,61 @@ def _peaks(audio: np.ndarray) -> np.ndarray:
     return places[rivals < _MOST_RIVALS]
 
 
-def _landmarks(fingerprint: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each one's key, and the frame of its first peak. They are in the order of those frames."""
+def _stored_peaks(fingerprint: str) -> tuple[np.ndarray, np.ndarray]:
+    """Their frames and their bins."""
     gaps = np.frombuffer(base64.b64decode(fingerprint), "<u2")
-    frames, bins = np.divmod(gaps.cumsum(dtype=np.int64)[gaps != _NO_PEAK], _BINS)
+    return np.divmod(gaps.cumsum(dtype=np.int64)[gaps != _NO_PEAK], _BINS)
+
+
+def _pairs(fingerprint: str) -> tuple[np.ndarray, np.ndarray]:
+    frames, bins = _stored_peaks(fingerprint)
     first = np.arange(len(frames)).repeat(_PAIRS)
     second = first + np.tile(np.arange(1, _PAIRS + 1), len(frames))
     first, second = first[second < len(frames)], second[second < len(frames)]
     apart = frames[second] - frames[first]
     keys = (apart * _BINS + bins[first]) * _BINS + bins[second]
     kept = apart <= _LONGEST_PAIR
-    return keys[kept].astype(np.int32), frames[first[kept]].astype(np.int32)
+    return keys[kept].astype(np.uint64), frames[first[kept]]
+
+
+def _quads(fingerprint: str, one_in: int) -> tuple[np.ndarray, np.ndarray]:
+    """They are sampled by their hash, so that a copy has the same ones."""
+    frames, bins = _stored_peaks(fingerprint)
+    later = frames.searchsorted(frames + _QUAD_GAP)[:, None] + np.arange(4)
+    later = later[later[:, -1] < len(frames)]  # (first peaks, 4)
+    apart = frames[later] - frames[: len(later), None]
+    pairs = _hashed((apart // 2 * _BINS + bins[: len(later), None]) * _BINS + bins[later])
+    hashes = (pairs.sum(1, keepdims=True) - pairs).ravel()  # A sum, as peaks of one moment may change places.
+    kept = np.flatnonzero(hashes % one_in == 0)
+    return hashes[kept] >> (64 - _KEY_BITS), frames[kept // 4]
+
+
+def _hashed(numbers: np.ndarray) -> np.ndarray:
+    hashes = numbers.astype(np.uint64)
+    for _ in range(2):
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> 32
+    return hashes
+
+
+class Landmarks(NamedTuple):
+    """A kind of them, and what it takes to make a candidate."""
+
+    of: Callable[[str], tuple[np.ndarray, np.ndarray]]  # A fingerprint's keys and their frames, in order.
+    least_votes: int
+    least_share: float  # Of the landmarks of the shorter clip.
+    least_moments: int
+    most_candidates: int | None  # In half a minute.
+
+
+# 135 a second. They find a single word, but a few hundred hours use up their keys.
+PAIRS = Landmarks(_pairs, least_votes=6, least_share=0.02, least_moments=1, most_candidates=None)
+
+
+def quads(one_in: int) -> Landmarks:
+    """A share of 90 a second. They need some seconds of speech, and seldom match by chance."""
+    sampled = partial(_quads, one_in=one_in)
+    return Landmarks(sampled, least_votes=2, least_share=0, least_moments=2, most_candidates=12)
 
 
 class Candidate(NamedTuple):
@@ -105,44 +155,69 @@ class Candidate(NamedTuple):
 
 
 class LandmarkIndex:
-    """Of some clips, which it numbers in order. It takes 12 bytes a landmark, or 6 MB an hour."""
+    """Of some clips, which it numbers in order. It takes 8 bytes a landmark, or 4 MB for an hour's pairs."""
 
-    def __init__(self, fingerprints: Iterable[str]) -> None:
-        landmarks = list(map(_landmarks, fingerprints))
-        self._sizes = np.array([len(keys) for keys, _ in landmarks], np.int64)
-        keys, frames = (np.concatenate(parts) for parts in zip(_landmarks(""), *landmarks, strict=True))
-        order = keys.argsort()
-        self._keys, self._frames = keys[order], frames[order]
-        self._numbers = np.arange(len(landmarks), dtype=np.int32).repeat(self._sizes)[order]
+    def __init__(self, fingerprints: Iterable[str], kind: Landmarks = PAIRS) -> None:
+        self._kind = kind
+        # An entry is a key, and then a frame of all the clips laid end to end.
+        entries, starts, sizes = array("Q"), array("q", [0]), array("q")
+        for keys, frames in map(kind.of, fingerprints):
+            entries.frombytes((keys << _FRAME_BITS | (starts[-1] + frames).astype(np.uint64)).tobytes())
+            starts.append(starts[-1] + int(frames.max(initial=0)) + 1)
+            sizes.append(len(keys))
+        self._entries, self._starts, self._sizes = map(np.asarray, (entries, starts, sizes))
+        self._entries.sort()
 
-    def candidates(self, fingerprint: str) -> Iterator[Candidate]:
-        """Half a minute of a clip at a time, with the likeliest first. Only the audio can confirm them."""
-        keys, frames = _landmarks(fingerprint)
-        starts = np.flatnonzero(np.diff(frames // _LOOKED_UP)) + 1
-        for own_keys, own_frames in zip(np.split(keys, starts), np.split(frames, starts), strict=True):
-            yield from self._vote(own_keys, own_frames, len(keys))
+    def candidates(self, fingerprint: str, before: int | None = None) -> Iterator[Candidate]:
+        """Half a minute of a clip at a time, with the likeliest first. Only the audio can confirm them.
 
-    def _vote(self, keys: np.ndarray, frames: np.ndarray, size: int) -> Iterator[Candidate]:
-        firsts = self._keys.searchsorted(keys)
-        counts = self._keys.searchsorted(keys, "right") - firsts
+        With `before`, only clips of a lower number count, and of a common landmark only its first uses.
+        """
+        keys, frames = self._kind.of(fingerprint)
+        firsts, counts = self._look_up(keys, before)
+        if before is not None:
+            counts = np.minimum(counts, _HITS_PER_LANDMARK)
+        if counts.sum() >= self._kind.least_votes:
+            starts = np.flatnonzero(np.diff(frames // _LOOKED_UP)) + 1
+            for part in np.split(np.arange(len(keys)), starts):
+                found = self._vote(firsts[part], counts[part], frames[part], len(keys))
+                yield from islice(found, self._kind.most_candidates)
+
+    def are_common(self, fingerprint: str) -> np.ndarray:
+        """For each landmark of a clip, whether it has more uses than are looked at."""
+        return self._look_up(self._kind.of(fingerprint)[0], None)[1] > _HITS_PER_LANDMARK
+
+    def _look_up(self, keys: np.ndarray, before: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's first entry, and how many it has."""
+        lowest = keys << _FRAME_BITS
+        firsts = self._entries.searchsorted(lowest)
+        end = np.uint64(self._starts[-1 if before is None else before])
+        return firsts, self._entries.searchsorted(lowest + end) - firsts
+
+    def _vote(
+        self, firsts: np.ndarray, counts: np.ndarray, frames: np.ndarray, size: int
+    ) -> Iterator[Candidate]:
         rarest = counts.argsort(kind="stable")
-        counts[rarest[counts[rarest].cumsum() > _HITS_PER_LANDMARK * len(keys)]] = 0
+        counts[rarest[counts[rarest].cumsum() > _HITS_PER_LANDMARK * len(counts)]] = 0
         hits = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+        places = (self._entries[hits] % 2**_FRAME_BITS).astype(np.int64)
+        numbers = self._starts.searchsorted(places, "right") - 1
         frames = frames.repeat(counts)
         # A ballot names a clip and a lag. Frames fall differently in a copy, so the next lag counts too.
-        ballots = (self._numbers[hits].astype(np.int64) << 32) + (self._frames[hits] - frames) + 2**31
+        ballots = (numbers << 32) + (places - self._starts[numbers] - frames) + 2**31
         order = ballots.argsort()
         ballots, frames = ballots[order], frames[order]
-        needed = _LEAST_VOTES - 1
+        needed = self._kind.least_votes - 1
         choices = np.unique(ballots[:-needed][ballots[needed:] - ballots[:-needed] <= 1])
         starts, ends = ballots.searchsorted(choices), ballots.searchsorted(choices + 1, "right")
         sizes = np.minimum(self._sizes[choices >> 32], min(size, _ENOUGH_LANDMARKS))
         shares = (ends - starts) / sizes
         tried: set[int] = set()
-        for best in np.argsort(-shares, kind="stable")[: (shares >= _LEAST_SHARE).sum()]:
+        for best in np.argsort(-shares, kind="stable")[: (shares >= self._kind.least_share).sum()]:
             choice, voters = int(choices[best]), frames[starts[best] : ends[best]]
             moments = len(set((voters // _MOMENT).tolist()))
-            if choice not in tried and moments >= sizes[best] // _LANDMARKS_PER_MOMENT:
+            enough = max(self._kind.least_moments, sizes[best] // _LANDMARKS_PER_MOMENT)
+            if choice not in tried and moments >= enough:
                 tried.update(range(choice - 2, choice + 3))
                 frame = int(np.median(voters))
                 yield Candidate(choice >> 32, (frame + choice % 2**32 - 2**31) * HOP, frame * HOP)

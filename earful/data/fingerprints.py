@@ -19,6 +19,10 @@ def clip_of(cut: Cut) -> Clip:
     return Clip(cut.path, cut.samples, cut.start, cut.channel)
 
 
+def recording_of(cut: Cut) -> Clip:
+    return Clip(cut.path, cut.recording_samples, 0, cut.channel)
+
+
 def fingerprint_key(cut: Cut) -> str:
     """It outlasts a move. The checksum alone is too short to tell a million clips of one length apart."""
     return digest_of([landmarks.VERSION, cut.id, cut.checksum, cut.channel, cut.start, cut.samples])

@@ -16,7 +16,7 @@ import numpy as np
 
 from earful.audio import landmarks
 from earful.audio.coherence import repeated_stretch
-from earful.audio.reading import ALL_CHANNELS, Clip, UnreadableAudio, read_audio
+from earful.audio.reading import ALL_CHANNELS, UnreadableAudio, read_audio
 from earful.batch import SAMPLE_RATE
 from earful.data.columns import Writer
 from earful.data.fingerprints import (
@@ -25,6 +25,7 @@ from earful.data.fingerprints import (
     clip_of,
     fingerprint,
     journals_beside,
+    recording_of,
     stored_fingerprints,
 )
 from earful.data.index import columns_of_manifests
@@ -138,17 +139,13 @@ def _shared_stretch(cut: Cut, place: int, held: Cut, held_place: int) -> tuple[i
     """In the recording of `cut`. Each is sought in the other's whole recording, as it may span two cuts."""
     held_start = cut.start + place - held_place
     with suppress(UnreadableAudio):
-        if found := repeated_stretch(clip_of(held), held_place, _recording_of(cut), held_start):
+        if found := repeated_stretch(clip_of(held), held_place, recording_of(cut), held_start):
             return held_start + found[0], held_start + found[1]
         if found := repeated_stretch(
-            clip_of(cut), place, _recording_of(held), held.start + held_place - place
+            clip_of(cut), place, recording_of(held), held.start + held_place - place
         ):
             return max(cut.start + found[0], held_start), min(cut.start + found[1], held_start + held.samples)
     return None
-
-
-def _recording_of(cut: Cut) -> Clip:
-    return Clip(cut.path, cut.recording_samples, 0, cut.channel)
 
 
 class Leak(NamedTuple):

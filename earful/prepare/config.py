@@ -40,6 +40,11 @@ class PrepareConfig(Settings):
         None,
         f"copy all audio into plain tar shards, in MANIFEST_DIR/{PACKS}; none: as the last time, or else 0",
     )
+    keep_repeats: bool | None = setting(
+        None,
+        "1: keep training audio that repeats other training audio; 0: keep it once, also among cuts that "
+        "were prepared earlier; none: keep new audio once, unless the corpus was last given 1",
+    )
     world_size: int = setting(1, "processes to share the work; torchrun and srun set it", at_least=1)
     num_workers: int | None = setting(
         None, "threads per process that decode; none: one per core, up to 16", at_least=1

@@ -14,7 +14,7 @@ from earful.data.manifest import LONG, Cut, find_manifests, read_manifest_cuts
 from earful.data.split_rule import is_held_out, is_train
 from earful.errors import UserError, some_of
 from earful.prepare.audit import AuditResult
-from earful.prepare.ledger import Ledger
+from earful.prepare.ledger import Ledger, LeftOut
 from earful.prepare.manifests import as_cut, manifest_name
 from earful.prepare.naming import Piece
 from earful.prepare.parallel import Done, do_once
@@ -46,9 +46,11 @@ class LeakFilter:
                 cuts += read_manifest_cuts(manifest)
                 stored |= stored_fingerprints([manifest])
                 self.others.append(manifest)
+        self.fingerprints = stored
         self._own = set(own)
         self._held_out = HeldOut(cuts, stored) if cuts else None
         self.notes: list[tuple[str, str]] = []
+        self.left_out: list[LeftOut] = []
         self.depends_on_others = False
 
     def apply(self) -> dict[str, list[Piece]]:
@@ -65,6 +67,7 @@ class LeakFilter:
                 self.notes.append(
                     (piece.utterance.path, f"{REPEATS_HELD_OUT} ({piece.id} repeats {held.id})")
                 )
+                self.left_out.append(left_out(piece, piece.start, piece.samples, REPEATS_HELD_OUT))
                 self.depends_on_others |= held not in self._own
         return [piece for piece in pieces if piece.id not in repeated]
 
@@ -78,6 +81,10 @@ class LeakFilter:
         cuts = chain.from_iterable(before[split] for split in before if is_train(split))
         gone = [cut for cut in cuts if cut.id not in staying]
         return list(self._repeated(lambda: gone))
+
+
+def left_out(piece: Piece, start: int, samples: int, reason: str) -> LeftOut:
+    return LeftOut(piece.facts.path, piece.utterance.channel, start, samples, reason, piece.utterance.split)
 
 
 def _take_fingerprints(pieces: Iterable[Piece], journal: Path, pool: WorkerPool) -> dict[str, str]:

@@ -55,6 +55,9 @@ class Ledger:
     rejected_counts: dict[str, int] = field(default_factory=dict)  # By dev or test manifest, for its WER.
     repaired: Notes = ()
     left_out: list[LeftOut] = field(default_factory=list)
+    keep_repeats: bool | None = None  # As the flag was last given.
+    # By a hash of a cut's audio: the stretches that it loses as repeats, and the cuts that have them.
+    repeats: dict[str, tuple[list[tuple[int, int]], list[str]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, folder: Path, corpus: str) -> Self:

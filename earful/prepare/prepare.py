@@ -46,6 +46,7 @@ from earful.prepare.packing import pack, packed_corpus, without_stale_duplicates
 from earful.prepare.readers.shard_listing import list_shards
 from earful.prepare.readers.shards import expand_pattern
 from earful.prepare.readers.sources import NoAudio, read_sources
+from earful.prepare.repeats import without_repeats
 from earful.prepare.speech import between_pieces, keep_speech, require_enough_speech
 from earful.prepare.summary import (
     count_held_out_rejections,
@@ -153,6 +154,9 @@ class _Preparation:
         self.kept_non_speech = bool(self.ledger.keep_non_speech)  # In the manifests that are there.
         if config.keep_non_speech is not None or not self.ledger.all_manifests:
             self.ledger.keep_non_speech = config.keep_non_speech
+        self.kept_repeats = self.ledger.keep_repeats
+        if config.keep_repeats is not None:
+            self.ledger.keep_repeats = config.keep_repeats
         self.corpus = join(name, parts.values())
         journal = self.ledger.journal_of("shards")
         self.listing = list_shards(self.corpus, self.packs, config.encoding, journal, pool)
@@ -162,7 +166,7 @@ class _Preparation:
         ledger = self.ledger
         jobs = audit_jobs(self.corpus.utterances)
         settings = [self.origin, self.corpus.rejected, ledger.packing, landmarks.VERSION]
-        settings += [ledger.keep_non_speech, voice_activity.VERSION]
+        settings += [ledger.keep_non_speech, voice_activity.VERSION, ledger.keep_repeats]
         inputs = digest_of(chain(settings, jobs.items()))
         if ledger.is_current(inputs) and not force:
             logger.info("The manifests of %s in %s are up to date.", self.name, self.folder)
@@ -196,7 +200,7 @@ class _Preparation:
         kept = self._audit_last_copies(last)
         self._note_results(results, kept, last)
 
-        # Give each piece its id, and take held-out audio out of training.
+        # Give each piece its id, and take held-out audio and repeats out of training.
         pieces = keep_path_ids(pieces, before, last) + pieces_of(kept)
         splits = assign_ids(pieces, before, {cut.id: cut for cut in cuts_in(self.folder, replaced)})
         held_out = [path for path in held_out_manifests(self.folder) if path.name not in replaced]
@@ -204,6 +208,11 @@ class _Preparation:
         splits = leaks.apply()
         refuse_formerly_held_out(ledger, before, splits)
         ledger.rejected = [*ledger.rejected, *leaks.notes]
+        ledger.left_out += leaks.left_out
+        if not ledger.keep_repeats:
+            staying = {} if self.config.keep_repeats is False else before
+            packed = self.listing.checksums.keys()
+            splits = without_repeats(splits, staying, packed, leaks.fingerprints, ledger, self.pool)
         if self.config.moved:
             require_same_cuts(before, splits | finetuning_subsets(splits), self.origin, self.folder)
         if ledger.packing:
@@ -215,6 +224,8 @@ class _Preparation:
             keep_earlier_manifests(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
         if self.kept_non_speech != bool(ledger.keep_non_speech) and _has_other_times(before, splits):
             keep_earlier_manifests(self.folder, "--keep-non-speech has changed the cuts of long recordings.")
+        if self.kept_repeats != ledger.keep_repeats and _has_other_times(before, splits):
+            keep_earlier_manifests(self.folder, "--keep-repeats has changed the training cuts.")
         if leaked := leaks.leaked(before, splits):
             keep_earlier_manifests(
                 self.folder,

@@ -126,8 +126,8 @@ def test_spec_aug_off_removes_the_presets_masks():
 
 
 def test_a_lost_noise_is_skipped_and_all_lost_are_refused(cli, train, tmp_path):
-    for name in "bc":
-        write_audio(tmp_path / f"extra/{name}.wav", melody(1))
+    for seed, name in enumerate("bc", 1):
+        write_audio(tmp_path / f"extra/{name}.wav", melody(1, seed))
     noises = prepared(cli, tmp_path, melody(1))
     (tmp_path / "extra/b.wav").unlink()
     assert "b.wav" in train(noise_cuts=noises, noise_prob=1, max_updates=4).err

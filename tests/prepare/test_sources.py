@@ -154,7 +154,7 @@ def test_lhotse(prepare, root):
 def test_joined_sources_have_distinct_ids(prepare, root, tmp_path, together, name):
     other = shutil.copytree(root, tmp_path / "elsewhere" / name)
     for sources in [[root, other]] if together else [[root], [other], [root]]:
-        prepare(*sources)
+        prepare(*sources, "--keep-repeats", 1)
     assert len(read_cuts(find_manifests(tmp_path / "out"))) == 4
 
 
