@@ -92,7 +92,7 @@ def place(tmp_path):
     shorten = '[[ "${3:-}" != pretrain && "${3:-}" != finetune ]] || set -- "$@" --max-updates 3'
     shorten += '\n[[ "${3:-}" != label ]] || set -- "$@" --fit-duration 60'
     shorten += '\n[[ "${3:-}" != probe || "$4" == */hubert ]] || set -- "$@" --probe-duration 30'
-    shorten += '\n[[ "${3:-}" != report || "$4" == data/manifests ]] || exit 0'
+    shorten += '\n[[ "${3:-}" != report || "$4" == */data/manifests ]] || exit 0'
     shim.write_text(f'#!/usr/bin/env bash\n{shorten}\nexec "{sys.executable}" "$@"\n')
     shim.chmod(0o755)
     return {"cwd": tmp_path, "PATH": f"{shim.parent}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
