@@ -12,12 +12,13 @@ from earful.audio.reading import Clip
 from earful.batch import FRAME_HOP
 from earful.errors import UserError
 
-VERSION = 1  # Of the model and the rules below.
+VERSION = 2  # Of the model and the rules below.
 
 _WINDOW, _CONTEXT = 512, 64  # Samples. The model judges 32 ms at a time, and wants a little before them.
 _STATE = (1, 1, 128)
 _BLOCK = 1920 * _WINDOW  # About a minute, and a whole number of frames.
 _LEVEL, _FAINTEST = 0.1, 1e-5  # The RMS of the loudest syllables: after levelling, and at least before it.
+_DISTORTION = 0.25
 # The lengths below count windows.
 _LEVEL_SPAN = 63
 _LIKELY, _SURE, _SURE_WINDOWS = 0.5, 0.8, 3  # Speech is a run of likely windows, of which a few are sure.
@@ -42,7 +43,7 @@ def detect(clip: Clip) -> Activity:
         before = min(start, _LEVEL_SPAN * _WINDOW)
         after = min(clip.samples - start - samples, _LEVEL_SPAN * _WINDOW)
         audio = clip.read(start - before, before + samples + after)
-        windows = _levelled_windows(audio)[before // _WINDOW :][: -(-samples // _WINDOW)]
+        windows = _distorted(_levelled_windows(audio)[before // _WINDOW :][: -(-samples // _WINDOW)])
         inputs = {"input": windows, "h": hidden, "c": cell}
         probability, hidden, cell = _model().run(["speech_probs", "hn", "cn"], inputs)
         probabilities.append(probability.ravel())
@@ -67,6 +68,12 @@ def _levelled_windows(audio: np.ndarray) -> np.ndarray:
     peaks = sliding_window_view(np.pad(rms, _LEVEL_SPAN - 1, "reflect"), _LEVEL_SPAN).max(1)
     level = sliding_window_view(peaks, _LEVEL_SPAN).min(1)
     return windows * (_LEVEL / level.clip(_FAINTEST))[:, None]
+
+
+def _distorted(windows: np.ndarray) -> np.ndarray:
+    """Rectifying spreads harmonics over all bands. The model then misses far less telephone speech."""
+    rectified = np.abs(windows)
+    return windows + _DISTORTION * (rectified - rectified.mean(1, keepdims=True))
 
 
 def _decide(probabilities: np.ndarray) -> np.ndarray:
