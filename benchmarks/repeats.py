@@ -66,7 +66,9 @@ def write_corpus(corpus: Path, files: list[Path], pairs: int, spared: set[str]) 
             opening, ending = (speech(_AROUND_SECONDS + rng.uniform(0, 3)) for _ in range(2))
             audio = gain * np.concatenate([opening, shared, ending])
             soundfile.write(corpus / name, audio, SAMPLE_RATE, **options)
-            starts.append(len(opening))
+            # An MP3 may be delayed by its encoder.
+            written = read_audio(str(corpus / name), 0, 2 * SAMPLE_RATE + 2000)
+            starts.append(len(opening) + int(np.correlate(written, audio[: 2 * SAMPLE_RATE]).argmax()))
         planted.append(Planted(names, starts, len(shared)))
     for file in files:
         (corpus / file.name).symlink_to(file.resolve())
@@ -164,7 +166,7 @@ def main() -> None:
     parser.add_argument("speech", type=Path, nargs="*", help="folders of files named as in LibriSpeech")
     parser.add_argument("--pairs", type=int, default=60)
     parser.add_argument("--spare", nargs="*", default=[], help="speakers on whom thresholds were chosen")
-    parser.add_argument("--hours", type=float, nargs="*", default=[100, 1000])
+    parser.add_argument("--hours", type=float, nargs="*", default=[10, 100])
     parser.add_argument("--keep", type=Path, help="a folder in which the corpus and its fingerprints stay")
     flags = parser.parse_args()
     files = [

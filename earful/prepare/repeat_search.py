@@ -28,14 +28,14 @@ from earful.runtime.world import Place
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # Of the comparison's rules.
+_VERSION = 2  # Of the comparison's rules.
 # One quad in 2 is used up to 300 hours, and one in 8 from 800 on. The index then takes 0.3 MB an hour.
 _DENSEST, _SPARSEST, _HOURS_PER_STEP = 2, 8, 100
 _NEIGHBOURHOOD = 15 * SAMPLE_RATE  # A match is tried on the cuts so near to it in its recording, too.
 _SAME_MOMENT = SAMPLE_RATE // 10
 _MOST_MATCHES, _MOST_REFUTED = 12, 2  # For one cut.
 _MARGIN = 12  # Frames around a sound that belong to it.
-_LEAST_SOUND = 6  # Frames, within twice that margin. A codec's error or a breath is shorter.
+_LEAST_SOUND = 6  # Frames, within twice that margin. A codec's errors are shorter.
 _SURVEYED = 1000  # Cuts
 
 Stretch = tuple[int, int]  # Its start and its end, in the samples of a recording.

@@ -5,9 +5,9 @@ The cuts are put in order, and each loses what an earlier one has. So the first 
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from earful.batch import SAMPLE_RATE
@@ -15,6 +15,7 @@ from earful.data.fingerprints import Fingerprints, fingerprint_key
 from earful.data.manifest import Cut
 from earful.data.split_rule import is_train
 from earful.io.identity import digest_of
+from earful.prepare.audit import extent_of
 from earful.prepare.leaks import left_out
 from earful.prepare.ledger import Ledger
 from earful.prepare.manifests import as_cut
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 REPEATS_TRAINING = "it repeats other training audio, which is kept once"
 
 _LEAST_REPEAT = 10 * SAMPLE_RATE  # For which a cut is shortened. A jingle is shorter.
-_LONGEST_PAUSE = 5 * SAMPLE_RATE  # Between two cuts, within one repeat.
+_LONGEST_GAP = 3 * SAMPLE_RATE  # Within one repeat: a pause between two cuts, or a codec's error.
 _SHORTEST_REST = round(2.2 * SAMPLE_RATE)  # Training passes over cuts of under 2 s.
 _LOSSLESS = (".wav", ".flac")
 
@@ -61,30 +62,13 @@ def without_repeats(
         cut = as_cut(piece)
         if fingerprint := fingerprints.get(fingerprint_key(cut)):
             entries.append(_Entry(piece, cut, fingerprint))
-    staying = _listed_before(entries, chain(*(before[split] for split in before if is_train(split))))
-    staying.update(transcribed, (piece.id for piece in training if piece.utterance.path in packed))
+    listed = {cut.id: cut for split in before if is_train(split) for cut in before[split]}
+    staying = _still_listed(entries, listed) | transcribed
+    staying.update(piece.id for piece in training if piece.utterance.path in packed)
+    recordings = {cut.recording for cut in listed.values()}
+    entries.sort(key=lambda entry: (entry.cut.id not in staying, entry.cut.recording not in recordings))
+    losses = _losses(entries, staying, ledger, pool)
 
-    # Of cuts with the very same samples, only the first need be compared.
-    firsts: dict[str, _Entry] = {}
-    identical = []
-    for entry in sorted(entries, key=lambda entry: entry.cut.id not in staying):
-        first = firsts.setdefault(entry.key, entry)
-        if first is not entry and entry.cut.id not in staying:
-            identical.append((entry, first))
-
-    # An earlier decision holds while the audio that it relies on is there. They are in the order of that.
-    decided, ledger.repeats = ledger.repeats, {}
-    settled = {key: entry for key, entry in firsts.items() if entry.cut.id in staying}
-    for key, (stretches, sources) in decided.items():
-        if key in firsts and key not in settled and all(source in settled for source in sources):
-            settled[key] = firsts[key]
-            ledger.repeats[key] = stretches, sources
-    if len(settled) < len(firsts):
-        ledger.repeats |= _search(settled | firsts, len(settled), ledger, pool)
-
-    losses = {entry.cut.id: ([_stretch_of(entry.cut)], first) for entry, first in identical}
-    for key, (stretches, sources) in ledger.repeats.items():
-        losses[firsts[key].cut.id] = [(start, end) for start, end in stretches], firsts[sources[0]]
     kept: dict[str, list[Piece]] = defaultdict(list)
     notes = []
     for split, pieces in splits.items():
@@ -96,13 +80,38 @@ def without_repeats(
             kept[split] += _rests(piece, stretches)
             for start, end in stretches:
                 times = f"from {start / SAMPLE_RATE:.1f} to {end / SAMPLE_RATE:.1f} s"
-                details = f"{piece.id}, {times}, repeats {source.cut.id} of {source.piece.utterance.path}"
+                details = f"{piece.id}, {times}, repeats {source.id} of {source.utterance.path}"
                 notes.append((piece.utterance.path, f"{REPEATS_TRAINING} ({details})"))
                 ledger.left_out.append(left_out(piece, start, end - start, REPEATS_TRAINING))
     ledger.rejected = [*ledger.rejected, *notes]
     if notes:
         logger.info("Audio that is repeated is kept once. If the copies are meant, give --keep-repeats 1.")
     return {split: pieces for split, pieces in kept.items() if pieces}
+
+
+def _losses(
+    entries: list[_Entry], staying: set[str], ledger: Ledger, pool: WorkerPool
+) -> dict[str, tuple[list[Stretch], Piece]]:
+    """By id, the stretches that a piece loses, and an earlier piece that has their audio."""
+    losses = {}
+    firsts: dict[str, _Entry] = {}  # Of those with the very same samples, which need no comparing.
+    for entry in entries:
+        first = firsts.setdefault(entry.key, entry)
+        if first is not entry and entry.cut.id not in staying:
+            losses[entry.cut.id] = [_stretch_of(entry.cut)], first.piece
+
+    # An earlier decision holds while the audio that it relies on is there. Each follows those it relies on.
+    decided, ledger.repeats = ledger.repeats, {}
+    settled = {key: entry for key, entry in firsts.items() if entry.cut.id in staying}
+    for key, (stretches, sources) in decided.items():
+        if key in firsts and key not in settled and all(source in settled for source in sources):
+            settled[key] = firsts[key]
+            ledger.repeats[key] = stretches, sources
+    if len(settled) < len(firsts):
+        ledger.repeats |= _search(settled | firsts, len(settled), ledger, pool)
+    for key, (stretches, sources) in ledger.repeats.items():
+        losses[firsts[key].cut.id] = [(start, end) for start, end in stretches], firsts[sources[0]].piece
+    return losses
 
 
 def _preference(piece: Piece) -> tuple[bool, bool, int]:
@@ -119,9 +128,8 @@ def _stretch_of(cut: Cut | Piece) -> Stretch:
     return cut.start, cut.start + cut.samples
 
 
-def _listed_before(entries: list[_Entry], before: Iterable[Cut]) -> set[str]:
-    """Their ids. A new file may change an old one's id, and a move its path, so the audio decides."""
-    cuts = {cut.id: cut for cut in before}
+def _still_listed(entries: list[_Entry], cuts: Mapping[str, Cut]) -> set[str]:
+    """The ids that those earlier cuts have now. A new file may change an id, and a move a path."""
     paths = {cut.path for cut in cuts.values()}
     places = Counter(map(_audio_of, cuts.values()))
     listed = {id for id, cut in cuts.items() if not cut.checksum}  # Older manifests have none.
@@ -142,11 +150,15 @@ def _search(
     losses = {}
     for number, (stretches, sources) in repeats.items():
         whole = _stretch_of(cuts[number])
-        if stretches != [whole]:  # A given segment keeps its times.
-            stretches = [] if pieces[number].utterance.span else _sparing(sorted(long[number]), whole)
+        if stretches != [whole]:
+            stretches = [] if _is_given_segment(pieces[number]) else _sparing(long[number], whole)
         if stretches:
             losses[keys[number]] = stretches, [keys[source] for source in sources]
     return losses
+
+
+def _is_given_segment(piece: Piece) -> bool:
+    return bool(piece.utterance.span) and extent_of(piece.utterance, piece.facts) == _stretch_of(piece)
 
 
 def _long_stretches(cuts: tuple[Cut, ...], repeats: Mapping[int, Repeat]) -> dict[int, list[Stretch]]:
@@ -156,10 +168,10 @@ def _long_stretches(cuts: tuple[Cut, ...], repeats: Mapping[int, Repeat]) -> dic
     for number in sorted(repeats, key=lambda each: (cuts[each].path, cuts[each].channel, cuts[each].start)):
         cut = cuts[number]
         for start, end in repeats[number].stretches:
-            if not reach or start > cut.start or (cut.path, cut.channel, start) > reach:
+            if not reach or (cut.path, cut.channel, start) > reach:
                 chains.append([])
             chains[-1].append((number, (start, end)))
-            reach = (cut.path, cut.channel, end + _LONGEST_PAUSE) if end == _stretch_of(cut)[1] else None
+            reach = cut.path, cut.channel, end + _LONGEST_GAP
     long = defaultdict(list)
     for links in chains:
         if sum(end - start for _, (start, end) in links) >= _LEAST_REPEAT:

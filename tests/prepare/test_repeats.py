@@ -60,8 +60,9 @@ def test_a_programme_that_is_cut_at_other_places_is_kept_once(tmp_path, prepare)
     left_out = sum(each.samples for each in Ledger.of(tmp_path / "out", "corpus").left_out) / 16_000
     assert left_out + sum(cut.duration for cut in cuts.values()) == pytest.approx(85, abs=0.1)
 
-    # A better copy changes no cut, and packs give the same cuts anywhere.
+    # Further copies change no cut, and packs give the same cuts anywhere.
     write(corpus, a_flac=np.pad(rerun, 8000))
+    shutil.copy(corpus / "rerun.mp3", corpus / "b.mp3")
     assert spans(prepare(corpus, "--pack").cuts) == spans(cuts)
     packs = shutil.copytree(tmp_path / "out/packed/corpus", tmp_path / "elsewhere/corpus")
     shutil.rmtree(tmp_path / "out")
