@@ -29,7 +29,7 @@ from earful.runtime.world import Place
 logger = logging.getLogger(__name__)
 
 _VERSION = 2  # Of the comparison's rules.
-# One quad in 2 is used up to 300 hours, and one in 8 from 800 on. The index then takes 0.3 MB an hour.
+# One quad in 2 is used up to 300 hours, and one in 8 from 800 on. The index then takes 0.33 MB an hour.
 _DENSEST, _SPARSEST, _HOURS_PER_STEP = 2, 8, 100
 _NEIGHBOURHOOD = 15 * SAMPLE_RATE  # A match is tried on the cuts so near to it in its recording, too.
 _SAME_MOMENT = SAMPLE_RATE // 10
