@@ -122,7 +122,7 @@ def find_repeats(folder: Path, files: list[Path], pairs: int, spared: set[str]) 
         found = own[own < _MOST_TWICE]
         print(f"Stretches of {length:g} s: {len(found)} of {len(own)} found, {found.mean():.1%} kept twice.")
     neither = 0
-    for pair, is_lost in zip(planted, lost.any(1) & ~kept.any(1), strict=True):
+    for pair, is_lost in zip(planted, np.asarray(lost.any(1) & ~kept.any(1)), strict=True):
         is_speech = _is_speech(read_audio(str(corpus / pair.names[0]), pair.starts[0], pair.samples))
         neither += (is_lost[: pair.samples] & is_speech).sum()
     print(f"Repeated speech that is kept in neither programme: {neither / SAMPLE_RATE:.2f} s.")

@@ -121,7 +121,7 @@ def mess(tmp_path_factory):
 
 def test_a_folder_with_every_fault_is_prepared_labelled_and_trained_on(prepare, cli, train, mess, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in mess.glob("*.*") if path.exists()}
-    result, out = prepare(mess, "--keep-repeats", 1), tmp_path / "out"
+    result, out = prepare(mess, "--keep-repeats", 1, "--keep-non-speech", 1), tmp_path / "out"
     assert before == {path: path.stat().st_mtime_ns for path in before}
     assert {name: REJECTED[name] in reason for name, reason in notes(out).items()} == dict.fromkeys(
         REJECTED, True
