@@ -5,12 +5,15 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from kit import ROOT, melody, write_audio, write_cuts, write_talks
+from kit import ROOT, melody, write_audio, write_cuts
 from test_recipe import place, run  # noqa: F401
 
+from benchmarks.broadcast import at_level, music
 from earful import UserError
+from earful.audio.reading import read_audio
 from earful.data.cuts import read_cuts
 from earful.experiment.checkpoint import write_checkpoint
 from earful.tasks.resolution import resolve
@@ -22,6 +25,11 @@ from local.adaptation.cost import Cost
 from local.adaptation.splits import Splits, find_splits
 
 W2V_BERT = Cost([2.4e9 * layer for layer in (5, 14, 24)], 580_000_000)  # Its cost, in a model of 3 layers.
+BROADCASTS = {
+    "awb": ("train", 15, True),
+    "slt": ("train", 110, False),
+    "rms": ("test", 12, True),
+}
 
 
 @pytest.fixture
@@ -163,12 +171,26 @@ def test_mistakes_are_explained(tmp_path, arguments, message):
     assert message in run(ROOT / "run.sh", *arguments.split(), cwd=tmp_path, status=1)
 
 
+def write_broadcast(path, seconds, has_subtitles):
+    """Music, and then so much of the bundled sample's voice of that name."""
+    folder, opening = ROOT / "earful/prepare/sample_data", 5
+    rows = [line.split("\t") for line in (folder / "utterances.tsv").read_text().splitlines()]
+    cues = [row[2:] for row in rows if row[0].startswith(path.stem) and int(row[3]) <= seconds * 16_000]
+    speech = read_audio(str(folder / f"{path.stem}.opus"), 0, int(cues[-1][1]))
+    write_audio(
+        path, np.concatenate([at_level(music(np.random.default_rng(0), opening * 16_000), 0), speech])
+    )
+    if has_subtitles:
+        times = [" --> ".join(f"00:{opening + int(time) / 16_000:06.3f}" for time in cue[:2]) for cue in cues]
+        blocks = [f"{span}\n- {text.capitalize()}.\n" for span, (*_, text) in zip(times, cues, strict=True)]
+        path.with_suffix(".en.vtt").write_text("\n".join(["WEBVTT\n", *blocks]))
+
+
 @pytest.mark.slow
 def test_both_models_are_fine_tuned_and_only_the_better_one_sees_the_test_split(place, save, tmp_path):  # noqa: F811
-    write_talks(tmp_path / "corpus/train"), write_talks(tmp_path / "corpus/test", first_seed=10)
-    for number in range(4):
-        write_audio(tmp_path / f"corpus/train/radio{number}.wav", melody(20, 20 + number))
-    (tmp_path / "text.txt").write_text("SOL SOL DO\nMI MI LA\n")
+    for voice, (split, seconds, has_subtitles) in BROADCASTS.items():
+        write_broadcast(tmp_path / "corpus" / split / f"{voice}.flac", seconds, has_subtitles)
+    (tmp_path / "text.txt").write_text("BLACK BLACK BOOKS\nFOUR FOUR NOW\n")
     shutil.move(save(preset="tiny", objective="data2vec2"), tmp_path / "public.pt")
     options = [
         "--corpus=corpus",
@@ -186,13 +208,18 @@ def test_both_models_are_fine_tuned_and_only_the_better_one_sees_the_test_split(
     shim.write_text(shim.read_text().replace("exec ", "").rstrip() + f" || exit\n{clear}\n")
     output = run(ROOT / "run.sh", *options, **place)
     assert re.findall(r"== run.sh, stage (\d)", output) == ["0", "2", "6", "7"]
+    train = read_cuts([tmp_path / "data/manifests/corpus_cuts_train.jsonl.gz"])
+    assert (
+        10 < train.take(~train.texts.empty).seconds < 16 and 100 < train.take(train.texts.empty).seconds < 112
+    )
+    assert (tmp_path / "data/manifests/report.html").exists()
     assert "2. Continue pretraining with data2vec2" in output and "Expected time" in output
     errors = {name: int(count) for count, name in re.findall(r"(\d+) for \S+/(public\S*finetune)", output)}
     assert len(errors) == 2
     decoded = sorted(tmp_path.glob("exp/*/decode/*test*"))
     assert [folder.name for folder in decoded] == ["corpus-test-lm-tuned"]
     best = tmp_path / "exp" / min(errors, key=errors.get)
-    assert {folder.parents[1] for folder in decoded} == {best} and "SOL SOL DO" in (
+    assert {folder.parents[1] for folder in decoded} == {best} and "black black books" in (
         best / "lm.arpa"
     ).read_text()
     assert all(name in (tmp_path / "exp/report.html").read_text() for name in errors)

@@ -130,9 +130,15 @@ def _read(sources: Sequence[str], config: PrepareConfig) -> dict[str, dict[str, 
     return by_name
 
 
-def _has_other_times(before: dict[str, list[Cut]], now: dict[str, list[Piece]]) -> bool:
+def _recut(
+    before: dict[str, list[Cut]], now: dict[str, list[Piece]], results: list[AuditResult]
+) -> list[str]:
+    """The ids of the cuts that go, or get other times, although their audio is still there."""
+    files = {result.facts.path for result in results if result.facts}
+    checksums = {result.facts.checksum for result in results if result.facts}
     times = {(piece.id, piece.start, piece.samples) for piece in chain(*now.values())}
-    return any((cut.id, cut.start, cut.samples) not in times for cut in chain(*before.values()))
+    remaining = (cut for cut in chain(*before.values()) if cut.path in files or cut.checksum in checksums)
+    return [cut.id for cut in remaining if (cut.id, cut.start, cut.samples) not in times]
 
 
 class _Preparation:
@@ -151,10 +157,8 @@ class _Preparation:
         self.ledger = Ledger.of(self.folder, name)
         if config.pack is not None:
             self.ledger.packing = config.pack
-        self.kept_non_speech = bool(self.ledger.keep_non_speech)  # In the manifests that are there.
         if config.keep_non_speech is not None or not self.ledger.all_manifests:
             self.ledger.keep_non_speech = config.keep_non_speech
-        self.kept_repeats = self.ledger.keep_repeats
         if config.keep_repeats is not None:
             self.ledger.keep_repeats = config.keep_repeats
         self.corpus = join(name, parts.values())
@@ -220,18 +224,16 @@ class _Preparation:
         splits |= finetuning_subsets(splits)
 
         # Runs that began with the old manifests must still be able to resume.
-        if last.changed:
-            keep_earlier_manifests(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
-        if self.kept_non_speech != bool(ledger.keep_non_speech) and _has_other_times(before, splits):
-            keep_earlier_manifests(self.folder, "--keep-non-speech has changed the cuts of long recordings.")
-        if self.kept_repeats != ledger.keep_repeats and _has_other_times(before, splits):
-            keep_earlier_manifests(self.folder, "--keep-repeats has changed the training cuts.")
         if leaked := leaks.leaked(before, splits):
             keep_earlier_manifests(
                 self.folder,
                 f"Until now, {len(leaked):,} training cuts had audio that is held out for dev or test: "
                 f"{some_of(leaked)}. Publish no WER of a model that was trained on them.",
             )
+        elif last.changed:
+            keep_earlier_manifests(self.folder, f"The audio of {some_of(sorted(last.changed))} has changed.")
+        elif recut := _recut(before, splits, results):
+            keep_earlier_manifests(self.folder, f"Some audio is now cut otherwise, as {some_of(recut)}.")
         unpacked = self.listing.unpacked
         originals.update(chain(*before.values()), last.originals, chain(*splits.values()), unpacked)
         self._write(splits, replaced, None if leaks.depends_on_others else inputs)

@@ -230,3 +230,12 @@ def test_transcribe_skips_music_and_keeps_the_times(cli, tmp_path, monkeypatch):
 def test_the_detector_leaves_torchs_threads_alone_and_sends_no_telemetry():
     voice_activity.detect(Clip(str(SAMPLE / "slt.opus"), RATE))
     assert "silero_vad" not in sys.modules and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def test_the_former_manifests_are_kept_when_a_recording_gains_subtitles(prepare, radio, tmp_path):
+    before = prepare(radio).cuts
+    (radio / "show.srt").write_text("1\n00:00:08,000 --> 00:00:10,000\nPlease find four\n")
+    result = prepare(radio)
+    assert "cut otherwise" in result.err and "Please find four" in result.texts.values()
+    (earlier,) = tmp_path.glob("out/earlier/*/*.gz")
+    assert {cut.id for cut in read_manifest_cuts(earlier)} == before.keys()
