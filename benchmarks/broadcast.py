@@ -56,11 +56,13 @@ def music(rng: Rng, samples: int) -> np.ndarray:
     def pitch(degree: int) -> float:
         return key + 12 * (degree // 7) + _SCALE[degree % 7]
 
-    bars = []
+    bars: list[np.ndarray] = []
     while len(bars) * 4 * beat < samples:
         root = int(rng.choice([0, 3, 4, 5]))
         edges = np.flatnonzero([True, *(rng.random(7) < 0.6), True]) * beat // 2
-        melody = [_note(rng, lead, pitch(root + rng.integers(6)), n, decay, vibrato) for n in np.diff(edges)]
+        melody = [
+            _note(rng, lead, pitch(root + int(rng.integers(6))), n, decay, vibrato) for n in np.diff(edges)
+        ]
         bar = np.concatenate(melody) + 0.6 * drums
         if has_chords:
             bar += 0.4 * sum(_note(rng, keys, pitch(root + step), 4 * beat, 0.7, 0) for step in (0, 2, 4))

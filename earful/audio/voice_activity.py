@@ -12,7 +12,7 @@ from earful.audio.reading import Clip
 from earful.batch import FRAME_HOP
 from earful.errors import UserError
 
-VERSION = 2  # Of the model and the rules below.
+VERSION = 3  # Of the model and the rules below.
 
 _WINDOW, _CONTEXT = 512, 64  # Samples. The model judges 32 ms at a time, and wants a little before them.
 _STATE = (1, 1, 128)

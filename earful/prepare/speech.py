@@ -1,5 +1,6 @@
 """Keeping only the speech of the long recordings that the audit has cut at pauses."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +19,7 @@ from earful.runtime.pool import WorkerPool
 NOT_SPEECH, SILENCE, NO_SPEECH = "it is not speech", "it is silence", "it has no speech"
 _JOB = 300 * SAMPLE_RATE  # So that one recording keeps all cores busy, and a kill loses little.
 _ALMOST_ALL = SAMPLE_RATE // 2  # A list may round the length of a file.
+_SLIVER = SAMPLE_RATE // 2  # Even with this, training crops no piece.
 _MOST_LOST = 2 / 3  # Broadcasts that are half music are usual.
 
 
@@ -32,7 +34,7 @@ def keep_speech(results: list[AuditResult], journal: Path, pool: WorkerPool) -> 
     results = list(results)
     for place, own in parts.items():
         result = results[place]
-        pieces = [piece for key in own for piece in found[key]]
+        pieces = _joined(found[key] for key in own)
         share = sum(end - start for start, end in pieces) / sum(clip.samples for clip in own.values())
         note = f"{CUT_AT_PAUSES} ({share:.0%} of it is kept as speech)"
         repairs = [note if repair == CUT_AT_PAUSES else repair for repair in result.verdict.repairs]
@@ -41,6 +43,16 @@ def keep_speech(results: list[AuditResult], journal: Path, pool: WorkerPool) -> 
             verdict = verdict._replace(repairs=(), rejection=NO_SPEECH)
         results[place] = replace(result, verdict=verdict)
     return results
+
+
+def _joined(parts: Iterable[list[list[int]]]) -> list[list[int]]:
+    """The detector starts afresh in each part, and so may leave a little of the pause in which two meet."""
+    pieces: list[list[int]] = []
+    for own in parts:
+        if pieces and own and own[0][0] - pieces[-1][1] < _SLIVER:
+            pieces[-1] = [pieces[-1][0], own[0][0]]
+        pieces += own
+    return pieces
 
 
 def _is_searched(result: AuditResult) -> bool:
