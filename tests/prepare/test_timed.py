@@ -432,6 +432,14 @@ def test_a_list_comes_before_a_timed_transcript(read):
     assert clips(read({"list.csv": "path,text\ntalk.wav,a b", "talk.srt": "damaged"})) == ["a b"]
 
 
+def test_a_list_of_times_cuts_the_recordings_without_a_transcript(read):
+    rows = "a,a.wav,1,4\nb,a.wav,5,9\nc,b.wav,1,4\nd,c.wav,1,4\n"
+    files = {"cuts.csv": f"id,path,start,end\n{rows}", "b.txt": "so", "c.srt": srt((0, 2, "it is"))}
+    files["events.csv"] = "path,start,end,label\nd.wav,1,2,cough\n"
+    found = clips(read(files, "a.wav b.wav c.wav d.wav"), "span", "text")
+    assert found == [((1, 4), None), ((5, 9), None), (None, "so"), ((0, 2), "it is"), (None, None)]
+
+
 def test_a_transcript_finds_one_recording_or_says_so(read):
     assert "without audio" in str(read({"gone.srt": srt(*ROWS)}).rejected)
     with pytest.raises(UserError, match="may be of"):

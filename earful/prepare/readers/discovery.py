@@ -95,6 +95,18 @@ def is_list(path: Path, index: FileIndex, reader: TextReader) -> bool:
     return False
 
 
+def has_only_segments(path: Path, reader: TextReader) -> bool:
+    """Whether it is a list of times. With another column, such as a label, those may be of any events."""
+    if path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+        for lenient in _lenient(reader):
+            with suppress(UserError, OSError):
+                names = {name for _, row in islice(rows_of(path, lenient), 1) for name in row} - {""}
+                roles = roles_among(names)
+                has_times = "start" in roles and not roles.isdisjoint(("end", "duration"))
+                return "path" in roles and has_times and all(roles_among([name]) for name in names)
+    return False
+
+
 def is_keyed_text(path: Path, index: FileIndex, reader: TextReader) -> bool:
     """Whether its lines begin with names of audio files, and it is of a split or of transcripts."""
     is_text = path.suffix.lower() == ".txt" or path.name == "text"

@@ -79,6 +79,7 @@ class _Folder:
         timed = self._candidates(lambda path: path.suffix.lower() in TIMED_SUFFIXES)
         transcripts = Transcripts(self.root, timed, self.audio, self.options, self.rejected)
         parts = [*self._read_lists(), *self._read_librispeech(), *self._read_texts()]
+        parts += self._read_segments(parts, {*sidecars, *transcripts.recordings})
         parts = self._with_splits(parts + transcripts.lists_of_splits(parts))
         corpus = join(self._name(), [read_shards(self.root, self.shards, self.options.splits)])
         rest = join("", (part.corpus for part in parts))
@@ -121,6 +122,17 @@ class _Folder:
                 for part in self._unless_skipped(path, read_parts):
                     parts.setdefault(part.path, self._with_files_found(part))
         return list(parts.values())
+
+    def _read_segments(self, others: list[Part], transcribed: set[str]) -> list[Part]:
+        """A list of times alone cuts only the recordings that have no transcript, and no other list."""
+        described = transcribed.union(row.path for part in others for row in part.corpus.utterances)
+        parts = []
+        for path in self._candidates(lambda path: discovery.has_only_segments(path, self.options.text)):
+            for part in map(self._with_files_found, self._unless_skipped(path, read_parts)):
+                if rows := [row for row in part.corpus.utterances if row.path not in described]:
+                    parts.append(part._replace(corpus=replace(part.corpus, utterances=rows)))
+                    self.unread.discard(path)
+        return parts
 
     def _unless_skipped(self, path: Path, read: Callable[[Path, ReadOptions], list[Part]]) -> list[Part]:
         """A list that is skipped is read if it can be, as its audio is left out with it."""

@@ -66,6 +66,11 @@ class Transcripts:
                 with self._reading(path):
                     self._pair(path)
 
+    @property
+    def recordings(self) -> Collection[str]:
+        """Those that have a timed transcript."""
+        return self._endings.keys()
+
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:
         try:
