@@ -188,6 +188,11 @@ def test_a_skipped_file_leaves_its_recording_whole(read, name):
         ("-5 degrees in\n1984", "-5 degrees in 1984"),
         ("HERE IS THE THING: IT WORKS", "HERE IS THE THING: IT WORKS"),
         ("明天\n早上", "明天早上"),
+        ("【音乐】明天", "明天"),
+        ("* Applaus *\nDas ist *sehr* gut.", "Das ist *sehr* gut."),
+        ("It was on the\nBBC\nPHONE RINGS", "It was on the BBC"),
+        ("Woman #2: Hello", "Hello"),
+        ("Aber: Es geht", "Aber: Es geht"),
     ],
 )
 def test_only_the_spoken_words_of_a_subtitle_stay(read, written, spoken):
@@ -262,6 +267,13 @@ def test_rolling_captions_give_each_word_once_and_are_marked(read, text):
     assert clips(read({"talk.en.srt": text}), "span", "text", "automatic") == [
         ((0, 6), "so we go go on now", True)
     ]
+
+
+def test_a_name_may_stand_only_where_a_turn_begins(read):
+    texts = ["Ann Lee: a", "b", "Rule one: c", "d", "Ben: e", "f", "g", "Ann Lee: h"]
+    corpus = read({"talk.srt": srt(*((n, n + 1, text) for n, text in enumerate(texts)))})
+    found = clips(corpus, "text", "speaker")
+    assert found == [("a b Rule one: c d", "Ann Lee"), ("e f g", "Ben"), ("h", "Ann Lee")]
 
 
 def test_a_word_that_is_said_twice_is_no_rolling_caption(read):

@@ -21,11 +21,14 @@ _VOICE = re.compile(r"<v(?:\.[^\s<>]{1,80})?\s([^<>]{1,80})>")
 _BREAK = re.compile(r"<br ?/?>|\\N", re.I)
 _MARKUP = re.compile(r"<rt>[^<>]{0,80}</rt>|</?[A-Za-z0-9][^<>]{0,200}>|\{(?:\\|[yY]:)[^{}]{0,200}\}")
 _INVISIBLE = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069]")  # Marks of direction.
-_MISSING_WORDS = re.compile(r"[\[(] ?(?:__|inaudible|unintelligible|indistinct|crosstalk|bleep)", re.I)
-_SOUND = re.compile(r"\[[^][]{0,200}\](?!:)|[♪♫♬♩]")
+_MISSING_WORDS = re.compile(r"[\[(] ?(?:__|inaudible|unintelligible|unclear|indistinct|crosstalk|bleep)", re.I)
+# German broadcasters write * Musik *.
+_SOUND = re.compile(r"\[[^][]{0,200}\](?!:)|【[^【】]{0,200}】|^\*[^*]{1,200}\*$|[♪♫♬♩]", re.M)
+_SOUND_IN_CAPITALS = re.compile(r"[A-Z][A-Z ]{4,}")  # A line of its own, as the BBC writes PHONE RINGS.
 _PARENTHESIS = re.compile(r"[(（][^()（）]{0,200}[)）]")  # noqa: RUF001
 _TURN = re.compile(r"^[-‐–—]++(?![\d>])|>>+|(?<=[.?!] )[-–—] ")  # noqa: RUF001
 _NAME = re.compile(r"\[?([^\W\d_][\w.'-]{0,30}(?: #?[\w.'-]{1,30}){0,2})\]? ?:(?: |$)")
+_ANONYMOUS = re.compile(r"(Speaker|Man|Woman|Narrator|Interviewer)( #?\d+)?")
 
 _MOST_CARRIED = 4  # Lines that a rolling caption keeps from the one before.
 _TOUCHING, _FLASH = 0.1, 0.02  # Seconds. YouTube shows each finished line again for 10 ms.
@@ -141,13 +144,21 @@ def _spoken(captions: list[_Caption]) -> list[Cue]:
     in_capitals = 2 * sum(map(str.isupper, texts)) > len(texts)
     names = [found for caption in turns if (found := _NAME.match(caption[0])) and found[1][0].isupper()]
     mostly_named = len(names) > 1 and 2 * len(names) > len(captions)  # As Zoom writes them.
+    # Other tools name the speaker only where a turn begins, and so in the first caption.
+    first = _NAME.match(texts[0]) if texts else None
+    turns_named = first and sum(found[1] == first[1] for found in names) > 1
+
+    def is_name(words: str) -> bool:
+        if words.isupper() or _ANONYMOUS.fullmatch(words):
+            return True
+        return words[0].isupper() if mostly_named else bool(turns_named) and words.istitle()
 
     def name_and_words(text: str, is_marked: bool) -> tuple[str | None, str]:
         if text.startswith("\0"):
             name, _, words = text[1:].partition("\0")
             return name.strip(), words
         found = _NAME.match(text)
-        if not found or not (found[1].isupper() or (mostly_named and found[1][0].isupper())):
+        if not found or not is_name(found[1]):
             return None, text
         if in_capitals and " " in found[1] and not (is_marked or mostly_named):
             return None, text  # HERE IS THE THING: ...
@@ -169,6 +180,8 @@ def _spoken(captions: list[_Caption]) -> list[Cue]:
                     speaker = name
                     is_dialogue |= bool(said)
                     begins_turn = True
+                if not (in_capitals or name) and _SOUND_IN_CAPITALS.fullmatch(words):
+                    continue
                 if has_words(words) or (said and words.strip()):
                     said.append(" ".join(words.replace("\0", " ").split()))
         is_incomplete = any(map(_MISSING_WORDS.search, caption.lines))
