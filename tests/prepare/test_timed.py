@@ -281,6 +281,19 @@ def test_a_word_that_is_said_twice_is_no_rolling_caption(read):
     assert clips(corpus, "text", "automatic") == [("No. No.", False)]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"talk.TextGrid": textgrid({"silences": [(0, 1, "silent"), (1, 4, "sounding")]})},
+        {"talk.txt": "1.0\t4.0\tSound 1\n5.0\t9.0\tSound 2\n"},
+        {"talk.txt": "1.0\t1.0\tIntro\n50.0\t50.0\tThe guest\n"},
+        {"talk.chapters.vtt": "WEBVTT\n\n" + srt((0, 60, "Intro"), (60, 400, "The guest"))},
+    ],
+)
+def test_marks_and_the_titles_of_chapters_are_no_transcripts(read, files):
+    assert [(row.seconds(1), row.text) for row in read(files).utterances] == [((0, math.inf), None)]
+
+
 def test_a_cue_that_lacks_words_is_no_transcript(read):
     corpus = read({"talk.srt": srt((0, 2, "a b"), (2, 5, "c [&nbsp;__&nbsp;] d"), (5, 7, "e f"))})
     assert clips(corpus) == ["a b", "e f"] and uncovered(corpus)[0] == (2, 5)

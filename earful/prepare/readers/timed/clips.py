@@ -9,17 +9,20 @@ from itertools import groupby, pairwise
 from statistics import median
 from typing import NamedTuple
 
+from earful.data.splits import LONGEST_UNCUT
 from earful.prepare.corpus import SHORTEST_STRETCH, clean_text
 from earful.prepare.readers.timed.cues import SLIGHT_OVERLAP, Cue, has_words, joined
 from earful.text.rule import TAG
 
 OVERLAPS = "its words are left out, as other speech overlaps them"
 INCOMPLETE = "its words are left out, as the transcript marks some as missing"
+TOO_FEW = "its words are left out, as they are far too few for its length"
 
 _SHORTEST, _LONGEST = 5.0, 15.0  # Seconds of a joined clip. Pretraining crops beyond 15.6 s.
 _LONGEST_GAP = 1.0  # Seconds. A longer one may hold words that no cue has.
 _PADDING = 0.2  # Seconds around a joined clip, since times may cut into its first or last word.
 _LONGEST_WORD = 1.0  # Seconds: the median in a tier of single words.
+_SLOWEST = 1.0  # Characters a second. A long cue with fewer is the title of a chapter, or has a wrong time.
 _MAIN_SPEAKER = 0.8  # The share of a cue's speech.
 _SENTENCE_END = re.compile(r"""(?<!\.\.)[.?!。？！।؟۔።]["'”’»」)]{0,3}$""")  # noqa: RUF001
 _PAUSES = ("sil", "sp", "SIL")  # As aligners write them.
@@ -44,6 +47,10 @@ def clips_of(cues: Iterable[Cue], diarised: Iterable[Cue], are_subtitles: bool) 
     cues = _speech(cues)
     joins = are_subtitles or _are_words(cues)
     left_out = {cue.line: INCOMPLETE for cue in cues if are_subtitles and cue.text is None}
+    for place, cue in enumerate(cues):
+        if cue.text and cue.end - cue.start > max(LONGEST_UNCUT, len(cue.text) / _SLOWEST):
+            cues[place] = cue._replace(text=None)
+            left_out[cue.line] = TOO_FEW
     turns = _turns(diarised)
     overlapped = _overlapped(cues)
     for place, cue in enumerate(cues):
