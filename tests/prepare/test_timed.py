@@ -471,6 +471,11 @@ def test_a_transcript_finds_one_recording_or_says_so(read):
         read({"a.srt": srt(*ROWS)}, "ann/a.wav ben/a.wav")
 
 
+def test_a_transcript_among_recordings_is_not_of_another_folders(read):
+    corpus = read({"second/01.srt": srt(*ROWS)}, "first/01.wav second/02.wav")
+    assert clips(corpus) == [None, None] and "without audio" in str(corpus.rejected)
+
+
 def test_rttm_gives_the_speakers_of_cues_and_of_untranscribed_speech(read):
     turns = rttm((0, 4, "ann"), (4, 8, "ben"), (7, 9, "ann"), (20, 22, "ben"), (22.5, 25, "ben"))
     assert clips(read({"talk.rttm": turns}), "span", "speaker") == [

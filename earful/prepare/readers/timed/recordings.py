@@ -102,6 +102,8 @@ class Transcripts:
             recordings = list(self._rows[path])
         else:
             recordings = self._nearest(name, path)
+            if path.parent in self._folders:  # Where season2/01.mp3 is missing, 01.srt is not of season1.
+                recordings = [audio for audio in recordings if path.parent in Path(audio).parents]
             if not recordings and suffix == ".eaf":
                 linked = ElanFile(path, self._options.text).origins
                 recordings = next(filter(None, (self._nearest(each, path) for each in linked)), [])
@@ -115,6 +117,10 @@ class Transcripts:
     @cached_property
     def _index(self) -> FileIndex:
         return FileIndex(self._audio)
+
+    @cached_property
+    def _folders(self) -> set[Path]:
+        return {Path(audio).parent for audio in self._audio}
 
     @cached_property
     def _below(self) -> dict[tuple[Path, str], list[str]]:
