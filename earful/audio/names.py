@@ -26,3 +26,8 @@ def ids_of_paths(paths: Sequence[str]) -> list[str]:
 
 def file_name(id: str, suffix: str) -> str:
     return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in id) + f".{suffix}"
+
+
+def is_lossless(path: str) -> bool:
+    """By its name. Of two copies, such a file is likely the original."""
+    return path.lower().endswith((".wav", ".flac"))

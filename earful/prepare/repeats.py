@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from earful.audio.names import is_lossless
 from earful.batch import SAMPLE_RATE
 from earful.data.fingerprints import Fingerprints, fingerprint_key
 from earful.data.manifest import Cut
@@ -30,7 +31,6 @@ REPEATS_TRAINING = "it repeats other training audio, which is kept once"
 _LEAST_REPEAT = 10 * SAMPLE_RATE  # For which a cut is shortened. A jingle is shorter.
 _LONGEST_GAP = 3 * SAMPLE_RATE  # Within one repeat: a pause between two cuts, or a codec's error.
 _SHORTEST_REST = round(2.2 * SAMPLE_RATE)  # Training passes over cuts of under 2 s.
-_LOSSLESS = (".wav", ".flac")
 
 
 class _Entry(NamedTuple):
@@ -116,8 +116,7 @@ def _losses(
 
 def _preference(piece: Piece) -> tuple[bool, bool, int]:
     """The pieces of a long recording with a transcript come first, then originals, then long recordings."""
-    is_lossless = piece.utterance.path.lower().endswith(_LOSSLESS)
-    return not piece.utterance.text, not is_lossless, -piece.facts.samples
+    return not piece.utterance.text, not is_lossless(piece.utterance.path), -piece.facts.samples
 
 
 def _audio_of(cut: Cut) -> tuple[str, int, int, int]:

@@ -471,6 +471,12 @@ def test_a_transcript_finds_one_recording_or_says_so(read):
         read({"a.srt": srt(*ROWS)}, "ann/a.wav ben/a.wav")
 
 
+def test_of_a_video_and_its_sound_track_one_gets_the_words_and_both_the_split(read):
+    corpus = read({"test/talk.srt": srt((0, 2, "so"))}, "talk.mp4 talk.wav")
+    found = [(Path(path).name, text, split) for path, text, split in clips(corpus, "path", "text", "split")]
+    assert found == [("talk.mp4", None, "test"), ("talk.wav", "so", "test")]
+
+
 def test_a_transcript_among_recordings_is_not_of_another_folders(read):
     corpus = read({"second/01.srt": srt(*ROWS)}, "first/01.wav second/02.wav")
     assert clips(corpus) == [None, None] and "without audio" in str(corpus.rejected)

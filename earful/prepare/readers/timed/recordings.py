@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from earful.audio.names import is_lossless
 from earful.audio.reading import ALL_CHANNELS
 from earful.data.split_rule import SKIP, is_held_out, split_named, strictest
 from earful.errors import UserError, some_of
@@ -190,6 +191,10 @@ class Transcripts:
         self.read = {path for _, path in sources}
         splits = splits_of_listed(map(str, self.read), self._root, self._options.splits)
         self._splits = {a: splits[str(path)] for a, path in sources if is_held_out(splits.get(str(path), ""))}
+        firsts: dict[tuple[Path, Path], str] = {}  # Of talk.wav and talk.mp4, only one gets the words.
+        for audio in sorted(self._tiers, key=is_lossless, reverse=True):
+            if firsts.setdefault((self._tiers[audio][0], Path(audio).with_suffix("")), audio) != audio:
+                del self._tiers[audio]
         self._describe()
 
     def _read(self, path: Path, audio: str) -> str | list[Tier]:
@@ -221,6 +226,8 @@ class Transcripts:
         """The row with its words, or the clips of its recording and the stretches between them."""
         if not _needs_text(row):
             return [row]
+        if row.path in self._splits:
+            row = replace(row, split=strictest(row.split, self._splits[row.path]))
         if row.path not in self._tiers and row.path not in self._turns:
             return [replace(row, text=self._texts[row.path]) if row.path in self._texts else row]
         path, tiers = self._tiers.get(row.path, (Path(), []))
@@ -229,7 +236,6 @@ class Transcripts:
         cues = _by_channel([cue._replace(tier=tier.name) for tier in tiers for cue in tier.cues], path, row)
         rttm = self._turns.get(row.path)
         turns = _by_channel(self._rows[rttm][row.path], rttm, row) if rttm else {}
-        row = replace(row, split=strictest(row.split, self._splits.get(row.path, "")))
         automatic = any(tier.automatic for tier in tiers)
         segments = []
         for channel in sorted(cues or turns or [row.channel]):
