@@ -453,6 +453,10 @@ def test_held_out_audio_that_is_not_found_stops_the_run(read):
         read({"test.stm": "t 1 ann 3 5 so it is"}, "a.wav t_8k.wav")
 
 
+def test_the_description_of_a_video_holds_no_splits(read):
+    assert clips(read({"talk.info.json": '{"id": "talk", "title": "We test a night train"}'})) == [None]
+
+
 def test_a_list_comes_before_a_timed_transcript(read):
     assert clips(read({"list.csv": "path,text\ntalk.wav,a b", "talk.srt": "damaged"})) == ["a b"]
 

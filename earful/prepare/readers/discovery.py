@@ -40,7 +40,7 @@ _SEPARATORS = re.compile(r"\s*[\t,;|]\s*")
 _NAMES_TEXT = re.compile("trans|text|prompt|sentence|metadata", re.I)
 _NAMES_LABELS = re.compile("label|speaker|spk|gender|emotion|lang", re.I)
 _NAMES_SPLITS = re.compile("(split|subset|partition)s?", re.I)
-_NAMES_NOTES = re.compile("readme|licen[cs]e|change|citation", re.I)
+_NAMES_NOTES = re.compile(r"readme|licen[cs]e|change|citation|.*\.info\.json$", re.I)  # The last is yt-dlp's.
 
 
 def _has_list_suffix(path: Path) -> bool:
