@@ -16,6 +16,7 @@ import numpy as np
 from earful.audio.coherence import same_sound
 from earful.audio.landmarks import HOP, LandmarkIndex, quads, running_maximum
 from earful.audio.reading import UnreadableAudio
+from earful.audio.voice_activity import runs_of
 from earful.batch import SAMPLE_RATE
 from earful.data.fingerprints import clip_of, fingerprint_key, recording_of
 from earful.data.manifest import Cut
@@ -201,10 +202,9 @@ def _compare(job: tuple[Cut, list[_Trial]]) -> Done:
             confirmed.append(number)
         else:
             refuted += 1
-    runs = np.flatnonzero(np.diff(~own, prepend=False, append=False)).reshape(-1, 2).tolist()
     stretches = [
         (cut.start + start * HOP, min(cut.start + end * HOP, _end(cut)))
-        for start, end in runs
+        for start, end in runs_of(~own)
         if repeated[start:end].any()
     ]
     return Done([stretches, confirmed])

@@ -11,12 +11,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from earful.audio.names import is_lossless
-from earful.batch import SAMPLE_RATE
+from earful.batch import FRAME_HOP, SAMPLE_RATE
 from earful.data.fingerprints import Fingerprints, fingerprint_key
 from earful.data.manifest import Cut
 from earful.data.split_rule import is_train
 from earful.io.identity import digest_of
-from earful.prepare.audit import extent_of
+from earful.prepare.audit import SHORTEST_PIECE, extent_of
 from earful.prepare.leaks import left_out
 from earful.prepare.ledger import Ledger
 from earful.prepare.manifests import as_cut
@@ -30,7 +30,7 @@ REPEATS_TRAINING = "it repeats other training audio, which is kept once"
 
 _LEAST_REPEAT = 10 * SAMPLE_RATE  # For which a cut is shortened. A jingle is shorter.
 _LONGEST_GAP = 3 * SAMPLE_RATE  # Within one repeat: a pause between two cuts, or a codec's error.
-_SHORTEST_REST = round(2.2 * SAMPLE_RATE)  # Training passes over cuts of under 2 s.
+_SHORTEST_REST = SHORTEST_PIECE * FRAME_HOP
 
 
 class _Entry(NamedTuple):
