@@ -120,4 +120,6 @@ def _is_named(tier: Tier, names: Collection[str]) -> bool:
 
 def _first_words(tier: Tier) -> str | None:
     texts = (cue.text for cue in tier.cues if cue.text and cue.start < cue.end)
-    return next((text for text in texts if not _MARK.fullmatch(text)), "without times" if tier.untimed else None)
+    return next(
+        (text for text in texts if not _MARK.fullmatch(text)), "without times" if tier.untimed else None
+    )

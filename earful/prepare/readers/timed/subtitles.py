@@ -21,7 +21,9 @@ _VOICE = re.compile(r"<v(?:\.[^\s<>]{1,80})?\s([^<>]{1,80})>")
 _BREAK = re.compile(r"<br ?/?>|\\N", re.I)
 _MARKUP = re.compile(r"<rt>[^<>]{0,80}</rt>|</?[A-Za-z0-9][^<>]{0,200}>|\{(?:\\|[yY]:)[^{}]{0,200}\}")
 _INVISIBLE = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069]")  # Marks of direction.
-_MISSING_WORDS = re.compile(r"[\[(] ?(?:__|inaudible|unintelligible|unclear|indistinct|crosstalk|bleep)", re.I)
+_MISSING_WORDS = re.compile(
+    r"[\[(] ?(?:__|inaudible|unintelligible|unclear|indistinct|crosstalk|bleep)", re.I
+)
 # German broadcasters write * Musik *.
 _SOUND = re.compile(r"\[[^][]{0,200}\](?!:)|【[^【】]{0,200}】|^\*[^*]{1,200}\*$|[♪♫♬♩]", re.M)
 _SOUND_IN_CAPITALS = re.compile(r"[A-Z][A-Z ]{4,}")  # A line of its own, as the BBC writes PHONE RINGS.
