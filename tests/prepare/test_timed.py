@@ -269,6 +269,11 @@ def test_rolling_captions_give_each_word_once_and_are_marked(read, text):
     ]
 
 
+def test_a_shout_is_no_sound(read):
+    corpus = read({"talk.srt": srt((0, 1, "Go."), (1, 2, "No."), (2, 3, "I SAID\nGET OUT!"))})
+    assert clips(corpus) == ["Go. No. I SAID GET OUT!"]
+
+
 def test_a_name_may_stand_only_where_a_turn_begins(read):
     texts = ["Ann Lee: a", "b", "Rule one: c", "d", "Ben: e", "f", "g", "Ann Lee: h"]
     corpus = read({"talk.srt": srt(*((n, n + 1, text) for n, text in enumerate(texts)))})
@@ -292,6 +297,12 @@ def test_a_word_that_is_said_twice_is_no_rolling_caption(read):
 )
 def test_marks_and_the_titles_of_chapters_are_no_transcripts(read, files):
     assert [(row.seconds(1), row.text) for row in read(files).utterances] == [((0, math.inf), None)]
+
+
+def test_a_tier_of_silences_may_be_partly_transcribed(read):
+    rows = [(0, 1, "silent"), (1, 4, "so it is"), (4, 5, "silent"), (5, 9, "sounding")]
+    corpus = read({"talk.TextGrid": textgrid({"silences": rows})})
+    assert clips(corpus) == ["so it is"] and uncovered(corpus) == [(4, math.inf)]
 
 
 def test_a_cue_that_lacks_words_is_no_transcript(read):

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from earful.errors import UserError, some_of
 from earful.prepare.corpus import ReadOptions, clean_text
-from earful.prepare.readers.timed.cues import Tier
+from earful.prepare.readers.timed.cues import TOOL_LABEL, Tier
 
 _REGION = re.compile(r"[-_][^.]*")
-_MARK = re.compile(r"silent|sounding|Sound \d+|SPEAKER_\d+")  # As Praat, Audacity and pyannote label audio.
 
 
 def choose_files(found: Mapping[str, Mapping[Path, str]], options: ReadOptions) -> dict[str, Path]:
@@ -121,5 +120,5 @@ def _is_named(tier: Tier, names: Collection[str]) -> bool:
 def _first_words(tier: Tier) -> str | None:
     texts = (cue.text for cue in tier.cues if cue.text and cue.start < cue.end)
     return next(
-        (text for text in texts if not _MARK.fullmatch(text)), "without times" if tier.untimed else None
+        (text for text in texts if not TOOL_LABEL.fullmatch(text)), "without times" if tier.untimed else None
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from earful.data.splits import LONGEST_UNCUT
 from earful.prepare.corpus import SHORTEST_STRETCH, clean_text
-from earful.prepare.readers.timed.cues import SLIGHT_OVERLAP, Cue, has_words, joined
+from earful.prepare.readers.timed.cues import SLIGHT_OVERLAP, TOOL_LABEL, Cue, has_words, joined
 from earful.text.rule import TAG
 
 OVERLAPS = "its words are left out, as other speech overlaps them"
@@ -46,6 +46,9 @@ def clips_of(cues: Iterable[Cue], diarised: Iterable[Cue], are_subtitles: bool) 
     """`diarised` are the turns of an RTTM file. Segments that someone has drawn stay as they are."""
     cues = _speech(cues)
     joins = are_subtitles or _are_words(cues)
+    if not joins:  # Someone may have typed over some of a tool's labels.
+        cues = [cue for cue in cues if cue.text != "silent"]
+        cues = [cue._replace(text=None) if TOOL_LABEL.fullmatch(cue.text or "") else cue for cue in cues]
     left_out = {cue.line: INCOMPLETE for cue in cues if are_subtitles and cue.text is None}
     for place, cue in enumerate(cues):
         if cue.text and cue.end - cue.start > max(LONGEST_UNCUT, len(cue.text) / _SLOWEST):

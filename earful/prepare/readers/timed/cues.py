@@ -3,6 +3,7 @@
 The readers are our own, as the libraries drop or misread a damaged cue without a word, and name no lines.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from earful.text.rule import UNSPACED_LETTER
 
 LARGEST_FILE = 100_000_000  # Bytes
 SLIGHT_OVERLAP = 0.2  # Seconds. So much is a loose boundary, and no second voice.
+TOOL_LABEL = re.compile(r"silent|sounding|Sound \d+|SPEAKER_\d+")  # Praat's, Audacity's and pyannote's.
 
 
 class Cue(NamedTuple):

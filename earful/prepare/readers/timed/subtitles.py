@@ -175,6 +175,7 @@ def _spoken(captions: list[_Caption]) -> list[Cue]:
         said: list[str] = []
         is_dialogue = False
         for number, part in enumerate(parts):
+            is_shouted = part.isupper() and part.endswith(tuple("!?.,"))
             for place, line in enumerate(part.split("\n")):
                 is_marked = bool(number and not place)
                 name, words = name_and_words(line.strip(), is_marked)
@@ -182,7 +183,7 @@ def _spoken(captions: list[_Caption]) -> list[Cue]:
                     speaker = name
                     is_dialogue |= bool(said)
                     begins_turn = True
-                if not (in_capitals or name) and _SOUND_IN_CAPITALS.fullmatch(words):
+                if not (in_capitals or is_shouted or name) and _SOUND_IN_CAPITALS.fullmatch(words):
                     continue
                 if has_words(words) or (said and words.strip()):
                     said.append(" ".join(words.replace("\0", " ").split()))
