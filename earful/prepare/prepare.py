@@ -203,6 +203,11 @@ class _Preparation:
         last = find_last_copies(before, results, self.corpus.rejected, originals, self.root)
         kept = self._audit_last_copies(last)
         self._note_results(results, kept, last)
+        if (kept or self.listing.restored) and (self.config.keep_non_speech or self.config.keep_repeats):
+            logger.warning(
+                "Cuts from packs or from last copies stay as they were cut. Only their source can bring back "
+                "what --keep-non-speech 1 or --keep-repeats 1 would keep."
+            )
 
         # Give each piece its id, and take held-out audio and repeats out of training.
         pieces = keep_path_ids(pieces, before, last) + pieces_of(kept)

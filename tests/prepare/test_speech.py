@@ -194,7 +194,9 @@ def test_packs_give_the_same_cuts_and_have_what_was_left_out(cli, prepare, tmp_p
     shutil.rmtree(tmp_path / "radio")
     gap = Ledger.of(tmp_path / "out", "radio").left_out[0]
     np.testing.assert_allclose(read_audio(gap.path, gap.start, RATE), tune(8)[:RATE], atol=1e-4)
-    cli("prepare", tmp_path / "out/packed/radio", "--manifest-dir", tmp_path / "again")
+    packs = tmp_path / "out/packed/radio"
+    result = cli("prepare", packs, "--manifest-dir", tmp_path / "again", "--keep-non-speech", 1)
+    assert "Cuts from packs or from last copies stay as they were cut" in result.err
     (before,), (after,) = (find_manifests(tmp_path / name) for name in ("out", "again"))
     assert list(read_manifest_cuts(after)) == list(read_manifest_cuts(before)) and len(cuts) > 2
 
