@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,6 +68,7 @@ def corpus(tmp_path_factory):
         cut.supervisions[0].text = " ".join(rng.choice(["DO", "RE", "MI", "FA", "SOL"], int(cut.duration)))
     (root / "transcribed").mkdir()
     lhotse.CutSet(cuts).to_file(root / "transcribed/audio_cuts_train.jsonl.gz")
+    shutil.copy(root / "manifests/.audio.fingerprints.jsonl", root / "transcribed")
     return root
 
 

@@ -5,7 +5,7 @@ Fingerprints propose such stretches, and the waveforms then decide.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, chain, product
@@ -33,7 +33,7 @@ from earful.data.manifest import Cut, corpus_of, is_prepared, name_parts, read_m
 from earful.data.split_rule import AMBIGUOUS, is_certain, is_held_out, split_named
 from earful.errors import some_of
 from earful.io import atomic
-from earful.io.identity import file_digest
+from earful.io.identity import digest_of, file_digest
 from earful.io.json_lines import append_line, fits, read_lines
 from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place
@@ -218,25 +218,41 @@ def find_leaks(train: Sequence[Path], held_out: Sequence[Path]) -> list[Leak]:
     if not pairs:
         return []
     train, held_out = (list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
+    return _leaks(train, held_out, None)
+
+
+def copies_of(ids: Collection[str], manifests: Sequence[Path]) -> set[str]:
+    """The other cuts of the manifests that repeat the audio of the cuts `ids`."""
+    return {leak.cut for leak in _leaks(manifests, manifests, frozenset(ids))}
+
+
+def _leaks(train: Sequence[Path], held_out: Sequence[Path], ids: frozenset[str] | None) -> list[Leak]:
+    """`ids` are those of the held-out cuts, if the manifests have others too."""
     manifests = [*train, *held_out]
     totals = accumulate(cut.samples for cut in chain.from_iterable(map(read_manifest_cuts, manifests)))
     columns = columns_of_manifests(
         manifests,
-        partial(_write_leaks, train, held_out),
+        partial(_write_leaks, train, held_out, ids),
         "the held-out audio",
-        f"leaks-{landmarks.VERSION}-{len(train)}",
+        f"leaks-{landmarks.VERSION}-{digest_of(sorted(ids)) if ids else len(train)}",
         is_slow=any(total > _QUICKLY_COMPARED for total in totals),
     )
     return [Leak(*leak) for leak in columns.value("leaks")["all"]]
 
 
-def _write_leaks(train: Sequence[Path], manifests: Sequence[Path], writer: Writer) -> None:
-    stored = stored_fingerprints([*train, *manifests])
-    held_out = HeldOut(chain.from_iterable(map(read_manifest_cuts, manifests)), stored)
+def _write_leaks(
+    train: Sequence[Path], manifests: Sequence[Path], ids: frozenset[str] | None, writer: Writer
+) -> None:
+    def training_cuts(manifest: Path) -> Iterator[Cut]:
+        return (cut for cut in read_manifest_cuts(manifest) if ids is None or cut.id not in ids)
+
+    stored = stored_fingerprints(dict.fromkeys([*train, *manifests]))
+    cuts = chain.from_iterable(map(read_manifest_cuts, manifests))
+    held_out = HeldOut((cut for cut in cuts if ids is None or cut.id in ids), stored)
     leaks = [
         Leak(manifest.name, cut.id, held.id)
         for manifest in train
-        for cut, held in held_out.repeats(partial(read_manifest_cuts, manifest))
+        for cut, held in held_out.repeats(partial(training_cuts, manifest))
     ]
     writer.add("leaks", {"all": leaks})
 

@@ -12,7 +12,7 @@ from earful.batch import FRAME_WINDOW, SAMPLE_RATE
 from earful.data.balance import BalanceConfig, Groups
 from earful.data.cuts import CutTable, among, read_cuts
 from earful.data.holdout import hold_out, of_leaving_speakers, unvalidated
-from earful.data.leaks import describe_leaks, find_leaks, held_out_manifests, is_named_as_held_out
+from earful.data.leaks import copies_of, describe_leaks, find_leaks, held_out_manifests, is_named_as_held_out
 from earful.data.manifest import corpus_of, find_manifests, read_manifest_cuts
 from earful.errors import UserError, some_of
 from earful.settings import Settings, setting
@@ -54,6 +54,7 @@ class SplitRules:
     skips_sample: bool = True  # The synthetic sample joins no other corpus.
     skips_ignored: bool = True  # Fine-tuning leaves out cuts whose transcript says to ignore them.
     validates_every_corpus: bool = True  # Otherwise cuts are held out only if there is no dev split at all.
+    skips_copies: bool = True  # Fine-tuning leaves out the copies of the cuts that it holds out.
     refuses_bad_splits: bool = True  # Those with held-out audio in training, or with mostly short cuts.
     validates_unknown_characters: bool = True  # They count as errors. Otherwise their cuts are left out.
 
@@ -129,6 +130,9 @@ def read_splits(
         held_out, used = hold_out(train, _balanced_parts(train, balance), sparing=False)
     if automatic.any():  # So that mixing them in does not make the validation speakers known ones.
         held_out |= automatic & of_leaving_speakers(train, train.take(~automatic), held_out[~automatic])
+    if transcribed and rules.skips_copies and used.any():  # `earful prepare` keeps every transcribed copy.
+        copies = copies_of(list(train.take(used).ids), train_manifests)
+        held_out |= np.array([id in copies for id in train.ids]) if copies else False
     if held_out.any():
         logger.info(
             "Without a dev split, %s, are held out of the training data. --valid-cuts names others.",

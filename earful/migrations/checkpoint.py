@@ -148,6 +148,7 @@ def _data(stored: Stored, settings: Stored) -> Stored:
             "skips_sample": False,
             "skips_ignored": False,
             "validates_every_corpus": False,
+            "skips_copies": False,
             "refuses_bad_splits": False,
             "validates_unknown_characters": data.get("transcripts", {}).pop("scores_all", False),
         }

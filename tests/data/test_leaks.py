@@ -169,3 +169,19 @@ def test_a_wer_on_audio_of_pretraining_or_fine_tuning_is_marked(cli, train, fine
         out = cli("decode", "--exp-dir", exp, "--cuts", cuts, "--out-dir", tmp_path / f"d-{split}").out
         assert read_scores(tmp_path / f"d-{split}/scores.json")["cuts_trained_on"] == count
         assert ("training manifests" in out) == bool(count)
+
+
+def test_fine_tuning_holds_out_the_copies_of_its_own_validation_cuts(prepare, tmp_path):
+    for speaker in range(6):  # Each clip comes again in the next speaker's folder.
+        for name, seed, gain in (("first", speaker, 1), ("rerun", (speaker + 1) % 6, 0.5)):
+            path = write_audio(tmp_path / f"shows/s{speaker}/{name}{seed}.wav", gain * syllables(3, seed))
+            path.with_suffix(".txt").write_text("DO RE")
+    assert len(prepare(tmp_path / "shows").cuts) == 12
+
+    def seeds(rules):
+        splits = read_splits(SplitConfig(tmp_path / "out"), transcribed=True, rules=rules)
+        return [{id[-1] for id in cuts.ids} for cuts in splits]
+
+    assert set.intersection(*seeds(SplitRules(skips_copies=False)))
+    train, valid = seeds(SplitRules())
+    assert valid and train == set("012345") - valid
