@@ -18,7 +18,7 @@ from earful.models.backbone import Embedded, trim
 from earful.models.conv_frontend import ConvFrontendConfig
 from earful.models.layer_stack import LayerStackConfig
 from earful.models.zipformer.schedules import RegulariserConfig
-from earful.objectives.masking import MaskConfig, padded_span_mask
+from earful.objectives.masking import MaskConfig, padded_span_mask, span_frames
 from earful.progress import AFTER_TRAINING
 from earful.settings import Settings
 
@@ -29,8 +29,8 @@ class SpeechModel(nn.Module):
     """A front end and an encoder. Make one with `earful.load`.
 
     `waveforms` is raw 16 kHz audio, (batch, samples), and `lengths` counts each row's samples. Features
-    are (batch, frames, width), zero where padded, and come with each row's frame count. The layers' are at
-    50 Hz, and the output's at `frame_rate`.
+    are (batch, frames, width), zero where padded, and come with each row's frame count. The output has
+    `frame_rate` frames a second, and so have the layers, unless an output adapter halves their rate.
     """
 
     def __init__(self, source: Path, layerdrop: float, mask_prob: float, mask_length: int) -> None:
@@ -105,9 +105,9 @@ class SpeechModel(nn.Module):
             row_samples = [samples] * rows if lengths is None else lengths.tolist()
             frames = [max(0, count_frames(count)) for count in row_samples]
             rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
-            mask = padded_span_mask(
-                frames, count_frames(samples), self._masks.mask_prob, self._masks.mask_length, rng
-            ).to(waveforms.device)
+            span = span_frames(self._masks.mask_length, backbone.frontend.stride, rng)
+            mask = padded_span_mask(frames, count_frames(samples), self._masks.mask_prob, span, rng)
+            mask = mask.to(waveforms.device)
         embedded = backbone.embed(waveforms, AFTER_TRAINING, lengths, mask)
         return embedded, backbone.encoder_input(embedded, mask)
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 SAMPLE_RATE = 16_000
-FRAME_HOP = 320  # Samples per frame: all features are at 50 Hz.
+FRAME_HOP = 320  # Samples per frame, at the 50 Hz that every front end gives.
 FRAME_WINDOW = 400  # Samples that the first frame needs.
 FRAME_RATE = SAMPLE_RATE // FRAME_HOP
 

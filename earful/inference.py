@@ -87,7 +87,7 @@ class Inference:
 
     @property
     def frame_rate(self) -> int:
-        return self.backbone.frame_rate if self.layer is None else FRAME_RATE
+        return self.backbone.frame_rate if self.layer is None else self.backbone.config.frame_rate
 
     @cached_property
     def _batch_seconds(self) -> float:

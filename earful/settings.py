@@ -31,7 +31,7 @@ class Rules:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
-    choices: Collection[str] = ()
+    choices: Collection[str | int] = ()
     parse: Callable[[str], Any] | None = None  # For text that the field's type does not explain.
     automatic: bool = False  # It also takes the word auto.
     repeatable: bool = False  # A tuple that grows each time the flag is given.
@@ -217,7 +217,7 @@ def _type_hints(section: type) -> dict[str, Any]:
 
 def _unmet_demand(value: Any, rules: Rules) -> str | None:
     if rules.choices and value not in rules.choices:
-        return "one of " + ", ".join(rules.choices)
+        return "one of " + ", ".join(map(str, rules.choices))
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"
     for words, holds, bound in (

@@ -31,7 +31,8 @@ class Loudness(earful.MaskedPrediction):
     def draw_targets(self, examples: earful.Examples, rng: np.random.Generator) -> earful.Targets:
         drawn = self.masker(examples, rng)
         audio = torch.tensor(np.stack(examples.audio))
-        power = audio.unfold(1, earful.FRAME_WINDOW, earful.FRAME_HOP).square().mean(2)  # (rows, frames)
+        hop = earful.FRAME_HOP * self.backbone.frontend.stride
+        power = audio.unfold(1, earful.FRAME_WINDOW, hop).square().mean(2)  # (rows, frames)
         loud = power > self.config.loud_above * power.mean(1, keepdim=True)
         drawn["loud"] = loud.gather(1, drawn["masked"]).long()  # (rows, masked frames)
         return earful.Targets(drawn, count=drawn["masked"].numel())

@@ -58,7 +58,7 @@ def _table(
             default = spell(values.get(name, getattr(section, name)))
             if name in others and name != "objective" and spell(others[name]) != default:
                 default += f"; finetune: {spell(others[name])}"
-            choices = ", ".join(choice for choice in rules.choices if choice != RECOGNITION)
+            choices = ", ".join(str(choice) for choice in rules.choices if choice != RECOGNITION)
             rows.append(f"| `{flag(name)}` | {default} | {rules.help}{f' ({choices})' * bool(choices)} |")
     return "\n".join(rows) + "\n"
 

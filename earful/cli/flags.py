@@ -88,7 +88,7 @@ def with_bare_switch(arguments: Sequence[str], name: str) -> list[str]:
 def _placeholder(section: type[Settings], name: str) -> str:
     rules, kind = section.rules()[name], section.kind(name)
     if rules.choices:
-        return "|".join(rules.choices)
+        return "|".join(map(str, rules.choices))
     if typing.get_origin(kind):
         return "A,B"
     text = {bool: "0|1", int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")

@@ -17,6 +17,7 @@ from earful.models.zipformer.config import ZipformerConfig
 from earful.models.zipformer.encoder import Zipformer
 from earful.objective import Objective
 from earful.optim.adamw import AdamWConfig, adamw
+from earful.optim.muon import MuonConfig, muon
 from earful.optim.scaled_adam import ScaledAdam, ScaledAdamConfig
 from earful.optim.schedule import (
     CosineSchedule,
@@ -67,6 +68,7 @@ COMPONENTS: dict[str, dict[str, Component]] = {
     },
     "optimizer": {
         "adamw": Component(AdamWConfig, adamw),
+        "muon": Component(MuonConfig, muon),
         "scaled-adam": Component(ScaledAdamConfig, ScaledAdam),
     },
     "scheduler": {

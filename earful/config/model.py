@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import nn
 
+from earful.batch import FRAME_RATE
 from earful.config.components import COMPONENTS, Choices, from_checkpoint, make
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from earful.models.adaptation import AdaptationConfig, adapt
 from earful.models.backbone import Backbone, BackboneConfig
 from earful.models.layer_stack import LayerStackConfig
 from earful.models.output_adapter import AttentionAdapter, ConvAdapter, OutputAdapter
+from earful.models.paired_frontend import PairedFrontend
 from earful.objective import LabelledConfig, Objective
 from earful.objectives.recognition.recogniser import Recogniser
 from earful.optim.schedule import Schedule
@@ -41,7 +43,10 @@ class BackboneSettings(Tree):
 
     def build(self) -> Backbone:
         encoder = make(self.encoder)
-        return Backbone(self.common, make(self.frontend, encoder.input_dim), encoder, self._build_adapter())
+        frontend = make(self.frontend, encoder.input_dim)
+        if self.common.frame_rate != FRAME_RATE:
+            frontend = PairedFrontend(frontend)
+        return Backbone(self.common, frontend, encoder, self._build_adapter())
 
     def _build_adapter(self) -> OutputAdapter | None:
         width = self.common.output_adapter_dim

@@ -53,6 +53,8 @@ def choose(
         layers += [*(select(file, choices, tags) for file in files), given]
         chosen[name] = next(layer[name] for layer in reversed(layers) if name in layer)
         tags.add(chosen[name])
+        if chosen[name] == "muon":  # It takes AdamW's settings.
+            tags.add("adamw")
     return Choices.from_values(given | chosen), tags
 
 

@@ -137,7 +137,7 @@ class Transcriber:
                 f"{path} has no {self.head} head. Fine-tune with --use-{self.head} 1, or leave the flag out."
             )
         self.vocabulary = self._recogniser.vocabulary
-        self.frame_rate = self._recogniser.backbone.frame_rate
+        self.frame_rate = self._recogniser.backbone.frame_rate * self._recogniser.heads[self.head].upsampling
         self.lm = LanguageModel(search.lm, self.vocabulary) if search.lm else None
         self.weights = _UNTUNED._replace(**search.fixed_weights)
         self.lm_search = LmSearch(self.lm, self.vocabulary) if self.lm else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from sklearn.cluster import MiniBatchKMeans
 from torch import Tensor
 from torchaudio.compliance import kaldi
@@ -32,7 +33,8 @@ def layers_of_cuts(
     for id, count, frames in zip(sample.cuts.ids, sample.frames.tolist(), features, strict=True):
         if not frames.isfinite().all():
             raise UserError(f"The features of cut {id} are not finite, so the model cannot be probed.")
-        # Kaldi's filter banks may end a frame early. All models are measured on the same frames.
+        # All models are measured on the same 50 Hz frames. Some end a frame or two early.
+        frames = frames.repeat_interleave(backbone.frontend.stride, 0)
         frames = extend_with_edges(frames[None], None, 0, count - len(frames))[0]
         yield frames.cpu().split(list(backbone.encoder.layer_dims), dim=1)
 
@@ -47,8 +49,8 @@ def filter_banks(sample: Sample) -> list[Tensor]:
     ]
 
 
-def measure(sample: Sample, features: Sequence[Tensor], device: torch.device) -> Metrics:
-    """`features` has each cut's (frames, width)."""
+def measure(sample: Sample, features: Sequence[Tensor], device: torch.device, stride: int = 1) -> Metrics:
+    """`features` has each cut's (frames, width), with each of the model's frames `stride` times."""
     frames = torch.cat(list(features)).to(device)
     rows = frames.split(sample.frames.tolist())
     clusters = cluster(frames)
@@ -62,12 +64,12 @@ def measure(sample: Sample, features: Sequence[Tensor], device: torch.device) ->
         joint = np.zeros((phones.max() + 1, CLUSTERS))
         count_pairs(joint, phones, clusters)
         metrics["pnmi"] = pnmi(joint)
-    for name, rate in _rates(sample, frames, rows):
+    for name, rate in _rates(sample, frames, rows, stride):
         metrics |= {name: rate.value, f"{name}_interval": rate.interval}
     return metrics
 
 
-def _rates(sample: Sample, frames: Tensor, rows: Sequence[Tensor]) -> Iterator[tuple[str, Rate]]:
+def _rates(sample: Sample, frames: Tensor, rows: Sequence[Tensor], stride: int) -> Iterator[tuple[str, Rate]]:
     speakers = sorted(set(sample.speakers))
 
     def seconds_and_speaker(row: int) -> tuple[Tensor, Tensor]:
@@ -80,7 +82,9 @@ def _rates(sample: Sample, frames: Tensor, rows: Sequence[Tensor]) -> Iterator[t
         return rows[row][phones >= 0], phones[phones >= 0]
 
     def frames_and_text(row: int) -> tuple[Tensor, str]:
-        return rows[row], sample.texts[row]
+        """Each repeat of a frame gets channels of its own, so that it can spell a letter of its own."""
+        places = F.one_hot(torch.arange(len(rows[row]), device=frames.device) % stride, stride)
+        return (places[:, :, None] * rows[row][:, None]).flatten(1), sample.texts[row]
 
     if sample.speaker_split:
         yield "speaker_accuracy", accuracy(*sample.speaker_split.examples(seconds_and_speaker))

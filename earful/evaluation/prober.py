@@ -48,7 +48,7 @@ class Prober:
         progress = tqdm(cuts, "Extracting", len(self.sample.cuts), disable=None, leave=False)
         by_layer = list(zip(*progress, strict=True))
         for number, features in enumerate(tqdm(by_layer, "Measuring", disable=None, leave=False), 1):
-            yield {"layer": number} | measure(self.sample, features, self.device)
+            yield {"layer": number} | measure(self.sample, features, self.device, backbone.frontend.stride)
 
     def report(self, model: Path, backbone: Backbone, earlier: Path) -> dict[str, Any]:
         """Print the table as it fills. If `earlier` is of these weights and cuts, nothing is measured."""

@@ -31,4 +31,4 @@ class Exportable(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         features, frames = self.backbone.extract_features(waveforms, lengths)
-        return self.ctc(features) if self.ctc else features, frames
+        return (self.ctc(features), self.ctc.upsampling * frames) if self.ctc else (features, frames)

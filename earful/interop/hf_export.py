@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from earful.batch import SAMPLE_RATE
+from earful.batch import FRAME_RATE, SAMPLE_RATE
 from earful.errors import UserError, optional_package
 from earful.interop import hf_names
 from earful.interop.exportable import Exportable, Runner
@@ -126,7 +126,7 @@ def _transformer_family(settings: Values) -> hf_names.Family:
 def _beyond(family: hf_names.Family, settings: Values) -> list[str]:
     """The settings whose values that family cannot express."""
     keyed = set(family.settings.values())
-    fixed = {"adapter_dim": 0, "output_adapter_convs": 0, **family.implied}
+    fixed = {"frame_rate": FRAME_RATE, "adapter_dim": 0, "output_adapter_convs": 0, **family.implied}
     if "add_adapter" in family.supported:
         fixed["output_adapter_dim"] = 0
     beyond = [

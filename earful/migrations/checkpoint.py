@@ -15,7 +15,7 @@ Stored = dict[str, Any]
 # The tag `run` is for any model but an imported one.
 _ADDED: list[tuple[str, Stored]] = [
     ("", {"normalize_eps": 1e-5, "always_project": False, "plugin": []}),
-    ("", {"output_adapter_dim": 0, "output_adapter_convs": 0}),
+    ("", {"output_adapter_dim": 0, "output_adapter_convs": 0, "frame_rate": 50}),
     ("transformer", {"conv_pos_stack": 0, "position_bias": "none", "adapter_dim": 0}),
     ("transformer", {"bias_buckets": 320, "bias_distance": 800}),
     ("zipformer", {"regularisers": True, "feedforward_dropout": None}),

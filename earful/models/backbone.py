@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from earful.batch import FRAME_RATE
+from earful.errors import UserError
 from earful.layers.dropout import dropout
 from earful.layers.gradients import scale_grad
 from earful.layers.graph import one_graph
@@ -26,6 +27,12 @@ FRONTEND_WITH_WEIGHTS = ("a front end with weights", lambda settings: settings.f
 class BackboneConfig(Settings):
     """Backbone"""
 
+    frame_rate: int = setting(
+        FRAME_RATE,
+        "frames per second in the encoder; 25 joins the front end's in pairs, and halves the encoder's work",
+        choices=(FRAME_RATE, FRAME_RATE // 2),
+        architecture=True,
+    )
     do_normalize: bool = setting(False, "bring each clip to zero mean and unit variance", architecture=True)
     normalize_eps: float = setting(
         1e-5,
@@ -55,6 +62,12 @@ class BackboneConfig(Settings):
         0.1, "factor on the front end's gradient; 0 freezes it", at_least=0, needs=FRONTEND_WITH_WEIGHTS
     )
 
+    def check(self) -> None:
+        if self.frame_rate != FRAME_RATE and self.output_adapter_dim and not self.output_adapter_convs:
+            raise UserError(
+                "w2v-BERT's output adapter would halve 25 Hz again. Give --output-adapter-convs 3."
+            )
+
 
 @dataclass(frozen=True)
 class Frames:
@@ -68,6 +81,7 @@ class Frontend(nn.Module, ABC):
 
     output_dim: int
     target_dim: int
+    stride = 1  # The 50 Hz frames that each of its own stands for.
     reads_mask = False  # Whether its frames depend on `time_mask`.
     count_frames: Callable[[Any], Any]  # Samples -> frames, for ints and tensors. It holds no weights.
 
@@ -148,7 +162,7 @@ class Backbone(nn.Module):
         # These describe the output. The encoder's layers are always at the front end's rate.
         self.output_dim = (adapter or encoder).output_dim
         self._stride = adapter.stride if adapter else 1
-        self.frame_rate = FRAME_RATE // self._stride
+        self.frame_rate = config.frame_rate // self._stride
         if config.feature_grad_mult == 0:
             frontend.requires_grad_(False)
 

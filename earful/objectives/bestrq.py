@@ -21,7 +21,7 @@ from earful.progress import ForwardContext, Progress
 from earful.settings import Settings, setting
 
 _MEL_BINS = 80
-_GROUP = 2  # Frames that share a code: 40 ms, or four mel frames.
+_GROUP = 2  # 20 ms steps that share a code, which makes four mel frames.
 _STACKED = 2 * _GROUP
 
 
@@ -32,14 +32,14 @@ class BestRqConfig(Settings):
     mask_prob: float = setting(
         0.6, "share of the frames that is masked; spans do not overlap", above=0, below=1
     )
-    mask_length: int = setting(_GROUP, "frames per masked span, an even number", at_least=_GROUP)
+    mask_length: int = setting(_GROUP, "20 ms steps per masked span, an even number", at_least=_GROUP)
     num_codebooks: int = setting(1, "quantisers, each with a head of its own", at_least=1, architecture=True)
     codebook_size: int = setting(8192, "entries per codebook", at_least=2, architecture=True)
     codebook_dim: int = setting(16, "width of an entry", at_least=2, architecture=True)
 
     def check(self) -> None:
         if self.mask_length % _GROUP:
-            raise UserError(f"--mask-length must be even, not {self.mask_length}: two frames share a code.")
+            raise UserError(f"--mask-length must be even, not {self.mask_length}: two steps share a code.")
 
 
 class BestRq(Objective):
@@ -50,6 +50,7 @@ class BestRq(Objective):
         super().__init__()
         self.config = config
         self.backbone = backbone
+        self.group = _GROUP // backbone.frontend.stride  # In frames.
         self.log_mel = LogMel(_MEL_BINS)
         count, size, width = config.num_codebooks, config.codebook_size, config.codebook_dim
         projections = [
@@ -61,12 +62,12 @@ class BestRq(Objective):
 
     def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
         frames = self.backbone.frontend.count_frames(examples.samples)
-        span = min(self.config.mask_length, max(1, frames // (2 * _GROUP)) * _GROUP)
+        span = self.group * min(self.config.mask_length // _GROUP, max(1, frames // (2 * self.group)))
         slots = frames // span
         count = int(np.clip(self.config.mask_prob * slots + rng.random(), 1, max(1, slots - 1)))
         chosen = rng.permuted(np.tile(np.arange(slots) < count, (examples.rows, 1)), axis=1)
         mask = np.pad(chosen.repeat(span, axis=1), ((0, 0), (0, frames - slots * span)))
-        groups = positions(chosen.repeat(span // _GROUP, axis=1))
+        groups = positions(chosen.repeat(span // self.group, axis=1))
         return Targets({"time_mask": torch.from_numpy(mask), "groups": groups}, groups.numel())
 
     def forward(self, batch: Batch, context: ForwardContext) -> Loss:
@@ -80,7 +81,7 @@ class BestRq(Objective):
 
     @one_graph()
     def _predict(self, hidden: Tensor, mel: Tensor, groups: Tensor) -> tuple[Tensor, ...]:
-        pooled = _members(hidden, groups, _GROUP).mean(2)
+        pooled = _members(hidden, groups, self.group).mean(2)
         logits = self.head(pooled).flatten(0, 1).unflatten(1, self.codebooks.shape[:2])
         with without_autocast(mel.device):
             # A clip has one mel frame fewer than its last group may need.

@@ -24,7 +24,7 @@ from earful.objectives.ema_teacher import (
     stack_layers,
     standardised,
 )
-from earful.objectives.masking import positions
+from earful.objectives.masking import positions, span_frames
 from earful.progress import ForwardContext, Progress
 from earful.settings import probability, setting
 
@@ -39,7 +39,7 @@ class Data2Vec2Config(EmaTeacherConfig):
 
     num_masks: int = setting(8, "masked copies of each clip, which share the EMA teacher's pass", at_least=1)
     mask_prob: float = setting(0.5, "share of the frames that is masked, exactly", above=0, below=1)
-    mask_length: int = setting(5, "frames per masked span", at_least=1)
+    mask_length: int = setting(5, "20 ms steps per masked span", at_least=1)
     mask_prob_adjust: float = setting(
         0.05, "added to --mask-prob for the number of spans, as they overlap", at_least=0
     )
@@ -102,7 +102,7 @@ class Data2Vec2(SelfDistillation):
         config = self.config
         frames = self.backbone.frontend.count_frames(examples.samples)
         rows = examples.rows * config.num_masks
-        span = config.mask_length
+        span = span_frames(config.mask_length, self.backbone.frontend.stride, rng)
         centres = rng.integers(
             frames, size=(rows, int(frames * (config.mask_prob + config.mask_prob_adjust) / span), 1)
         )

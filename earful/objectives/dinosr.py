@@ -54,7 +54,7 @@ class DinoSr(SelfDistillation):
         super().__init__(config, backbone)
         self.config = config
         size = config.codebook_size
-        self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
+        self.masker = Masker(config, backbone)
         entries = [standardise_over_time(torch.randn(1, size, width), None) for width in self.target_dims]
         self.register_buffer("sums", stack_layers(entries)[0].transpose(0, 1).contiguous())
         self.register_buffer("counts", torch.ones(self.target_layers, size))

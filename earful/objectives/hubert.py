@@ -83,9 +83,8 @@ class Hubert(MaskedPrediction):
     def draw_targets(self, examples: Examples, rng: np.random.Generator) -> Targets:
         drawn = self.masker(examples, rng)
         time_mask = drawn["time_mask"].numpy()
-        drawn["labels"] = torch.from_numpy(
-            np.stack(examples.labels)[:, : time_mask.shape[1]].astype(np.int64)
-        )
+        labels = np.stack(examples.labels)[:, :: self.backbone.frontend.stride]
+        drawn["labels"] = torch.from_numpy(labels[:, : time_mask.shape[1]].astype(np.int64))
         if self.config.pred_nomask_weight:
             drawn["unmasked"] = positions(~time_mask)
         return Targets(drawn, drawn["masked"].numel())

@@ -34,7 +34,7 @@ class MaskedPrediction(Objective):
     def __init__(self, config: MaskedPredictionConfig, backbone: Backbone) -> None:
         super().__init__()
         self.backbone = backbone
-        self.masker = Masker(config, backbone.frontend.count_frames, backbone.encoder.input_dim)
+        self.masker = Masker(config, backbone)
         self.penalty_weight = config.feature_penalty
 
     def masked_pass(self, batch: Batch, context: ForwardContext) -> tuple[Embedded, Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Span masks, drawn in the data workers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from earful.batch import Examples
+from earful.models.backbone import Backbone
 from earful.settings import Settings, setting
 
 
@@ -18,7 +19,7 @@ class MaskConfig(Settings):
     )
     mask_length: int = setting(
         10,
-        "frames per masked span",
+        "20 ms steps per masked span",
         at_least=1,
         needs=("--mask-prob above 0", lambda config: config.mask_prob),
     )
@@ -29,6 +30,11 @@ class MaskConfig(Settings):
         at_least=1,
         needs=("--mask-channel-prob above 0", lambda config: config.mask_channel_prob),
     )
+
+
+def span_frames(mask_length: int, stride: int, rng: np.random.Generator) -> int:
+    """The frames that last as long as --mask-length. Half a frame is rounded at random."""
+    return max(1, (mask_length + int(rng.integers(stride))) // stride)
 
 
 def span_mask(
@@ -63,18 +69,20 @@ def positions(mask: np.ndarray) -> Tensor:
     return torch.from_numpy(np.nonzero(mask)[1].reshape(len(mask), -1).copy())
 
 
-@dataclass(frozen=True)
 class Masker:
-    config: MaskConfig
-    count_frames: Callable[[int], int]
-    channels: int
+    def __init__(self, config: MaskConfig, backbone: Backbone) -> None:
+        self.config = config
+        self.count_frames = backbone.frontend.count_frames
+        self.stride = backbone.frontend.stride
+        self.channels = backbone.encoder.input_dim
 
     def __call__(self, examples: Examples, rng: np.random.Generator) -> dict[str, Tensor]:
         """Draw `time_mask`, its indices `masked`, and `channel_mask` if that is on."""
         config = self.config
         rows = examples.rows
         frames = self.count_frames(examples.samples)
-        mask = span_mask(rows, frames, config.mask_prob, config.mask_length, 2, rng)
+        span = span_frames(config.mask_length, self.stride, rng)
+        mask = span_mask(rows, frames, config.mask_prob, span, 2, rng)
         drawn = {"time_mask": torch.from_numpy(mask), "masked": positions(mask)}
         if config.mask_channel_prob:
             mask = span_mask(

@@ -29,7 +29,11 @@ class AdamWConfig(Settings):
             raise UserError("--adam-betas takes two numbers, as in 0.9,0.98.")
 
 
-def adamw(config: AdamWConfig, groups: list[dict[str, nn.Parameter]]) -> torch.optim.Optimizer:
+def adamw(
+    config: AdamWConfig,
+    groups: list[dict[str, nn.Parameter]],
+    kind: type[torch.optim.AdamW] = torch.optim.AdamW,
+) -> torch.optim.Optimizer:
     first, second = config.adam_betas
     parts: list[dict[str, Any]] = []
     for group in groups:
@@ -39,7 +43,7 @@ def adamw(config: AdamWConfig, groups: list[dict[str, nn.Parameter]]) -> torch.o
         for named, decay in ((decayed, config.weight_decay), (undecayed, 0.0)):
             if named:
                 parts.append({"params": named, "weight_decay": decay})
-    return torch.optim.AdamW(
+    return kind(
         parts,
         lr=config.lr,
         betas=(first, second),

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from earful.batch import FRAME_RATE
 from earful.data.loader import Loader, PaddingLoader
 from earful.experiment.frozen_weights import frozen_file
 from earful.io import atomic
@@ -59,7 +58,8 @@ def store_frozen_outputs(task: Task, state: RunState, stop_request: StopRequest)
     varies = task.train.augmenter or any(speed != 1 for speed in task.train.speeds)
     loaders = [task.valid] if varies else [task.train, task.valid]
     seconds = sum(loader.cuts.seconds for loader in loaders)
-    size = seconds * FRAME_RATE * recogniser.backbone.encoder.output_dim * _STORED.itemsize
+    backbone = recogniser.backbone
+    size = seconds * backbone.config.frame_rate * backbone.encoder.output_dim * _STORED.itemsize
     weights = frozen_file(task.run.loop.exp_dir, state.frozen_identity)
     outputs = FrozenOutputs(weights.with_name(f"{weights.stem}-layer{task.run.adaptation.freeze_layers}"))
     world = state.stepper.world.with_long_timeout()

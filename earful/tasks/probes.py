@@ -49,7 +49,7 @@ def probing(run: RunConfig, sample: Sample, state: RunState, stop_request: StopR
     def layers() -> list[Metrics] | None:
         by_layer = zip(*until_stopped(layers_of_cuts(backbone, sample, inference, device)), strict=True)
         found = [
-            {"layer": n} | measure(sample, features, device)
+            {"layer": n} | measure(sample, features, device, backbone.frontend.stride)
             for n, features in enumerate(until_stopped(by_layer), 1)
         ]
         return None if stop_request else found

@@ -5,6 +5,7 @@ Whatever takes a pass over all transcripts is cached beside the manifests of a l
 
 import hashlib
 import logging
+import math
 from array import array
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -166,12 +167,16 @@ class Transcripts:
         return self.recogniser.backbone.count_frames(samples)
 
     def _frames_needed(self, tokens: Any) -> int:
-        return frames_needed(tokens) if self.recogniser.ctc else len(tokens)
+        """Of the backbone's."""
+        ctc = self.recogniser.ctc
+        for_ctc = math.ceil(frames_needed(tokens) / ctc.upsampling) if ctc else 0
+        return max(for_ctc, len(tokens) if self.recogniser.transducer else 0)
 
     @cached_property
     def _columns(self) -> Columns:
         vocabulary = self.recogniser.vocabulary
-        settings = list(vocabulary.tokens), vocabulary.bpe_model, vocabulary.rule, bool(self.recogniser.ctc)
+        heads = {name: head.upsampling for name, head in self.recogniser.heads.items()}
+        settings = list(vocabulary.tokens), vocabulary.bpe_model, vocabulary.rule, heads
         return self.cuts.derived(f"the {self.role} texts", (settings, self.lenient), self._fill)
 
     def _fill(self, writer: Writer) -> None:

@@ -44,6 +44,7 @@ def each(models):
     [
         *MODELS,
         {"optimizer": "scaled-adam"},
+        {"optimizer": "muon"},
         {"encoder": "zipformer", "optimizer": "adamw", "scheduler": "eden"},
     ]
 )
@@ -73,7 +74,7 @@ def test_output_is_independent_of_padding_and_batch_mates(model):
     assert not features[5].any()
 
 
-@each([*MODELS, *LATER, PRE_NORM, W2V_BERT, WAV2VEC2_CONFORMER])
+@each([*MODELS, *LATER, PRE_NORM, W2V_BERT, WAV2VEC2_CONFORMER, {"frame_rate": 25, "optimizer": "muon"}])
 def test_a_step_runs_on_the_meta_device(model):
     """There, a stray CPU tensor and any read by the host both raise."""
     random = dict.fromkeys(["dropout", "attention_dropout", "dropout_input", "encoder_layerdrop"], 0.2)

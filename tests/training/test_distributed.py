@@ -31,10 +31,11 @@ FLAGS = {
     "average_period": 3,
 }
 RANDOM_TRANSFORMER = {"dropout": 0.1, "attention_dropout": 0.1, "encoder_layerdrop": 0.3}
+FAST = {"frontend": "kaldi", "frame_rate": 25, "optimizer": "muon"}
 MODELS = {
     "hubert": {"objective": "hubert", **RANDOM_TRANSFORMER},
     "wav2vec2": {"objective": "wav2vec2", **RANDOM_TRANSFORMER},
-    "conformer": {**WAV2VEC2_CONFORMER, "frontend": "kaldi", **RANDOM_TRANSFORMER},
+    "conformer": {**WAV2VEC2_CONFORMER, **FAST, **RANDOM_TRANSFORMER},
     "zipformer": {"encoder": "zipformer", "frontend": "fbank"},
 }
 LATER = {

@@ -17,17 +17,24 @@ def frames_needed(tokens: Sequence[int]) -> int:
 
 
 class CtcHead(nn.Module):
-    def __init__(self, width: int, vocabulary_size: int) -> None:
+    """It emits `upsampling` frames for each that it reads, as 25 a second are too few for fast speech."""
+
+    def __init__(self, width: int, vocabulary_size: int, upsampling: int = 1) -> None:
         super().__init__()
-        self.output = nn.Linear(width, vocabulary_size)
+        self.upsampling = upsampling
+        self.output = nn.Linear(width, vocabulary_size * upsampling)  # A token's rows lie together.
 
     @one_graph()
     def forward(self, hidden: Tensor) -> Tensor:
         """Log probabilities, in float32."""
-        return self.output(hidden).float().log_softmax(-1)
+        logits = self.output(hidden)
+        if self.upsampling > 1:
+            logits = logits.unflatten(-1, (-1, self.upsampling)).transpose(-1, -2).flatten(-3, -2)
+        return logits.float().log_softmax(-1)
 
     def loss(self, hidden: Tensor, tokens: Tensor, frames: list[int], token_counts: list[int]) -> Tensor:
         scores = self(hidden).transpose(0, 1)
+        frames = [self.upsampling * count for count in frames]
         if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass adds in no fixed order.
             scores = scores.cpu()
             tokens = tokens.cpu()
@@ -35,11 +42,11 @@ class CtcHead(nn.Module):
 
     def log_probabilities(self, rows: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each utterance's (frames, width) -> its (frames, vocabulary), on the host."""
-        return self(torch.cat(list(rows))).cpu().split([len(row) for row in rows])
+        return self(torch.cat(list(rows))).cpu().split([self.upsampling * len(row) for row in rows])
 
     def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
         """Each row is an utterance's (frames, width)."""
         best = self(torch.cat(list(rows))).max(-1)
-        lengths = [len(row) for row in rows]
+        lengths = [self.upsampling * len(row) for row in rows]
         paths, scores = (part.detach().cpu().split(lengths) for part in (best.indices, best.values))
         return [emissions_along(path.numpy(), own.numpy()) for path, own in zip(paths, scores, strict=True)]

@@ -14,7 +14,7 @@ from earful.layers.dropout import dropout
 from earful.models.backbone import Backbone
 from earful.models.layer_stack import LayerStack
 from earful.objective import Objective
-from earful.objectives.masking import MaskConfig, padded_span_mask
+from earful.objectives.masking import MaskConfig, padded_span_mask, span_frames
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.greedy_search import tokens_of
 from earful.objectives.recognition.transducer import TransducerHead
@@ -72,7 +72,7 @@ class Recogniser(Objective):
             if config.use_transducer
             else None
         )
-        self.ctc = CtcHead(width, size) if config.use_ctc else None
+        self.ctc = CtcHead(width, size, backbone.frontend.stride) if config.use_ctc else None
         if not config.mask_prob:
             backbone.mask_vector.requires_grad_(False)
         self._examples: list[str] = []
@@ -111,8 +111,9 @@ class Recogniser(Objective):
         }
         if config.mask_prob:
             frames = [count_frames(transcript.samples) for transcript in transcripts]
+            span = span_frames(config.mask_length, self.backbone.frontend.stride, rng)
             drawn["time_mask"] = padded_span_mask(
-                frames, count_frames(examples.samples), config.mask_prob, config.mask_length, rng
+                frames, count_frames(examples.samples), config.mask_prob, span, rng
             )
         if config.mask_channel_prob:
             drawn["channel_mask"] = padded_span_mask(
@@ -180,7 +181,8 @@ class Recogniser(Objective):
             backbone.train(training)
 
     def _score(self, rows: list[Tensor], transcripts: Sequence[Transcript]) -> Statistics:
-        searched = next(iter(self.heads.values())).greedy_search(rows)
+        head = next(iter(self.heads.values()))
+        searched = head.greedy_search(rows)
         pairs = []
         emitting = 0  # Frames that are not blank.
         for transcript, emissions in zip(transcripts, searched, strict=True):
@@ -190,7 +192,7 @@ class Recogniser(Objective):
         for reference, hypothesis in pairs[: _EXAMPLES - len(self._examples)]:
             self._examples.append(f"ref: {reference} | hyp: {hypothesis[: 2 * len(reference)]}")
         counts = count_errors(pairs)
-        frames = sum(map(len, rows))
+        frames = head.upsampling * sum(map(len, rows))
         return {
             "wer": (torch.tensor(counts["errors"]), counts["words"]),
             "cer": (torch.tensor(counts["character_errors"]), counts["characters"]),

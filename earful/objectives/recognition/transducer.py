@@ -27,6 +27,8 @@ def _joint_budget(device: torch.device) -> int:
 
 
 class TransducerHead(nn.Module):
+    upsampling = 1  # As a CTC head has it. This one can emit several tokens at a frame.
+
     def __init__(self, width: int, vocabulary_size: int, joiner_dim: int, context_size: int) -> None:
         super().__init__()
         self.context_size = context_size
