@@ -37,7 +37,8 @@
 #   --objective NAME    go from audio to WER with this one alone: hubert or wavlm, which skip stage 2, or
 #                       wav2vec2, bestrq, data2vec2 or dinosr, which need only stages 0, 2, 6 and 7
 #   --encoder NAME      transformer, conformer or zipformer, which takes stage 3 in place of stage 1
-#   --frontend NAME     conv (the default), fbank or kaldi
+#   --frontend NAME     conv, fbank or kaldi. The defaults are transformer and conv; on the sample, without
+#                       any of these four options, stages 1, 5 and 6 have conformer and kaldi
 #   --world-size N      GPUs to use on this machine
 #   --device NAME       auto (the default), cpu or cuda
 #   --stage N           the first stage to run
@@ -55,7 +56,7 @@ set -eo pipefail
 # shellcheck source=local/stages.sh
 source "$(dirname "$0")/local/stages.sh"
 
-preset="" objective="" encoder="" frontend=conv world_size="" device="" init_from="" language="" lm_text=""
+preset="" objective="" encoder="" frontend="" world_size="" device="" init_from="" language="" lm_text=""
 parse_options "preset objective encoder frontend world_size device init_from language lm_text" "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
@@ -95,7 +96,7 @@ follow_corpus
 # Where everything goes. The Transformer and the waveform convolutions add nothing to a name.
 name=hubert prefix="" suffix=""
 if [[ "${encoder:-transformer}" != transformer ]]; then name=$encoder prefix=$encoder-; fi
-if [[ "$frontend" != conv ]]; then suffix=-$frontend; fi
+if [[ "${frontend:-conv}" != conv ]]; then suffix=-$frontend; fi
 manifests="$data_dir/manifests"
 labels="$data_dir/labels"
 new_labels="$data_dir/labels-$name$suffix"
@@ -162,12 +163,12 @@ if [[ -n "$init_from" ]]; then
   exit
 fi
 
-# Sets $preset, $has_transcripts, the manifests $dev and $tests, and each stage's flags: the lengths, clusters, layers
+# Sets $preset, $backbone, $has_transcripts, the manifests $dev and $tests, and each stage's flags: the lengths, clusters, layers
 # and warm starts of earful/config/presets/stages.toml.
 make_plan --preset "$preset" --objective "$objective" --encoder "$encoder" --frontend "$frontend" --device "$device" \
   --stage iteration1 "$iteration1" --stage label_free "$label_free" --stage zipformer "$zipformer" \
   --stage relabel "$new_labels" --stage iteration2 "$pretrained" --stage finetune "$finetuned"
-model=(--preset "$preset" --encoder "${encoder:-transformer}" --frontend "$frontend")
+model=(--preset "$preset" "${backbone[@]}")
 
 if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"; then
   earful pretrain --objective hubert "${model[@]}" "${hardware[@]}" \
@@ -178,7 +179,8 @@ if [[ "$encoder" != zipformer ]] && begin_stage 1 "pretrain HuBERT, iteration 1"
 fi
 
 if begin_stage 2 "pretrain ${objective:-wav2vec 2.0}"; then
-  earful pretrain --objective "${objective:-wav2vec2}" "${model[@]}" "${hardware[@]}" \
+  earful pretrain --objective "${objective:-wav2vec2}" --preset "$preset" \
+    --encoder "${encoder:-transformer}" --frontend "${frontend:-conv}" "${hardware[@]}" \
     --manifest-dir "$manifests" --exp-dir "$label_free" \
     "${label_free_flags[@]}" "${extra[@]}"
   end_if_stopped "$label_free"
@@ -186,7 +188,7 @@ if begin_stage 2 "pretrain ${objective:-wav2vec 2.0}"; then
 fi
 
 if [[ "${encoder:-zipformer}" == zipformer ]] && begin_stage 3 "pretrain HuBERT with the Zipformer, iteration 1"; then
-  earful pretrain --objective hubert --preset "$preset" --encoder zipformer --frontend "$frontend" "${hardware[@]}" \
+  earful pretrain --objective hubert --preset "$preset" --encoder zipformer --frontend "${frontend:-conv}" "${hardware[@]}" \
     --manifest-dir "$manifests" --label-dir "$labels" --exp-dir "$zipformer" \
     "${zipformer_flags[@]}" "${extra[@]}"
   end_if_stopped "$zipformer"
@@ -215,7 +217,7 @@ fi
 
 if begin_stage 6 "fine-tune"; then
   check_run "$pretrained" "$finetuned/last.pt" --pretrained-dir
-  earful finetune --pretrained-dir "$pretrained/last.pt" --encoder "${encoder:-transformer}" "${hardware[@]}" \
+  earful finetune --pretrained-dir "$pretrained/last.pt" "${hardware[@]}" \
     --manifest-dir "$manifests" --exp-dir "$finetuned" \
     "${finetune_flags[@]}" "${extra[@]}"
   end_if_stopped "$finetuned"

@@ -31,6 +31,8 @@ from earful.tasks.inheritance import same_name
 HOURS_FOR_BASE = 50
 _LABELLING = ("mfcc", "relabel")
 _TRAINING = ("iteration1", "label_free", "zipformer", "iteration2", "finetune")
+_MAIN_RUNS = ("iteration1", "iteration2", "finetune")
+_FOR_THE_SAMPLE = {"encoder": "conformer", "frontend": "kaldi"}  # It learns to spell within minutes.
 _COMPARISON = "comparison"  # The tag of stage 2 without --objective.
 _ON_A_CPU = ("frozen", "top_layers")  # For local/adaptation/plan.py.
 _STAGE_FILE = PRESET_FOLDER / "stages.toml"
@@ -46,6 +48,18 @@ def choose_preset(corpus: str, hours: float, device: str) -> str:
         return "tiny"
     on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
     return "base" if on_gpu and hours >= HOURS_FOR_BASE else "small"
+
+
+def main_choices(options: argparse.Namespace, choices: Choices, folders: dict[str, Path]) -> Choices:
+    """Those of the runs that lead to the WER. The sample has its own, unless the user chooses the model."""
+    if options.corpus != "sample" or any(
+        (options.preset, options.objective, options.encoder, options.frontend)
+    ):
+        return choices
+    for stage in set(_MAIN_RUNS).intersection(folders):
+        if checkpoint := Experiment(folders[stage], CheckpointConfig()).peek():
+            return replace(choices, **{name: checkpoint["settings"][name] for name in _FOR_THE_SAMPLE})
+    return replace(choices, **_FOR_THE_SAMPLE)  # type: ignore[arg-type]
 
 
 def additions(stage: str, choices: Choices, extra: list[str]) -> Values:
@@ -147,14 +161,18 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     dev, tests = (_scorable(options.manifest_dir, split) for split in ("dev", "test"))
     # Automatic transcripts alone leave nothing to validate on.
     can_finetune = cuts and not cuts.texts.empty.all() and (dev or cuts.scorable.any())
+    main = main_choices(options, choices, folders)
     return {
         "preset": preset,
+        "backbone": as_flags({"encoder": main.encoder, "frontend": main.frontend}),
         "dev": dev,
         "tests": tests,
         "has_transcripts": "true" if can_finetune else "false",
         "probe_flags": probe_flags(options.manifest_dir, preset),
         **{
-            f"{stage}_flags": stage_flags(stage, choices, folders, options.extra)
+            f"{stage}_flags": stage_flags(
+                stage, main if stage in _MAIN_RUNS else choices, folders, options.extra
+            )
             + data * (stage not in _LABELLING)
             for stage in folders
         },

@@ -114,7 +114,7 @@ check_choices() {
   if ! is_count "${world_size:-1}" || [[ "${world_size:-}" == 0 ]]; then
     fail "--world-size must be a whole number from 1, not $world_size."
   fi
-  if [[ -n "${preset:-}${objective:-}${encoder:-}${device:-}" || "${frontend:-}" != conv ]]; then
+  if [[ -n "${preset:-}${objective:-}${encoder:-}${frontend:-}${device:-}" ]]; then
     assignments=$(python -m local.plan --preset "$preset" --objective "$objective" --encoder "$encoder" \
       --frontend "$frontend" --device "$device")
     eval "$assignments"
@@ -123,7 +123,7 @@ check_choices() {
 
 # Refuse what has no effect with --init-from. A model that is no hub name lies where the caller means it.
 check_adaptation_options() {
-  [[ -z "${preset:-}${encoder:-}" && "${frontend:-}" == conv ]] ||
+  [[ -z "${preset:-}${encoder:-}${frontend:-}" ]] ||
     fail "With --init-from the architecture comes from the model. Leave out --preset, --encoder and --frontend."
   ((stage < 3 || stop_stage > 5)) || fail "--init-from has no stages 3 to 5. See $0 --help."
   ((stage < 7 || !${#extra[@]})) || fail "With --init-from, stage 7 takes no flags. Give them to earful decode."

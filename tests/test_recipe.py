@@ -223,6 +223,18 @@ def test_base_gets_the_published_length_and_clusters_unless_flags_choose_another
     assert "--encoder must be one of" in capsys.readouterr().err
 
 
+def test_the_sample_gets_a_conformer_unless_the_user_or_a_begun_run_chooses(planned, train, tmp_path):
+    told = planned("--corpus=sample")
+    assert told["backbone"] == "--encoder conformer --frontend kaldi" and "muon" in told["finetune_flags"]
+    assert told["label_free_flags"] == "--total-updates 300"
+    assert "muon" not in planned("--corpus=sample", "--", "--base-lr=0.1")["finetune_flags"]
+    usual = "--encoder transformer --frontend conv"
+    assert planned("--corpus=sample", "--frontend=conv")["backbone"] == planned()["backbone"] == usual
+    train(tmp_path / "iteration1", max_updates=1)
+    told = planned("--corpus=sample")
+    assert (told["backbone"], told["finetune_flags"]) == (usual, "--total-updates 2000")
+
+
 def test_the_sample_counts_beside_another_corpus_only_if_it_is_named(planned, corpus, tmp_path):
     (folder := tmp_path / "both").mkdir()
     write_cuts(folder, "own/train", 4, prefix="own"), write_cuts(folder, "sample/train", 4, prefix="awb")
