@@ -57,6 +57,7 @@ set -eo pipefail
 source "$(dirname "$0")/local/stages.sh"
 
 preset="" objective="" encoder="" frontend="" world_size="" device="" init_from="" language="" lm_text=""
+backbone=() # The plan sets it.
 parse_options "preset objective encoder frontend world_size device init_from language lm_text" "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||
