@@ -37,8 +37,8 @@
 #   --objective NAME    go from audio to WER with this one alone: hubert or wavlm, which skip stage 2, or
 #                       wav2vec2, bestrq, data2vec2 or dinosr, which need only stages 0, 2, 6 and 7
 #   --encoder NAME      transformer, conformer or zipformer, which takes stage 3 in place of stage 1
-#   --frontend NAME     conv, fbank or kaldi. The defaults are transformer and conv; on the sample, without
-#                       any of these four options, stages 1, 5 and 6 have conformer and kaldi
+#   --frontend NAME     conv, fbank or kaldi. The defaults are transformer and conv; given neither option,
+#                       the sample's tiny HuBERT has conformer and kaldi
 #   --world-size N      GPUs to use on this machine
 #   --device NAME       auto (the default), cpu or cuda
 #   --stage N           the first stage to run
@@ -57,7 +57,6 @@ set -eo pipefail
 source "$(dirname "$0")/local/stages.sh"
 
 preset="" objective="" encoder="" frontend="" world_size="" device="" init_from="" language="" lm_text=""
-backbone=() # The plan sets it.
 parse_options "preset objective encoder frontend world_size device init_from language lm_text" "$@"
 check_stages 7
 ((${#extra[@]} == 0 || (stage == stop_stage && stage > 0))) ||

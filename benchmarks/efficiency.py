@@ -1,8 +1,18 @@
 """What a way to pretrain learns from a fixed count of floating-point operations. See docs/results.md.
 
-python -m benchmarks.efficiency RUN.toml --operations 22e12 --cuts MANIFEST --phones CTM
+python -m benchmarks.efficiency RUN.toml --operations 23e12 --cuts MANIFEST --phones CTM
 
-RUN.toml is a config file of `earful pretrain`, with its data and its folder.
+RUN.toml is a config file of `earful pretrain`, with its data and its folder. This is that of the second row:
+
+preset = "small"
+frontend = "kaldi"
+lr = 4e-3
+mask-length = 5
+pred-nomask-weight = 0.5
+precision = "fp32"
+manifest-dir = "unlabelled"
+label-dir = "labels"
+exp-dir = "exp/kaldi"
 """
 
 import argparse

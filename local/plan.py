@@ -52,12 +52,12 @@ def choose_preset(corpus: str, hours: float, device: str) -> str:
 
 def main_choices(options: argparse.Namespace, choices: Choices, folders: dict[str, Path]) -> Choices:
     """Those of the runs that lead to the WER. The sample has its own, unless the user chooses the model."""
-    if options.corpus != "sample" or any(
-        (options.preset, options.objective, options.encoder, options.frontend)
-    ):
+    is_tiny_sample = options.corpus == "sample" and choices.preset == "tiny"
+    has_iterations = objective_class(choices.objective).needs.labels
+    if options.encoder or options.frontend or not (is_tiny_sample and has_iterations):
         return choices
-    for stage in set(_MAIN_RUNS).intersection(folders):
-        if checkpoint := Experiment(folders[stage], CheckpointConfig()).peek():
+    for stage in _MAIN_RUNS:
+        if stage in folders and (checkpoint := Experiment(folders[stage], CheckpointConfig()).peek()):
             return replace(choices, **{name: checkpoint["settings"][name] for name in _FOR_THE_SAMPLE})
     return replace(choices, **_FOR_THE_SAMPLE)  # type: ignore[arg-type]
 

@@ -18,7 +18,7 @@ extra=() # Flags that are passed on to a stage's command.
 skipped=() needs_labels=true
 # What make_plan sets.
 has_transcripts=false mfcc_flags=() iteration1_flags=() label_free_flags=() zipformer_flags=() relabel_flags=()
-iteration2_flags=() finetune_flags=() probe_flags=()
+backbone=() iteration2_flags=() finetune_flags=() probe_flags=()
 
 fail() {
   echo "Error: $*" >&2

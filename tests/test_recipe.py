@@ -227,6 +227,7 @@ def test_the_sample_gets_a_conformer_unless_the_user_or_a_begun_run_chooses(plan
     told = planned("--corpus=sample")
     assert told["backbone"] == "--encoder conformer --frontend kaldi" and "muon" in told["finetune_flags"]
     assert told["label_free_flags"] == "--total-updates 300"
+    assert planned("--corpus=sample", "--objective=wavlm")["backbone"] == told["backbone"]
     assert "muon" not in planned("--corpus=sample", "--", "--base-lr=0.1")["finetune_flags"]
     usual = "--encoder transformer --frontend conv"
     assert planned("--corpus=sample", "--frontend=conv")["backbone"] == planned()["backbone"] == usual

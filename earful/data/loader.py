@@ -138,6 +138,8 @@ class CroppingLoader(Loader):
         # Crops begin on a frame, so that audio and labels stay aligned.
         spare_frames = (self.cuts.samples[cut_index] - samples) // FRAME_HOP
         first = int(rng.integers(spare_frames + 1)) if self.config.random_crop else 0
+        if self.labels and self.labels.rate == FRAME_RATE // 2:
+            first -= first % 2
         labels = self.labels and self.labels.at_frames(self.cuts.ids[cut_index], first, samples // FRAME_HOP)
         return self.cuts.audio(cut_index, first * FRAME_HOP, samples), labels
 

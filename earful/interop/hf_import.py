@@ -74,7 +74,9 @@ def read_transformers(folder: Path, backbone_only: bool, language: str | None = 
     audio = processor.get("feature_extractor") or _read_json(folder / "preprocessor_config.json")
     require(audio, {"sampling_rate": SAMPLE_RATE})
     if settings.get("frontend") == "kaldi":
-        require(audio, {"feature_extractor_type": "SeamlessM4TFeatureExtractor", "stride": 2})
+        require(audio, {"stride": 2})
+        if audio.get("feature_extractor_type") != "UnpaddedExtractor":  # An export's, once it is saved again.
+            require(audio, {"feature_extractor_type": "SeamlessM4TFeatureExtractor"})
         settings["num_mel_bins"] = audio.get("num_mel_bins", 80)
     else:
         settings |= _read_convolutions(config, audio, notes)

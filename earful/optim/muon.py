@@ -27,7 +27,7 @@ class MuonConfig(AdamWConfig):
 
 def muon(config: MuonConfig, groups: list[dict[str, nn.Parameter]]) -> torch.optim.Optimizer:
     if not any(_is_matrix(name, weight) for group in groups for name, weight in group.items()):
-        raise UserError("--optimizer muon is for the encoder's matrices, and none is trained. Use adamw.")
+        raise UserError("Muon is for the encoder's matrices, and none is trained. Give --optimizer adamw.")
     return adamw(config, groups, Muon)
 
 

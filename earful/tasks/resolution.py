@@ -6,6 +6,7 @@ the fields' defaults, the preset, the source model, the config files, the flags.
 import math
 from dataclasses import replace
 
+from earful.batch import FRAME_RATE
 from earful.config import icefall
 from earful.config.components import RECOGNITION, Choices
 from earful.config.idle import drop_or_refuse_idle
@@ -14,6 +15,7 @@ from earful.config.model import ModelSettings
 from earful.config.plugins import load_plugin
 from earful.config.run import RunConfig
 from earful.config.tags import DERIVED_TAGS
+from earful.data.splits import SHORTEST_CLIP
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, DefaultsEntry
 from earful.experiment.status import refuse_bad_run
@@ -138,6 +140,12 @@ def _refuse_contradictions(run: RunConfig, values: Values, source: Source | None
     backbone = run.model.backbone.common
     if backbone.output_adapter_dim and not run.finetuning:
         refuse_idle("output_adapter_dim", "`earful finetune`")
+    if backbone.frame_rate != FRAME_RATE and not run.finetuning:
+        least = 2 * SHORTEST_CLIP
+        if min(values["min_keep_size"], values["max_sample_size"]) < least:
+            raise UserError(
+                f"With --frame-rate 25, --min-keep-size and --max-sample-size must reach {least}."
+            )
     if run.adaptation.freezes:
         backbone.refuse(
             ["feature_grad_mult"], "a run without --freeze-layers, --lora-rank or --adapters-only"

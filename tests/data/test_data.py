@@ -84,6 +84,7 @@ def test_crops_keep_audio_and_labels_aligned(clock, rate, seconds, seed):
     labels = batch.targets.tensors["labels"][0]
     times = 10 * batch.waveforms[0, ::320][: len(labels)].numpy() - 1
     np.testing.assert_array_equal(labels, np.floor((times + 1e-3) * rate))
+    assert rate != 25 or labels[0] == labels[1]  # So a pair of frames has one label.
 
 
 def test_lhotse_cuts_read_as_lhotse_reads_them(tmp_path):

@@ -153,6 +153,7 @@ def test_an_export_with_convolutions_needs_its_code_ignores_padding_and_comes_ba
     inputs = processor.feature_extractor(rows, sampling_rate=16_000, return_tensors="pt")
     ours = log_probs(source)
     assert_near(model(**inputs).logits[:1, : ours.size(1)].log_softmax(-1), ours)
+    processor.save_pretrained(folder)
     assert_near(log_probs(folder), ours)
     refusal = cli("export", source, tmp_path / "features", "--backbone-only", 1, fails=True).err
     assert "--output-adapter-convs" in refusal

@@ -101,7 +101,8 @@ def test_long_audio_keeps_its_times(save, tmp_path):
     assert (len(next(transcriber.log_probabilities([clip]))), transcriber.frame_rate) == (448, 50)
 
 
-def test_what_cannot_have_that_rate_is_refused(cli, save, finetune, tmp_path):
+def test_what_cannot_have_that_rate_is_refused(cli, save, train, finetune, tmp_path):
+    assert "3200" in train(frame_rate=25, min_keep_size=1600, fails=True).err
     assert "--frame-rate 25" in cli("export", save(frame_rate=25), tmp_path / "hf", fails=True).err
     assert "--output-adapter-convs" in finetune(frame_rate=25, output_adapter_dim=8, fails=True).err
     assert "50, 25" in finetune(frame_rate=30, fails=True).err

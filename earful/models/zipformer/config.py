@@ -34,7 +34,7 @@ class ZipformerConfig(RegulariserConfig):
     """Zipformer"""
 
     downsampling_factor: tuple[int, ...] = setting(
-        (1, 2, 4, 8, 4, 2), "each stack runs at 50 Hz over this", at_least=1, architecture=True
+        (1, 2, 4, 8, 4, 2), "each stack divides the frame rate by this", at_least=1, architecture=True
     )
     num_encoder_layers: tuple[int, ...] = _per_stack((2, 2, 3, 4, 3, 2), "layers")
     encoder_dim: tuple[int, ...] = _per_stack((192, 256, 448, 768, 448, 192), "width")
