@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from earful.api import SpeechModel, WeightedSum
     from earful.batch import FRAME_HOP, FRAME_WINDOW, Batch, Examples, Loss, Needs, Targets
     from earful.config.plugins import load_plugin, register_encoder, register_frontend, register_objective
+    from earful.decoding.words import Transcription, Word
     from earful.layers.padding import gather_frames
     from earful.models.backbone import Backbone, Encoder, Frames, Frontend
     from earful.objective import LabelledConfig, Objective
@@ -44,8 +45,10 @@ __all__ = [
     "Settings",
     "SpeechModel",
     "Targets",
+    "Transcription",
     "UserError",
     "WeightedSum",
+    "Word",
     "gather_frames",
     "load",
     "load_plugin",
@@ -57,14 +60,14 @@ __all__ = [
 # Where those are defined. They are imported on first use, as `earful --help` must not wait for torch.
 _MODULES = (
     *("settings", "progress", "batch", "objective", "layers.padding", "models.backbone"),
-    *("objectives.masked_prediction", "config.plugins", "api"),
+    *("objectives.masked_prediction", "config.plugins", "api", "decoding.words"),
 )
 
 
 def load(
     checkpoint: str | Path, *, layerdrop: float = 0.0, mask_prob: float = 0.0, mask_length: int = 10
 ) -> SpeechModel:
-    """Return a model's front end and encoder, on the CPU and in evaluation mode.
+    """Return a model, on the CPU and in evaluation mode.
 
     `checkpoint` is one of Earful's, or whatever `earful import` takes. The keywords act in training mode.
     """

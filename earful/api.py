@@ -1,18 +1,30 @@
-"""A pretrained model as a part of someone else's. docs/python.md describes it."""
+"""A model inside someone else's program. docs/python.md describes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from earful.audio.arrays import clip_of_array
+from earful.audio.inspection import clips_of
+from earful.audio.reading import Clip
 from earful.config.model import BackboneSettings, load_backbone
-from earful.errors import UserError
+from earful.data.label_folder import INFO
+from earful.decoding.transcriber import SearchConfig, Transcriber
+from earful.decoding.words import Transcription, as_text
+from earful.errors import UserError, suggestion
+from earful.experiment.checkpoint import Checkpoint
+from earful.inference import InferenceConfig
 from earful.interop.sources import announce_exceptions, open_model
+from earful.io.identity import stamp
+from earful.labeling.units import Clusters
 from earful.layers.padding import padding_mask, zero_padding
 from earful.models.backbone import Embedded, trim
 from earful.models.conv_frontend import ConvFrontendConfig
@@ -20,9 +32,13 @@ from earful.models.layer_stack import LayerStackConfig
 from earful.models.zipformer.schedules import RegulariserConfig
 from earful.objectives.masking import MaskConfig, padded_span_mask, span_frames
 from earful.progress import AFTER_TRAINING
-from earful.settings import Settings
+from earful.settings import Settings, Values
 
 Lengths = Tensor | Sequence[int] | None
+File = str | PathLike[str]
+Audio = File | np.ndarray | Tensor
+Recordings = list[Any] | tuple[Audio, ...]
+Built = TypeVar("Built")
 
 
 class SpeechModel(nn.Module):
@@ -31,6 +47,8 @@ class SpeechModel(nn.Module):
     `waveforms` is raw 16 kHz audio, (batch, samples), and `lengths` counts each row's samples. Features
     are (batch, frames, width), zero where padded, and come with each row's frame count. The output has
     `frame_rate` frames a second, and so have the layers, unless an output adapter halves their rate.
+
+    A recogniser's heads serve only `transcribe`, and are not among the module's parameters.
     """
 
     def __init__(self, source: Path, layerdrop: float, mask_prob: float, mask_length: int) -> None:
@@ -48,6 +66,10 @@ class SpeechModel(nn.Module):
         self.num_layers: int = self.backbone.encoder.num_layers
         self.output_dim: int = self.backbone.output_dim
         self.frame_rate: int = self.backbone.frame_rate
+        self._source = source
+        heads = {name: w for name, w in checkpoint["model"].items() if not name.startswith("backbone.")}
+        self._stored = Checkpoint(settings=checkpoint["settings"], data=checkpoint["data"], model=heads)
+        self._built: dict[str, tuple[object, Any]] = {}
 
     def forward(
         self, waveforms: Tensor, lengths: Lengths = None, layer: int | None = None
@@ -73,12 +95,106 @@ class SpeechModel(nn.Module):
         trimmed = [trim(output, embedded.lengths) for output in outputs]
         return [features for features, _ in trimmed], trimmed[0][1]
 
+    @overload
+    def transcribe(self, audio: Audio, sample_rate: int | None = None, **flags: Any) -> Transcription: ...
+    @overload
+    def transcribe(
+        self, audio: Recordings, sample_rate: int | None = None, **flags: Any
+    ) -> list[Transcription]: ...
+    def transcribe(
+        self,
+        audio: Audio | Recordings,
+        sample_rate: int | None = None,
+        *,
+        lm: File | None = None,
+        keep_non_speech: bool = False,
+        **flags: Any,
+    ) -> Transcription | list[Transcription]:
+        """The words in a file or an array of any length, or in each of a list.
+
+        The keywords are the flags of `earful transcribe` for the search and for running the model.
+        """
+        given = _parsed(flags | {"lm": lm and fspath(lm)}, SearchConfig, InferenceConfig)
+        search = SearchConfig.from_flags(given)
+        inference = InferenceConfig.from_flags(given)
+        transcriber = self._reused(
+            "transcriber",
+            (search, inference, lm and stamp(Path(lm))),
+            lambda: Transcriber(self._checkpoint(), self._source, search, inference, self.backbone),
+        )
+
+        def run(clips: list[Clip]) -> Iterator[Transcription]:
+            found = transcriber.words(clips, keep_non_speech)
+            return (Transcription(as_text(words), words) for words in found)
+
+        return self._for_each(audio, sample_rate, run)
+
+    @overload
+    def units(
+        self, audio: Audio, sample_rate: int | None = None, *, labels: File, **flags: Any
+    ) -> Tensor: ...
+    @overload
+    def units(
+        self, audio: Recordings, sample_rate: int | None = None, *, labels: File, **flags: Any
+    ) -> list[Tensor]: ...
+    def units(
+        self, audio: Audio | Recordings, sample_rate: int | None = None, *, labels: File, **flags: Any
+    ) -> Tensor | list[Tensor]:
+        """Each frame's nearest cluster, of those that `earful label` fitted on this model into `labels`."""
+        inference = InferenceConfig.from_flags(_parsed(flags, InferenceConfig))
+        folder = Path(labels)
+        clusters = Clusters(folder)
+        if clusters.are_of_mfcc:
+            raise UserError(
+                f"{folder} has clusters of MFCC, not of this model. Make those with `earful label "
+                "--checkpoint`, or use `earful extract`, which takes either."
+            )
+        features = self._reused(
+            "features",
+            (inference, folder, stamp(folder / INFO)),
+            lambda: clusters.model_features(self.backbone, self._source, inference, self._device),
+        )
+
+        def run(clips: list[Clip]) -> Iterator[Tensor]:
+            return (torch.from_numpy(ids.astype(np.int64)) for ids in clusters.units(features, clips))
+
+        return self._for_each(audio, sample_rate, run)
+
     def freeze_frontend(self) -> Self:
         self.backbone.frontend.requires_grad_(False)
         return self
 
     def freeze(self) -> Self:
         return self.requires_grad_(False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_built": {}}  # A language model can be neither copied nor pickled.
+
+    @property
+    def _device(self) -> torch.device:
+        return self.backbone.mask_vector.device
+
+    def _checkpoint(self) -> Checkpoint:
+        """With the weights as they are now."""
+        return self._stored | {"model": self._stored["model"] | self.backbone.state_dict(prefix="backbone.")}
+
+    def _reused(self, name: str, inputs: object, build: Callable[[], Built]) -> Built:
+        """Reading a language model or hashing the weights can take far longer than a short clip does."""
+        inputs = inputs, self._device
+        if name not in self._built or self._built[name][0] != inputs:
+            self._built[name] = inputs, build()
+        return self._built[name][1]
+
+    def _for_each(
+        self, audio: Audio | Recordings, sample_rate: int | None, run: Callable[[list[Clip]], Iterator[Built]]
+    ) -> Built | list[Built]:
+        named: dict[str, object] = {"audio": audio}
+        if isinstance(audio, list | tuple):
+            named = {f"audio[{number}]": each for number, each in enumerate(audio)}
+        with _clips(named, sample_rate) as clips, _evaluating(self.backbone):
+            order = sorted(range(len(clips)), key=lambda n: -clips[n].samples)  # Like lengths share a batch.
+            results = dict(zip(order, run([clips[n] for n in order]), strict=True))
+        return [results[n] for n in range(len(clips))] if isinstance(audio, list | tuple) else results[0]
 
     def _embed(self, waveforms: Tensor, lengths: Lengths) -> tuple[Embedded, Tensor]:
         backbone = self.backbone
@@ -110,6 +226,52 @@ class SpeechModel(nn.Module):
             mask = mask.to(waveforms.device)
         embedded = backbone.embed(waveforms, AFTER_TRAINING, lengths, mask)
         return embedded, backbone.encoder_input(embedded, mask)
+
+
+def _parsed(keywords: Values, *sections: type[Settings]) -> Values:
+    """As the command line would read them. Those that are `None` are left out."""
+    if "device" in keywords:
+        raise UserError('The model runs on the device where it is. Move it with model.to("cuda").')
+    owners = {name: section for section in sections for name in section.rules()}
+    given = {}
+    for name, value in keywords.items():
+        if name not in owners:
+            raise UserError(f"There is no keyword {name}.{suggestion(name, owners)}")
+        try:
+            if value is not None:
+                given[name] = owners[name].parse(name, value)
+        except ValueError as error:
+            raise UserError(f"{name}: {error}.") from None
+    return given
+
+
+@contextmanager
+def _clips(named: dict[str, object], sample_rate: int | None) -> Iterator[list[Clip]]:
+    paths = {}
+    clips = {}
+    for name, audio in named.items():
+        if isinstance(audio, str | PathLike):
+            paths[name] = fspath(audio)
+        elif isinstance(audio, np.ndarray | Tensor):
+            clips[name] = clip_of_array(audio, sample_rate, name)
+        else:
+            raise UserError(f"{name} must be a path, a numpy array or a tensor, not {type(audio).__name__}.")
+    if sample_rate is not None and paths and not clips:
+        raise UserError("sample_rate is for arrays, since a file states its own. Leave it out.")
+    with clips_of(list(paths.values())) as files:
+        clips |= dict(zip(paths, files, strict=True))
+        yield [clips[name] for name in named]
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _without_regularisers(part: Settings, layerdrop: float) -> Settings:

@@ -163,7 +163,7 @@ class Inference:
     @torch.no_grad()
     def _features(self, batch: _Padded, dtype: torch.dtype) -> Tensor:
         lengths = to_device(np.array([len(chunk.audio) for chunk in batch.chunks]), self.device)
-        audio = batch.audio.to(self.device, non_blocking=True)
+        audio = batch.audio.to(self.device, self.backbone.mask_vector.dtype, non_blocking=True)
         with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype):
             if self.layer == EVERY_LAYER:
                 layers = [output.float() for output in self.backbone.each_layer(audio, lengths)]

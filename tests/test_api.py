@@ -1,13 +1,18 @@
 """A loaded model inside someone else's program, and `earful extract`."""
 
+import copy
+import json
+
 import numpy as np
 import pytest
 import soundfile
 import torch
-from kit import assert_near, gradients
+from kit import assert_near, gradients, melody, write_arpa
 
 import earful
 from earful.data.label_folder import read_labels
+from earful.decoding import transcriber
+from earful.text.vocabulary import Vocabulary
 
 MODELS = {
     "post-norm": {"encoder_layerdrop": 0.5},
@@ -117,3 +122,70 @@ def test_extract_writes_the_ids_that_label_stores(cli, save, corpus, tmp_path, m
     assert np.mean(read_labels(labels)[id] == np.array(text.split(), int)) > 0.98
     message = cli(*command, "--checkpoint", save(layer_norm_first=True, conv_pos=3), fails=True).err
     assert ("has no effect" if mfcc else "another model") in message
+    file = corpus / f"audio/{id}.wav"
+    with pytest.raises(earful.UserError, match="MFCC" if mfcc else "another model"):
+        earful.load(save(conv_pos=3)).units(file, labels=labels)
+    if not mfcc:
+        units = earful.load(save()).units([soundfile.read(file)[0], np.zeros(9)], 16_000, labels=labels)
+        assert np.mean(units[0].numpy() == np.array(text.split(), int)) > 0.98
+        assert units[0].dtype == torch.int64 and units[1].tolist() == []
+
+
+@pytest.fixture
+def recogniser(save):
+    return save(Vocabulary.of_characters(["DO RE MI"]), objective="recognition", dropout=0.5)
+
+
+def test_transcribe_gives_the_commands_words_for_files_and_arrays(cli, recogniser, tmp_path):
+    file = tmp_path / "a.wav"
+    soundfile.write(file, melody(2.5, rate=22_050), 22_050)
+    printed = json.loads(cli("transcribe", recogniser, file, "--format", "json", "--chunk-duration", 1).out)
+    model = earful.load(recogniser).train()
+    floats, rate = soundfile.read(file)
+    integers = soundfile.read(file, dtype="int16")[0]
+    audio = [floats[:9000], str(file), floats, np.zeros(0), integers, torch.tensor(floats)[None]]
+    short, whole, array, empty, *others = model.transcribe(audio, rate, chunk_duration=1)
+    for result in (whole, array, *others, model.transcribe(file, chunk_duration=1)):
+        assert result.text == printed["text"] != short.text
+        found = [[word.start, word.end, word.confidence] for word in result.words]
+        expected = [[word["start"], word["end"], word["confidence"]] for word in printed["words"]]
+        np.testing.assert_allclose(found, expected, atol=2e-3)
+    assert empty == earful.Transcription("", []) and model.transcribe([]) == []
+    assert all(module.training for module in model.modules())
+    assert all(name.startswith("backbone.") for name in model.state_dict())
+
+
+def test_transcribe_follows_the_weights_and_reads_a_language_model_once(recogniser, tmp_path, monkeypatch):
+    read, load = [], transcriber.LanguageModel
+    monkeypatch.setattr(transcriber, "LanguageModel", lambda *given: read.append(given) or load(*given))
+    model, audio = earful.load(recogniser), melody(1)
+    greedy = model.transcribe(audio, 16_000).text
+    arpa = write_arpa(tmp_path / "lm.arpa", ["do re"] * 20 + ["mi do"])
+    texts = [model.transcribe(audio, 16_000, lm=arpa, lm_weight=3).text for _ in range(2)]
+    assert texts[0] == texts[1] != greedy and len(read) == 1
+    assert copy.deepcopy(model).double().transcribe(audio, 16_000).text == greedy
+    model.backbone.projection.weight.data.neg_()
+    assert model.transcribe(audio, 16_000).text != greedy
+
+
+def test_transcribe_refuses_what_it_would_misread(recogniser, save):
+    model, audio = earful.load(recogniser), melody(1)
+    for arguments, keywords, message in [
+        ([audio], {}, "give its sample_rate"),
+        ([audio, 16], {}, "from 8000"),
+        (["a.wav", 8000], {}, "is for arrays"),
+        (["absent.wav"], {}, "absent.wav"),
+        ([AUDIO, 16_000], {}, "shape"),
+        ([[audio, audio * 2**15], 16_000], {}, r"audio\[1\] has samples of up to"),
+        ([audio * np.nan, 16_000], {}, "NaN"),
+        ([audio.astype(int), 16_000], {}, "int64"),
+        ([audio.tolist(), 16_000], {}, "not float"),
+        ([audio, 16_000], {"lm_weight": 2}, "no effect"),
+        ([audio, 16_000], {"beam": 2}, "mean beam_size"),
+        ([audio, 16_000], {"max_duration": "long"}, "a number"),
+        ([audio, 16_000], {"device": "cpu"}, "model.to"),
+    ]:
+        with pytest.raises(earful.UserError, match=message):
+            model.transcribe(*arguments, **keywords)
+    with pytest.raises(earful.UserError, match="earful finetune"):
+        earful.load(save()).transcribe(audio, 16_000)

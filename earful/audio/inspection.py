@@ -25,7 +25,7 @@ WRONG_HEADER = "its header misstates its length"
 RESCALED = "its samples are on an integer scale"
 CUT_OFF = "it was cut off"
 CANCELLING = "its channels cancel each other, so only the loudest is used"
-_LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
+LOUDEST = 8.0  # Lossy codecs overshoot 1 a little. Far beyond that, the floats are on an integer scale.
 _INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31)
 _HEADER_SLACK, _MUCH_LOST = 0.01, 0.5  # Seconds
 
@@ -98,7 +98,7 @@ def inspect_audio(
 
 
 def _gain_for(scan: _Scan) -> float:
-    if scan.peak <= _LOUDEST:
+    if scan.peak <= LOUDEST:
         return 1.0
     scale = next((scale for scale in _INTEGER_SCALES if scan.peak <= 2 * scale), None)
     if scale is None or np.mean(scan.loudness.variance > 1) < 0.02:

@@ -24,6 +24,7 @@ from earful.decoding.words import Word, words_of
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
 from earful.inference import Inference, InferenceConfig
+from earful.models.backbone import Backbone
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.greedy_search import Emission, tokens_of
 from earful.runtime.prefetch import prefetch
@@ -126,11 +127,19 @@ class LmSearch:
 
 class Transcriber:
     def __init__(
-        self, checkpoint: Checkpoint, path: Path, search: SearchConfig, inference: InferenceConfig
+        self,
+        checkpoint: Checkpoint,
+        path: Path,
+        search: SearchConfig,
+        inference: InferenceConfig,
+        backbone: Backbone | None = None,
     ) -> None:
+        """A `backbone` runs in place of the checkpoint's, on the device where it is."""
         self.search = search
-        device = join(Place(), inference.device).device
-        self._recogniser = load_recogniser(checkpoint, path).to(device)
+        device = backbone.mask_vector.device if backbone else join(Place(), inference.device).device
+        self._recogniser = load_recogniser(checkpoint, path)
+        self._recogniser.backbone = backbone or self._recogniser.backbone
+        self._recogniser.to(device)
         self.head = "ctc" if search.lm else search.head or next(iter(self._recogniser.heads))
         if self.head not in self._recogniser.heads:
             raise UserError(

@@ -30,6 +30,12 @@ class Word:
     spaced: bool = True  # Whether a space comes before it.
 
 
+@dataclass(frozen=True)
+class Transcription:
+    text: str
+    words: list[Word]
+
+
 Cue = list[list[Word]]  # One subtitle, by its lines.
 
 

@@ -4,19 +4,19 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
 from earful.audio.inspection import clips_of
 from earful.audio.names import file_name, ids_of_paths
 from earful.audio.reading import Clip
+from earful.config.model import load_backbone
 from earful.data.cuts import read_cuts
-from earful.data.label_folder import read_centroids, read_info
 from earful.errors import UserError
 from earful.inference import InferenceConfig
+from earful.interop.sources import open_model
 from earful.io.ownership import OwnFiles
-from earful.labeling.clustering import nearest
-from earful.labeling.features import Features, mfcc_features, model_features, refuse_model_flags
+from earful.labeling.features import Features, model_features, refuse_model_flags
+from earful.labeling.units import Clusters
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
 from earful.text.tsv import tab_separated
@@ -47,51 +47,43 @@ def extract(paths: list[str], config: ExtractConfig, inference: InferenceConfig)
         raise UserError("Name the folder to write to with --out-dir.")
     if bool(paths) == bool(config.cuts):
         raise UserError("Name either audio files or a manifest, with --cuts.")
-    centroids = torch.from_numpy(read_centroids(config.label_dir)) if config.label_dir else None
-    features = _features(config, inference)
+    clusters = Clusters(config.label_dir) if config.label_dir else None
+    features = _features(config, clusters, inference)
     with clips_of(paths) as files:
         clips = dict(zip(ids_of_paths(paths), files, strict=True))
         if config.cuts:
             cuts = read_cuts([config.cuts])
             clips = {id: cuts.clip(row) for row, id in enumerate(cuts.ids)}
-        _write(clips, features, centroids, config.out_dir)
+        _write(clips, features, clusters, config.out_dir)
 
 
-def _write(clips: dict[str, Clip], features: Features, centroids: torch.Tensor | None, folder: Path) -> None:
+def _write(clips: dict[str, Clip], features: Features, clusters: Clusters | None, folder: Path) -> None:
     ids = sorted(clips, key=lambda id: -clips[id].samples)  # Like lengths share a batch.
     files = OwnFiles(folder, "--out-dir")
-    files.check([file_name(id, "npy") for id in ids] if centroids is None else [_CLUSTERS])
-    stream = tqdm(
-        features.extract(map(clips.__getitem__, ids)), "Extracting", len(ids), disable=None, leave=False
-    )
-    if centroids is None:
-        for id, frames in zip(ids, stream, strict=True):
-            files.write({file_name(id, "npy"): frames.cpu().numpy()})
-    else:
-        labels = {id: nearest(centroids, frames) for id, frames in zip(ids, stream, strict=True)}
+    files.check([_CLUSTERS] if clusters else [file_name(id, "npy") for id in ids])
+    ordered = map(clips.__getitem__, ids)
+    progress = tqdm(ids, "Extracting", disable=None, leave=False)
+    if clusters:
+        labels = dict(zip(progress, clusters.units(features, ordered), strict=True))
         lines = (tab_separated(id, " ".join(map(str, labels[id].tolist()))) + "\n" for id in clips)
         files.write({_CLUSTERS: "".join(lines)})
-    kind = "features" if centroids is None else "cluster ids"
+    else:
+        for id, frames in zip(progress, features.extract(ordered), strict=True):
+            files.write({file_name(id, "npy"): frames.cpu().numpy()})
+    kind = "cluster ids" if clusters else "features"
     logger.info("Wrote the %s of %d clips, at %d Hz, to %s.", kind, len(clips), features.rate, folder)
 
 
-def _features(config: ExtractConfig, inference: InferenceConfig) -> Features:
-    source = read_info(config.label_dir)["source"] if config.label_dir else {}
-    normalize = source.get("normalize_features", False)
-    if source.get("features") == "mfcc":
+def _features(config: ExtractConfig, clusters: Clusters | None, inference: InferenceConfig) -> Features:
+    if clusters and clusters.are_of_mfcc:
         lacking = f"the clusters of a model, and {config.label_dir} clusters MFCC"
         config.refuse(["checkpoint"], lacking)
         refuse_model_flags(inference, lacking)
-        return mfcc_features(Place().readers(), normalize)
-    if config.checkpoint is None:
+        return clusters.mfcc_features()
+    checkpoint = config.checkpoint
+    if checkpoint is None:
         raise UserError("Name the model with --checkpoint.")
-    layer = source.get("layer", config.layer)
-    features = model_features(
-        config.checkpoint, layer, inference, join(Place(), inference.device).device, normalize
-    )
-    if source and source["weights"] != features.source["weights"]:
-        raise UserError(
-            f"The clusters in {config.label_dir} were fitted on another model than {config.checkpoint}. Name "
-            "that one with --checkpoint."
-        )
-    return features
+    device = join(Place(), inference.device).device
+    if clusters:
+        return clusters.model_features(load_backbone(open_model(checkpoint)), checkpoint, inference, device)
+    return model_features(checkpoint, config.layer, inference, device)

@@ -20,6 +20,7 @@ from earful.experiment.checkpoint import weights_identity
 from earful.inference import Inference, InferenceConfig
 from earful.interop.sources import open_model
 from earful.layers.padding import standardise_over_time
+from earful.models.backbone import Backbone
 from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place
 
@@ -94,7 +95,18 @@ def model_features(
         raise UserError(f"--layer {layer} is beyond the {layers} layers or stacks of {checkpoint}.")
     if layer and layer < 0:
         layer += layers + 1
-    weights = weights_identity(backbone.state_dict().values())
+    return backbone_features(backbone, layer, config, device, normalize, place)
+
+
+def backbone_features(
+    backbone: Backbone,
+    layer: int | None,
+    config: InferenceConfig,
+    device: torch.device,
+    normalize: bool = False,
+    place: Place | None = None,
+) -> Features:
+    weights = weights_identity(weight.cpu() for weight in backbone.state_dict().values())
     source = _source("model", normalize) | {"layer": layer, "weights": weights}
     inference = Inference(backbone, config, device, _CHUNK_SECONDS, layer, place or Place())
 
