@@ -28,6 +28,7 @@ OBJECTIVES = ["hubert", "wav2vec2"]
 SUCCESSORS = ["wavlm", "bestrq", "data2vec2", "dinosr"]
 CLUSTERS = 12
 CONFORMER = {"frontend": "kaldi", "encoder": "conformer"}
+CAUSAL = CONFORMER | {"causal": True, "depthwise_causal": True}
 W2V_BERT = CONFORMER | {"attention_positions": "relative-key", "depthwise_causal": True}
 W2V_BERT |= {"max_left_offset": 6, "max_right_offset": 2}
 WAV2VEC2_CONFORMER = {"encoder": "conformer", "attention_positions": "transformer-xl"}

@@ -18,7 +18,7 @@ from earful.settings import Values
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
     *("preset", "objective", "encoder", "frontend", "plugin", "exp_dir", "init_from", "pretrained_dir"),
-    *("subset", "manifest_dir", "train_cuts", *AdaptationConfig.rules(), *IcefallFlags.rules()),
+    *("subset", "manifest_dir", "train_cuts", "causal", *AdaptationConfig.rules(), *IcefallFlags.rules()),
 }
 
 

@@ -18,7 +18,12 @@ KEPT_HEAD = "kept-head"  # A recogniser is fine-tuned further, with its own head
 NEW_HEAD = "new-head"  # Pretraining goes on from a model that lacks the objective's head.
 # They follow from the source model and the data.
 DERIVED_TAGS = frozenset({*AMOUNTS, CONTINUED, KEPT_HEAD, NEW_HEAD})
-_OF_FLAGS = {"frozen-layers": "freeze_layers", "lora": "lora_rank", "adapters": "adapters_only"}
+_OF_FLAGS = {
+    "frozen-layers": "freeze_layers",
+    "lora": "lora_rank",
+    "adapters": "adapters_only",
+    "causal": "causal",
+}
 _OTHER_TAGS = ("teacher", "scratch", "pretrained", "ctc", "transducer")
 
 

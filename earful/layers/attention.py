@@ -12,10 +12,12 @@ def attend(
 ) -> Tensor:
     """Scaled dot-product attention.
 
-    All are (batch, heads, frames, size). `padding` is (batch, frames), and true where padded.
-    `bias` is added to the scores, which are (batch, heads, frames, frames).
+    All are (batch, heads, frames, size). `padding` is true at the keys to leave out. It is (batch, keys), or
+    (batch, queries, keys). `bias` is added to the scores, which are (batch, heads, queries, keys).
     """
-    key_padding = None if padding is None else padding[:, None, None, :]
+    key_padding = None
+    if padding is not None:
+        key_padding = padding[:, None, None, :] if padding.dim() == 2 else padding[:, None]
     bias = None if bias is None else bias.to(query.dtype)
     lowest = torch.finfo(query.dtype).min
     # The CPU's fused kernel has no dropout and no gradient for a bias, and torch's fallback is in float32.

@@ -100,6 +100,7 @@ class Encoder(nn.Module, ABC):
     input_dim: int
     output_dim: int
     layer_dims: tuple[int, ...]
+    stride = 1  # The backbone sets it to its front end's.
 
     @property
     def num_layers(self) -> int:
@@ -158,6 +159,7 @@ class Backbone(nn.Module):
         self.projection = nn.Linear(frontend.output_dim, encoder.input_dim) if projects else nn.Identity()
         self.mask_vector = nn.Parameter(torch.rand(encoder.input_dim))
         self.encoder = encoder
+        encoder.stride = frontend.stride
         self.adapter = adapter
         # These describe the output. The encoder's layers are always at the front end's rate.
         self.output_dim = (adapter or encoder).output_dim

@@ -5,6 +5,7 @@ the fields' defaults, the preset, the source model, the config files, the flags.
 
 import math
 from dataclasses import replace
+from itertools import product
 
 from earful.batch import FRAME_RATE
 from earful.config import icefall
@@ -19,9 +20,10 @@ from earful.data.splits import SHORTEST_CLIP
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, DefaultsEntry
 from earful.experiment.status import refuse_bad_run
+from earful.models.chunks import Chunks
 from earful.runtime.device import uses_gpu
 from earful.runtime.launch import outer_world_size
-from earful.settings import AUTO, Values, refuse_idle, same
+from earful.settings import AUTO, Values, flag, refuse_idle, same
 from earful.tasks.job import Job
 from earful.tasks.source_model import (
     Source,
@@ -63,6 +65,7 @@ def resolve(flags: Values, resumes: bool = True) -> Job:
     if user.wants_masks:
         user.flags.update(icefall.masks_for_spec_aug(lower_layers | given, user.flags))
 
+    _refuse_what_cannot_stream(lower_layers | given)
     overrides = drop_or_refuse_idle(lower_layers, from_files, user.flags)
     values = lower_layers | overrides | launcher  # torchrun and srun have the last word on --world-size.
     changed = {name for name in overrides if not same(overrides[name], lower_layers.get(name))}
@@ -159,6 +162,23 @@ def _refuse_contradictions(run: RunConfig, values: Values, source: Source | None
         if offered and all(values[kind] != name for kind, name in offered):
             choices = " or ".join(f"--{kind} {name}" for kind, name in offered)
             raise UserError(f"--plugin {plugin} has no effect here: it needs {choices}.")
+
+
+def _refuse_what_cannot_stream(values: Values) -> None:
+    if not values.get("causal"):
+        return
+    for kind, streaming in (("encoder", "conformer"), ("frontend", "kaldi")):
+        if values[kind] != streaming:
+            remedy = "--causal 1 needs --encoder conformer --frontend kaldi."
+            raise UserError(f"--{kind} {values[kind]} cannot stream. {remedy}")
+    reading_ahead = ["do_normalize", "output_adapter_dim"]
+    if values["objective"] == RECOGNITION:  # The output of frozen layers is computed once, on whole clips.
+        reading_ahead.append("freeze_layers")
+    for name in reading_ahead:
+        if values[name]:
+            raise UserError(f"{flag(name)} reads audio beyond the chunk, so --causal 1 cannot have it.")
+    for sizes in product(values["chunk_size"], values["left_context_frames"]):
+        Chunks(*sizes).check(2 if values["frame_rate"] != FRAME_RATE else 1)
 
 
 def _sized(run: RunConfig, values: Values, defaults: Defaults, checkpoint: Checkpoint | None) -> Job:

@@ -1,13 +1,21 @@
 """The Conformer's self-attention, with each of its kinds of positions."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from earful.layers.attention import attend
 from earful.layers.linear import small_linear
+from earful.models.chunks import Cache, hidden_keys
 from earful.models.conformer.config import ConformerConfig
 
 _BASE = 10_000  # Of the sinusoids' wavelengths.
+
+
+class Positions(NamedTuple):
+    table: Tensor | None  # For the keys.
+    visible: Tensor | None = None  # Each query's range of keys, as `Chunks.visible` gives it. `None`: all.
 
 
 def position_table(config: ConformerConfig, places: Tensor) -> Tensor | None:
@@ -40,10 +48,14 @@ def _rotate(x: Tensor, sinusoids: Tensor) -> Tensor:
     return rotated.flatten(2).to(x.dtype)
 
 
-def _by_key(scores: Tensor, left: int, right: int) -> Tensor:
-    """(batch, heads, queries, offsets from -left to right) -> (batch, heads, queries, keys)"""
-    places = torch.arange(scores.size(2), device=scores.device)
-    offsets = (places - places[:, None]).clamp(-left, right) + left
+def _by_key(scores: Tensor, keys: int, left: int, right: int) -> Tensor:
+    """(batch, heads, queries, offsets from -left to right) -> (batch, heads, queries, keys)
+
+    The queries are the last of the keys' frames.
+    """
+    queries = scores.size(2)
+    offsets = torch.arange(keys, device=scores.device) - torch.arange(queries, device=scores.device)[:, None]
+    offsets = (offsets - (keys - queries)).clamp(-left, right) + left
     return scores.gather(3, offsets.expand(*scores.shape[:2], -1, -1))
 
 
@@ -64,26 +76,33 @@ class SelfAttention(nn.Module):
             self.content_bias = nn.Parameter(torch.zeros(config.encoder_attention_heads, config.head_dim))
             self.position_bias = nn.Parameter(torch.zeros(config.encoder_attention_heads, config.head_dim))
 
-    def forward(self, x: Tensor, padding: Tensor | None, table: Tensor) -> Tensor:
+    def forward(self, x: Tensor, padding: Tensor | None, positions: Positions, cache: Cache | None) -> Tensor:
         config = self.config
         kind = config.attention_positions
+        table: Any = positions.table
         placed = _rotate(x, table) if kind == "rotary-input" else x
         query = self.query(placed)
         key = self.key(placed)
+        value = self.value(x)
+        if cache:
+            key, value = cache.extend(torch.cat([key, value], dim=2)).chunk(2, dim=2)
+        keys = key.size(1)
         if kind == "rotary":
-            query = _rotate(query, table)
+            query = _rotate(query, table[:, -x.size(1) :] if cache else table)
             key = _rotate(key, table)
-        query, key, value = map(self._split_heads, (query, key, self.value(x)))
+        query, key, value = map(self._split_heads, (query, key, value))
+        if positions.visible is not None:
+            padding = hidden_keys(positions.visible, keys, padding)
 
         bias = None
         scale = config.head_dim**-0.5
         if kind == "relative-key":
             scores = query @ (scale * self.offset_keys.T)
-            bias = _by_key(scores, config.max_left_offset, config.max_right_offset)
+            bias = _by_key(scores, keys, config.max_left_offset, config.max_right_offset)
         elif kind == "transformer-xl":
             offset_keys = self._split_heads(self.position(table.to(x.dtype)))
             scores = (query + self.position_bias[:, None]) @ (scale * offset_keys.mT)
-            bias = _by_key(scores, x.size(1) - 1, x.size(1) - 1)
+            bias = _by_key(scores, keys, keys - 1, keys - 1)
             query = (query + self.content_bias[:, None]).to(key.dtype)
         mixed = attend(query, key, value, padding, bias, config.attention_dropout if self.training else 0)
         return self.out(mixed.transpose(1, 2).flatten(2))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from earful.errors import UserError
+from earful.models.chunks import DynamicChunkConfig
 from earful.models.layer_stack import LayerStackConfig
 from earful.settings import setting
 
@@ -13,7 +14,7 @@ _RELATIVE_KEY = (
 
 
 @dataclass(frozen=True)
-class ConformerConfig(LayerStackConfig):
+class ConformerConfig(DynamicChunkConfig, LayerStackConfig):
     """Conformer"""
 
     attention_positions: str = setting(
@@ -54,3 +55,7 @@ class ConformerConfig(LayerStackConfig):
                 f"--attention-positions {self.attention_positions} needs heads of an even width, and "
                 f"--encoder-embed-dim ÷ --encoder-attention-heads is {self.head_dim}."
             )
+        if self.causal and not self.depthwise_causal:
+            raise UserError("--causal 1 needs --depthwise-causal 1, since the others read later frames.")
+        if self.causal and self.attention_positions not in ("rotary", "relative-key"):
+            raise UserError("--causal 1 needs --attention-positions rotary or relative-key.")

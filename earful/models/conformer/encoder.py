@@ -10,7 +10,8 @@ from earful.layers.graph import one_graph
 from earful.layers.linear import small_linear
 from earful.layers.padding import zero_padding
 from earful.layers.precision import LayerNorm
-from earful.models.conformer.attention import SelfAttention, position_table
+from earful.models.chunks import Cache, Chunks, LayerCaches
+from earful.models.conformer.attention import Positions, SelfAttention, position_table
 from earful.models.conformer.config import ConformerConfig
 from earful.models.layer_stack import LayerStack
 
@@ -64,9 +65,10 @@ class ConvolutionModule(nn.Module):
         self.activation = _ACTIVATIONS[config.conformer_activation]()
         self.out = small_linear(width, width, bias=False)
 
-    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, padding: Tensor | None, cache: Cache | None) -> Tensor:
         x = zero_padding(F.glu(self.expand(self.norm(x))), padding)
-        x = convolve_time(F.pad(x, (0, 0, *self.context)), self.depthwise.weight, None, groups=x.size(2))
+        x = cache.extend(x) if cache else F.pad(x, (0, 0, *self.context))
+        x = convolve_time(x, self.depthwise.weight, None, groups=x.size(2))
         return self.out(self.activation(self.depthwise_norm(x)))
 
 
@@ -83,12 +85,18 @@ class ConformerLayer(nn.Module):
 
     @one_graph(draws=True)
     def forward(
-        self, x: Tensor, padding: Tensor | None, positions: Tensor | None, tapped: bool
+        self,
+        x: Tensor,
+        padding: Tensor | None,
+        positions: Positions,
+        tapped: bool,
+        caches: LayerCaches | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output and, if `tapped`, that of the second feed-forward module, before the residual."""
+        attention_cache, convolution_cache = caches or (None, None)
         x = x.add(self._dropout(self.first_feed_forward(x)), alpha=0.5)
-        x = x + self._dropout(self.attention(self.attention_norm(x), padding, positions))
-        x = x + self._dropout(self.convolution(x, padding))
+        x = x + self._dropout(self.attention(self.attention_norm(x), padding, positions, attention_cache))
+        x = x + self._dropout(self.convolution(x, padding, convolution_cache))
         branch = self.second_feed_forward(x)
         return self.norm(x.add(self._dropout(branch), alpha=0.5)), branch if tapped else None
 
@@ -108,8 +116,31 @@ class Conformer(LayerStack):
         assert frames is None, "its convolutions need every frame"
         return x
 
-    def positions(self, places: Tensor) -> Tensor | None:
-        return position_table(self.config, places)
+    def positions(self, places: Tensor) -> Positions:
+        """A causal model trains on chunks. In evaluation it sees the whole clip, unless it is streamed."""
+        table = position_table(self.config, places)
+        if self.config.causal and self.training:
+            return Positions(table, self.config.draw_chunks().visible(places, self.stride))
+        return Positions(table)
+
+    def empty_caches(self, chunks: Chunks) -> list[LayerCaches]:
+        width = self.config.encoder_embed_dim
+        shapes = (1, chunks.left // self.stride, 2 * width), (1, self.config.depthwise_kernel - 1, width)
+        like = next(self.parameters())
+        return [LayerCaches(*(Cache(like.new_zeros(shape)) for shape in shapes)) for _ in self.layers]
+
+    def continue_stream(
+        self, x: Tensor, chunks: Chunks, caches: list[LayerCaches], frames_before: Tensor | int
+    ) -> Tensor:
+        """The output for the next chunks of a stream. The caches move on."""
+        cached = chunks.left // self.stride
+        places = torch.arange(cached + x.size(1), device=x.device)[None]
+        visible = chunks.visible(places[:, : x.size(1)], self.stride)
+        visible = visible.clamp(min=-frames_before) + cached  # What lies before the stream is hidden.
+        positions = Positions(position_table(self.config, places), visible)
+        for layer, layer_caches in zip(self.layers, caches, strict=True):
+            x, _ = layer(x, None, positions, False, layer_caches)
+        return self.finish([x])
 
     def finish(self, outputs: list[Tensor]) -> Tensor:
         return self.norm(outputs[-1])
