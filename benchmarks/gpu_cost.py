@@ -16,6 +16,8 @@ import torch
 from benchmarks import contenders
 from benchmarks.contenders import Flags, Update, Workload
 from benchmarks.launches import Launch, recording
+from earful.config.layers import read_config
+from earful.config.tags import PRESET_FOLDER
 from earful.progress import Progress
 from earful.runtime.environment import configure_torch
 from earful.training.compile import compile_model
@@ -25,6 +27,7 @@ from earful.training.trial import release_memory
 # The flags, and the seconds of audio that each of 8 GPUs takes in an update of the base preset.
 MODELS: dict[str, tuple[Flags, float]] = {
     "HuBERT": ({}, 350),
+    "base-fast": (read_config(PRESET_FOLDER / "base-fast.toml").values, 350),
     "wav2vec2": ({"objective": "wav2vec2"}, 700),
     "Zipformer": ({"encoder": "zipformer", "frontend": "fbank"}, 600),
 }

@@ -13,7 +13,7 @@ from earful.cli.flags import Parser
 from earful.config import icefall
 from earful.config.components import RECOGNITION, Choices, objective_class
 from earful.config.files import read_toml
-from earful.config.layers import Defaults, owners, read_config
+from earful.config.layers import Defaults, owners, read_config, with_shipped_config
 from earful.config.run import RunConfig
 from earful.config.tags import PRESET_FOLDER, known_tags
 from earful.data.cuts import read_cuts
@@ -144,12 +144,15 @@ def _scorable(manifest_dir: Path, split: str) -> list[str]:
 
 
 def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
-    choices = Choices.from_values({name: value for name, value in vars(options).items() if value})
+    given = with_shipped_config({name: value for name, value in vars(options).items() if value})
+    shipped = read_config(given["config"][0]).values if "config" in given else {}
+    choices = Choices.from_values(shipped | given)
     device = DeviceConfig(options.device or "auto").device
     if choices.finetunes:
         raise UserError(f"--objective {choices.objective} is not pretraining. Stage 6 fine-tunes.")
     if not options.manifest_dir:
-        return {"needs_labels": str(objective_class(choices.objective).needs.labels).lower()}
+        needs_labels = str(objective_class(choices.objective).needs.labels).lower()
+        return {"needs_labels": needs_labels} | ({"frontend": choices.frontend} if shipped else {})
     manifests, data = find_manifests(options.manifest_dir, "train"), list[str]()
     if "sample" not in (options.corpus or "").split():
         manifests = without_sample(manifests)
@@ -157,7 +160,8 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
         data = as_flags({"train_cuts": manifests})
     cuts = read_cuts(manifests) if manifests else None
     preset = options.preset or choose_preset(options.corpus, cuts.seconds / 3600 if cuts else 0, device)
-    choices, folders = replace(choices, preset=preset), {stage: Path(path) for stage, path in options.stage}
+    choices = replace(choices, preset=shipped.get("preset", preset))
+    folders = {stage: Path(path) for stage, path in options.stage}
     dev, tests = (_scorable(options.manifest_dir, split) for split in ("dev", "test"))
     # Automatic transcripts alone leave nothing to validate on.
     can_finetune = cuts and not cuts.texts.empty.all() and (dev or cuts.scorable.any())

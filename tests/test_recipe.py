@@ -236,6 +236,12 @@ def test_the_sample_gets_a_conformer_unless_the_user_or_a_begun_run_chooses(plan
     assert (told["backbone"], told["finetune_flags"]) == (usual, "--total-updates 2000")
 
 
+def test_base_fast_is_base_on_filter_banks(planned):
+    told = planned("--preset=base-fast")
+    assert (told["preset"], told["backbone"]) == ("base-fast", "--encoder transformer --frontend kaldi")
+    assert told["iteration1_flags"] == planned("--preset=base")["iteration1_flags"] != ""
+
+
 def test_the_sample_counts_beside_another_corpus_only_if_it_is_named(planned, corpus, tmp_path):
     (folder := tmp_path / "both").mkdir()
     write_cuts(folder, "own/train", 4, prefix="own"), write_cuts(folder, "sample/train", 4, prefix="awb")

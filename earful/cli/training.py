@@ -9,7 +9,7 @@ from earful.cli.flags import Parser
 from earful.config.components import RECOGNITION, Choices
 from earful.config.finetuning import FinetuningConfig
 from earful.config.icefall import IcefallFlags
-from earful.config.layers import Defaults, read_config
+from earful.config.layers import Defaults, read_config, with_shipped_config
 from earful.config.run import all_sections, sections
 from earful.errors import UserError
 from earful.runtime.launch import silence_other_ranks
@@ -67,7 +67,8 @@ def _defaults_for_help(command: str, arguments: list[str], fixed: Values) -> Def
     """This also loads the plug-ins, whose flags must be known before the rest is parsed."""
     parser = _parser(command, "", add_help=False)
     parser.add_settings([Choices, FinetuningConfig], without=fixed)
-    flags, chosen = vars(parser.parse_known_args(arguments)[0]), Values()
+    flags = with_shipped_config(vars(parser.parse_known_args(arguments)[0]))
+    chosen = Values()
     for path in flags.get("config", ()):
         chosen |= read_config(path).values
         if fixed and chosen.get("objective", RECOGNITION) != RECOGNITION:

@@ -85,7 +85,9 @@ COMPONENTS: dict[str, dict[str, Component]] = {
 class Choices(Settings):
     """What to train"""
 
-    preset: str = setting("base", "the defaults of all other flags", choices=PRESETS)
+    preset: str = setting(
+        "base", "the defaults of all other flags; base-fast is base on filter banks at 25 Hz", choices=PRESETS
+    )
     objective: str = setting("hubert", "the loss", choices=COMPONENTS["objective"], architecture=True)
     encoder: str = setting("transformer", "the encoder", choices=COMPONENTS["encoder"], architecture=True)
     frontend: str = setting("conv", "from audio to frames", choices=COMPONENTS["frontend"], architecture=True)

@@ -10,11 +10,12 @@ from earful.config.files import Owners, Table, key_of, read_toml
 from earful.config.icefall import IcefallFlags, translate
 from earful.config.plugins import load_plugin
 from earful.config.run import RunConfig, Sections, all_sections, sections, usual_folder
-from earful.config.tags import choose, known_tags, preset_values, select
+from earful.config.tags import PRESET_FOLDER, choose, known_tags, preset_values, select
 from earful.errors import UserError
 from earful.models.adaptation import AdaptationConfig
 from earful.settings import Values
 
+FAST_PRESET = "base-fast"  # A config file that ships with Earful, and builds on a preset.
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
     *("preset", "objective", "encoder", "frontend", "plugin", "exp_dir", "init_from", "pretrained_dir"),
@@ -62,6 +63,7 @@ class UserSettings:
 
     @classmethod
     def read(cls, flags: Values) -> Self:
+        flags = with_shipped_config(flags)
         files = [read_config(path) for path in flags.get("config", ())]
         in_files = {name: value for file in files for name, value in file.values.items()}
         own = translate({name: value for name, value in flags.items() if name != "config"}, in_files)
@@ -80,6 +82,14 @@ class UserSettings:
         """With the tables that apply to the run."""
         values = {name: value for file in self.files for name, value in defaults.select(file).items()}
         return {name: value for name, value in values.items() if name not in IcefallFlags.rules()}
+
+
+def with_shipped_config(flags: Values) -> Values:
+    """--preset base-fast stands for a config file, below the user's own."""
+    if flags.get("preset") != FAST_PRESET:
+        return flags
+    files = [PRESET_FOLDER / f"{FAST_PRESET}.toml", *flags.get("config", ())]
+    return {name: value for name, value in flags.items() if name != "preset"} | {"config": files}
 
 
 def owners() -> Owners:

@@ -194,3 +194,29 @@ def test_every_key_of_the_manuals_config_files_is_a_flag():
     examples = [tomllib.loads(block.partition("```")[0]) for block in page.split("```toml")[1:]]
     keys = {key for example in examples for key, value in example.items() if not isinstance(value, dict)}
     assert keys and {key.replace("-", "_") for key in keys} <= owners().keys()
+
+
+def test_base_fast_is_a_config_file_below_the_users_own(tmp_path):
+    fast = outcome(parsed("--preset", "base-fast"))[0]
+    assert fast == outcome({"preset": "base", "frontend": "kaldi", "frame_rate": 25})[0]
+    assert outcome(parsed("--preset=base-fast") | write(tmp_path, "frame-rate = 50"))[0]["frame_rate"] == 50
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--encoder zipformer", "--encoder zipformer cannot stream"),
+        ("--frontend fbank", "--frontend fbank cannot stream"),
+        ("--do-normalize 1", "--do-normalize reads audio beyond the chunk"),
+        ("--depthwise-causal 0", "needs --depthwise-causal 1"),
+        ("--attention-positions rotary-input", "rotary or relative-key"),
+        ("--frame-rate 25 --left-context-frames 64,65", "must be even, not 65"),
+        ("--chunk-size 0", "must not be 0"),
+        ("--causal 0 --chunk-size 8", "needs --causal 1"),
+    ],
+)
+def test_what_cannot_stream_is_refused_by_name(flags, cause):
+    causal = "--preset large --objective data2vec2 --encoder conformer --frontend kaldi --causal 1"
+    assert outcome(parsed(*causal.split()))[0]["do_normalize"] is False
+    with pytest.raises(UserError, match=cause):
+        outcome(parsed(*causal.split(), *flags.split()))

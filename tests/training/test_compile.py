@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from kit import (
+    CAUSAL,
     CONFORMER,
     NO_DROPOUT,
     START,
@@ -37,7 +38,7 @@ ONE_STACK = {"downsampling_factor": (2,), "num_encoder_layers": (2,), "encoder_d
 SHORT = {"max_keep_size": 48_000, "conv_feature_layers": ((8, 10, 5), (8, 79, 64))}
 DROPOUT = dict.fromkeys([*NO_DROPOUT, "activation_dropout"], 0.2)
 needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
-CONFORMERS = {"conformer": CONFORMER, "w2v-bert": W2V_BERT | {"objective": "bestrq"}}
+CONFORMERS = {"conformer": CONFORMER, "w2v-bert": W2V_BERT | {"objective": "bestrq"}, "causal": CAUSAL}
 MODELS = {
     **CONFORMERS,
     "zipformer": {"encoder": "zipformer", "frontend": "fbank", **ONE_STACK, "checkpoint_activations": True},

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 from kit import (
-    WAV2VEC2_CONFORMER,
+    CAUSAL,
     assert_near,
     assert_same_weights,
     finetune_flags,
@@ -35,7 +35,7 @@ FAST = {"frontend": "kaldi", "frame_rate": 25, "optimizer": "muon"}
 MODELS = {
     "hubert": {"objective": "hubert", **RANDOM_TRANSFORMER},
     "wav2vec2": {"objective": "wav2vec2", **RANDOM_TRANSFORMER},
-    "conformer": {**WAV2VEC2_CONFORMER, **FAST, **RANDOM_TRANSFORMER},
+    "conformer": {**CAUSAL, **FAST, **RANDOM_TRANSFORMER},
     "zipformer": {"encoder": "zipformer", "frontend": "fbank"},
 }
 LATER = {
