@@ -17,6 +17,7 @@ from earful.audio.inspection import clips_of
 from earful.audio.reading import Clip
 from earful.config.model import BackboneSettings, load_backbone
 from earful.data.label_folder import INFO
+from earful.decoding.stream import WordStream
 from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.decoding.words import Transcription, as_text
 from earful.errors import UserError, suggestion
@@ -114,20 +115,19 @@ class SpeechModel(nn.Module):
 
         The keywords are the flags of `earful transcribe` for the search and for running the model.
         """
-        given = _parsed(flags | {"lm": lm and fspath(lm)}, SearchConfig, InferenceConfig)
-        search = SearchConfig.from_flags(given)
-        inference = InferenceConfig.from_flags(given)
-        transcriber = self._reused(
-            "transcriber",
-            (search, inference, lm and stamp(Path(lm))),
-            lambda: Transcriber(self._checkpoint(), self._source, search, inference, self.backbone),
-        )
+        transcriber = self._transcriber(flags | {"lm": lm and fspath(lm)})
 
         def run(clips: list[Clip]) -> Iterator[Transcription]:
             found = transcriber.words(clips, keep_non_speech)
             return (Transcription(as_text(words), words) for words in found)
 
         return self._for_each(audio, sample_rate, run)
+
+    def stream(self, **flags: Any) -> WordStream:
+        """For live audio and a causal recogniser. The keywords are flags of `earful transcribe`."""
+        if self.training:
+            raise UserError("A stream needs the model in evaluation mode. Call model.eval() first.")
+        return self._transcriber(flags).stream()
 
     @overload
     def units(
@@ -177,6 +177,16 @@ class SpeechModel(nn.Module):
     def _checkpoint(self) -> Checkpoint:
         """With the weights as they are now."""
         return self._stored | {"model": self._stored["model"] | self.backbone.state_dict(prefix="backbone.")}
+
+    def _transcriber(self, flags: Values) -> Transcriber:
+        given = _parsed(flags, SearchConfig, InferenceConfig)
+        search = SearchConfig.from_flags(given)
+        inference = InferenceConfig.from_flags(given)
+        return self._reused(
+            "transcriber",
+            (search, inference, search.lm and stamp(search.lm)),
+            lambda: Transcriber(self._checkpoint(), self._source, search, inference, self.backbone),
+        )
 
     def _reused(self, name: str, inputs: object, build: Callable[[], Built]) -> Built:
         """Reading a language model or hashing the weights can take far longer than a short clip does."""

@@ -16,6 +16,8 @@ from earful.data.plan import padded_lengths
 from earful.layers.convolution import has_tensor_cores
 from earful.layers.graph import to_device
 from earful.models.backbone import Backbone
+from earful.models.chunks import Chunks
+from earful.models.streaming import FeatureStream
 from earful.runtime.device import DeviceConfig, choose_dtype, tune
 from earful.runtime.prefetch import prefetch, read_ahead
 from earful.runtime.world import Place
@@ -169,6 +171,22 @@ class Inference:
                 layers = [output.float() for output in self.backbone.each_layer(audio, lengths)]
                 return torch.cat(layers, dim=2)
             return self.backbone.extract_features(audio, lengths, self.layer)[0].float()
+
+
+@dataclass(frozen=True)
+class StreamedInference:
+    """Each clip goes through a causal backbone as live audio would, in float32."""
+
+    backbone: Backbone
+    chunks: Chunks
+
+    def features_by_batch(self, clips: Iterable[Clip]) -> Iterator[list[Tensor]]:
+        step = _CPU_BATCH * SAMPLE_RATE
+        for clip in clips:
+            stream = FeatureStream(self.backbone, self.chunks)
+            pieces = (clip.read(at, min(step, clip.samples - at)) for at in range(0, clip.samples, step))
+            features = [stream.feed(torch.from_numpy(piece)) for piece in pieces]
+            yield [torch.cat([*features, stream.feed(torch.zeros(0), is_last=True)])]
 
 
 def _place_join(power: np.ndarray) -> tuple[int, int]:

@@ -19,17 +19,20 @@ from earful.data.splits import LONGEST_UNCUT
 from earful.decoding.ctc_search import Candidates, candidates, ctc_beam_search, prefix_search
 from earful.decoding.language_model import LanguageModel
 from earful.decoding.lm_scorer import LmScorer, Weights
+from earful.decoding.stream import WordStream
 from earful.decoding.transducer_search import transducer_beam_search
 from earful.decoding.words import Word, words_of
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint
-from earful.inference import Inference, InferenceConfig
+from earful.inference import Inference, InferenceConfig, StreamedInference
 from earful.models.backbone import Backbone
+from earful.models.chunks import Chunks, StreamConfig
+from earful.models.streaming import chunks_for
 from earful.objectives.recognition.ctc import CtcHead
 from earful.objectives.recognition.greedy_search import Emission, tokens_of
 from earful.runtime.prefetch import prefetch
 from earful.runtime.world import Place, join
-from earful.settings import Settings, setting
+from earful.settings import setting
 from earful.text.rule import is_unspaced
 from earful.text.vocabulary import BLANK, Vocabulary
 
@@ -47,7 +50,7 @@ def _lm_setting(help: str, untuned: float, **rules: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class SearchConfig(Settings):
+class SearchConfig(StreamConfig):
     """The search"""
 
     decoding_method: str | None = setting(
@@ -153,7 +156,24 @@ class Transcriber:
         self._kept: dict[Clip, Utterance] = {}
         longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
-        self._inference = Inference(self._recogniser.backbone, inference, device, chunk)
+        self._inference_config = inference
+        self.chunks = self._choose_chunks() if search.streams else None
+        self._inference: Inference | StreamedInference = (
+            StreamedInference(self._recogniser.backbone, self.chunks)
+            if self.chunks
+            else Inference(self._recogniser.backbone, inference, device, chunk)
+        )
+
+    def _choose_chunks(self) -> Chunks:
+        whole = "a model that is not streamed"
+        self.search.refuse(["chunk_duration"], whole)
+        self._inference_config.refuse(["max_duration", "precision"], whole)
+        return chunks_for(self._recogniser.backbone, self.search)
+
+    def stream(self) -> WordStream:
+        if self.search.method != "greedy_search":
+            raise UserError("A live stream is searched greedily. Leave out --lm and --decoding-method.")
+        return WordStream(self._recogniser, self.head, self._choose_chunks())
 
     def transcribe(self, clips: Iterable[Clip]) -> Iterator[Hypothesis]:
         if self.lm_search:

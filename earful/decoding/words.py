@@ -39,34 +39,57 @@ class Transcription:
 Cue = list[list[Word]]  # One subtitle, by its lines.
 
 
-def words_of(emissions: Iterable[Emission], vocabulary: Vocabulary, frame_rate: int) -> list[Word]:
+class WordBuilder:
     """In a script without spaces, each character is a word. So is each part of one that a pause splits."""
-    words: list[Word] = []
-    spaced = True
-    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    for token, frame, frames, log_probability in emissions:
-        confidence = math.exp(log_probability)
-        start = frame / frame_rate
-        end = (frame + min(frames, _LONGEST_TOKEN * frame_rate)) / frame_rate  # A held note can hold a token.
-        for letter in decoder.decode(vocabulary.spellings[token]):
+
+    def __init__(self, vocabulary: Vocabulary, frame_rate: int) -> None:
+        self.words: list[Word] = []
+        self._spellings = vocabulary.spellings
+        self._frame_rate = frame_rate
+        self._spaced = True
+        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+
+    def add(self, emission: Emission) -> None:
+        words, rate = self.words, self._frame_rate
+        confidence = math.exp(emission.log_probability)
+        start = emission.frame / rate
+        end = (
+            emission.frame + min(emission.frames, _LONGEST_TOKEN * rate)
+        ) / rate  # A held note can hold one.
+        for letter in self._decoder.decode(self._spellings[emission.token]):
             if letter.isspace():
-                spaced = True
+                self._spaced = True
                 continue
             if (
-                spaced
+                not self._may_go_on(start)
                 or (UNSPACED_LETTER.match(letter) and unicodedata.category(letter)[0] != "M")
-                or start - words[-1].end > _LONGEST_GAP
                 or end - words[-1].start > _LONGEST_WORD
             ):
                 if words:  # A transducer may emit several words in one frame.
                     words[-1].end = max(words[-1].start, min(words[-1].end, start))
-                words.append(Word("", start, end, confidence, spaced))
+                words.append(Word("", start, end, confidence, self._spaced))
             word = words[-1]
             word.text += letter
             word.end = end
             word.confidence = min(word.confidence, confidence)
-            spaced = False
-    return words
+            self._spaced = False
+
+    def take_finished(self, frame: int) -> list[Word]:
+        """Remove and return the words that no token from this frame on can extend."""
+        count = len(self.words) - self._may_go_on(frame / self._frame_rate)
+        finished, self.words = self.words[:count], self.words[count:]
+        return finished
+
+    def _may_go_on(self, start: float) -> bool:
+        """Whether a letter at this time could belong to the last word."""
+        return bool(self.words) and not self._spaced and start - self.words[-1].end <= _LONGEST_GAP
+
+
+def words_of(emissions: Iterable[Emission], vocabulary: Vocabulary, frame_rate: int) -> list[Word]:
+    builder = WordBuilder(vocabulary, frame_rate)
+    for emission in emissions:
+        builder.add(emission)
+    return builder.words
 
 
 def as_text(words: Iterable[Word]) -> str:

@@ -44,6 +44,23 @@ class DynamicChunkConfig(CausalConfig):
         return Chunks(size, left)
 
 
+@dataclass(frozen=True)
+class StreamConfig(Settings):
+    chunk_size: int | None = setting(
+        None,
+        "stream a causal model in chunks of so many frames of 20 ms; none: do not stream or, where it "
+        "must, the smallest that it was trained with",
+        at_least=1,
+    )
+    left_context_frames: int | None = setting(
+        None, "frames that a chunk sees before it; none: the fewest that it was trained with", at_least=0
+    )
+
+    @property
+    def streams(self) -> bool:
+        return self.chunk_size is not None or self.left_context_frames is not None
+
+
 class Chunks(NamedTuple):
     """Both count frames of 20 ms, at either frame rate."""
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from earful.batch import FRAME_WINDOW
 from earful.errors import UserError
 from earful.models.backbone import Backbone
-from earful.models.chunks import Chunks, LayerCaches
+from earful.models.chunks import UNLIMITED, Chunks, DynamicChunkConfig, LayerCaches, StreamConfig
 from earful.models.conformer.encoder import Conformer
 from earful.models.fbank_frontend import MEL_HOP, count_mel_frames
 from earful.models.kaldi_frontend import DELAY, KaldiFrontend
@@ -15,20 +15,33 @@ MELS_PER_FRAME = 2  # At 50 Hz.
 _MOST_FRAMES_AT_ONCE = 512  # Attention's work on them grows with their square.
 
 
+def chunks_for(backbone: Backbone, asked: StreamConfig) -> Chunks:
+    """What is not asked for is the least that the model was trained with."""
+    encoder = backbone.encoder
+    if not isinstance(encoder, Conformer) or not encoder.config.causal:
+        raise UserError(
+            f"This {type(encoder).__name__} cannot stream. Only a Conformer that was trained with "
+            "--causal 1 can."
+        )
+    size, left = (
+        min(set(getattr(encoder.config, name)) - {UNLIMITED} or getattr(DynamicChunkConfig, name)[:1])
+        for name in ("chunk_size", "left_context_frames")
+    )
+    if asked.left_context_frames is not None:
+        left = asked.left_context_frames
+    chunks = Chunks(asked.chunk_size or size, left)
+    chunks.check(encoder.stride)
+    return chunks
+
+
 class ChunkEncoder(nn.Module):
     """The backbone from its filter banks on, for the next chunks of one stream."""
 
     def __init__(self, backbone: Backbone, chunks: Chunks) -> None:
         super().__init__()
-        encoder = backbone.encoder
-        if not isinstance(encoder, Conformer) or not encoder.config.causal:
-            raise UserError(
-                f"This {type(encoder).__name__} cannot stream. Only a Conformer that was trained with "
-                "--causal 1 can."
-            )
-        chunks.check(encoder.stride)
+        assert isinstance(backbone.encoder, Conformer)
         self.backbone = backbone
-        self.encoder = encoder
+        self.encoder = backbone.encoder
         self.frontend = next(part for part in backbone.frontend.modules() if isinstance(part, KaldiFrontend))
         self.chunks = chunks
 

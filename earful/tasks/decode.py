@@ -42,7 +42,8 @@ logger = logging.getLogger(__name__)
 
 # Those that differ from their defaults are in the name of the results' folder.
 _AFFECT_THE_RESULT = (
-    "avg use_averaged_model beam_size lm lm_weight word_score unknown_score chunk_duration precision"
+    "avg use_averaged_model beam_size lm lm_weight word_score unknown_score chunk_duration precision "
+    "chunk_size left_context_frames"
 )
 
 
@@ -111,6 +112,8 @@ def decode(
 
         settings = describe_settings(config, weights, search)
         settings |= {"head": transcriber.head, "decoding_method": search.method}
+        if chunks := transcriber.chunks:
+            settings |= {"chunk_size": chunks.size, "left_context_frames": chunks.left}
         # Where the folds have different weights, only `tuning` has them.
         settings |= dict.fromkeys(Weights._fields) if len(set(tuned)) > 1 else transcriber.weights._asdict()
         pairs = _pairs(scored, hypotheses, rule)

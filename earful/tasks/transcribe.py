@@ -16,6 +16,7 @@ from earful.inference import InferenceConfig
 from earful.interop.sources import open_model
 from earful.io.ownership import OwnFiles
 from earful.settings import Settings, setting
+from earful.tasks.live import live_words
 from earful.tasks.self_training import label_manifest
 from earful.text.tsv import tab_separated
 
@@ -54,6 +55,9 @@ class TranscribeConfig(Settings):
     keep_non_speech: bool = setting(
         False, f"also transcribe the music and noise in files of over {LONGEST_UNCUT:g} s", needs=_FILES
     )
+    stream: bool = setting(
+        False, "with - as the file, print the words of live, raw 16 kHz audio on standard input", needs=_FILES
+    )
     cuts: Path | None = setting(None, "for self-training, a manifest to transcribe in place of audio files")
     out_cuts: Path | None = setting(
         None, "the manifest to write, of its untranscribed cuts with the model's words", needs=_CUTS
@@ -72,6 +76,9 @@ def transcribe(
         if not config.out_cuts:
             raise UserError("Name the manifest to write with --out-cuts.")
         label_manifest(model, config.cuts, config.out_cuts, config.min_confidence, search, inference)
+        return
+    if config.stream or "-" in paths:
+        _transcribe_live(model, paths, config, search, inference)
         return
     if config.format in ("srt", "vtt") and len(paths) > 1 and not config.out_dir:
         raise UserError(f"One {config.format} file is for one recording. For several, give --out-dir.")
@@ -92,3 +99,25 @@ def transcribe(
                 print(tab_separated(path, output.rstrip("\n")), flush=True)
             else:
                 print(output, end="", flush=True)
+
+
+def _transcribe_live(
+    model: Path, paths: list[str], config: TranscribeConfig, search: SearchConfig, inference: InferenceConfig
+) -> None:
+    if not config.stream or paths != ["-"]:
+        raise UserError(
+            "--stream 1 goes with - alone, for standard input. To stream a file's audio, give --chunk-size."
+        )
+    config.refuse(["out_dir", "keep_non_speech"], "audio files in place of --stream 1")
+    if config.format in ("srt", "vtt"):
+        raise UserError(f"--stream 1 prints text, json or ctm, but not {config.format}.")
+    stream = Transcriber(open_model(model), model, search, inference).stream()
+    has_begun = False
+    for words in filter(None, live_words(stream)):
+        if config.format == "text":
+            print(" " * (has_begun and words[0].spaced) + as_text(words), end="", flush=True)
+        else:
+            print(_FORMATS[config.format]("-", "stdin", words), end="", flush=True)
+        has_begun = True
+    if config.format == "text":
+        print()

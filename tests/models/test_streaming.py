@@ -6,8 +6,8 @@ import torch
 from kit import CAUSAL, FIRST_PASS, assert_near, make_objective, syllables
 
 from earful.errors import UserError
-from earful.models.chunks import Chunks
-from earful.models.streaming import FeatureStream
+from earful.models.chunks import Chunks, StreamConfig
+from earful.models.streaming import FeatureStream, chunks_for
 
 VARIANTS = [{}, {"attention_positions": "relative-key", "max_left_offset": 6}, {"frame_rate": 25}]
 AUDIO = torch.from_numpy(syllables(1.9)).float()
@@ -90,8 +90,11 @@ def test_training_draws_every_size_and_the_whole_clip():
     assert any(output == pytest.approx(whole, abs=1e-4) for output in outputs)
 
 
-def test_other_models_are_refused_by_name():
+def test_chunks_are_the_smallest_of_training_unless_others_are_asked_for():
+    backbone = make_objective(**CAUSAL, chunk_size=[-1, 24, 8], left_context_frames=[-1]).backbone
+    assert chunks_for(backbone, StreamConfig()) == (8, 64)
+    assert chunks_for(backbone, StreamConfig(4, 0)) == (4, 0)
     with pytest.raises(UserError, match="This Transformer cannot stream"):
-        FeatureStream(make_objective().backbone, Chunks(16, 64))
+        chunks_for(make_objective().backbone, StreamConfig())
     with pytest.raises(UserError, match="--chunk-size must be even, not 5"):
-        FeatureStream(make_objective(**CAUSAL, frame_rate=25).backbone, Chunks(5, 64))
+        chunks_for(make_objective(**CAUSAL, frame_rate=25).backbone, StreamConfig(5))

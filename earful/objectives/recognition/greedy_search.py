@@ -44,13 +44,14 @@ def emissions_along(path: np.ndarray, log_probabilities: np.ndarray) -> list[Emi
     return [Emission(*run) for run in runs if run[0] != BLANK]
 
 
-def greedy_transducer_search(frames: int, context_size: int) -> TransducerSearch:
-    tokens = [BLANK] * context_size
+def greedy_transducer_search(frames: int, context: list[int]) -> TransducerSearch:
+    """`context` holds the tokens that the decoder sees first: blanks, or those that a stream has so far."""
+    tokens = list(context)
     found: list[Emission] = []
     frame = 0
     while frame < frames:
         # Nothing changes until a token is emitted, so several frames can be tried at once.
-        scores = yield range(frame, min(frame + _LOOKAHEAD_FRAMES, frames)), [tokens[-context_size:]]
+        scores = yield range(frame, min(frame + _LOOKAHEAD_FRAMES, frames)), [tokens[-len(context) :]]
         choices = scores.argmax(-1).tolist()
         blanks = next((offset for offset, token in enumerate(choices) if token != BLANK), len(choices))
         frame += blanks

@@ -96,7 +96,7 @@ class TransducerHead(nn.Module):
 
     def greedy_search(self, rows: Sequence[Tensor]) -> list[list[Emission]]:
         """Each row is an utterance's (frames, width)."""
-        searches = [greedy_transducer_search(len(row), self.context_size) for row in rows]
+        searches = [greedy_transducer_search(len(row), [BLANK] * self.context_size) for row in rows]
         return self.run_searches(rows, searches)
 
     def run_searches(self, rows: Sequence[Tensor], searches: list[TransducerSearch]) -> list[list[Emission]]:
