@@ -151,8 +151,9 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     if choices.finetunes:
         raise UserError(f"--objective {choices.objective} is not pretraining. Stage 6 fine-tunes.")
     if not options.manifest_dir:
-        needs_labels = str(objective_class(choices.objective).needs.labels).lower()
-        return {"needs_labels": needs_labels} | ({"frontend": choices.frontend} if shipped else {})
+        needs_labels = objective_class(choices.objective).needs.labels
+        frontend = choices.frontend if shipped else options.frontend or ""
+        return {"needs_labels": str(needs_labels).lower(), "frontend": frontend}
     manifests, data = find_manifests(options.manifest_dir, "train"), list[str]()
     if "sample" not in (options.corpus or "").split():
         manifests = without_sample(manifests)

@@ -126,7 +126,7 @@ def _transformer_family(settings: Values) -> hf_names.Family:
 def _beyond(family: hf_names.Family, settings: Values) -> list[str]:
     """The settings whose values that family cannot express."""
     keyed = set(family.settings.values())
-    fixed = {"frame_rate": FRAME_RATE, "causal": False, "adapter_dim": 0, "output_adapter_convs": 0}
+    fixed: Values = {"frame_rate": FRAME_RATE, "causal": False, "adapter_dim": 0, "output_adapter_convs": 0}
     fixed |= family.implied
     if "add_adapter" in family.supported:
         fixed["output_adapter_dim"] = 0
