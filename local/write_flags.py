@@ -6,7 +6,6 @@ from earful.config.layers import Defaults
 from earful.config.run import sections
 from earful.decoding.transcriber import SearchConfig
 from earful.inference import InferenceConfig
-from earful.interop.export import ExportConfig
 from earful.interop.sources import ImportConfig
 from earful.labeling.extract import ExtractConfig
 from earful.labeling.label import LabelConfig
@@ -17,6 +16,7 @@ from earful.tasks.average import AverageConfig, WeightsConfig
 from earful.tasks.bench import BenchConfig
 from earful.tasks.bpe import BpeConfig
 from earful.tasks.decode import DecodeConfig
+from earful.tasks.export import ExportConfig
 from earful.tasks.lm import LmConfig
 from earful.tasks.probe import ProbeConfig
 from earful.tasks.transcribe import TranscribeConfig

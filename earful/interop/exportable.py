@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from earful.config.model import ModelSettings, load_backbone, load_recogniser
 from earful.experiment.checkpoint import Checkpoint
+from earful.text.vocabulary import BLANK
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (frames, outputs).
 
@@ -14,10 +17,15 @@ Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (fram
 class Exportable(nn.Module):
     """(waveforms, lengths) -> (a CTC head's log probabilities, or else features; frames per row)"""
 
-    def __init__(self, checkpoint: Checkpoint, source: Path, backbone_only: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, source: Path, backbone_only: bool, silent_as_blank: bool = False
+    ) -> None:
+        """`silent_as_blank` is for a runtime that would print tokens such as <unk>, which write nothing."""
         super().__init__()
         self.checkpoint = checkpoint
+        self.source = source
         self.backbone_only = backbone_only
+        self.silent_as_blank = silent_as_blank
         self.settings = ModelSettings.of(checkpoint)
         self.ctc = None
         self.vocabulary = None
@@ -29,6 +37,26 @@ class Exportable(nn.Module):
         else:
             self.backbone = load_backbone(checkpoint)
 
-    def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def twin(self) -> Self:
+        """It shares the weights, and its modules may be replaced."""
+        return type(self)(self.checkpoint, self.source, self.backbone_only, self.silent_as_blank)
+
+    def forward(self, waveforms: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         features, frames = self.backbone.extract_features(waveforms, lengths)
-        return (self.ctc(features), self.ctc.upsampling * frames) if self.ctc else (features, frames)
+        if not self.ctc:
+            return features, frames
+        scores = self.ctc(features)
+        return self._muted(scores) if self.silent_as_blank else scores, self.ctc.upsampling * frames
+
+    @torch.no_grad()
+    def run(self, rows: list[Tensor]) -> list[Tensor]:
+        """As a `Runner`, with each row alone."""
+        return [self(row[None], torch.tensor([len(row)]))[0][0] for row in rows]
+
+    def _muted(self, scores: Tensor) -> Tensor:
+        """Where a silent token would win a frame, the blank does."""
+        assert self.vocabulary
+        silent = torch.tensor([not spelling for spelling in self.vocabulary.spellings])
+        lowest = scores.amin(-1, keepdim=True)
+        blank = scores.where(silent, lowest).amax(-1, keepdim=True)
+        return blank.where(torch.arange(len(silent)) == BLANK, lowest.where(silent, scores))
