@@ -11,7 +11,7 @@ import torch
 from earful.batch import SAMPLE_RATE
 from earful.cli.flags import Parser
 from earful.config import icefall
-from earful.config.components import RECOGNITION, Choices, objective_class
+from earful.config.components import DISTILL, RECOGNITION, Choices, objective_class
 from earful.config.files import read_toml
 from earful.config.layers import Defaults, owners, read_config, with_shipped_config
 from earful.config.run import RunConfig
@@ -150,6 +150,10 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     device = DeviceConfig(options.device or "auto").device
     if choices.finetunes:
         raise UserError(f"--objective {choices.objective} is not pretraining. Stage 6 fine-tunes.")
+    if choices.objective == DISTILL:
+        raise UserError(
+            "--objective distill is no stage of the recipe. Run `earful pretrain --teacher MODEL`."
+        )
     if not options.manifest_dir:
         needs_labels = objective_class(choices.objective).needs.labels
         frontend = choices.frontend if shipped else options.frontend or ""

@@ -26,6 +26,8 @@ from earful.training.step import StepConfig, Stepper
 ROOT = Path(__file__).parents[1]
 OBJECTIVES = ["hubert", "wav2vec2"]
 SUCCESSORS = ["wavlm", "bestrq", "data2vec2", "dinosr"]
+DISTILL = {"objective": "distill", "teacher": ROOT / "tests/stored/sample-recogniser.pt"}
+DISTILL |= {"frontend": "conv", "encoder": "transformer"}
 CLUSTERS = 12
 CONFORMER = {"frontend": "kaldi", "encoder": "conformer"}
 CAUSAL = CONFORMER | {"causal": True, "depthwise_causal": True}
@@ -57,6 +59,7 @@ MICRO = {
     "bestrq": {"final_dim": None, "codebook_size": 16, "num_codebooks": 2},
     "data2vec2": {"final_dim": None, "decoder_dim": 8, "num_masks": 2},
     "dinosr": {"final_dim": None, "codebook_size": 8},
+    "distill": {"final_dim": None},
     "zipformer": {
         "downsampling_factor": (1, 4, 2),
         "num_encoder_layers": (1,),

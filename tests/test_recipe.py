@@ -48,6 +48,10 @@ def test_a_stage_that_would_do_nothing_is_refused(tmp_path, stage, encoder):
     assert "does not train" in run(ROOT / "run.sh", *options, cwd=tmp_path, status=1)
 
 
+def test_the_recipe_leaves_distillation_to_its_command(tmp_path):
+    assert "earful pretrain --teacher" in run(ROOT / "run.sh", "--objective=distill", cwd=tmp_path, status=1)
+
+
 def test_the_reading_options_reach_prepare(tmp_path):
     (shim := tmp_path / "python").write_text("#!/usr/bin/env bash\n")
     shim.chmod(0o755)

@@ -17,7 +17,7 @@ from earful.settings import Settings, Values
 
 # What most runs need. Of the two learning rates, a run has one.
 _COMMON = {"preset", "manifest_dir", "exp_dir", "world_size", "max_duration", "max_updates", "lr", "base_lr"}
-_FOR_PRETRAINING = {"objective", "encoder", "label_dir", "init_from"}
+_FOR_PRETRAINING = {"objective", "encoder", "label_dir", "init_from", "teacher"}
 _FOR_FINETUNING = {"pretrained_dir", "bpe_model", "total_updates", "use_transducer"}
 
 

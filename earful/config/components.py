@@ -31,6 +31,7 @@ from earful.settings import Settings, Tree, Values, flag, setting
 PRESETS = ("tiny", "small", "base", "large")
 FULL_SIZE = ("base", "large")
 RECOGNITION = "recognition"  # The objective of fine-tuning.
+DISTILL = "distill"
 Built = TypeVar("Built", bound=Tree)
 
 
@@ -64,6 +65,7 @@ COMPONENTS: dict[str, dict[str, Component]] = {
         "bestrq": _objective("bestrq", "BestRq"),
         "data2vec2": _objective("data2vec2", "Data2Vec2"),
         "dinosr": _objective("dinosr", "DinoSr"),
+        DISTILL: _objective("distill", "Distill"),
         RECOGNITION: _objective("recognition.recogniser", "Recogniser"),
     },
     "optimizer": {

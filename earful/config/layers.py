@@ -19,7 +19,9 @@ FAST_PRESET = "base-fast"  # A config file that ships with Earful, and builds on
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
     *("preset", "objective", "encoder", "frontend", "plugin", "exp_dir", "init_from", "pretrained_dir"),
-    *("subset", "manifest_dir", "train_cuts", "causal", *AdaptationConfig.rules(), *IcefallFlags.rules()),
+    *("teacher", "subset", "manifest_dir", "train_cuts", "causal"),
+    *AdaptationConfig.rules(),
+    *IcefallFlags.rules(),
 }
 
 

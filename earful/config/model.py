@@ -41,12 +41,15 @@ class BackboneSettings(Tree):
     def of(cls, checkpoint: Checkpoint) -> Self:
         return from_checkpoint(cls.from_values, checkpoint)
 
-    def build(self) -> Backbone:
+    def build(self, adaptation: AdaptationConfig | None = None) -> Backbone:
         encoder = make(self.encoder)
         frontend = make(self.frontend, encoder.input_dim)
         if self.common.frame_rate != FRAME_RATE:
             frontend = PairedFrontend(frontend)
-        return Backbone(self.common, frontend, encoder, self._build_adapter())
+        backbone = Backbone(self.common, frontend, encoder, self._build_adapter())
+        if adaptation and adaptation.freezes:
+            adapt(backbone, adaptation)
+        return backbone
 
     def _build_adapter(self) -> OutputAdapter | None:
         width = self.common.output_adapter_dim
@@ -95,10 +98,7 @@ class ModelSettings(Tree):
     def build(
         self, vocabulary: Vocabulary | None = None, adaptation: AdaptationConfig | None = None
     ) -> Objective:
-        backbone = self.backbone.build()
-        if adaptation and adaptation.freezes:
-            adapt(backbone, adaptation)
-        return make(self.objective, backbone, *([vocabulary] if vocabulary else []))
+        return make(self.objective, self.backbone.build(adaptation), *([vocabulary] if vocabulary else []))
 
     def build_optimizer(self) -> OptimizerFactory:
         return partial(make, self.optimizer)

@@ -18,6 +18,7 @@ from earful.experiment.folder import CheckpointConfig
 from earful.experiment.health import HealthConfig
 from earful.models.adaptation import AdaptationConfig
 from earful.models.backbone import BackboneConfig
+from earful.objectives.distill import DistillConfig
 from earful.runtime.device import DeviceConfig
 from earful.settings import AUTO, Settings, Tree, Values
 from earful.training.probing import ProbingConfig
@@ -78,6 +79,11 @@ class RunConfig(Tree):
     def source(self) -> Path | None:
         """The model whose weights a new run begins with."""
         return self.checkpoints.init_from or (self.finetuning.pretrained_dir if self.finetuning else None)
+
+    @property
+    def teacher(self) -> Path | None:
+        objective = self.model.objective
+        return objective.teacher if isinstance(objective, DistillConfig) else None
 
     @property
     def audio_per_update(self) -> float:

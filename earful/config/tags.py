@@ -13,7 +13,7 @@ PRESET_FOLDER = Path(__file__).with_name("presets")
 # Each amount of audio that has settings of its own stands for the hours up to its bound, which is about
 # halfway to the next on a log scale.
 AMOUNTS = {"10min": 0.4, "1h": 3.2, "10h": 32.0, "100h": 320.0, "1000h": math.inf}
-CONTINUED = "continued"  # Pretraining goes on from a model.
+CONTINUED = "continued"  # Pretraining goes on from a model, or a student from its teacher's weights.
 KEPT_HEAD = "kept-head"  # A recogniser is fine-tuned further, with its own head.
 NEW_HEAD = "new-head"  # Pretraining goes on from a model that lacks the objective's head.
 # They follow from the source model and the data.

@@ -180,10 +180,10 @@ def is_named_as_held_out(manifest: Path) -> bool:
     return not is_prepared(manifest)
 
 
-def record_training_manifests(exp_dir: Path, manifests: Iterable[Path], source: Path | None) -> None:
+def record_training_manifests(exp_dir: Path, manifests: Iterable[Path], sources: Iterable[Path]) -> None:
     """So that a WER can be checked against them, whatever becomes of the originals.
 
-    `source` is the checkpoint that the run begins with.
+    `sources` are the checkpoints that the run begins with or learns from.
     """
     records = {}
     for path in manifests:
@@ -191,7 +191,7 @@ def record_training_manifests(exp_dir: Path, manifests: Iterable[Path], source: 
         records[f"{digest}-{path.name}"] = path
         if (journal := path.with_name(f".{corpus_of(path)}.{JOURNAL}.jsonl")).exists():
             records[f".{digest}{journal.name}"] = journal
-    if source:
+    for source in sources:
         inherited = _recorded(source)
         records |= {path.name: path for path in [*inherited, *journals_beside(inherited)]}
     (exp_dir / TRAINED_ON).mkdir(exist_ok=True)

@@ -49,6 +49,13 @@ class SourceEntry(TypedDict):
     licence: NotRequired[str | None]  # As its model card names it.
 
 
+class TeacherEntry(Described):
+    """The model that a run distils. The identity is a hash of its weights."""
+
+    pretrained_with: str | None
+    licence: str | None
+
+
 class Data(TypedDict, total=False):
     """What a model was trained on."""
 
@@ -59,6 +66,7 @@ class Data(TypedDict, total=False):
     transcripts: TranscriptsEntry
     groups: Described
     source: SourceEntry
+    teacher: TeacherEntry
 
 
 class DefaultsEntry(TypedDict):

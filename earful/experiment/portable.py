@@ -9,7 +9,7 @@ from typing import Any
 RUN_CHECKPOINT = re.compile(r"(last|best-valid-loss|best-probe|epoch-\d+|checkpoint-\d+)\.pt")
 PATH_SETTINGS = frozenset(
     {"exp_dir", "manifest_dir", "label_dir", "init_from", "pretrained_dir", "bpe_model", "probe_phones"}
-    | {"plugin"}
+    | {"plugin", "teacher"}
     | {f"{role}_cuts" for role in ("train", "valid", "probe", "noise", "rir")}
 )
 

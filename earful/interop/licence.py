@@ -26,9 +26,10 @@ def read_licence(folder: Path) -> str | None:
 
 
 def licence_of(checkpoint: Checkpoint) -> str | None:
-    """That of the imported model which it is, or was trained from."""
-    origin = checkpoint.get("imported") or checkpoint["data"].get("source")
-    return origin.get("licence") if origin else None
+    """That of the imported model which it is, or was trained from. Of two, one that restricts its use."""
+    origins = checkpoint.get("imported"), checkpoint["data"].get("source"), checkpoint["data"].get("teacher")
+    licences = [licence for origin in origins if origin and (licence := origin.get("licence"))]
+    return min(licences, key=lambda licence: bool(_ALLOWS_COMMERCIAL_USE.match(licence)), default=None)
 
 
 @cache  # So that a command says it once.

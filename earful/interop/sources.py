@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from earful.config.components import DISTILL, RECOGNITION
 from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, ForeignCheckpoint, read_checkpoint, write_checkpoint
@@ -19,6 +20,7 @@ from earful.interop.omnilingual import is_fairseq2, read_omnilingual
 from earful.interop.pickles import read_pickle
 from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_import
+from earful.objectives.recognition.recogniser import RecogniserConfig
 from earful.settings import refuse_idle, setting
 from earful.text.rule import TextConfig
 from earful.text.vocabulary import Vocabulary
@@ -67,7 +69,7 @@ def _open(source: Path, verify: bool, backbone_only: bool, language: str | None)
     on_hub = _HUB_NAME.fullmatch(source.as_posix()) and not source.parent.exists()
     if not on_hub and not source.is_dir():
         try:
-            return as_plain_model(read_checkpoint(source, verify), source, verify)
+            return for_use(read_checkpoint(source, verify), source, verify)
         except ForeignCheckpoint:
             pass
     try:
@@ -87,12 +89,22 @@ def _open(source: Path, verify: bool, backbone_only: bool, language: str | None)
         raise UserError(f"Cannot import {source}: its settings are not as expected ({error!r}).") from error
 
 
+def for_use(checkpoint: Checkpoint, path: Path, verify: bool = True) -> Checkpoint:
+    """A run's checkpoint as a plain model. The student of a CTC recogniser becomes such a recogniser."""
+    plain = as_plain_model(checkpoint, path, verify)
+    if plain["settings"].get("objective") == DISTILL and "vocabulary" in plain["data"]:
+        plain["settings"] = plain["settings"] | RecogniserConfig().to_values() | {"objective": RECOGNITION}
+        plain["model"] = {name: w for name, w in plain["model"].items() if not name.startswith("heads.")}
+    return plain
+
+
 def pretrained_with(checkpoint: Checkpoint) -> str | None:
-    """The objective, which a recogniser may or may not remember."""
-    choices = ModelSettings.of(checkpoint).choices
-    if not choices.finetunes:
-        return choices.objective
-    origin = checkpoint.get("imported") or checkpoint["data"].get("source")
+    """The objective, which a recogniser may or may not remember. A student has its teacher's."""
+    objective = ModelSettings.of(checkpoint).choices.objective
+    if objective not in (RECOGNITION, DISTILL):
+        return objective
+    data = checkpoint["data"]
+    origin = checkpoint.get("imported") or data.get("teacher") or data.get("source")
     return origin["pretrained_with"] if origin else None
 
 

@@ -11,10 +11,9 @@ from earful.config.model import ModelSettings
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from earful.experiment.folder import LAST
-from earful.experiment.frozen_weights import as_plain_model
 from earful.experiment.portable import without_folders
 from earful.experiment.status import refuse_bad_run
-from earful.interop.sources import locate, open_model
+from earful.interop.sources import for_use, locate, open_model
 from earful.io.ownership import OwnFiles
 from earful.migrations.ownership import is_average
 from earful.settings import Settings, setting
@@ -118,7 +117,7 @@ def _running_average(start: Path | None, end: Path) -> Checkpoint | None:
             sums[name] -= mean.double() * first["model_avg_samples"]
     if samples <= 0:
         return None
-    return as_plain_model(last | {"model": {name: total / samples for name, total in sums.items()}}, end)
+    return for_use(last | {"model": {name: total / samples for name, total in sums.items()}}, end)
 
 
 def mean_of(paths: Sequence[Path]) -> Checkpoint:

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 
 from earful.batch import SAMPLE_RATE, Batch
+from earful.config.components import DISTILL
 from earful.errors import UserError
 from earful.progress import Progress
 from earful.runtime.device import deterministic_algorithms
 from earful.runtime.world import Place, join
 from earful.settings import Settings, setting
+from earful.tasks.distillation import build_student
 from earful.tasks.job import Job
 from earful.tasks.train import should_compile
 from earful.training.compile import compile_model
@@ -49,7 +51,7 @@ def _bench(job: Job, config: BenchConfig) -> None:
     crop = job.run.plan
     classes = model.num_classes or _USUAL_CLASSES
     start = Progress()
-    objective = model.build()
+    objective = build_student(job.run)[0] if model.choices.objective == DISTILL else model.build()
     world = join(Place(), job.run.hardware.device)
     stepper = Stepper(job.run.step, objective, model.build_optimizer(), world)
     samples = int(crop.batch_lengths(np.array([round(config.clip_duration * SAMPLE_RATE)]))[0])

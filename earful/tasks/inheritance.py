@@ -34,13 +34,14 @@ _DATA_NAMES = {
     "labels": "labels",
     "vocabulary": "tokens",
     "transcripts": "transcripts",
+    "teacher": "teacher's weights",
     "groups": "balanced groups",
 }
 _SHAPE_THE_PLAN = {"max_duration", "max_sample_size", "seed", "speed_factors", *BalanceConfig.rules()}
 # Where the inputs lie and what they run on may change after the end, and a probe is still taken then.
 _FREE_AFTER_THE_END = {
     *("manifest_dir", "train_cuts", "valid_cuts", "label_dir", "bpe_model", "init_from", "pretrained_dir"),
-    *("device", "world_size", "master_port", "num_workers"),
+    *("teacher", "device", "world_size", "master_port", "num_workers"),
     *ProbingConfig.rules(),
 }
 
@@ -210,6 +211,9 @@ def _head_mismatch(source: Checkpoint, task: Task) -> str | None:
     adapter_dim = task.run.model.backbone.common.output_adapter_dim
     if mismatch := head_layer_mismatch(source, task.run.adaptation.keep_layers, adapter_dim):
         return mismatch
+    if task.run.teacher and "vocabulary" in ours and "ctc.output.bias" in source["model"]:
+        same_tokens = theirs["vocabulary"]["identity"] == ours["vocabulary"]["identity"]
+        return None if same_tokens else "it was trained on other tokens"
     if ModelSettings.of(source).choices.objective != task.run.model.choices.objective:
         return "it was trained with another objective"
     if task.run.finetuning:

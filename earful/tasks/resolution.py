@@ -1,6 +1,6 @@
 """From flags and config files to a job. Each layer overrides the one before it:
 
-the fields' defaults, the preset, the source model, the config files, the flags.
+the fields' defaults, the preset, the source model or the teacher, the config files, the flags.
 """
 
 import math
@@ -9,7 +9,7 @@ from itertools import product
 
 from earful.batch import FRAME_RATE
 from earful.config import icefall
-from earful.config.components import RECOGNITION, Choices
+from earful.config.components import DISTILL, RECOGNITION, Choices
 from earful.config.idle import drop_or_refuse_idle
 from earful.config.layers import Defaults, UserSettings
 from earful.config.model import ModelSettings
@@ -24,6 +24,7 @@ from earful.models.chunks import Chunks
 from earful.runtime.device import uses_gpu
 from earful.runtime.launch import outer_world_size
 from earful.settings import AUTO, Values, flag, refuse_idle, same
+from earful.tasks.distillation import takes_after_teacher, usual_student
 from earful.tasks.job import Job
 from earful.tasks.source_model import (
     Source,
@@ -43,23 +44,29 @@ def resolve(flags: Values, resumes: bool = True) -> Job:
     """Refuses impossible values, and settings that would have no effect."""
     # The top two layers come first, since they name the source model, the folder and the preset.
     user = UserSettings.read(flags)
+    if user.unconditional.get("teacher") and "objective" not in user.unconditional:
+        user.flags["objective"] = DISTILL
+    teacher = user.unconditional.get("teacher") if user.unconditional.get("objective") == DISTILL else None
     if resumes and user.unconditional.get("init_from") and "objective" not in user.unconditional:
         user.flags["objective"] = objective_to_continue(user.unconditional)
 
     source = open_source(user.unconditional)
-    architecture = source.architecture if source else {}
+    student = usual_student(user.unconditional) if teacher and not source else {}
+    architecture = source.architecture if source else student
     checkpoint = begun_checkpoint(architecture | user.unconditional) if resumes else None
     if source and not checkpoint:
         refuse_bad_run(source.path)
+    if teacher and not checkpoint:
+        refuse_bad_run(teacher)
 
     # The lower three layers: the fields' defaults with the preset, and the source model.
-    defaults, from_source = _defaults(user, source, checkpoint, reads_data=resumes)
+    defaults, from_source = _defaults(user, source, student, checkpoint, reads_data=resumes)
     from_files = user.from_files(defaults)
     given = from_files | user.flags
     if source:
         refuse_other_architecture(source, given)
     if not checkpoint:
-        defaults = _fitted_to_the_length(defaults, given, from_a_model=bool(source))
+        defaults = _fitted_to_the_length(defaults, given, from_a_model=bool(source or teacher))
     launcher = outer_world_size(user.flags.get("world_size"))
     lower_layers = _with_the_users_limit(defaults.values | from_source, given) | launcher
     if user.wants_masks:
@@ -76,12 +83,16 @@ def resolve(flags: Values, resumes: bool = True) -> Job:
 
 
 def _defaults(
-    user: UserSettings, source: Source | None, checkpoint: Checkpoint | None, reads_data: bool
+    user: UserSettings,
+    source: Source | None,
+    student: Values,
+    checkpoint: Checkpoint | None,
+    reads_data: bool,
 ) -> tuple[Defaults, Values]:
     """The preset's layer, and the source model's. A resumed run keeps the defaults that it began with."""
     given = user.unconditional
     resumed = RunConfig.of(checkpoint).model if checkpoint else None
-    from_source, heads = Values(), Values()
+    from_source, heads = student, Values()
     if source:
         if source.model.choices.finetunes and given.get("objective") == RECOGNITION:
             heads = kept_heads(resumed or source.model, given)
@@ -91,7 +102,7 @@ def _defaults(
         derived = set(DERIVED_TAGS.intersection(checkpoint["defaults"]["tags"]))
     elif reads_data:
         keeps_head = bool(source and source.has_head) and "use_ctc" in heads and not given.get("bpe_model")
-        derived = derived_tags(known, source, keeps_head)
+        derived = derived_tags(known, source, keeps_head, takes_after_teacher(student, given))
     else:
         derived = set()
 

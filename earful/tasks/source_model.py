@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from earful.config.components import COMPONENTS, FULL_SIZE, RECOGNITION, Choices, objective_class
+from earful.config.components import COMPONENTS, DISTILL, FULL_SIZE, RECOGNITION, Choices, objective_class
 from earful.config.model import ModelSettings
 from earful.config.run import usual_folder
 from earful.config.tags import AMOUNTS, CONTINUED, KEPT_HEAD, NEW_HEAD
@@ -135,12 +135,15 @@ def _head_settings(model: ModelSettings) -> Values:
     return {name: value for name, value in model.objective.to_values().items() if rules[name].architecture}
 
 
-def derived_tags(known: Values, source: Source | None, keeps_head: bool) -> set[str]:
+def derived_tags(known: Values, source: Source | None, keeps_head: bool, copies_teacher: bool) -> set[str]:
     """For a new run. `known` holds what the user gives, and what the source model settles."""
     choices, tags = Choices.from_values(known), set[str]()
     if keeps_head:
         tags.add(KEPT_HEAD)
-    if source and not choices.finetunes:
+    if choices.objective == DISTILL:
+        if source or copies_teacher:
+            tags.add(CONTINUED)
+    elif source and not choices.finetunes:
         tags.add(CONTINUED)
         if not source.has_head or source.model.choices.objective != choices.objective:
             tags.add(NEW_HEAD)

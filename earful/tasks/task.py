@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from earful.batch import SAMPLE_RATE
-from earful.config.components import objective_class
+from earful.config.components import DISTILL, objective_class
 from earful.config.run import RunConfig
 from earful.data.cuts import CutTable
 from earful.data.label_source import open_labels
@@ -17,6 +17,7 @@ from earful.data.splits import SplitConfig, SplitRules, read_splits, split_manif
 from earful.experiment.checkpoint import Data
 from earful.objective import Objective
 from earful.objectives.recognition.recogniser import Recogniser
+from earful.tasks.distillation import build_student
 from earful.tasks.transcripts import Transcripts, choose_vocabulary
 from earful.text.rule import TextRule
 from earful.text.survey import survey
@@ -54,7 +55,11 @@ def pretraining_task(run: RunConfig, resumed_data: Data, rules: SplitRules) -> T
         run = replace(run, model=run.model.with_classes(labels.num_clusters))
         description = f"{labels.num_clusters} clusters at {labels.rate:g} Hz"
         data["labels"] = labels.info | {"description": description}
-    objective = run.model.build(adaptation=run.adaptation)
+    objective: Objective
+    if run.model.choices.objective == DISTILL:
+        objective, data = build_student(run)
+    else:
+        objective = run.model.build(adaptation=run.adaptation)
     train, valid = (CroppingLoader(cuts, objective.target_drawer(), crop, labels) for cuts in splits)
     manifests, _ = split_manifests(run.splits, rules)
     return Task(run, objective, train, valid, manifests, data)

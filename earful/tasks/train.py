@@ -127,8 +127,8 @@ def _begin_or_resume(experiment: Experiment, job: Job, task: Task, state: RunSta
         logger.debug("Earful %s, torch %s. Settings: %s", __version__, torch.__version__, flags)
         experiment.commit(start, checkpoint)
         experiment.write_config(job.to_config(task.run))
-        source = locate(task.run.source) if task.run.source and not checkpoint else None
-        record_training_manifests(experiment.folder, task.manifests, source)
+        sources = [locate(model) for model in (task.run.source, task.run.teacher) if model and not checkpoint]
+        record_training_manifests(experiment.folder, task.manifests, sources)
         experiment.begin(state.progress, log=log.name, manifests=[path.name for path in task.manifests])
     if state.frozen_names and not checkpoint:
         state.frozen_identity = world.from_main(

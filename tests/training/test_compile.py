@@ -10,6 +10,7 @@ import torch
 from kit import (
     CAUSAL,
     CONFORMER,
+    DISTILL,
     NO_DROPOUT,
     START,
     SUCCESSORS,
@@ -92,6 +93,13 @@ def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, 
         graphs.append(graphs_compiled())
     assert graphs[0] < graphs[2] == graphs[-1]
     assert not any("forward" in vars(module) for module in compiled.objective.modules())
+
+
+def test_distillation_compiles_with_its_teacher(train):
+    assert (
+        "agree with the eager ones"
+        in train(compile=True, max_updates=1, encoder_layers=1, **DISTILL, **SHORT).out
+    )
 
 
 def test_the_check_allows_for_rounding_and_no_more(monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from kit import (
     CAUSAL,
+    DISTILL,
     assert_near,
     assert_same_weights,
     finetune_flags,
@@ -43,6 +44,7 @@ LATER = {
     "bestrq": {},
     "data2vec2": {"teacher_decay": (0.8, 0.9), "decoder_dropout": 0.1},
     "dinosr": {"teacher_decay": (0.8, 0.9), "settle_after": 15},
+    "distill": DISTILL,
 }
 
 
