@@ -4,6 +4,7 @@ import logging
 import math
 from pathlib import Path
 
+from earful.config.components import Choices
 from earful.config.model import BackboneSettings, ModelSettings, load_backbone, load_recogniser
 from earful.config.run import RunConfig
 from earful.errors import UserError
@@ -17,6 +18,8 @@ from earful.settings import Values, same
 
 logger = logging.getLogger(__name__)
 
+_BEFORE_THE_ENCODER = ("frame_rate", "do_normalize", "normalize_eps")
+
 
 def usual_student(given: Values) -> Values:
     """The teacher with half its layers. Another preset, front end or encoder brings its own sizes."""
@@ -27,10 +30,7 @@ def usual_student(given: Values) -> Values:
     student: Values = {"preset": choices.preset, "frontend": choices.frontend, "encoder": choices.encoder}
     architecture = backbone.architecture()
     if given.get("frontend", choices.frontend) == choices.frontend:
-        hearing = _hearing(backbone)
-        student |= hearing | {"always_project": backbone.common.always_project}
-        if all(same(given.get(name, value), value) for name, value in hearing.items()):
-            student["feature_grad_mult"] = 0.0
+        student |= _hearing(backbone) | {"always_project": backbone.common.always_project}
     if given.get("encoder", choices.encoder) == choices.encoder:
         encoder = {name: architecture[name] for name in backbone.encoder.rules() if name in architecture}
         if "encoder_layers" in encoder:
@@ -44,13 +44,22 @@ def usual_student(given: Values) -> Values:
 
 def takes_after_teacher(usual: Values, given: Values) -> bool:
     """Whether the student has the shapes of the `usual` one, and so begins with the teacher's weights."""
-    shapes = usual.keys() - {"encoder_layers", "num_encoder_layers", "feature_grad_mult"}
-    return bool(usual) and all(same(given.get(name, usual[name]), usual[name]) for name in shapes)
+    return bool(usual) and _unchanged(usual, given, usual.keys() - {"encoder_layers", "num_encoder_layers"})
+
+
+def keeps_frontend(usual: Values, given: Values) -> bool:
+    """Whether the student has the `usual` one's front end, which is the teacher's."""
+    own = Choices.from_values(usual).section("frontend").rules()
+    return _unchanged(usual, given, usual.keys() & {"frontend", *_BEFORE_THE_ENCODER, *own})
+
+
+def _unchanged(usual: Values, given: Values, names: set[str]) -> bool:
+    return all(same(given.get(name, usual[name]), usual[name]) for name in names)
 
 
 def _hearing(backbone: BackboneSettings) -> Values:
     """The settings that decide what the front end's weights make of the audio."""
-    names = {"frame_rate", "do_normalize", "normalize_eps", *backbone.frontend.rules()}
+    names = {*_BEFORE_THE_ENCODER, *backbone.frontend.rules()}
     return {name: value for name, value in backbone.architecture().items() if name in names}
 
 

@@ -24,7 +24,7 @@ from earful.models.chunks import Chunks
 from earful.runtime.device import uses_gpu
 from earful.runtime.launch import outer_world_size
 from earful.settings import AUTO, Values, flag, refuse_idle, same
-from earful.tasks.distillation import takes_after_teacher, usual_student
+from earful.tasks.distillation import keeps_frontend, takes_after_teacher, usual_student
 from earful.tasks.job import Job
 from earful.tasks.source_model import (
     Source,
@@ -65,6 +65,8 @@ def resolve(flags: Values, resumes: bool = True) -> Job:
     given = from_files | user.flags
     if source:
         refuse_other_architecture(source, given)
+    if student:
+        from_source = from_source | {"feature_grad_mult": 0.0 if keeps_frontend(student, given) else 1.0}
     if not checkpoint:
         defaults = _fitted_to_the_length(defaults, given, from_a_model=bool(source or teacher))
     launcher = outer_world_size(user.flags.get("world_size"))

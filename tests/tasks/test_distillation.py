@@ -105,6 +105,12 @@ def test_a_frozen_front_end_with_other_weights_is_run(teacher):
     assert not student.shares_frontend
 
 
+def test_a_front_end_that_a_files_table_changes_is_trained(teacher, tmp_path):
+    (tmp_path / "my.toml").write_text('[conv]\nconv-feature-layers = "[(8,10,5), (8,79,64)]"')
+    frontend = student_of(teacher, config=[tmp_path / "my.toml"]).backbone.frontend
+    assert all(parameter.requires_grad for parameter in frontend.parameters())
+
+
 def test_a_student_learns_and_is_a_recogniser_without_its_teacher(
     distil, cli, finetune, teacher, corpus, exp, tmp_path
 ):
