@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from earful.config.model import ModelSettings, load_backbone, load_recogniser
 from earful.experiment.checkpoint import Checkpoint
+from earful.models.chunks import Chunks
+from earful.models.streaming import FeatureStream, whole_chunks
 from earful.text.vocabulary import BLANK
 
 Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (frames, outputs).
@@ -16,6 +18,8 @@ Runner = Callable[[list[Tensor]], list[Tensor]]  # Each row's audio -> its (fram
 
 class Exportable(nn.Module):
     """(waveforms, lengths) -> (a CTC head's log probabilities, or else features; frames per row)"""
+
+    chunks: Chunks | None = None  # For an export that streams.
 
     def __init__(
         self, checkpoint: Checkpoint, source: Path, backbone_only: bool, silent_as_blank: bool = False
@@ -43,14 +47,20 @@ class Exportable(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         features, frames = self.backbone.extract_features(waveforms, lengths)
+        return self.head(features), self.ctc.upsampling * frames if self.ctc else frames
+
+    def head(self, features: Tensor) -> Tensor:
         if not self.ctc:
-            return features, frames
+            return features
         scores = self.ctc(features)
-        return self._muted(scores) if self.silent_as_blank else scores, self.ctc.upsampling * frames
+        return self._muted(scores) if self.silent_as_blank else scores
 
     @torch.no_grad()
     def run(self, rows: list[Tensor]) -> list[Tensor]:
         """As a `Runner`, with each row alone."""
+        if chunks := self.chunks:
+            streamed = (FeatureStream(self.backbone, chunks).feed(whole_chunks(row, chunks)) for row in rows)
+            return list(map(self.head, streamed))
         return [self(row[None], torch.tensor([len(row)]))[0][0] for row in rows]
 
     def _muted(self, scores: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from earful.batch import FRAME_RATE, SAMPLE_RATE
 from earful.errors import UserError, some_of
 from earful.interop.exportable import Exportable, Runner
 from earful.interop.onnx_export import Input, open_session, run_padded, write_graph
+from earful.interop.onnx_stream import write_stream
 from earful.layers.padding import standardise_over_time
 from earful.models.backbone import Frames, Frontend
 from earful.models.kaldi_frontend import KaldiFrontendConfig
@@ -33,6 +34,8 @@ def write_sherpa(model: Exportable, path: Path) -> Runner:
         raise UserError("sherpa-onnx runs only recognisers. For features, use --format onnx.")
     if misread := [token for token in vocabulary.tokens if _MISREAD.fullmatch(token)]:
         raise UserError(f"sherpa-onnx would misread the tokens {some_of(misread)}. Use --format onnx.")
+    if model.chunks:
+        return write_stream(model, path)
     if _takes_samples(model):
         inputs = {"waveforms": Input(torch.zeros(1, 3 * SAMPLE_RATE), {1: "samples"})}
         write_graph(_OnSamples(model).eval(), path, inputs, ["log_probs"], vocabulary)

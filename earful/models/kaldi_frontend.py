@@ -63,12 +63,16 @@ class KaldiFrontend(Frontend):
         time_mask: Tensor | None = None,
     ) -> Frames:
         if self.causal:  # The backbone's LayerNorm takes the level out of each frame.
-            mel = self.log_mel(torch.cat([waveforms[:, :DELAY].flip(1), waveforms[:, :-DELAY]], dim=1))
+            mel = self.causal_mel(waveforms)
         else:
             mel = _standardise(
                 self.log_mel(waveforms), None if lengths is None else count_mel_frames(lengths)
             )
         return Frames(torch.cat([mel[:, :-1:2], mel[:, 1::2]], dim=2).to(waveforms.dtype))
+
+    def causal_mel(self, waveforms: Tensor) -> Tensor:
+        """Kaldi mirrors the start of a clip for its first window."""
+        return self.log_mel(torch.cat([waveforms[:, :DELAY].flip(1), waveforms[:, :-DELAY]], dim=1))
 
     def log_mel(self, waveforms: Tensor) -> Tensor:
         """(batch, samples) -> (batch, 100 Hz frames, bins), in float32"""

@@ -1,9 +1,10 @@
 """A causal backbone over audio that arrives in pieces. It gives what one pass with a chunk mask gives."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from earful.batch import FRAME_WINDOW
+from earful.batch import FRAME_HOP, FRAME_WINDOW
 from earful.errors import UserError
 from earful.models.backbone import Backbone
 from earful.models.chunks import UNLIMITED, Chunks, DynamicChunkConfig, LayerCaches, StreamConfig
@@ -32,6 +33,12 @@ def chunks_for(backbone: Backbone, asked: StreamConfig) -> Chunks:
     chunks = Chunks(asked.chunk_size or size, left)
     chunks.check(encoder.stride)
     return chunks
+
+
+def whole_chunks(samples: Tensor, chunks: Chunks) -> Tensor:
+    """Filled up with silence, for a runtime that takes no shorter chunk at the end."""
+    overhang = FRAME_WINDOW - MEL_HOP
+    return F.pad(samples, (0, -len(samples) % (chunks.size * FRAME_HOP) + overhang))
 
 
 class ChunkEncoder(nn.Module):
@@ -75,7 +82,7 @@ class FeatureStream:
         return torch.cat(outputs)
 
     def _encode(self, mel_frames: int) -> Tensor:
-        if self._frames == 0:  # The front end mirrors the start of a clip.
+        if self._frames == 0:  # As in `causal_mel`.
             self._audio[:, :DELAY] = self._audio[:, DELAY : 2 * DELAY].flip(1)
         mel = self._model.frontend.log_mel(self._audio[:, : (mel_frames - 1) * MEL_HOP + FRAME_WINDOW])
         output = self._model(mel, self._caches, self._frames)[0]

@@ -18,12 +18,15 @@ from earful.interop.hf_export import write_transformers
 from earful.interop.hf_names import NORMALISATION_EPS
 from earful.interop.int8 import quantise
 from earful.interop.onnx_export import open_onnx, token_table, write_onnx
+from earful.interop.onnx_stream import open_stream, write_stream
 from earful.interop.sherpa import open_sherpa, write_sherpa
 from earful.interop.sources import open_model
 from earful.io import atomic
 from earful.io.ownership import OwnFiles
+from earful.models.chunks import StreamConfig
+from earful.models.streaming import chunks_for
 from earful.objectives.recognition.recogniser import RecogniserConfig
-from earful.settings import Settings, refuse_idle, setting
+from earful.settings import refuse_idle, setting
 from earful.tasks.export_trial import Trial, Version
 
 logger = logging.getLogger(__name__)
@@ -44,7 +47,7 @@ _TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class ExportConfig(Settings):
+class ExportConfig(StreamConfig):
     """Export"""
 
     format: str | None = setting(
@@ -64,19 +67,27 @@ def export(source: Path, out: Path, config: ExportConfig) -> None:
     format = config.format or ("onnx" if out.suffix == ".onnx" else "hf")
     if config.int8 and format not in _GRAPH_READERS:
         refuse_idle("int8", "--format onnx or sherpa-onnx")
+    if format not in _GRAPH_READERS:
+        config.refuse(StreamConfig.rules(), "--format onnx or sherpa-onnx")
     if out.exists() and not (format == "hf" and out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} exists. Remove it, or name another place.")
     model = _load(source, format, config.backbone_only)
+    write, reopen = _WRITERS[format], _GRAPH_READERS.get(format)
+    # sherpa-onnx has a causal model's features only in its streaming type.
+    if config.streams or (format == "sherpa-onnx" and model.settings.to_values().get("causal")):
+        model.chunks = chunks_for(model.backbone, config)
+        write = write_stream if format == "onnx" else write
+        reopen = open_stream
     trial = Trial.on_cuts(config.cuts, model.vocabulary) if config.cuts else None
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic.naming(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         path = Path(scratch, out.resolve().name)
-        run = _WRITERS[format](model, path)
+        run = write(model, path)
         agreement = _check_agreement(model, run, format, config.check_quiet_audio)
-        if config.int8:
+        if config.int8 and reopen:
             del run  # It holds a copy of the weights.
             quantise(path, model.backbone)
-            run = _GRAPH_READERS[format](model, path)
+            run = reopen(model, path)
             trial = trial or Trial.on_sample()
         if trial:
             weights = sum(weight.nbytes for weight in model.state_dict().values())

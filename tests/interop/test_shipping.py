@@ -10,9 +10,13 @@ import onnx
 import pytest
 import soundfile
 import torch
-from kit import ROOT, W2V_BERT, melody
+from kit import CAUSAL, ROOT, W2V_BERT, melody
 
 import earful
+from earful.interop.exportable import Exportable
+from earful.interop.onnx_stream import open_stream
+from earful.interop.sources import open_model
+from earful.models.chunks import Chunks
 from earful.tasks import export
 from earful.tasks.export_trial import is_clearly_worse
 from earful.text.vocabulary import Vocabulary
@@ -29,6 +33,17 @@ for stream, path in zip(streams, sys.argv[4:]):
 recognizer.decode_streams(streams)
 for stream in streams:
     print(*stream.result.text.split())
+"""
+SHERPA_STREAM = """
+import sys, sherpa_onnx, soundfile
+recognizer = sherpa_onnx.OnlineRecognizer.from_wenet_ctc(
+    sys.argv[2], sys.argv[1], chunk_size=8, num_left_chunks=3, feature_dim=20
+)
+stream = recognizer.create_stream()
+stream.accept_waveform(16000, soundfile.read(sys.argv[3], dtype="float32")[0])
+while recognizer.is_ready(stream):
+    recognizer.decode_stream(stream)
+print(*recognizer.get_result(stream).split())
 """
 
 
@@ -85,12 +100,33 @@ def test_sherpa_onnx_gives_our_words(cli, save, files, tmp_path, kind, changes):
     assert python(SHERPA, kind, out, tmp_path / "tokens.txt", *files) == ours and all(ours)
 
 
+@pytest.mark.slow
+def test_a_streaming_export_gives_the_pass_of_training_and_runs_in_sherpa_onnx(cli, save, tmp_path):
+    chunks = {"chunk_size": [8], "left_context_frames": [24]}
+    model = save(LETTERS, **SMALL | CAUSAL | chunks | {"frame_rate": 25, "encoder_layers": 2})
+    audio = torch.from_numpy(melody(2.2)).float()[: 13 * 8 * 320 + 240]  # Whole chunks.
+    assert "from_wenet_ctc" in cli("export", model, tmp_path / "m.onnx", "--format", "sherpa-onnx").out
+
+    source = Exportable(open_model(model), model, False, silent_as_blank=True).train()
+    expected = source.head(source.backbone.extract_features(audio[None])[0])[0]
+    source.chunks = Chunks(8, 24)
+    (output,) = open_stream(source, tmp_path / "m.onnx")([audio[:-240]])
+    torch.testing.assert_close(output[:-8], expected[:-8], atol=1e-4, rtol=0)  # The last chunk had silence.
+
+    soundfile.write(tmp_path / "a.wav", torch.cat([audio, torch.zeros(400)]), 16_000, "FLOAT")
+    ours = earful.load(model).transcribe(audio, 16_000, chunk_size=8).text
+    assert python(SHERPA_STREAM, tmp_path / "m.onnx", tmp_path / "tokens.txt", tmp_path / "a.wav") == [ours]
+    assert len(ours) > 5
+
+
 def test_what_sherpa_onnx_or_int8_cannot_serve_is_refused(cli, save, tmp_path):
     def refusal(model, *flags):
         return cli("export", model, tmp_path / "out", *flags, fails=True).err
 
     sherpa = "--format", "sherpa-onnx"
     assert "--do-normalize 1" in refusal(save(LETTERS, **SMALL), *sherpa)
+    assert "Transformer cannot stream" in refusal(save(LETTERS, **SMALL), *sherpa, "--chunk-size", 16)
+    assert "multiple of 24" in refusal(save(LETTERS, **SMALL | CAUSAL), *sherpa, "--chunk-size", 24)
     assert "only recognisers" in refusal(save(do_normalize=True), *sherpa)
     assert "SIL" in refusal(save(Vocabulary(["<blank>", "SIL", "a"]), do_normalize=True, **SMALL), *sherpa)
     assert "--int8 has no effect" in refusal(save(), "--int8", 1)
