@@ -94,7 +94,8 @@ def test_int8_spares_the_mel_filters_and_runs_without_torch(cli, save, files, tm
     ],
 )
 def test_sherpa_onnx_gives_our_words(cli, save, files, tmp_path, kind, changes):
-    model, out = save(LETTERS, **SMALL | changes), tmp_path / "model.onnx"
+    half_silent = Vocabulary([*LETTERS.tokens, *(f"<unnamed-{number}>" for number in range(7))])
+    model, out = save(half_silent, **SMALL | changes), tmp_path / "model.onnx"
     assert kind in cli("export", model, out, "--format", "sherpa-onnx").out
     ours = [result.text for result in earful.load(model).transcribe(files)]
     assert python(SHERPA, kind, out, tmp_path / "tokens.txt", *files) == ours and all(ours)
