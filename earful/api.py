@@ -49,7 +49,7 @@ class SpeechModel(nn.Module):
     are (batch, frames, width), zero where padded, and come with each row's frame count. The output has
     `frame_rate` frames a second, and so have the layers, unless an output adapter halves their rate.
 
-    A recogniser's heads serve only `transcribe`, and are not among the module's parameters.
+    A recogniser's heads serve only `transcribe` and `stream`, and are not among the module's parameters.
     """
 
     def __init__(self, source: Path, layerdrop: float, mask_prob: float, mask_length: int) -> None:
@@ -288,7 +288,7 @@ def _without_regularisers(part: Settings, layerdrop: float) -> Settings:
     """Whatever pretraining used, another program expects plain gradients and every layer."""
     if isinstance(part, ConvFrontendConfig):
         return replace(part, conv_grad_scale=1.0, conv_abs_limit=0.0)
-    if isinstance(part, LayerStackConfig):
+    if isinstance(part, LayerStackConfig):  # A causal one keeps its chunks, or it would unlearn to stream.
         return replace(part, encoder_layerdrop=layerdrop)
     return replace(part, regularisers=False) if isinstance(part, RegulariserConfig) else part
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from kit import DISTILL, OBJECTIVES, SUCCESSORS, W2V_BERT, finetune_flags, pretrain_flags
+from kit import CAUSAL, DISTILL, OBJECTIVES, SUCCESSORS, W2V_BERT, finetune_flags, pretrain_flags
 from processes import finish, start
 
 pytestmark = pytest.mark.slow
@@ -47,9 +47,10 @@ KERNELS = {"hubert": 760, "wav2vec2": 950, "wavlm": 950, "bestrq": 730, "data2ve
         *(({"objective": name}, KERNELS[name]) for name in OBJECTIVES + SUCCESSORS),
         (ZIPFORMER, 5800),
         (W2V_BERT, 950),
+        (CAUSAL, 1200),
         (DISTILL, 1580),
     ],
-    ids=[*OBJECTIVES, *SUCCESSORS, "zipformer", "conformer", "distill"],
+    ids=[*OBJECTIVES, *SUCCESSORS, "zipformer", "conformer", "causal", "distill"],
 )
 def test_a_pretraining_update_waits_once(on_gpu, corpus, exp, flags, kernels):
     output, _, updates = on_gpu(*pretrain_flags(corpus, exp, **RUN | flags))

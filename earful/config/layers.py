@@ -16,6 +16,7 @@ from earful.models.adaptation import AdaptationConfig
 from earful.settings import Values
 
 FAST_PRESET = "base-fast"  # A config file that ships with Earful, and builds on a preset.
+_FAST_FILE = PRESET_FOLDER / f"{FAST_PRESET}.toml"
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
     *("preset", "objective", "encoder", "frontend", "plugin", "exp_dir", "init_from", "pretrained_dir"),
@@ -87,10 +88,10 @@ class UserSettings:
 
 
 def with_shipped_config(flags: Values) -> Values:
-    """--preset base-fast stands for a config file, below the user's own."""
+    """--preset base-fast stands for a config file. It overrides the user's own, as any flag does."""
     if flags.get("preset") != FAST_PRESET:
         return flags
-    files = [PRESET_FOLDER / f"{FAST_PRESET}.toml", *flags.get("config", ())]
+    files = [*flags.get("config", ()), _FAST_FILE]
     return {name: value for name, value in flags.items() if name != "preset"} | {"config": files}
 
 
@@ -102,6 +103,9 @@ def owners() -> Owners:
 def read_config(path: Path) -> Table:
     """Its plug-ins are loaded first, as they may declare some of its keys."""
     table = read_toml(path)
+    if table.values.get("preset") == FAST_PRESET:
+        own = {name: value for name, value in table.values.items() if name != "preset"}
+        table = Table(read_toml(_FAST_FILE).values | own, table.tables)
     plugins = Table({"plugin": table.values.get("plugin", [])}, {}).parsed(owners(), (), path)
     for plugin in plugins.values["plugin"]:
         load_plugin(plugin)

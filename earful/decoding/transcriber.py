@@ -23,7 +23,7 @@ from earful.decoding.stream import WordStream
 from earful.decoding.transducer_search import transducer_beam_search
 from earful.decoding.words import Word, words_of
 from earful.errors import UserError
-from earful.experiment.checkpoint import Checkpoint
+from earful.experiment.checkpoint import Checkpoint, longest_transcribed
 from earful.inference import Inference, InferenceConfig, StreamedInference
 from earful.models.backbone import Backbone
 from earful.models.chunks import Chunks, StreamConfig
@@ -154,7 +154,7 @@ class Transcriber:
         self.weights = _UNTUNED._replace(**search.fixed_weights)
         self.lm_search = LmSearch(self.lm, self.vocabulary) if self.lm else None
         self._kept: dict[Clip, Utterance] = {}
-        longest = checkpoint["data"].get("transcripts", {}).get("longest_seconds", _LONGEST_CHUNK)
+        longest = longest_transcribed(checkpoint) or _LONGEST_CHUNK
         chunk = search.chunk_duration or min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         self._inference_config = inference
         self.chunks = self._choose_chunks() if search.streams else None
@@ -167,7 +167,9 @@ class Transcriber:
     def _choose_chunks(self) -> Chunks:
         whole = "a model that is not streamed"
         self.search.refuse(["chunk_duration"], whole)
-        self._inference_config.refuse(["max_duration", "precision"], whole)
+        self._inference_config.refuse(["max_duration"], whole)
+        if self._inference_config.precision != "fp32":
+            self._inference_config.refuse(["precision"], whole)
         return chunks_for(self._recogniser.backbone, self.search)
 
     def stream(self) -> WordStream:

@@ -54,6 +54,7 @@ class TeacherEntry(Described):
 
     pretrained_with: str | None
     licence: str | None
+    longest_seconds: NotRequired[float | None]  # Of the cuts that a recogniser was fine-tuned on.
 
 
 class Data(TypedDict, total=False):
@@ -177,3 +178,11 @@ def weights_identity(weights: Iterable[torch.Tensor]) -> str:
     for weight in weights:
         digest.update(weight.contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
+
+
+def longest_transcribed(checkpoint: Checkpoint) -> float | None:
+    """Seconds of the longest cut that a recogniser, or else its teacher, was fine-tuned on."""
+    data = checkpoint["data"]
+    if "transcripts" in data:
+        return data["transcripts"].get("longest_seconds")
+    return data["teacher"].get("longest_seconds") if "teacher" in data else None

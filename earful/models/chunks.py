@@ -53,7 +53,7 @@ class StreamConfig(Settings):
         at_least=1,
     )
     left_context_frames: int | None = setting(
-        None, "frames that a chunk sees before it; none: the fewest that it was trained with", at_least=0
+        None, "frames that a chunk sees before it; none: the fewest of training, in whole chunks", at_least=0
     )
 
     @property

@@ -28,9 +28,9 @@ def chunks_for(backbone: Backbone, asked: StreamConfig) -> Chunks:
         min(set(getattr(encoder.config, name)) - {UNLIMITED} or getattr(DynamicChunkConfig, name)[:1])
         for name in ("chunk_size", "left_context_frames")
     )
-    if asked.left_context_frames is not None:
-        left = asked.left_context_frames
-    chunks = Chunks(asked.chunk_size or size, left)
+    size = asked.chunk_size or size
+    left += -left % size  # An export needs whole chunks.
+    chunks = Chunks(size, left if asked.left_context_frames is None else asked.left_context_frames)
     chunks.check(encoder.stride)
     return chunks
 
@@ -55,7 +55,8 @@ class ChunkEncoder(nn.Module):
     def forward(self, mel: Tensor, caches: list[LayerCaches], frames_before: Tensor | int) -> Tensor:
         """(1, 100 Hz frames, bins) -> (1, the encoder's frames, width). Only the last chunk may be short."""
         backbone = self.backbone
-        x = backbone.projection(backbone.norm(mel.reshape(1, -1, backbone.frontend.output_dim)))
+        frames = mel.reshape(1, -1, backbone.frontend.output_dim).to(backbone.mask_vector.dtype)
+        x = backbone.projection(backbone.norm(frames).to(frames.dtype))
         return self.encoder.continue_stream(x, self.chunks, caches, frames_before)
 
 
@@ -65,7 +66,7 @@ class FeatureStream:
     def __init__(self, backbone: Backbone, chunks: Chunks) -> None:
         self._model = ChunkEncoder(backbone, chunks)
         self._caches = self._model.encoder.empty_caches(chunks)
-        self._audio = backbone.mask_vector.new_zeros(1, DELAY)
+        self._audio = torch.zeros(1, DELAY, device=backbone.mask_vector.device)
         self._frames = 0  # The encoder's, so far.
 
     @torch.no_grad()
@@ -79,7 +80,7 @@ class FeatureStream:
         outputs = [self._audio.new_zeros(0, model.encoder.output_dim)]
         while (ready := count_mel_frames(self._audio.size(1) - DELAY)) >= unit:
             outputs.append(self._encode(min(ready - ready % unit, most)))
-        return torch.cat(outputs)
+        return torch.cat(outputs).float()
 
     def _encode(self, mel_frames: int) -> Tensor:
         if self._frames == 0:  # As in `causal_mel`.

@@ -8,10 +8,11 @@ from earful.config.components import Choices
 from earful.config.model import BackboneSettings, ModelSettings, load_backbone, load_recogniser
 from earful.config.run import RunConfig
 from earful.errors import UserError
-from earful.experiment.checkpoint import Data, weights_identity
+from earful.experiment.checkpoint import Data, longest_transcribed, weights_identity
 from earful.experiment.portable import without_folders
 from earful.interop.licence import licence_of
 from earful.interop.sources import announce_exceptions, locate, open_model, pretrained_with
+from earful.models.chunks import StreamConfig
 from earful.objectives.distill import Distill, DistillConfig
 from earful.objectives.frozen_teacher import FrozenTeacher
 from earful.settings import Values, same
@@ -19,6 +20,7 @@ from earful.settings import Values, same
 logger = logging.getLogger(__name__)
 
 _BEFORE_THE_ENCODER = ("frame_rate", "do_normalize", "normalize_eps")
+_MAY_READ_AHEAD = ("do_normalize", "depthwise_causal", "attention_positions")
 
 
 def usual_student(given: Values) -> Values:
@@ -39,18 +41,33 @@ def usual_student(given: Values) -> Values:
             encoder["num_encoder_layers"] = [math.ceil(count / 2) for count in encoder["num_encoder_layers"]]
             encoder["encoder_unmasked_dim"] = backbone.to_values()["encoder_unmasked_dim"]
         student |= encoder
-    return student
+    return _with_streaming(student, teacher.to_values(), student | given)
+
+
+def _with_streaming(student: Values, teacher: Values, chosen: Values) -> Values:
+    """A student takes from its teacher only what suits the way in which it reads audio."""
+    if not teacher.get("causal"):
+        if chosen.get("causal"):
+            return {name: value for name, value in student.items() if name not in _MAY_READ_AHEAD}
+        return student
+    if (chosen["encoder"], chosen["frontend"]) != (teacher["encoder"], teacher["frontend"]):
+        return {name: value for name, value in student.items() if name != "causal"}
+    return student | {name: teacher[name] for name in StreamConfig.rules() if chosen["causal"]}
 
 
 def takes_after_teacher(usual: Values, given: Values) -> bool:
     """Whether the student has the shapes of the `usual` one, and so begins with the teacher's weights."""
-    return bool(usual) and _unchanged(usual, given, usual.keys() - {"encoder_layers", "num_encoder_layers"})
+    free = {"encoder_layers", "num_encoder_layers", *StreamConfig.rules()}
+    return bool(usual) and _unchanged(usual, given, usual.keys() - free)
 
 
 def keeps_frontend(usual: Values, given: Values) -> bool:
     """Whether the student has the `usual` one's front end, which is the teacher's."""
     own = Choices.from_values(usual).section("frontend").rules()
-    return _unchanged(usual, given, usual.keys() & {"frontend", *_BEFORE_THE_ENCODER, *own})
+    names = {"frontend", *_BEFORE_THE_ENCODER, *own}
+    if usual["frontend"] == "fbank":  # It ends in the encoder's width.
+        names |= {"encoder", "encoder_embed_dim", "encoder_dim", "downsampling_factor"}
+    return _unchanged(usual, given, usual.keys() & names)
 
 
 def _unchanged(usual: Values, given: Values, names: set[str]) -> bool:
@@ -83,6 +100,7 @@ def build_student(run: RunConfig) -> tuple[Distill, Data]:
         recogniser = load_recogniser(checkpoint, config.teacher)
         teacher = FrozenTeacher(recogniser.backbone, recogniser.ctc)
         data["vocabulary"] = checkpoint["data"]["vocabulary"]
+        data["teacher"]["longest_seconds"] = longest_transcribed(checkpoint)
     else:
         config.refuse(["teacher_ctc_weight"], "a teacher with a CTC head")
         teacher = FrozenTeacher(load_backbone(checkpoint), None)

@@ -1,5 +1,6 @@
 """`earful transcribe --stream 1`: raw audio from standard input, and its words as they come."""
 
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import numpy as np
 from earful.decoding.stream import WordStream
 from earful.decoding.words import Word
 from earful.errors import UserError
+from earful.runtime.signals import StopRequest, handling
 
 _RAW = "--stream 1 reads raw audio: 16 kHz, one channel, 16-bit little-endian."
 _EXAMPLE = "ffmpeg -i FILE -f s16le -ac 1 -ar 16000 - | earful transcribe MODEL --stream 1 -"
@@ -27,17 +29,11 @@ def live_words(stream: WordStream) -> Iterator[list[Word]]:
         )
     if not pending:
         raise UserError("Standard input is empty. Check the command that should send the audio.")
-    while pending:
-        odd = len(pending) % 2  # A read may end within a sample.
-        yield stream.feed(np.frombuffer(pending, "<i2", len(pending) // 2))
-        more = _read()
-        pending = more and pending[len(pending) - odd :] + more
+    stop = StopRequest()
+    with handling([signal.SIGINT], stop.receive):  # Ctrl-C ends the sender too, and with it the read.
+        while pending:
+            odd = len(pending) % 2  # A read may end within a sample.
+            yield stream.feed(np.frombuffer(pending, "<i2", len(pending) // 2))
+            more = b"" if stop else sys.stdin.buffer.read1(_MOST_BYTES)  # type: ignore[union-attr]
+            pending = more and pending[len(pending) - odd :] + more
     yield stream.finish()
-
-
-def _read() -> bytes:
-    """Whatever has arrived."""
-    try:
-        return sys.stdin.buffer.read1(_MOST_BYTES)  # type: ignore[union-attr]
-    except KeyboardInterrupt:
-        return b""

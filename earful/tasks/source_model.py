@@ -23,7 +23,7 @@ from earful.tasks.task import with_subset
 logger = logging.getLogger(__name__)
 
 # Free to change, but their preset values would not suit another checkpoint's model.
-_FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration")
+_FOLLOW_THE_SOURCE = ("preset", "encoder_unmasked_dim", "ref_duration", "chunk_size", "left_context_frames")
 _OUTPUT_ADAPTER = ("output_adapter_dim", "output_adapter_convs")
 _HEAD_KINDS = ("use_ctc", "use_transducer")
 

@@ -165,7 +165,10 @@ class Planner:
         if self.device.type == "cuda":
             return self._fitting_the_gpu(may_add_lora=not adapters) | adapters
         layers = self.cost.layers
-        if not isinstance(self.model.backbone.encoder, LayerStackConfig):
+        encoder = self.model.backbone.encoder
+        if not isinstance(encoder, LayerStackConfig) or getattr(
+            encoder, "causal", False
+        ):  # It cannot freeze.
             return self._sized_for_a_cpu({})
         if self.is_recogniser:
             frozen = {"freeze_layers": max(1, layers - _TOP_LAYERS)}

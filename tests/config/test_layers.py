@@ -196,10 +196,12 @@ def test_every_key_of_the_manuals_config_files_is_a_flag():
     assert keys and {key.replace("-", "_") for key in keys} <= owners().keys()
 
 
-def test_base_fast_is_a_config_file_below_the_users_own(tmp_path):
+def test_base_fast_is_a_config_file_between_the_users_own_and_the_flags(tmp_path):
     fast = outcome(parsed("--preset", "base-fast"))[0]
     assert fast == outcome({"preset": "base", "frontend": "kaldi", "frame_rate": 25})[0]
-    assert outcome(parsed("--preset=base-fast") | write(tmp_path, "frame-rate = 50"))[0]["frame_rate"] == 50
+    assert outcome(write(tmp_path, 'preset = "base-fast"'))[0] == fast
+    assert outcome(parsed("--preset=base-fast") | write(tmp_path, 'preset = "small"'))[0] == fast
+    assert outcome(parsed("--preset=base-fast", "--frame-rate=50"))[0]["frame_rate"] == 50
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import sys
 from itertools import pairwise
 
@@ -92,6 +93,26 @@ def test_the_command_prints_the_words_of_standard_input(recogniser, cli, stdin, 
     ):
         stdin(data)
         assert cause in cli("transcribe", path, *flags, fails=True).err
+
+
+def test_ctrl_c_ends_the_stream_with_its_last_words(recogniser, cli, stdin, monkeypatch):
+    command = "transcribe", recogniser(), "--stream", 1, "-", "--head", "ctc"
+    stdin(PCM.tobytes()[: 8 + 777 * 30])
+    expected = cli(*command).out
+
+    def interrupted(self, size):
+        if self.tell() == 8 + 777 * 29:
+            signal.raise_signal(signal.SIGINT)
+        return io.BytesIO.read1(self, 777)
+
+    monkeypatch.setattr(Trickle, "read1", interrupted)
+    stdin(PCM.tobytes())
+    assert cli(*command).out == expected != "\n"
+
+
+def test_a_model_in_another_precision_streams(recogniser):
+    stream = earful.load(recogniser()).bfloat16().stream(head="ctc")
+    assert stream.feed(PCM) + stream.finish()
 
 
 def test_decode_scores_a_latency_and_says_which(recogniser, cli, corpus):

@@ -127,7 +127,8 @@ def test_what_sherpa_onnx_or_int8_cannot_serve_is_refused(cli, save, tmp_path):
     sherpa = "--format", "sherpa-onnx"
     assert "--do-normalize 1" in refusal(save(LETTERS, **SMALL), *sherpa)
     assert "Transformer cannot stream" in refusal(save(LETTERS, **SMALL), *sherpa, "--chunk-size", 16)
-    assert "multiple of 24" in refusal(save(LETTERS, **SMALL | CAUSAL), *sherpa, "--chunk-size", 24)
+    uneven = "--chunk-size", 24, "--left-context-frames", 64
+    assert "multiple of 24" in refusal(save(LETTERS, **SMALL | CAUSAL), *sherpa, *uneven)
     assert "only recognisers" in refusal(save(do_normalize=True), *sherpa)
     assert "SIL" in refusal(save(Vocabulary(["<blank>", "SIL", "a"]), do_normalize=True, **SMALL), *sherpa)
     assert "--int8 has no effect" in refusal(save(), "--int8", 1)

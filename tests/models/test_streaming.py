@@ -93,6 +93,7 @@ def test_training_draws_every_size_and_the_whole_clip():
 def test_chunks_are_the_smallest_of_training_unless_others_are_asked_for():
     backbone = make_objective(**CAUSAL, chunk_size=[-1, 24, 8], left_context_frames=[-1]).backbone
     assert chunks_for(backbone, StreamConfig()) == (8, 64)
+    assert chunks_for(backbone, StreamConfig(24)) == (24, 72)
     assert chunks_for(backbone, StreamConfig(4, 0)) == (4, 0)
     with pytest.raises(UserError, match="This Transformer cannot stream"):
         chunks_for(make_objective().backbone, StreamConfig())

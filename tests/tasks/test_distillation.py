@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from kit import (
+    CAUSAL,
     CONFORMER,
     FIRST_PASS,
     W2V_BERT,
@@ -18,7 +19,9 @@ from kit import (
 
 import earful
 from earful.config.model import load_recogniser
+from earful.decoding.transcriber import SearchConfig, Transcriber
 from earful.experiment.checkpoint import write_checkpoint
+from earful.inference import InferenceConfig
 from earful.interop.licence import licence_of
 from earful.interop.sources import open_model, pretrained_with
 from earful.tasks.distillation import build_student
@@ -182,3 +185,28 @@ def test_the_defaults_suit_the_student(save, corpus, exp, flags, layers, updates
     values = resolve(folders | flags).run.to_values()
     assert (values["encoder_layers"], values["total_updates"]) == (layers, updates)
     assert bool(values["feature_grad_mult"]) == trains_frontend
+
+
+def test_a_student_streams_or_not_whatever_its_teacher_does(save):
+    offline = save(preset="tiny", do_normalize=True, **CONFORMER, attention_positions="transformer-xl")
+    assert student_of(offline, causal=True).backbone.encoder.config.causal
+    causal = save(preset="tiny", **CAUSAL, chunk_size=[4])
+    assert student_of(causal).backbone.encoder.config.chunk_size == (4,)
+    assert not student_of(causal, encoder="transformer").backbone.frontend.causal
+    run = resolve({"objective": "recognition", "pretrained_dir": causal}, resumes=False).run
+    assert run.model.backbone.encoder.chunk_size == (4,)
+
+
+def test_filter_banks_convolutions_train_if_they_end_in_another_width(save):
+    teacher = save(preset="tiny", frontend="fbank")
+    assert not student_of(teacher).backbone.frontend.out.weight.requires_grad
+    assert student_of(teacher, encoder_embed_dim=48).backbone.frontend.out.weight.requires_grad
+
+
+def test_a_student_hears_long_audio_in_its_teachers_chunks(teacher, distil, exp):
+    checkpoint = stored(teacher)
+    checkpoint["data"]["transcripts"] = {"longest_seconds": 5.0}
+    write_checkpoint(teacher, checkpoint)
+    distil("--max-updates", 1)
+    student = Transcriber(open_model(exp / "last.pt"), exp, SearchConfig(), InferenceConfig())
+    assert student._inference.chunk_seconds == 5

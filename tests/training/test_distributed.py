@@ -36,7 +36,7 @@ FAST = {"frontend": "kaldi", "frame_rate": 25, "optimizer": "muon"}
 MODELS = {
     "hubert": {"objective": "hubert", **RANDOM_TRANSFORMER},
     "wav2vec2": {"objective": "wav2vec2", **RANDOM_TRANSFORMER},
-    "conformer": {**CAUSAL, **FAST, **RANDOM_TRANSFORMER},
+    "conformer": {**CAUSAL, **FAST, "depthwise_norm": "batch", **RANDOM_TRANSFORMER},
     "zipformer": {"encoder": "zipformer", "frontend": "fbank"},
 }
 LATER = {
