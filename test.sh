@@ -9,8 +9,10 @@ cd "$(dirname "$0")"
 source local/environment.sh
 use_environment test
 
+selection=(-m "not slow")
 if [[ "${1:-}" == --all ]]; then
-  # The slow tests mostly wait for one process at a time, so files run side by side, on one thread each.
-  OMP_NUM_THREADS=1 exec python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "${@:2}"
+  selection=()
+  shift
 fi
-exec python -m pytest -m "not slow" "$@"
+# The models are too small for several threads, so files run side by side, on one thread each. -n 0 turns that off.
+OMP_NUM_THREADS=1 exec python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "${selection[@]}" "$@"

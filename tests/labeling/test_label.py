@@ -35,7 +35,7 @@ def test_normalised_labels_ignore_a_recordings_volume(cli, tmp_path):
     audio = 0.2 * np.random.default_rng(0).standard_normal(48_000)
     write_audio(tmp_path / "audio/loud.wav", audio)
     write_audio(tmp_path / "audio/quiet.wav", audio / 5)
-    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path)
+    cli("prepare", tmp_path / "audio", "--manifest-dir", tmp_path, "--keep-repeats", 1)
     command = ("label", "--manifest-dir", tmp_path, "--label-dir", tmp_path, "--num-clusters", 8)
 
     def agreement(normalize):

@@ -74,7 +74,7 @@ def test_a_small_model_from_scratch_gets_what_suits_it_unless_flags_ask_otherwis
     ],
 )
 def test_full_size_runs_of_e242c7c_keep_their_settings_and_checkpoints(exp, given, now, then):
-    given = given | {"exp_dir": exp}
+    given = given | {"exp_dir": exp, "manifest_dir": exp / "none"}  # The checkout's own would set the hours.
     values = resolve(given).run.to_values()
     assert now.items() <= values.items() and not values.pop("keep_round_epochs")
     exp.mkdir()
