@@ -38,7 +38,7 @@
 #                       wav2vec2, bestrq, data2vec2 or dinosr, which need only stages 0, 2, 6 and 7
 #   --encoder NAME      transformer, conformer or zipformer, which takes stage 3 in place of stage 1
 #   --frontend NAME     conv, fbank or kaldi. The defaults are transformer and conv; given neither option,
-#                       the sample's tiny HuBERT has conformer and kaldi
+#                       the sample's tiny HuBERT has conformer and kaldi, and the small one has kaldi
 #   --world-size N      GPUs to use on this machine
 #   --device NAME       auto (the default), cpu or cuda
 #   --stage N           the first stage to run

@@ -8,11 +8,11 @@ from earful.io.space import shortage
 
 # Bytes that the recipe takes on LibriSpeech's 960 h. docs/housekeeping.md has the sum.
 LIBRISPEECH_DATA = 65e9
-LIBRISPEECH_RUNS = {"base": 55e9, "base-fast": 55e9, "large": 195e9}
+LIBRISPEECH_RUNS = {"base": 55e9, "large": 195e9}
 
 
 def check_space(preset: str, data_dir: Path, exp_dir: Path) -> None:
-    needs = [(exp_dir, LIBRISPEECH_RUNS[preset])]
+    needs = [(exp_dir, LIBRISPEECH_RUNS[preset.removesuffix("-fast")])]
     if not (data_dir / "manifests").exists():  # A download that has begun checks for itself.
         needs.append((data_dir, LIBRISPEECH_DATA))
     if lack := shortage(needs):

@@ -51,15 +51,17 @@ def choose_preset(corpus: str, hours: float, device: str) -> str:
 
 
 def main_choices(options: argparse.Namespace, choices: Choices, folders: dict[str, Path]) -> Choices:
-    """Those of the runs that lead to the WER. The sample has its own, unless the user chooses the model."""
-    is_tiny_sample = options.corpus == "sample" and choices.preset == "tiny"
-    has_iterations = objective_class(choices.objective).needs.labels
-    if options.encoder or options.frontend or not (is_tiny_sample and has_iterations):
+    """Those of the runs that lead to the WER. Unless the user chooses, runs that have begun keep theirs."""
+    if options.frontend or not objective_class(choices.objective).needs.labels:
         return choices
     for stage in _MAIN_RUNS:
         if stage in folders and (checkpoint := Experiment(folders[stage], CheckpointConfig()).peek()):
-            return replace(choices, **{name: checkpoint["settings"][name] for name in _FOR_THE_SAMPLE})
-    return replace(choices, **_FOR_THE_SAMPLE)  # type: ignore[arg-type]
+            begun = {name: checkpoint["settings"][name] for name in _FOR_THE_SAMPLE}
+            return replace(choices, **begun | ({"encoder": options.encoder} if options.encoder else {}))
+    if options.corpus == "sample" and choices.preset == "tiny" and not options.encoder:
+        return replace(choices, **_FOR_THE_SAMPLE)  # type: ignore[arg-type]
+    given = {name: getattr(choices, name) for name in ("preset", "objective", "encoder")}
+    return replace(choices, frontend=Defaults.of(given).choices.frontend)
 
 
 def additions(stage: str, choices: Choices, extra: list[str]) -> Values:
@@ -147,6 +149,7 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
     given = with_shipped_config({name: value for name, value in vars(options).items() if value})
     shipped = read_config(given["config"][0]).values if "config" in given else {}
     choices = Choices.from_values(shipped | given)
+    options.frontend = options.frontend or shipped.get("frontend", "")
     device = DeviceConfig(options.device or "auto").device
     if choices.finetunes:
         raise UserError(f"--objective {choices.objective} is not pretraining. Stage 6 fine-tunes.")
@@ -156,8 +159,7 @@ def plan(options: argparse.Namespace) -> dict[str, str | list[str]]:
         )
     if not options.manifest_dir:
         needs_labels = objective_class(choices.objective).needs.labels
-        frontend = choices.frontend if shipped else options.frontend or ""
-        return {"needs_labels": str(needs_labels).lower(), "frontend": frontend}
+        return {"needs_labels": str(needs_labels).lower(), "frontend": options.frontend}
     manifests, data = find_manifests(options.manifest_dir, "train"), list[str]()
     if "sample" not in (options.corpus or "").split():
         manifests = without_sample(manifests)

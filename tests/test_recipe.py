@@ -234,8 +234,14 @@ def test_the_sample_gets_a_conformer_unless_the_user_or_a_begun_run_chooses(plan
     assert planned("--corpus=sample", "--objective=wavlm")["backbone"] == told["backbone"]
     assert "muon" not in planned("--corpus=sample", "--", "--base-lr=0.1")["finetune_flags"]
     usual = "--encoder transformer --frontend conv"
-    assert planned("--corpus=sample", "--frontend=conv")["backbone"] == planned()["backbone"] == usual
+    assert (
+        planned("--corpus=sample", "--frontend=conv")["backbone"]
+        == planned("--preset=base")["backbone"]
+        == usual
+    )
+    assert planned("--preset=small")["backbone"] == "--encoder transformer --frontend kaldi"
     train(tmp_path / "iteration1", max_updates=1)
+    assert planned("--preset=small")["backbone"] == usual
     told = planned("--corpus=sample")
     assert (told["backbone"], told["finetune_flags"]) == (usual, "--total-updates 2000")
 

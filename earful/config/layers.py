@@ -19,7 +19,7 @@ FAST_PRESET = "base-fast"  # A config file that ships with Earful, and builds on
 _FAST_FILE = PRESET_FOLDER / f"{FAST_PRESET}.toml"
 # The tags follow from these, so a table that set one would depend on itself.
 _ONLY_AT_THE_TOP = {
-    *("preset", "objective", "encoder", "frontend", "plugin", "exp_dir", "init_from", "pretrained_dir"),
+    *("preset", "objective", "encoder", "plugin", "exp_dir", "init_from", "pretrained_dir"),
     *("teacher", "subset", "manifest_dir", "train_cuts", "causal"),
     *AdaptationConfig.rules(),
     *IcefallFlags.rules(),
@@ -45,7 +45,9 @@ class Defaults:
         """The arguments are those of `choose`."""
         choices, tags = choose(given, derived, files, begun)
         values = preset_values(choices, tags, sections(choices))
-        return cls(choices, frozenset(tags), values | {"exp_dir": usual_folder(choices)})
+        named = {name: value for file in files for name, value in file.values.items()} | given
+        folder = usual_folder(Choices.from_values(named))  # A front end that a table chooses is not in it.
+        return cls(choices, frozenset(tags), values | {"exp_dir": folder})
 
     def select(self, table: Table, *tags: str) -> Values:
         """The table's settings for this run. `tags` are true of it besides its own."""

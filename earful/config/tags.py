@@ -24,6 +24,7 @@ _OF_FLAGS = {
     "adapters": "adapters_only",
     "causal": "causal",
 }
+CHOSEN_BY_TABLES = ("frontend", "optimizer", "scheduler")
 _OTHER_TAGS = ("teacher", "scratch", "pretrained", "ctc", "transducer")
 
 
@@ -45,13 +46,13 @@ def choose(
     `derived` holds some of `DERIVED_TAGS`, and `begun` the choices of the run that is resumed.
     """
     choices = Choices.from_values(given)
-    tags = {choices.preset, choices.objective, choices.encoder, choices.frontend, *derived}
+    tags = {choices.preset, choices.objective, choices.encoder, *derived}
     tags |= {tag for tag, name in _OF_FLAGS.items() if given.get(name)}
     if choices.finetunes:
         tags = _with_finetuning_tags(tags, given)
-    # The optimiser may follow from the model, and the schedule from the optimiser.
+    # The front end may follow from the objective, the optimiser from the model, and the schedule from that.
     chosen = Values()
-    for name in ("optimizer", "scheduler"):
+    for name in CHOSEN_BY_TABLES:
         layers = [Choices.defaults(), select(preset_table(choices.preset), choices, tags)]
         if begun and chosen.get("optimizer", begun.optimizer) == begun.optimizer:
             layers.append(begun.to_values())

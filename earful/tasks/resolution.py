@@ -15,7 +15,7 @@ from earful.config.layers import Defaults, UserSettings
 from earful.config.model import ModelSettings
 from earful.config.plugins import load_plugin
 from earful.config.run import RunConfig
-from earful.config.tags import DERIVED_TAGS
+from earful.config.tags import CHOSEN_BY_TABLES, DERIVED_TAGS
 from earful.data.splits import SHORTEST_CLIP
 from earful.errors import UserError
 from earful.experiment.checkpoint import Checkpoint, DefaultsEntry
@@ -108,8 +108,8 @@ def _defaults(
     else:
         derived = set()
 
-    # A table of a config file may choose these two, and only a flag overrides that.
-    for name in {"optimizer", "scheduler"} - user.flags.keys():
+    # A table of a config file may choose these, and only a flag or the source model overrides that.
+    for name in set(CHOSEN_BY_TABLES) - user.flags.keys() - from_source.keys():
         known.pop(name, None)
     # Another model is refused later, and its optimiser would only confuse the message.
     new = Choices.from_values(known)

@@ -96,7 +96,7 @@ def test_each_entry_of_a_preset_reaches_some_run(preset):
         if model["preset"] == preset
         for optimizer, scheduler in itertools.product(COMPONENTS["optimizer"], COMPONENTS["scheduler"])
     ]
-    free = {*DERIVED_TAGS, "pretrained", "transducer", "teacher", "lora", "adapters"}
+    free = {*DERIVED_TAGS, "pretrained", "transducer", "teacher", "lora", "adapters", "causal"}
 
     def check(table, tags):
         matching = [run for run in runs if tags - free <= run.tags]

@@ -81,3 +81,21 @@ def test_full_size_runs_of_e242c7c_keep_their_settings_and_checkpoints(exp, give
     old = {"format_version": 1, "model": {}, "optimizer": {}, "data": {}, "settings": values | then}
     torch.save(old, exp / "last.pt")
     assert (then | {"keep_round_epochs": True}).items() <= resolve(given).run.to_values().items()
+
+
+def test_small_hubert_takes_filter_banks_but_a_run_on_the_waveform_stays_there(cli, corpus, exp, monkeypatch):
+    run = resolve({"preset": "small"}, resumes=False).run
+    assert (run.model.choices.frontend, str(run.loop.exp_dir)) == ("kaldi", "exp/hubert")
+    assert (
+        resolve({"preset": "small", "objective": "bestrq"}, resumes=False).run.model.choices.frontend
+        == "conv"
+    )
+
+    folders = "--manifest-dir", corpus / "manifests", "--label-dir", corpus / "labels", "--exp-dir", exp
+    command = "pretrain", "--preset", "small", *folders, "--max-duration", 5, "--encoder-layers", 1
+    with monkeypatch.context() as earlier:
+        earlier.delitem(preset_table("small").tables["hubert"].tables, "transformer")
+        cli(*command, "--max-updates", 1)
+    before = stored(exp / "last.pt")["settings"]
+    cli(*command, "--max-updates", 2)
+    assert stored(exp / "last.pt")["settings"] == before | {"max_updates": 2, "frontend": "conv", "lr": 2e-3}
