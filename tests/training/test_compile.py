@@ -59,6 +59,10 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
     monkeypatch.setattr("earful.training.graphs.BACKEND", "aot_eager")
+    from torch._inductor import config  # Deferred: it takes a second to load.
+
+    with config.patch({"cpp.vec_isa_ok": False}):  # Where a test does build kernels, scalar ones come sooner.
+        yield
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,6 @@ def without_kernels(monkeypatch):
 def test_compiled_gradients_are_the_eager_ones_whatever_changes(model, backend, monkeypatch):
     """Lengths, masks, draws, schedules and the loss weight all change, and two passes build every graph."""
     monkeypatch.setattr("earful.training.graphs.BACKEND", backend)
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # Scalar kernels build far sooner.
     monkeypatch.setattr("earful.layers.convolution.has_tensor_cores", lambda device: True)
     monkeypatch.setattr("earful.models.zipformer.attention._SCORE_LIMIT", 0.5)
     monkeypatch.setattr("earful.models.zipformer.attention._SCORE_PENALTY", 0.01)
