@@ -55,7 +55,8 @@ KERNELS = {"hubert": 760, "wav2vec2": 950, "wavlm": 950, "bestrq": 730, "data2ve
 def test_a_pretraining_update_waits_once(on_gpu, corpus, exp, flags, kernels):
     output, _, updates = on_gpu(*pretrain_flags(corpus, exp, **RUN | flags))
     assert "on cuda" in output and "Finished at update 4" in output
-    assert most(updates, "syncs") == 1
+    transcripts = RUN["accum_grad"] if "teacher" in flags else 0  # The host reads those of each micro-batch.
+    assert most(updates, "syncs") == 1 + transcripts
     assert most(updates, "kernels") <= kernels
 
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from earful.batch import FRAME_RATE, Batch, Examples, Loss, Statistics, Targets
-from earful.layers.graph import one_graph
+from earful.errors import UserError
+from earful.layers.graph import one_graph, to_device
 from earful.layers.padding import standardise_over_time
 from earful.models.backbone import Backbone, Embedded
 from earful.objective import Objective
@@ -29,8 +30,16 @@ class DistillConfig(Settings):
         None, "the checkpoint, experiment folder or importable model to learn from; it implies the objective"
     )
     teacher_ctc_weight: float = setting(
-        1.0, "weight of the divergence from the teacher's CTC head, beside the layers' loss", above=0
+        1.0, "weight of the CTC loss on the teacher's transcripts, beside the layers' loss", at_least=0
     )
+    # Two models place a token in different frames, and a student that hedges between both loses it.
+    teacher_kl_weight: float = setting(
+        0.0, "weight of the divergence from the teacher's CTC head in each frame", at_least=0
+    )
+
+    def check(self) -> None:
+        if not self.teacher_ctc_weight and not self.teacher_kl_weight:
+            raise UserError("--teacher-ctc-weight and --teacher-kl-weight are both 0. Raise one of them.")
 
 
 class LayerHead(nn.Linear):
@@ -114,27 +123,32 @@ class Distill(Objective):
         total, agreed = torch.stack(scores).mean(0)
         statistics: Statistics = {"loss_layers": (total, count), "accuracy": (agreed, count)}
 
-        if self.ctc and self.teacher.ctc:
+        if self.teacher.ctc:
             with torch.no_grad():
                 wanted = self.teacher.ctc(teacher.finish(theirs[-1], None)[0])
                 wanted = _at_50_hz(wanted, teacher.frame_rate * self.teacher.ctc.upsampling, frames)
-            divergence, agreed, blanks = self._score_tokens(self.ctc(ours[-1])[:, :frames], wanted)
-            total = total + self.config.teacher_ctc_weight * divergence
+            of_transcripts, divergence = self._score_tokens(ours[-1], wanted)
+            total = total + self.config.teacher_ctc_weight * of_transcripts
+            total = total + self.config.teacher_kl_weight * divergence
+            statistics["loss_ctc"] = of_transcripts, count
             statistics["loss_kl"] = divergence, count
-            statistics["accuracy"] = agreed, count
-            statistics["trivial_accuracy"] = blanks, count
         return Loss(total, statistics)
 
-    @one_graph()
-    def _score_tokens(self, ours: Tensor, theirs: Tensor) -> tuple[Tensor, ...]:
-        """From log probabilities: KL(teacher ‖ student), the best tokens that agree, the teacher's blanks."""
-        best = theirs.argmax(2)
-        divergence = F.kl_div(ours, theirs, reduction="sum", log_target=True)
-        return divergence, (ours.argmax(2) == best).sum(), (best == BLANK).sum()
+    def _score_tokens(self, hidden: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """The CTC loss of the teacher's greedy transcripts, and KL(teacher ‖ student) over the frames."""
+        assert self.ctc
+        paths = [path.unique_consecutive() for path in wanted.argmax(2).cpu()]  # This waits for the GPU.
+        transcripts = [path[path != BLANK] for path in paths]
+        tokens = F.pad(nn.utils.rnn.pad_sequence(transcripts, batch_first=True), (0, 1))  # All may be empty.
+        rows, frames, _ = hidden.shape
+        counts = [len(transcript) for transcript in transcripts]
+        loss = self.ctc.loss(hidden, to_device(tokens.numpy(), hidden.device), [frames] * rows, counts)
+        ours = self.ctc(hidden)[:, : wanted.size(1)]
+        return loss, F.kl_div(ours, wanted, reduction="sum", log_target=True)
 
     def metrics(self, means: dict[str, np.ndarray], progress: Progress) -> dict[str, float]:
-        explained = {"explained_variance": float(1 - means["loss_layers"])}
-        return {"trivial_accuracy": 0.5} | super().metrics(means, progress) | explained
+        explained = float(1 - means["loss_layers"])
+        return super().metrics(means, progress) | {"trivial_accuracy": 0.5, "explained_variance": explained}
 
 
 def _layers(backbone: Backbone, embedded: Embedded, context: ForwardContext) -> list[Tensor]:

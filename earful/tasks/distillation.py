@@ -102,7 +102,7 @@ def build_student(run: RunConfig) -> tuple[Distill, Data]:
         data["vocabulary"] = checkpoint["data"]["vocabulary"]
         data["teacher"]["longest_seconds"] = longest_transcribed(checkpoint)
     else:
-        config.refuse(["teacher_ctc_weight"], "a teacher with a CTC head")
+        config.refuse(["teacher_ctc_weight", "teacher_kl_weight"], "a teacher with a CTC head")
         teacher = FrozenTeacher(load_backbone(checkpoint), None)
 
     ours, theirs = run.model.backbone, BackboneSettings.of(checkpoint)

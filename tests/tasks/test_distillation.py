@@ -102,6 +102,27 @@ def test_any_student_learns_from_any_teacher(save, theirs, ours):
     )
 
 
+def test_the_teachers_words_count_for_more_than_their_timing(teacher):
+    student = student_of(teacher)
+    student.ctc.output = torch.nn.Identity()
+
+    def scores(*path):
+        return (20.0 * torch.eye(len(LETTERS.tokens))[list(path)]).log_softmax(1)[None]
+
+    wanted = scores(0, 2, 2, 0, 3, 0)
+    late, divergence = student._score_tokens(scores(0, 0, 0, 2, 0, 3), wanted)
+    assert late < 1e-3 and divergence > 50
+    assert student._score_tokens(scores(0, 2, 2, 0, 0, 0), wanted)[0] > 15
+    assert student._score_tokens(scores(0, 0), scores(0, 0))[0] < 1e-3
+
+
+def test_by_default_a_student_learns_its_teachers_words(distil, exp):
+    distil("--num-epochs", 4, "--warmup-updates", 2, "--lr", 0.003)
+    first, *_, last = metrics(exp, "valid")
+    assert last["loss_ctc"] < 0.9 * first["loss_ctc"]
+    assert last["loss"] == pytest.approx(last["loss_layers"] + last["loss_ctc"], rel=1e-4)
+
+
 def test_a_frozen_front_end_with_other_weights_is_run(teacher):
     student = student_of(teacher)
     student.load_state_dict({name: 2 * weight for name, weight in student.state_dict().items()})
@@ -117,7 +138,8 @@ def test_a_front_end_that_a_files_table_changes_is_trained(teacher, tmp_path):
 def test_a_student_learns_and_is_a_recogniser_without_its_teacher(
     distil, cli, finetune, teacher, corpus, exp, tmp_path
 ):
-    distil("--num-epochs", 4, "--warmup-updates", 2, "--lr", 0.003, "--average-period", 1)
+    weights = "--teacher-ctc-weight", 0.01, "--teacher-kl-weight", 1  # A random teacher's words are noise.
+    distil("--num-epochs", 4, "--warmup-updates", 2, "--lr", 0.003, "--average-period", 1, *weights)
     first, *_, last = metrics(exp, "valid")
     assert last["loss_layers"] < 0.9 * first["loss_layers"] and last["loss_kl"] < 0.9 * first["loss_kl"]
     checkpoint = stored(exp / "last.pt")
