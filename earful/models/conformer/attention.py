@@ -76,7 +76,9 @@ class SelfAttention(nn.Module):
             self.content_bias = nn.Parameter(torch.zeros(config.encoder_attention_heads, config.head_dim))
             self.position_bias = nn.Parameter(torch.zeros(config.encoder_attention_heads, config.head_dim))
 
-    def forward(self, x: Tensor, padding: Tensor | None, positions: Positions, cache: Cache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, padding: Tensor | None, positions: Positions, cache: Cache | None = None
+    ) -> Tensor:
         config = self.config
         kind = config.attention_positions
         table: Any = positions.table
