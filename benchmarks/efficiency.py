@@ -2,13 +2,9 @@
 
 python -m benchmarks.efficiency RUN.toml --operations 23e12 --cuts MANIFEST --phones CTM
 
-RUN.toml is a config file of `earful pretrain`, with its data and its folder. This is that of the second row:
+RUN.toml is a config file of `earful pretrain`, with its data and its folder. This is that of filter banks:
 
 preset = "small"
-frontend = "kaldi"
-lr = 4e-3
-mask-length = 5
-pred-nomask-weight = 0.5
 precision = "fp32"
 manifest-dir = "unlabelled"
 label-dir = "labels"
