@@ -17,6 +17,7 @@ from earful.settings import flag, spell
 from earful.tasks.resolution import resolve
 
 BACKBONES = [*itertools.product(["transformer", "zipformer"], ["conv", "fbank"]), ("conformer", "kaldi")]
+BACKBONES.append(("transformer", "kaldi"))
 MODELS = [
     {"preset": preset, "objective": objective, "encoder": encoder, "frontend": frontend}
     for preset, objective, (encoder, frontend) in itertools.product(
