@@ -53,9 +53,8 @@ class WordBuilder:
         words, rate = self.words, self._frame_rate
         confidence = math.exp(emission.log_probability)
         start = emission.frame / rate
-        end = (
-            emission.frame + min(emission.frames, _LONGEST_TOKEN * rate)
-        ) / rate  # A held note can hold one.
+        frames = min(emission.frames, _LONGEST_TOKEN * rate)  # A held note can hold a token.
+        end = (emission.frame + frames) / rate
         for letter in self._decoder.decode(self._spellings[emission.token]):
             if letter.isspace():
                 self._spaced = True

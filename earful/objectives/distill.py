@@ -1,4 +1,4 @@
-"""Distillation: predict a frozen teacher's layers and, if it is a recogniser, its output distribution."""
+"""Distillation: predict a frozen teacher's layers and, if it is a recogniser, its transcripts."""
 
 import math
 from dataclasses import dataclass

@@ -166,9 +166,8 @@ class Planner:
             return self._fitting_the_gpu(may_add_lora=not adapters) | adapters
         layers = self.cost.layers
         encoder = self.model.backbone.encoder
-        if not isinstance(encoder, LayerStackConfig) or getattr(
-            encoder, "causal", False
-        ):  # It cannot freeze.
+        can_freeze = isinstance(encoder, LayerStackConfig) and not getattr(encoder, "causal", False)
+        if not can_freeze:
             return self._sized_for_a_cpu({})
         if self.is_recogniser:
             frozen = {"freeze_layers": max(1, layers - _TOP_LAYERS)}
